@@ -1,0 +1,184 @@
+"""Every private torch name that amppass relies on, and every difference between torch versions."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.attention
+import torch.utils._device
+from torch._higher_order_ops.auto_functionalize import auto_functionalized
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = [
+    "DataDependentOutputException",
+    "DynamicOutputShapeException",
+    "FakeTensor",
+    "FakeTensorMode",
+    "OpOverload",
+    "TorchDispatchMode",
+    "auto_functionalized",
+    "pytree",
+]
+
+DisableAutocast = torch._C._DisableAutocast
+DisableTorchFunction = torch._C.DisableTorchFunction
+disable_dispatch_modes = _disable_current_modes
+storage_address = torch._C._storage_address  # type: ignore[attr-defined]
+current_autograd_node = torch._C._current_autograd_node
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+# The function, in torch.autograd, through which backward() and grad() both start the engine.
+ENGINE_ENTRY = "_engine_run_backward"
+SEED_PAIRING = "_tensor_or_tensors_to_tuple"
+cross_entropy = torch._C._nn.cross_entropy_loss  # type: ignore[attr-defined]
+TENSOR_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+RNN_FUNCTIONS = tuple(getattr(torch, name) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"))
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def op_name(op: Any) -> str:
+    """`add` for `aten.add.Tensor`, and an empty string for what is no operator."""
+    return op._opname if isinstance(op, OpOverload) else ""
+
+
+def rename(node: torch.fx.Node, name: str) -> None:
+    """Give a node a name that no other has, as close to `name` as can be."""
+    node.name = node.graph._graph_namespace.create_name(name, None)
+
+
+def is_composite(op: OpOverload) -> bool:
+    return op._can_decompose()
+
+
+def generator_identity(generator: torch.Generator) -> int:
+    """The dispatcher wraps one generator in a new Python object each time."""
+    return generator._cdata  # type: ignore[attr-defined]
+
+
+def default_device() -> torch.device | None:
+    """What `torch.set_default_device` or `with torch.device(...)` has set, read cheaply."""
+    return torch.utils._device.CURRENT_DEVICE
+
+
+def newest_autograd_node() -> int:
+    """The sequence number of the backward node that was made last."""
+    return torch.autograd._get_sequence_nr() - 1
+
+
+def sequence_number(autograd_node: Any) -> int:
+    return autograd_node._sequence_nr()
+
+
+@contextlib.contextmanager
+def autograd_restored() -> Iterator[None]:
+    """Make autograd work inside a kernel, where the dispatcher has switched it off."""
+    keys = torch._C.DispatchKey
+    include: Any = torch._C._SetExcludeDispatchKeyGuard  # type: ignore[attr-defined]
+    with include(keys.AutogradFunctionality, False), include(keys.ADInplaceOrView, False):
+        with torch.enable_grad():
+            yield
+
+
+@contextlib.contextmanager
+def unfused_rnn() -> Iterator[None]:
+    """Make an RNN run as matmuls: the oneDNN and cuDNN kernels cannot be traced."""
+    mkldnn, cudnn = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(mkldnn)
+        torch._C._set_cudnn_enabled(cudnn)
+
+
+def attention_backends() -> list[Any]:
+    """The attention kernels that `sdpa_kernel` allows at this moment."""
+    return torch.nn.attention._cur_sdpa_kernel_backends()
+
+
+def cpu_is_native(dtype: torch.dtype) -> bool:
+    """Whether this CPU has matmul instructions for a 16-bit dtype."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return torch.ops.mkldnn._is_mkldnn_fp16_supported()
+
+
+def inductor_config(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
+    """The Inductor settings that `torch.compile` would use. Raises if it would reject them."""
+    return torch._TorchCompileInductorWrapper(mode, options, None).config
+
+
+def has_cpp_compiler(config: dict[str, Any]) -> bool:
+    from torch._inductor import config as inductor, cpp_builder, exc
+
+    try:
+        with inductor.patch(config):
+            cpp_builder.get_cpp_compiler()
+    except exc.InvalidCxxCompiler:
+        return False
+    return True
+
+
+@torch.library.custom_op("amppass::materialized", mutates_args=())
+def _materialized(x: torch.Tensor) -> torch.Tensor:
+    """The identity, which Inductor must store instead of inlining it."""
+    return x.clone()
+
+
+@torch.library.custom_op("amppass::rounded", mutates_args=())
+def _rounded(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """An fp32 tensor rounded to a 16-bit dtype. Inductor would drop the same pair of casts."""
+    return x.to(dtype).float()
+
+
+_materialized.register_fake(lambda x: torch.empty_like(x))
+_rounded.register_fake(lambda x, dtype: torch.empty_like(x))
+materialized, rounded = torch.ops.amppass.materialized.default, torch.ops.amppass.rounded.default
+
+
+@functools.cache
+def _register_lowerings() -> None:
+    from torch._inductor import lowering
+    from torch._inductor.virtualized import ops
+
+    @lowering.register_lowering(materialized, type_promotion_kind=None)
+    def store(x: Any) -> Any:
+        x.realize()
+        return lowering.clone(x)
+
+    @lowering.register_lowering(rounded, type_promotion_kind=None)
+    def round_trip(x: Any, dtype: torch.dtype) -> Any:
+        def compute(value: Any) -> Any:
+            narrow = ops.to_dtype(value, dtype, src_dtype=torch.float32, use_compute_types=False)
+            return ops.to_dtype(narrow, torch.float32, src_dtype=dtype)
+
+        return lowering.make_pointwise(compute)(x)
+
+
+def inductor_compile(
+    module: torch.fx.GraphModule, inputs: Sequence[Any], config: dict[str, Any]
+) -> Callable[..., Any]:
+    """Compile a graph whose example inputs are fake. Inductor caches the result on disk."""
+    from torch._guards import TracingContext, detect_fake_mode, tracing
+    from torch._inductor.compile_fx import compile_fx
+
+    _register_lowerings()
+    with tracing(TracingContext(detect_fake_mode(inputs))):
+        return compile_fx(module, list(inputs), config_patches=config)  # type: ignore[return-value]

@@ -1,0 +1,94 @@
+"""The functions that users call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, overload
+
+import torch
+from torch import fx
+
+from amppass.options import LossScale, Options
+from amppass.runtime.step import Step, rewritten_graph
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@overload
+def compile(
+    fn: Callable[P, R],
+    *,
+    dtype: torch.dtype | None = ...,
+    loss_scale: LossScale = ...,
+    keep_fp32: Any = ...,
+    skip_nonfinite: bool = ...,
+    backend: str = ...,
+    mode: str | None = ...,
+    options: dict[str, Any] | None = ...,
+) -> Step[P, R]: ...
+
+
+@overload
+def compile(
+    fn: None = None,
+    *,
+    dtype: torch.dtype | None = ...,
+    loss_scale: LossScale = ...,
+    keep_fp32: Any = ...,
+    skip_nonfinite: bool = ...,
+    backend: str = ...,
+    mode: str | None = ...,
+    options: dict[str, Any] | None = ...,
+) -> Callable[[Callable[P, R]], Step[P, R]]: ...
+
+
+def compile(
+    fn: Any = None,
+    *,
+    dtype: torch.dtype | None = None,
+    loss_scale: LossScale = "auto",
+    keep_fp32: Any = (),
+    skip_nonfinite: bool = True,
+    backend: str = "inductor",
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Any:
+    """Compile an fp32 training step into one mixed-precision graph.
+
+    Args:
+        fn: The step. Leave it out to get a decorator.
+        dtype: `torch.float16`, `torch.bfloat16`, or `torch.float32` for no casts. By default the
+            device's autocast dtype.
+        loss_scale: A `DynamicScale`, a fixed number or `None`. `"auto"` is dynamic for fp16 and
+            none otherwise.
+        keep_fp32: Modules, module classes, module name patterns or ATen ops that stay in fp32.
+        skip_nonfinite: Withhold the update when a gradient is not finite.
+        backend: `"inductor"`, or `"eager"` to run the rewritten graph op by op.
+        mode: As in `torch.compile`.
+        options: As in `torch.compile`.
+    """
+    checked = Options(
+        dtype=dtype,
+        loss_scale=loss_scale,
+        keep_fp32=keep_fp32,
+        skip_nonfinite=skip_nonfinite,
+        backend=backend,
+        mode=mode,
+        options=options,
+    )
+
+    def decorate(function: Callable[P, R]) -> Step[P, R]:
+        if not callable(function) or isinstance(function, type):
+            raise TypeError(
+                f"amppass.compile takes the step function, not {function!r}. Options go by "
+                "keyword, as in @amppass.compile(dtype=torch.float16)."
+            )
+        return Step(function, checked)
+
+    return decorate if fn is None else decorate(fn)
+
+
+def rewrite(fn: Callable[..., Any], *args: Any, **options: Any) -> fx.GraphModule:
+    """The graph that `compile(fn, **options)` would run for `fn(*args)`. Nothing is trained."""
+    return rewritten_graph(compile(fn, **options), args)

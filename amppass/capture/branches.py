@@ -1,0 +1,76 @@
+"""Branches on tensor data.
+
+The graph so far is run to guess the answer, and the guess becomes an assumption that the graph
+checks on every call. The graph is pure, so running it changes nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import fx
+
+from amppass import ir
+from amppass.ir import aten
+from amppass.randomness import RandomState
+
+if TYPE_CHECKING:
+    from amppass.capture.tracer import Tracer
+
+
+class Branches:
+    def __init__(self, tracer: Tracer, known: Sequence[int]) -> None:
+        self._tracer, self._program = tracer, tracer.program
+        # The first answers, where a run of another trace has found them already.
+        self._known = known
+        self._answers: dict[fx.Node, int] = {}
+        self._scalars: dict[fx.Node, Any] = {}
+
+    def assume(self, node: fx.Node) -> int:
+        """The value of a one-element node that holds an integer or a bool."""
+        if node not in self._answers:
+            program, index = self._program, len(self._program.assumptions)
+            answer = self._known[index] if index < len(self._known) else int(self._run(node))
+            scalar = program.emit(aten.reshape.default, node, [])
+            program.assumptions.append((program.convert(scalar, dtype=torch.int64), answer))
+            self._answers[node] = answer
+        return self._answers[node]
+
+    def _run(self, wanted: fx.Node) -> Any:
+        program = self._program
+        needed = ir.ancestors(wanted, stop=self._scalars.__contains__)
+        if any(map(ir.is_random, needed)):  # each draw depends on those before it
+            needed |= ir.ancestors(*filter(ir.is_random, program.nodes))
+        order = [node for node in program.nodes if node in needed]
+        last_use = {arg: node for node in order for arg in node.all_input_nodes}
+        found = self._real_inputs()
+        with RandomState(program).preserved(), torch.no_grad():
+            for node in order:
+                if node in self._scalars and not ir.is_random(node):
+                    found[node] = self._scalars[node]
+                elif node not in found:
+                    args, kwargs = fx.map_arg((node.args, node.kwargs), found.__getitem__)
+                    found[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+                    if isinstance(found[node], torch.Tensor) and found[node].numel() == 1:
+                        self._scalars[node] = found[node].clone()
+                for arg in node.all_input_nodes:
+                    if last_use[arg] is node and arg is not wanted:
+                        found.pop(arg, None)
+        return found[wanted].item()
+
+    def _real_inputs(self) -> dict[fx.Node, Any]:
+        program = self._program
+        found = {
+            buffer.input: buffer.real.detach()
+            for buffer in self._tracer.values.inputs
+            if buffer.input
+        }
+        for node, expr in self._tracer.numbers.inputs.items():
+            found[node] = torch.tensor(
+                float(expr.hint), dtype=torch.float64, device=ir.val(node).device
+            )
+        for node in program.graph.find_nodes(op="get_attr"):
+            found[node] = program.constants[node.target]
+        return found

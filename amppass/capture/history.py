@@ -1,0 +1,33 @@
+"""What the earlier traces of a step have shown about its slots."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from typing import Any
+
+
+class Restart(BaseException):
+    """The trace made a bet that was lost. `History` knows better now, so trace again."""
+
+
+@dataclasses.dataclass
+class History:
+    _last: dict[tuple[str, int], Any] = dataclasses.field(default_factory=dict)
+    _changing: set[tuple[str, int]] = dataclasses.field(default_factory=set)
+    # Slots and source lines where a stand-in did not do, so that they get the real value.
+    concrete: set[str] = dataclasses.field(default_factory=set)
+
+    # Two slots can share a path, as globals of two modules do.
+    _seen: Counter[str] = dataclasses.field(default_factory=Counter)
+
+    def begin_trace(self) -> None:
+        self._seen.clear()
+
+    def changes(self, path: str, fingerprint: Any) -> bool:
+        """Note what a slot holds, and say whether it has ever held anything else."""
+        self._seen[path] += 1
+        slot = path, self._seen[path]
+        if self._last.setdefault(slot, fingerprint) != fingerprint:
+            self._changing.add(slot)
+        return slot in self._changing

@@ -1,0 +1,68 @@
+"""The names that a code object mentions, which bound the slots that it can reach."""
+
+from __future__ import annotations
+
+import dataclasses
+import dis
+import functools
+import re
+import sys
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+_ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
+_GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME"}
+_DOTTED_NAME = re.compile(r"[A-Za-z_][\w.]*")
+
+
+@dataclasses.dataclass
+class Names:
+    attributes: set[str] = dataclasses.field(default_factory=set)
+    globals: set[str] = dataclasses.field(default_factory=set)
+    # Attributes and globals that are assigned or deleted.
+    stored: set[str] = dataclasses.field(default_factory=set)
+    # The first line on which each name occurs.
+    lines: dict[str, int] = dataclasses.field(default_factory=dict)
+    # Globals that the code uses for nothing but calls.
+    called: set[str] = dataclasses.field(default_factory=set)
+    # The x of each `x.__dict__`.
+    opened: set[str] = dataclasses.field(default_factory=set)
+    imports: set[str] = dataclasses.field(default_factory=set)
+
+
+def _strings(constants: tuple[Any, ...] | frozenset[Any]) -> Iterator[str]:
+    for constant in constants:
+        if isinstance(constant, (tuple, frozenset)):
+            yield from _strings(constant)
+        elif isinstance(constant, str) and _DOTTED_NAME.fullmatch(constant):
+            yield from constant.split(".")
+
+
+@functools.lru_cache(maxsize=8192)
+def names_in(code: CodeType) -> Names:
+    # A string may be on its way to getattr or attrgetter.
+    names = Names(attributes=set(_strings(code.co_consts)))
+    previous: Any = None
+    line = code.co_firstlineno
+    starts = dict(dis.findlinestarts(code))
+    for instruction in dis.get_instructions(code):
+        kind, name = instruction.opname, instruction.argval
+        line = starts.get(instruction.offset) or line
+        if kind in _ATTRIBUTE_LOADS:
+            names.attributes.add(name)
+            if name == "__dict__":
+                names.opened.add(previous[-1] if isinstance(previous, tuple) else previous)
+        elif kind in _GLOBAL_LOADS:
+            names.globals.add(name)
+            # From Python 3.11 on, the low bit says that a call follows.
+            if sys.version_info < (3, 11) or (instruction.arg or 0) & 1:
+                names.called.add(name)
+        elif kind in ("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL"):
+            names.stored.add(name)
+        elif kind == "IMPORT_NAME":
+            names.imports.add(name)
+        if isinstance(name, str) and "FREE" not in kind:
+            names.lines.setdefault(name, line)
+        previous = name
+    return names

@@ -1,0 +1,107 @@
+"""Where each op comes from: its source lines, its modules, and whether it must stay in fp32."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from amppass import _torch
+from amppass.capture.frames import PROGRAM, describe, owner, stack
+from amppass.capture.keep import Keep
+
+if TYPE_CHECKING:
+    from amppass.capture.tracer import Tracer
+
+
+@dataclasses.dataclass
+class Origin:
+    lines: str = ""
+    modules: tuple[nn.Module, ...] = ()
+    fp32_reason: str | None = None
+    in_optimizer: bool = False
+    # The op belongs to a derivative formula, with no code of the program above the engine.
+    in_formula: bool = False
+
+
+class Origins:
+    def __init__(self, tracer: Tracer, keep_fp32: tuple[Any, ...], casts: bool) -> None:
+        self._tracer = tracer
+        self.keep = Keep(keep_fp32, tracer.slots.visitor.modules)
+        # What the step believes of autocast, by device type. The real one stays off.
+        self.autocast: dict[str, bool] = collections.defaultdict(lambda: casts)
+        self._casts = casts
+        # The torch function that is running: `linear`, while its `addmm` is recorded.
+        self.function_name = ""
+        self._by_autograd_node: dict[int, Origin] = {}
+        self._now = Origin()
+
+    def meta(self, op: Any, device: torch.device | None) -> dict[str, Any]:
+        """The meta of the nodes for an op that is being called now."""
+        node = _torch.current_autograd_node()
+        origin = self._now = self._from_frames(in_backward=node is not None)
+        if node and not origin.in_optimizer:
+            self._inherit(origin, self._by_autograd_node.get(_torch.sequence_number(node)))
+        if self._casts and device and not origin.in_formula and not self.autocast[device.type]:
+            origin.fp32_reason = "autocast is switched off here"
+        names = (_torch.op_name(op), self.function_name)
+        origin.fp32_reason = origin.fp32_reason or self.keep.reason(names, origin.modules)
+        if op is not None:
+            # Autograd makes an op's backward node just before the op is dispatched.
+            self._by_autograd_node.setdefault(_torch.newest_autograd_node(), origin)
+        named = ((self.keep.name(module), type(module)) for module in origin.modules)
+        meta = {"stack_trace": origin.lines, "nn_module_stack": {pair[0]: pair for pair in named}}
+        return meta | {"keep_fp32": origin.fp32_reason} if origin.fp32_reason else meta
+
+    def _from_frames(self, in_backward: bool) -> Origin:
+        origin, lines, modules = Origin(), [], []
+        for frame in stack():
+            code = frame.f_code
+            if in_backward and code.co_name == _torch.ENGINE_ENTRY:
+                break
+            if code is _torch.MODULE_CALL:
+                modules.append(frame.f_locals["self"])
+            elif code.co_name == "step":
+                origin.in_optimizer |= isinstance(frame.f_locals.get("self"), torch.optim.Optimizer)
+            if owner(frame) in PROGRAM:
+                lines.append(describe(frame))
+        origin.in_formula = in_backward and not (lines or modules or origin.in_optimizer)
+        origin.lines, origin.modules = "".join(reversed(lines)), tuple(reversed(modules))
+        if not lines:
+            outer = (describe(frame) for frame in stack() if owner(frame) in PROGRAM)
+            origin.lines = next(outer, self._tracer.definition)
+        return origin
+
+    def _inherit(self, origin: Origin, forward: Origin | None) -> None:
+        if forward is None:
+            return
+        if origin.in_formula:
+            origin.lines = forward.lines
+        if origin.modules:  # a checkpoint is recomputing, below the modules that called it
+            first, outer = origin.modules[0], forward.modules
+            origin.modules = (
+                outer[: outer.index(first) if first in outer else None] + origin.modules
+            )
+        else:
+            origin.modules, origin.fp32_reason = forward.modules, forward.fp32_reason
+
+    def follows_gradient(self, operands: list[Tensor]) -> bool:
+        """Whether the op works on finished gradients. If so, its nodes are kept in fp32.
+
+        That ends where a value meets a parameter in a new forward pass, as a perturbed input does.
+        """
+        if self._now.in_formula:
+            return False
+        buffers = [self._tracer.values.alias(operand).buffer for operand in operands]
+        pairs = zip(operands, buffers, strict=True)
+        if torch.is_grad_enabled() and any(x.requires_grad and b.input for x, b in pairs):
+            return False
+        updating = self._now.in_optimizer and not (self._now.modules or torch.is_grad_enabled())
+        if not (updating or any(buffer.after_gradient for buffer in buffers)):
+            return False
+        self._tracer.program.origin["keep_fp32"] = "it works on finished gradients"
+        self._tracer.program.origin["after_gradient"] = True
+        return True

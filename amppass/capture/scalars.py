@@ -1,0 +1,294 @@
+"""Python numbers that change between calls, followed as expressions.
+
+A host expression depends on slots alone, so the guard code computes it before the launch. A device
+expression depends on an `.item()`, so it exists as 0-d nodes in the graph, or in Python afterwards.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import fx
+
+from amppass import _torch, ir
+from amppass.capture.frames import refuse
+from amppass.capture.guards import Source
+from amppass.ir import aten
+
+if TYPE_CHECKING:
+    from amppass.capture.tracer import Tracer
+
+_ARITHMETIC = {
+    operator.add: aten.add.Tensor,
+    operator.sub: aten.sub.Tensor,
+    operator.mul: aten.mul.Tensor,
+    operator.truediv: aten.div.Tensor,
+    operator.floordiv: aten.floor_divide.default,
+    operator.mod: aten.remainder.Tensor,
+    operator.pow: aten.pow.Tensor_Tensor,
+}
+_COMPARISONS = {
+    getattr(operator, name): getattr(aten, name).Tensor
+    for name in ("lt", "le", "gt", "ge", "eq", "ne")
+}
+_SAME_NAME = (
+    "sqrt exp expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh erf "
+    "floor ceil trunc isnan isinf isfinite hypot"
+)
+# The op that computes each Python function on 0-d tensors.
+_TENSOR_FORM: dict[Any, Any] = {
+    **_ARITHMETIC,
+    **_COMPARISONS,
+    **{getattr(math, name): getattr(aten, name).default for name in _SAME_NAME.split()},
+    operator.neg: aten.neg.default,
+    operator.pos: aten.alias.default,
+    abs: aten.abs.default,
+    round: aten.round.default,
+    max: aten.maximum.default,
+    min: aten.minimum.default,
+    float: aten.alias.default,
+    int: aten.trunc.default,
+    math.fabs: aten.abs.default,
+    math.pow: aten.pow.Tensor_Tensor,
+}
+
+
+def is_plain_number(value: Any) -> bool:
+    kind = type(value)
+    return kind in (int, float) or (kind.__module__ == "numpy" and issubclass(kind, numbers.Real))
+
+
+@dataclasses.dataclass(eq=False)
+class Expr:
+    kind: type
+    function: Any = None
+    args: tuple[Any, ...] = ()
+    # A host expression has a variable in the guard code, and its value in this call.
+    source: Source | None = None
+    hint: Any = None
+    # The tensor, if this is an `.item()`.
+    node: fx.Node | None = None
+
+
+class Number:
+    """What the step holds in place of an int or a float.
+
+    It is no subclass of either, or C code would read its value unnoticed.
+    """
+
+    __slots__ = ("expr", "tracer")
+
+    def __init__(self, tracer: Tracer, expr: Expr) -> None:
+        self.tracer, self.expr = tracer, expr
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.expr.kind
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __float__(self) -> float:
+        return float(self.tracer.numbers.fix(self))
+
+    def __int__(self) -> int:
+        return int(self.tracer.numbers.fix(self))
+
+    def __index__(self) -> int:
+        if issubclass(self.expr.kind, float):
+            raise TypeError("'float' object cannot be interpreted as an integer")
+        return int(self)
+
+    def __hash__(self) -> int:
+        return hash(self.tracer.numbers.fix(self))
+
+    def __getattr__(self, name: str) -> Any:
+        getattr(self.expr.kind, name)
+        return getattr(self.tracer.numbers.fix(self), name)
+
+    def __format__(self, spec: str) -> str:
+        return self.tracer.texts.token(format, self, spec)
+
+    def __str__(self) -> str:
+        return self.tracer.texts.token(format, self, "")
+
+    def __repr__(self) -> str:
+        return self.tracer.texts.token(repr, self)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return operator.floordiv(self, other), operator.mod(self, other)
+
+    def __copy__(self) -> Number:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Number:
+        return self
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        if method == "__call__" and not kwargs and all(map(is_scalar, args)):
+            return self.tracer.numbers.apply(ufunc, *args)
+        return getattr(ufunc, method)(*map(self.tracer.numbers.fix, args), **kwargs)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.tracer.operands.call(func, args, kwargs or {})
+
+
+def is_scalar(value: Any) -> bool:
+    return type(value) in (Number, bool) or is_plain_number(value)
+
+
+def _method(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Number, *others: Any) -> Any:
+        if all(map(is_scalar, others)):
+            args = (*others, self) if reflected else (self, *others)
+            return self.tracer.numbers.apply(function, *args)
+        return NotImplemented
+
+    return method
+
+
+for _function in (*_ARITHMETIC, operator.and_, operator.or_, operator.lshift, operator.rshift):
+    setattr(Number, f"__{_function.__name__.strip('_')}__", _method(_function))
+    setattr(Number, f"__r{_function.__name__.strip('_')}__", _method(_function, reflected=True))
+for _function in (*_COMPARISONS, operator.neg, operator.pos, abs, round):
+    setattr(Number, f"__{_function.__name__}__", _method(_function))
+for _function in (math.floor, math.ceil, math.trunc):
+    setattr(Number, f"__{_function.__name__}__", _method(_function))
+
+
+class Numbers:
+    """The expressions of one trace."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._known: dict[Any, Any] = {}
+        self._nodes: dict[tuple[Any, torch.device], fx.Node] = {}
+        self._fixed: dict[Expr, Any] = {}
+        # The graph inputs that carry host expressions.
+        self.inputs: dict[fx.Node, Expr] = {}
+
+    def from_slot(self, value: Any, source: Source, kind: type) -> Number:
+        return Number(self._tracer, Expr(kind, source=source, hint=value))
+
+    def from_tensor(self, tensor: torch.Tensor) -> Any:
+        """`tensor.item()`"""
+        if tensor.numel() != 1:
+            raise RuntimeError(
+                f"a Tensor with {tensor.numel()} elements cannot be converted to Scalar"
+            )
+        if tensor.is_complex():
+            refuse("The step reads a complex number from a tensor.", "Return the tensor instead.")
+        with self._tracer.internal():
+            node = self._tracer.values.read(tensor)
+            if tensor.dtype == torch.bool:
+                return bool(self._tracer.branches.assume(node))
+        return Number(self._tracer, Expr(float if tensor.is_floating_point() else int, node=node))
+
+    def apply(self, function: Any, *operands: Any) -> Any:
+        """The result of a function of numbers. A bool is decided at once, as a branch."""
+        args = tuple(arg.expr if type(arg) is Number else arg for arg in operands)
+        key = (function, *(arg if isinstance(arg, Expr) else repr(arg) for arg in args))
+        if key not in self._known:
+            on_host = all(arg.source for arg in args if isinstance(arg, Expr))
+            self._known[key] = (self._on_host if on_host else self._on_device)(function, args)
+        return self._known[key]
+
+    def _on_host(self, function: Any, args: tuple[Any, ...]) -> Any:
+        guards = self._tracer.guards
+        value = function(*(arg.hint if isinstance(arg, Expr) else arg for arg in args))
+        code = (str(arg.source) if isinstance(arg, Expr) else guards.constant(arg) for arg in args)
+        shown = (arg.source.path if isinstance(arg, Expr) and arg.source else arg for arg in args)
+        path = f"{function.__name__}({', '.join(map(str, shown))})"[:120]
+        source = guards.fetch(f"{guards.constant(function)}({', '.join(code)})", path)
+        if not is_plain_number(value):
+            guards.require_equal(source, value)
+            return value
+        kind = _widest_kind(args) if function in (min, max) else type(value)
+        return Number(self._tracer, Expr(kind, function, args, source, value))
+
+    def _on_device(self, function: Any, args: tuple[Any, ...]) -> Any:
+        try:
+            kind = type(function(*(arg.kind(1) if isinstance(arg, Expr) else arg for arg in args)))
+        except (ArithmeticError, ValueError):
+            kind = float
+        expr = Expr(_widest_kind(args) if function in (min, max) else kind, function, args)
+        return bool(self._assume(expr)) if kind is bool else Number(self._tracer, expr)
+
+    def _assume(self, expr: Expr) -> int:
+        with self._tracer.internal():
+            return self._tracer.branches.assume(self.node(expr, _home(expr)))
+
+    def fix(self, value: Any) -> Any:
+        """The plain value of a number. The trace then holds for that value alone."""
+        if type(value) is not Number:
+            return value
+        expr = value.expr
+        if expr not in self._fixed:
+            if expr.source:
+                self._tracer.guards.require_equal(expr.source, expr.hint)
+            elif expr.kind is not int:
+                refuse_value_read()
+            self._fixed[expr] = expr.hint if expr.source else self._assume(expr)
+        return self._fixed[expr]
+
+    def node(self, expr: Any, device: torch.device) -> fx.Node:
+        """The expression as a 0-d float64 node, or a bool one for a comparison."""
+        key = (expr if isinstance(expr, Expr) else repr(expr), device)
+        if key not in self._nodes:
+            self._nodes[key] = self._build(expr, device)
+        return self._nodes[key]
+
+    def _build(self, expr: Any, device: torch.device) -> fx.Node:
+        program = self._tracer.program
+        if not isinstance(expr, Expr):
+            return program.scalar(float(expr), torch.float64, device)
+        if expr.source:
+            with program.fake_mode:
+                value = torch.empty((), dtype=torch.float64, device=device)
+            name = "lr" if "'lr'" in expr.source.path else "number"
+            node = program.add_input(name, value)
+            self.inputs[node] = expr
+            return node
+        if expr.node:
+            node = expr.node
+            if ir.val(node).ndim:
+                node = program.emit(aten.reshape.default, node, [])
+            return program.convert(node, dtype=torch.float64, device=device)
+        op = _TENSOR_FORM.get(expr.function)
+        if op is None or len(expr.args) != _arity(op):
+            refuse(
+                f"The step passes {expr.function.__name__}() of an .item() on to a tensor op or a "
+                "branch, and that call has no form in the graph.",
+                "Use the torch function on the tensor itself.",
+            )
+        return program.emit(op, *(self.node(arg, device) for arg in expr.args))
+
+
+def _arity(op: Any) -> int:
+    return sum(not argument.kwarg_only for argument in _torch.schema(op).arguments)
+
+
+def _widest_kind(args: tuple[Any, ...]) -> type:
+    kinds = [arg.kind if isinstance(arg, Expr) else type(arg) for arg in args]
+    return int if all(issubclass(kind, numbers.Integral) for kind in kinds) else float
+
+
+def _home(expr: Expr) -> torch.device:
+    """The device of a tensor that a device expression was read from."""
+    if expr.node:
+        return ir.val(expr.node).device
+    return _home(next(arg for arg in expr.args if isinstance(arg, Expr) and not arg.source))
+
+
+def refuse_value_read() -> None:
+    refuse(
+        "The step hands the value of a tensor to code that a graph cannot follow.",
+        "Keep it as a tensor or use .item() with Python's own arithmetic, or return the tensor "
+        "and use its value after the call.",
+    )

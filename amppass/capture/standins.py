@@ -1,0 +1,80 @@
+"""Objects that take the place of a slot's value while the step is traced."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from amppass.capture.guards import Source
+
+_PROTOCOLS = (
+    "call iter next len bool contains getitem setitem delitem enter exit str repr format hash "
+    "eq ne lt le gt ge add radd mul rmul mod sub rsub truediv rtruediv neg matmul reversed "
+    "float int index array fspath"
+)
+
+
+class StandIn:
+    """Can be passed around and stored. Any use of it calls `on_use`, which raises.
+
+    Other threads share the slot, and for them it acts as the value.
+    """
+
+    __slots__ = ("amppass_on_use", "amppass_source", "amppass_thread", "amppass_value")
+
+    def __init__(self, value: Any, source: Source, on_use: Callable[[], None]) -> None:
+        self.amppass_value, self.amppass_source, self.amppass_on_use = value, source, on_use
+        self.amppass_thread = threading.get_ident()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.amppass_value)
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.amppass_value, name)
+        if threading.get_ident() == self.amppass_thread:
+            self.amppass_on_use()
+        return found
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("amppass_"):
+            object.__setattr__(self, name, value)
+        else:
+            self.__getattr__("__setattr__")(name, value)
+
+
+def _forward(name: str) -> Callable[..., Any]:
+    def method(self: StandIn, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == self.amppass_thread:
+            self.amppass_on_use()
+        if name == "__bool__":
+            return bool(self.amppass_value)
+        return getattr(self.amppass_value, name)(*args, **kwargs)
+
+    return method
+
+
+for _name in _PROTOCOLS.split():
+    setattr(StandIn, f"__{_name}__", _forward(f"__{_name}__"))
+
+
+class AppendOnly(StandIn):
+    """A list that keeps growing, and that the step only adds to."""
+
+    __slots__ = ("amppass_added",)
+
+    def __init__(self, value: Any, source: Source, on_use: Callable[[], None]) -> None:
+        super().__init__(value, source, on_use)
+        self.amppass_added: list[Any] = []
+
+    def extend(self, items: Iterable[Any]) -> None:
+        traced = threading.get_ident() == self.amppass_thread
+        (self.amppass_added if traced else self.amppass_value).extend(items)
+
+    def append(self, item: Any) -> None:
+        self.extend([item])
+
+    def __iadd__(self, items: Iterable[Any]) -> AppendOnly:
+        self.extend(items)
+        return self

@@ -1,0 +1,271 @@
+"""One run of the step on fake tensors, and the trace that it leaves."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import inspect
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from amppass import _torch, ir
+from amppass.capture import frames
+from amppass.capture.backward import Backward, check_seed_count
+from amppass.capture.branches import Branches
+from amppass.capture.draws import Draws, state_functions
+from amppass.capture.effects import Effect, Effects, restore_arrays
+from amppass.capture.functions import Functions
+from amppass.capture.guards import Check, Guards, Source
+from amppass.capture.history import History, Restart
+from amppass.capture.host_calls import HostCalls
+from amppass.capture.labels import identifier, tensor_labels
+from amppass.capture.operands import Operands
+from amppass.capture.origins import Origins
+from amppass.capture.patches import patched
+from amppass.capture.recorder import Recorder
+from amppass.capture.scalars import Numbers
+from amppass.capture.shadows import Shadows
+from amppass.capture.slots import Slots
+from amppass.capture.sparse import Sparse
+from amppass.capture.templates import Call, Template, Templates
+from amppass.capture.tensors import Tensors
+from amppass.capture.texts import Texts
+from amppass.capture.values import Values
+from amppass.capture.watcher import Watcher
+from amppass.errors import CaptureError
+from amppass.options import Options
+
+# Tracing patches functions of torch, so only one thread traces at a time.
+_lock = threading.RLock()
+_local = threading.local()
+
+
+def running_tracer() -> Tracer | None:
+    return getattr(_local, "tracer", None)
+
+
+@dataclasses.dataclass
+class Trace:
+    """A graph, when it applies, and what to do around it."""
+
+    program: ir.Program
+    check: Check
+    # For each input of the graph, its place in what `check` returns.
+    inputs: list[int]
+    # The inputs that are Python numbers, by position, with the device that each must go to.
+    numbers: dict[int, torch.device]
+    result: Template
+    effects: list[Effect]
+    host_calls: list[Callable[[Call], Any]]
+    stale_grads: list[Template]
+    optimizers: list[Template]
+    creates_optimizer_state: bool
+
+
+class Tracer:
+    """The parts of a capture, which find each other here."""
+
+    def __init__(
+        self, function: Any, options: Options, history: History, answers: Sequence[int]
+    ) -> None:
+        self._function, self.history = function, history
+        self.definition = _definition(function)
+        self.is_running = False
+        self.program, self.guards = ir.Program(), Guards()
+        self.numbers, self.texts, self.operands = Numbers(self), Texts(self), Operands(self)
+        self.slots, self.tensors, self.values = Slots(self), Tensors(self), Values(self)
+        self.origins = Origins(self, options.keep_fp32, casts=options.dtype != torch.float32)
+        self.draws, self.branches = Draws(self.program), Branches(self, answers)
+        self.sparse, self.backward = Sparse(self), Backward(self)
+        self.templates, self.host_calls = Templates(self), HostCalls(self)
+        self.recorder, self.functions = Recorder(self), Functions(self)
+        self.shadows, self._watcher = Shadows(self), Watcher(self)
+
+    @contextlib.contextmanager
+    def without_modes(self) -> Iterator[None]:
+        running, self.is_running = self.is_running, False
+        try:
+            with _torch.DisableTorchFunction(), _torch.disable_dispatch_modes():
+                yield
+        finally:
+            self.is_running = running
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Run code of our own, which is neither recorded nor watched."""
+        profile = sys.getprofile()
+        sys.setprofile(None)
+        try:
+            with self.without_modes():
+                yield
+        finally:
+            sys.setprofile(profile)
+
+    @contextlib.contextmanager
+    def internal(self, op: Any = None, operands: Sequence[Any] = ()) -> Iterator[None]:
+        """Paused, and the nodes that are added come from the line that the step is at."""
+        with self.paused():
+            self.program.origin = self.origins.meta(op, operands[0].device if operands else None)
+            yield
+
+    def mention_on(self, instance: Any, name: Any) -> None:
+        if name is None or type(name) is str:
+            with self.paused():
+                self.slots.mention_on(instance, name)
+
+    def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
+        """Whatever happens, the user's objects are as they were afterwards."""
+        self.history.begin_trace()
+        with _lock, contextlib.ExitStack() as undo:
+            undo.callback(restore_arrays, self.slots.visitor.arrays)
+            undo.callback(self.slots.restore)
+            undo.callback(self.tensors.restore)
+            refusals: list[CaptureError] = []
+            undo.callback(frames.refusals.reset, frames.refusals.set(refusals))
+            try:
+                result = self._run_step(args, kwargs)
+            except Exception as error:
+                self._blame_stand_ins(error, refusals)
+                raise
+            if refusals:
+                raise refusals[0]
+            return self._finish(result)
+
+    def _blame_stand_ins(self, error: Exception, refusals: list[CaptureError]) -> None:
+        """Before an error counts as the user's own, rule out that a stand-in caused it."""
+        if refusals:
+            if error is not refusals[0]:
+                raise refusals[0] from None
+            return
+        unread = {stand_in.amppass_source.path for stand_in in self.slots.visitor.unread}
+        self._restart_without(unread | self.texts.suspected_keys())
+
+    def _restart_without(self, stand_ins: set[str]) -> None:
+        if stand_ins:
+            self.history.concrete |= stand_ins
+            raise Restart
+
+    def _run_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._guard_settings()
+        function = self.slots.visitor.visit(self._function, Guards.FUNCTION)
+        args, kwargs = self._visit_arguments(args, kwargs)
+        with contextlib.ExitStack() as tracing:
+            tracing.enter_context(patched(self._patches(), lambda: self.is_running))
+            tracing.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
+            # The engine must stay on this thread, the only one that is watched.
+            tracing.enter_context(torch.autograd.set_multithreading_enabled(False))
+            tracing.enter_context(_torch.DisableAutocast())
+            if gc.isenabled():  # a finalizer that ran now would pass for a part of the step
+                gc.disable()
+                tracing.callback(gc.enable)
+            tracing.enter_context(self.recorder)
+            tracing.enter_context(self.functions)
+            tracing.callback(self._stop, sys.getprofile(), running_tracer())
+            _local.tracer, self.is_running = self, True
+            sys.setprofile(self._watcher)
+            return function(*args, **kwargs)
+
+    def _stop(self, profile: Any, outer: Tracer | None) -> None:
+        sys.setprofile(profile if callable(profile) else None)
+        self._watcher.close()
+        _local.tracer, self.is_running = outer, False
+
+    def _guard_settings(self) -> None:
+        if "numpy" in sys.modules:
+            import numpy.random  # noqa: F401  or the step would load it behind the walk's back
+        for setting in (torch.is_grad_enabled, torch.get_default_dtype, _torch.default_device):
+            now = self.guards.fetch(f"{self.guards.constant(setting)}()", f"{setting.__name__}()")
+            self.guards.require_equal(now, setting())
+
+    def _visit_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        guards, visit = self.guards, self.slots.visitor.visit
+        names = _parameter_names(self._function, len(args))
+        positional = guards.unpack(str(Guards.ARGS), "the argument list", names)
+        guards.require(f"len({Guards.KWARGS}) == {len(kwargs)}", "the keyword arguments changed")
+        keywords = {name: guards.fetch(f"{Guards.KWARGS}[{name!r}]", name) for name in kwargs}
+        seen = {name: visit(kwargs[name], source) for name, source in keywords.items()}
+        return tuple(map(visit, args, positional)), seen
+
+    def _patches(self) -> list[tuple[Any, str, Callable[..., Any]]]:
+        autocast, autograd = self.origins.autocast, torch.autograd
+
+        def set_autocast(*args: Any) -> None:
+            autocast[args[0] if args[1:] else "cuda"] = args[-1]
+
+        engine, pair = (getattr(autograd, n) for n in (_torch.ENGINE_ENTRY, _torch.SEED_PAIRING))
+        return [
+            (autograd, _torch.ENGINE_ENTRY, functools.partial(self.backward.run, engine)),
+            (autograd, _torch.SEED_PAIRING, functools.partial(check_seed_count, pair)),
+            (torch, "is_autocast_enabled", lambda device_type="cuda": autocast[device_type]),
+            (torch, "set_autocast_enabled", set_autocast),
+            *state_functions(self.draws),
+            *self.host_calls.patches(),
+        ]
+
+    def _finish(self, result: Any) -> Trace:
+        program, guards, effects = self.program, self.guards, Effects(self)
+        self.templates.where = self.definition
+        program.origin = {"stack_trace": self.definition, "nn_module_stack": {}}
+        program.output.meta.update(program.origin)
+        with self.paused():
+            returned = self.templates.plan(result)
+            effects.collect()
+            self.slots.finish()
+            self.values.guard_sharing()
+        self._restart_without(self.texts.suspected_keys())
+        for module, source in self.origins.keep.kept_modules():
+            guards.require(f"{source} is {guards.constant(module)}", f"{source.path} changed")
+        for pattern in self.origins.keep.unmatched_patterns():
+            warnings.warn(f"keep_fp32 pattern {pattern!r} matches no module", stacklevel=2)
+        self._name_inputs()
+        program.device = _main_device(program)
+        numbers = self.numbers.inputs
+        sources: dict[Any, Source | None] = {b.input: b.source for b in self.values.inputs}
+        sources |= {node: expr.source for node, expr in numbers.items()}
+        inputs = [guards.export(sources[node] or Guards.FUNCTION) for node in program.inputs]
+        optimizers = [self.templates.source(source) for _, source in self.slots.visitor.optimizers]
+        return Trace(
+            program=program,
+            check=guards.build(),
+            inputs=inputs,
+            numbers={i: ir.val(n).device for i, n in enumerate(program.inputs) if n in numbers},
+            result=returned,
+            effects=effects.effects,
+            host_calls=self.host_calls.calls,
+            stale_grads=effects.stale_grads,
+            optimizers=optimizers,
+            creates_optimizer_state=effects.creates_optimizer_state,
+        )
+
+    def _name_inputs(self) -> None:
+        labels = tensor_labels(self.slots.visitor.modules, self.slots.visitor.optimizers)
+        for buffer in self.values.inputs:
+            assert buffer.input and buffer.source
+            path = buffer.input.meta["source"] = labels.get(id(buffer.real), buffer.source.path)
+            self.program.rename(buffer.input, identifier(path))
+
+
+def _main_device(program: ir.Program) -> torch.device:
+    """Where the loss scale and the flag live: with the gradients, or else on any accelerator."""
+    nodes = program.find(ir.gradient) + program.nodes
+    devices = (getattr(ir.val(node), "device", None) for node in nodes)
+    return next((d for d in devices if d and d.type != "cpu"), torch.device("cpu"))
+
+
+def _definition(function: Any) -> str:
+    function = inspect.unwrap(getattr(function, "func", function))
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    return frames.describe_line(code.co_filename, code.co_firstlineno, code.co_name) if code else ""
+
+
+def _parameter_names(function: Any, count: int) -> list[str]:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    names = list(code.co_varnames[inspect.ismethod(function) : code.co_argcount]) if code else []
+    return [names[i] if i < len(names) else f"args[{i}]" for i in range(count)]

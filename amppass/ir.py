@@ -1,0 +1,379 @@
+"""The graph of a training step, and the ops that amppass adds to ATen.
+
+A `Program` is a pure FX graph that ends in `copy_` writes to its inputs. Every node has a fake
+tensor in `meta["val"]`. The amppass ops are composite, so they run as they stand and dissolve into
+ATen before Inductor sees them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from amppass import _torch
+
+aten = torch.ops.aten
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+# What a node says of the user's code. An inserted node takes it over from the node it serves.
+ORIGIN_KEYS = ("stack_trace", "nn_module_stack")
+
+_library = torch.library.Library("amppass", "DEF")
+
+
+def _op(
+    signature: str, key: str = "CompositeImplicitAutograd"
+) -> Callable[[Callable[..., Any]], _torch.OpOverload]:
+    def define(kernel: Callable[..., Any]) -> _torch.OpOverload:
+        _library.define(kernel.__name__ + signature)
+        _library.impl(kernel.__name__, kernel, key)
+        return getattr(torch.ops.amppass, kernel.__name__).default
+
+    return define
+
+
+# Markers: capture leaves them for the passes, and each is the identity.
+
+
+@_op("(Tensor x) -> Tensor")
+def seed(x: Tensor) -> Tensor:
+    """Where a backward pass starts."""
+    return x.clone()
+
+
+@_op("(Tensor x) -> Tensor")
+def gradient(x: Tensor) -> Tensor:
+    """Where a gradient reaches a parameter, or the caller of `autograd.grad`."""
+    return x.clone()
+
+
+@_op("(Tensor new, Tensor old) -> Tensor")
+def propose(new: Tensor, old: Tensor) -> Tensor:
+    """New state, and what stands in its place if the call is skipped."""
+    return new.clone()
+
+
+# Attention stays one node each way until its dtype is known.
+
+_ATTENTION = "Tensor q, Tensor k, Tensor v, Tensor? mask, float dropout, bool causal, float? scale"
+
+
+@_op(f"({_ATTENTION}, bool gqa) -> Tensor")
+def attention(*args: Any) -> Tensor:
+    *positional, scale, gqa = args
+    return F.scaled_dot_product_attention(*positional, scale=scale, enable_gqa=gqa)
+
+
+@_op(f"(Tensor grad, Tensor out, {_ATTENTION}, bool gqa) -> Tensor[]", "CompositeExplicitAutograd")
+def attention_backward(grad: Tensor, out: Tensor, *args: Any) -> list[Tensor]:
+    """Draws its own dropout mask. The kernel that replaces it reuses the forward's."""
+    with _torch.autograd_restored():
+        qkv = [x.detach().requires_grad_() for x in args[:3]]
+        return list(torch.autograd.grad(attention(*qkv, *args[3:]), qkv, grad))
+
+
+@torch.library.register_fake(attention_backward, lib=_library)
+def _attention_backward_shapes(grad: Tensor, out: Tensor, *args: Any) -> list[Tensor]:
+    return [torch.empty_like(x) for x in args[:3]]
+
+
+# What the passes insert.
+
+
+@_op("(Tensor x, ScalarType dtype) -> Tensor")
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype, copy=True)
+
+
+def _multiply_in_fp32(x: Tensor, factor: Tensor) -> Tensor:
+    wide = x.float() if x.dtype in HALF_DTYPES else x
+    return (wide * factor.to(x.device)).to(x.dtype)
+
+
+@_op("(Tensor x, Tensor loss_scale) -> Tensor")
+def scale(x: Tensor, loss_scale: Tensor) -> Tensor:
+    return _multiply_in_fp32(x, loss_scale)
+
+
+@_op("(Tensor x, Tensor loss_scale) -> Tensor")
+def unscale(x: Tensor, loss_scale: Tensor) -> Tensor:
+    exact = x.dtype in (torch.float64, torch.complex128)
+    return _multiply_in_fp32(x, (loss_scale.double() if exact else loss_scale).reciprocal())
+
+
+@_op("(Tensor x) -> Tensor")
+def finite_check(x: Tensor) -> Tensor:
+    """True if every element is finite."""
+    real = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+    # x - x is 0 or NaN, so the sum cannot overflow, and it vectorizes better than `all`.
+    return (real - real).sum() == 0
+
+
+@_op("(Tensor flag, Tensor new, Tensor old) -> Tensor")
+def commit(flag: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    return torch.where(flag.to(new.device), new, old)
+
+
+@_op(
+    "(Tensor finite, Tensor loss_scale, Tensor clean_calls, Tensor budget, Tensor schedule)"
+    " -> (Tensor, Tensor, Tensor)"
+)
+def update_scale(
+    finite: Tensor, loss_scale: Tensor, clean_calls: Tensor, budget: Tensor, schedule: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One step of the schedule. `budget` counts the overflows left before a backoff."""
+    growth, backoff, interval, lowest, highest, hysteresis = schedule.unbind()
+    clean_calls = torch.where(finite, clean_calls + 1, 0)
+    grows = clean_calls >= interval
+    budget = torch.where(finite, budget, (budget - 1).clamp_min(0))
+    factor = torch.where(grows, growth, torch.where(~finite & (budget == 0), backoff, 1.0))
+    return (
+        (loss_scale * factor).clamp(lowest, highest).to(loss_scale.dtype),
+        torch.where(grows, 0, clean_calls),
+        torch.where(grows, hysteresis.to(budget.dtype), budget),
+    )
+
+
+MATMULS = frozenset({aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.addbmm, aten.mv, aten.addmv})
+CONVOLUTIONS = frozenset({aten.convolution, aten.convolution_backward})
+
+
+def packet(node: fx.Node) -> Any:
+    """The node's op without its overload: `aten.add` for `aten.add.Tensor`."""
+    return getattr(node.target, "overloadpacket", node.target)
+
+
+def val(node: Any) -> Any:
+    return node.meta["val"]
+
+
+def dtype_of(node: Any) -> torch.dtype | None:
+    """The dtype of a node that holds one tensor, and None for anything else."""
+    return getattr(node.meta["val"], "dtype", None) if isinstance(node, fx.Node) else None
+
+
+def is_view(node: fx.Node) -> bool:
+    return isinstance(node.target, _torch.OpOverload) and node.target.is_view
+
+
+def is_random(node: fx.Node) -> bool:
+    if node.target is attention:
+        return node.args[4] != 0
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def is_write(node: fx.Node) -> bool:
+    return node.target is aten.copy_.default
+
+
+def attention_of(backward: fx.Node) -> fx.Node | None:
+    """The attention node that a backward node belongs to, unless a saved-tensor hook hides it."""
+    node: Any = backward.args[1]
+    while node.target in (cast, aten.clone.default, aten._to_copy.default, aten.copy.default):
+        node = node.all_input_nodes[-1]
+    return node if node.target is attention else None
+
+
+def ancestors(*nodes: fx.Node, stop: Callable[[fx.Node], bool] = lambda _: False) -> set[fx.Node]:
+    """The nodes and all that they depend on, up to and including those that `stop` accepts."""
+    found, pending = set(nodes), list(nodes)
+    while pending:
+        node = pending.pop()
+        fresh = [] if stop(node) else [n for n in node.all_input_nodes if n not in found]
+        found.update(fresh)
+        pending += fresh
+    return found
+
+
+class Program:
+    """A graph, and what its inputs and outputs are for."""
+
+    def __init__(self, fake_mode: _torch.FakeTensorMode | None = None) -> None:
+        self.graph = fx.Graph()
+        self.fake_mode = fake_mode or _torch.FakeTensorMode(
+            allow_fallback_kernels=False, shape_env=ShapeEnv(allow_dynamic_output_shape_ops=False)
+        )
+        self.device = torch.device("cpu")
+        self.constants: dict[str, Any] = {}
+        # Inputs that the runtime owns, such as the loss scale. They follow the user's inputs.
+        self.state: dict[str, fx.Node] = {}
+        # Outputs that the runtime reads, such as "skipped", by their place among all outputs.
+        self.reports: dict[str, int] = {}
+        # Integers that the step branched on, each with the value that the trace assumed.
+        self.assumptions: list[tuple[fx.Node, int]] = []
+        # The 0-d bool node that says every gradient is finite, once a pass has made it.
+        self.finite: fx.Node | None = None
+        # The meta that the next nodes get.
+        self.origin: dict[str, Any] = {}
+        self._last_input: fx.Node | None = None
+        self.output = self.graph.output(())
+        self.output.meta["val"] = None
+        self._cursor = self.output
+
+    @property
+    def nodes(self) -> list[fx.Node]:
+        return list(self.graph.nodes)
+
+    @property
+    def inputs(self) -> list[fx.Node]:
+        return [node for node in self.graph.nodes if node.op == "placeholder"]
+
+    @property
+    def writes(self) -> list[fx.Node]:
+        return self.find(aten.copy_.default)
+
+    def find(self, op: Any) -> list[fx.Node]:
+        return list(self.graph.find_nodes(op="call_function", target=op))
+
+    @contextlib.contextmanager
+    def before(self, node: fx.Node, like: fx.Node | None = None) -> Iterator[None]:
+        """Insert in front of `node`, with the source line of `like`, by default its own."""
+        saved = self._cursor, self.origin
+        meta = (like or node).meta
+        self._cursor, self.origin = node, {key: meta[key] for key in ORIGIN_KEYS if key in meta}
+        try:
+            yield
+        finally:
+            self._cursor, self.origin = saved
+
+    def after(self, node: fx.Node) -> contextlib.AbstractContextManager[None]:
+        last = self._last_input if node.op == "placeholder" and self._last_input else node
+        return self.before(last.next, like=node)
+
+    def evaluate(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """The fake result of an op on nodes."""
+        fake_args, fake_kwargs = fx.map_arg((args, kwargs), val)
+        with self.fake_mode, torch.no_grad():
+            return op(*fake_args, **fake_kwargs)
+
+    def emit(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        return self.add(op, args, kwargs, self.evaluate(op, args, kwargs))
+
+    def add(self, op: Any, args: Any, kwargs: Any, value: Any) -> fx.Node:
+        """Add a call whose fake result is known already."""
+        name = _torch.op_name(op).lstrip("_") or None
+        with self.graph.inserting_before(self._cursor):
+            node = self.graph.create_node("call_function", op, tuple(args), kwargs, name)
+        node.meta.update(self.origin, val=value)
+        return node
+
+    def replace_uses(self, node: fx.Node, op: Any, *args: Any) -> fx.Node:
+        """Emit a call, and have all that used `node` use it instead."""
+        users, new = set(node.users), self.emit(op, *args)
+        node.replace_all_uses_with(new, users.__contains__)
+        return new
+
+    def bypass(self, node: fx.Node) -> None:
+        """Remove a node whose users can do with its first argument."""
+        node.replace_all_uses_with(node.all_input_nodes[0])
+        self.graph.erase_node(node)
+
+    def retype(self, node: fx.Node) -> list[tuple[fx.Node, torch.dtype]]:
+        """Follow a change of a node's operands. Returns the results that had another dtype."""
+        is_single = isinstance(val(node), Tensor)
+        before = {result: dtype_of(result) for result in ([node] if is_single else node.users)}
+        node.meta["val"] = self.evaluate(node.target, node.args, node.kwargs)
+        for result in () if is_single else before:
+            result.meta["val"] = val(node)[result.args[1]]
+        return [(result, old) for result, old in before.items() if old and old != dtype_of(result)]
+
+    def item(self, node: fx.Node, index: int) -> fx.Node:
+        return self.add(operator.getitem, (node, index), {}, val(node)[index])
+
+    def scalar(self, number: Any, dtype: torch.dtype, device: torch.device) -> fx.Node:
+        return self.emit(aten.full.default, [], number, dtype=dtype, device=device)
+
+    def convert(self, node: fx.Node, **where: Any) -> fx.Node:
+        """The node with another dtype or device, or the node itself if it has them."""
+        changes = {key: new for key, new in where.items() if getattr(val(node), key) != new}
+        return self.emit(aten._to_copy.default, node, **changes) if changes else node
+
+    def fake_like(self, tensor: Tensor) -> Tensor:
+        with self.fake_mode:
+            return torch.empty_strided(
+                tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+            )
+
+    def add_input(self, name: str, value: Any) -> fx.Node:
+        graph, last = self.graph, self._last_input
+        with graph.inserting_after(last) if last else graph.inserting_before(None):
+            node = self._last_input = graph.placeholder(name)
+        node.target = node.name
+        node.meta.update(self.origin, val=value)
+        return node
+
+    def rename(self, node: fx.Node, name: str) -> None:
+        _torch.rename(node, "self_" if name == "self" else name)
+        if node.op == "placeholder":
+            node.target = node.name
+
+    def state_input(self, name: str, dtype: torch.dtype, *shape: int) -> fx.Node:
+        if name not in self.state:
+            with self.fake_mode:
+                value = torch.empty(shape, dtype=dtype, device=self.device)
+            with self.before(self.output):
+                self.state[name] = self.add_input(name, value)
+        return self.state[name]
+
+    def add_constant(self, constant: Any) -> fx.Node:
+        name = f"constant{len(self.constants)}"
+        self.constants[name] = constant
+        with self.graph.inserting_before(self._cursor):
+            node = self.graph.get_attr(name)
+        value = self.fake_like(constant) if isinstance(constant, Tensor) else constant
+        node.meta.update(self.origin, val=value)
+        return node
+
+    def add_output(self, node: fx.Node) -> int:
+        outputs: Any = self.output.args[0]
+        self.output.args = ((*outputs, node),)
+        return len(outputs)
+
+    def report(self, name: str, node: fx.Node) -> None:
+        self.reports[name] = self.add_output(node)
+
+    def write(self, target: fx.Node, value: fx.Node) -> None:
+        with self.before(self.output, like=value):
+            self.add(aten.copy_.default, (target, value), {}, val(target))
+
+    def epilogue(self) -> contextlib.AbstractContextManager[None]:
+        """Insert after all that the step computes, and before its writes."""
+        return self.before(next(iter(self.writes), self.output), like=self.output)
+
+    def remove_dead_code(self) -> None:
+        def is_needed(node: fx.Node) -> bool:
+            checks_something = val(node) is None  # asserts, and the output itself
+            kept = node is self.finite or node in assumed or node.op == "placeholder"
+            return kept or checks_something or is_write(node) or is_random(node)
+
+        assumed = {node for node, _ in self.assumptions}
+        for node in reversed(self.graph.nodes):
+            if not node.users and (node.target is operator.getitem or not is_needed(node)):
+                self.graph.erase_node(node)
+
+    def copy(self) -> Program:
+        twin = Program(self.fake_mode)
+        twins: dict[fx.Node, fx.Node] = {}
+        with twin.graph.inserting_before(twin.output):
+            twin.output.args = (twin.graph.graph_copy(self.graph, twins),)
+        twin.output.meta.update(self.output.meta)
+        twin.device, twin.constants, twin.reports = (
+            self.device,
+            dict(self.constants),
+            dict(self.reports),
+        )
+        twin.state = {name: twins[node] for name, node in self.state.items()}
+        twin.assumptions = [(twins[node], assumed) for node, assumed in self.assumptions]
+        twin.finite = self.finite and twins[self.finite]
+        twin._last_input = self._last_input and twins[self._last_input]
+        return twin
+
+    def module(self) -> fx.GraphModule:
+        """A `GraphModule` around this very graph."""
+        return fx.GraphModule(self.constants, self.graph, "TrainStep")

@@ -1,0 +1,59 @@
+"""Runs 16-bit matmuls as round, fp32 op, round, on a CPU that has no instructions for them.
+
+Torch's own kernels for such a CPU are ten to thirty times slower than fp32. The result is what a
+native kernel gives, since that accumulates in fp32 too.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from amppass import _torch, ir
+from amppass.ir import Program, aten
+
+_EMULATED = {
+    *ir.MATMULS,
+    *ir.CONVOLUTIONS,
+    aten._scaled_dot_product_flash_attention_for_cpu,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward,
+}
+
+
+def _needs_emulation(node: fx.Node) -> bool:
+    if ir.packet(node) not in _EMULATED:
+        return False
+    first = ir.val(node.args[0])
+    return first.is_cpu and first.dtype in ir.HALF_DTYPES and not _torch.cpu_is_native(first.dtype)
+
+
+def emulate_half_ops(program: Program, fused: bool) -> None:
+    """`fused` says that the graph goes to Inductor, which drops a cast down that is cast up."""
+    widened: dict[fx.Node, fx.Node] = {}
+
+    def widen(node: Any) -> fx.Node:
+        if ir.dtype_of(node) not in ir.HALF_DTYPES:
+            return node
+        if node not in widened:
+            base = node.args[0] if node.args else None
+            if ir.is_view(node) and ir.dtype_of(base) == ir.dtype_of(node):
+                widened[node] = program.emit(node.target, widen(base), *node.args[1:])
+            elif fused and node.target is ir.cast:
+                widened[node] = program.emit(_torch.rounded, widen(base), node.args[1])
+            else:
+                widened[node] = program.emit(ir.cast, node, torch.float32)
+        return widened[node]
+
+    for node in program.nodes:
+        if _needs_emulation(node):
+            with program.before(node):
+                node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), widen)
+            for result, dtype in program.retype(node):
+                with program.after(result):
+                    program.replace_uses(result, ir.cast, result, dtype)
+        elif node.target is ir.cast and node.args[1] == torch.float32 and ir.val(node).is_cpu:
+            with program.before(node):
+                node.replace_all_uses_with(widen(node.args[0]))
+    program.remove_dead_code()

@@ -1,0 +1,78 @@
+"""The order of the passes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+
+from torch import fx
+
+from amppass.ir import Program
+from amppass.options import DynamicScale, Options
+from amppass.passes.assumptions import check_assumptions
+from amppass.passes.attention import choose_attention_kernels
+from amppass.passes.cast import insert_casts
+from amppass.passes.cleanup import clean_up
+from amppass.passes.finite_check import insert_finite_checks
+from amppass.passes.gate import gate_writes
+from amppass.passes.scale import scale_seeds
+from amppass.passes.unscale import sink_unscales
+from amppass.passes.update_scale import insert_scale_update
+from amppass.verify import Verifier
+
+Pass = Callable[[Program], None]
+
+
+def passes_for(program: Program, options: Options) -> dict[str, Pass | None]:
+    """Each pass by name, with None for one that these options leave out."""
+    dtype = options.dtype_on(program.device)
+    scale, checks = options.scale_for(dtype), options.skip_nonfinite
+    return {
+        "capture": Program.remove_dead_code,
+        "cast": functools.partial(insert_casts, dtype=dtype),
+        "scale": scale_seeds if scale else None,
+        "unscale": sink_unscales if scale or checks else None,
+        "finite_check": insert_finite_checks if checks else None,
+        "gate": gate_writes if checks else None,
+        "update_scale": insert_scale_update if isinstance(scale, DynamicScale) else None,
+        "assumptions": check_assumptions if program.assumptions else None,
+        "attention": choose_attention_kernels,
+        "cleanup": clean_up,
+    }
+
+
+def rewrite(captured: Program, options: Options) -> Program:
+    program, verifier = captured.copy(), Verifier()
+    for name, run in passes_for(program, options).items():
+        if run:
+            run(program)
+            verifier.check(program, f"the {name} pass")
+    return program
+
+
+class Traces(Mapping[str, fx.GraphModule]):
+    """The graph as captured and after each pass. Few look, so the passes are run again for it."""
+
+    def __init__(self, captured: Program, options: Options) -> None:
+        self._captured, self._passes = captured, passes_for(captured, options)
+
+    @functools.cached_property
+    def _modules(self) -> dict[str, fx.GraphModule]:
+        program, modules = self._captured.copy(), {}
+        for name, run in self._passes.items():
+            if run:
+                run(program)
+            modules[name] = program.copy().module()
+        return modules
+
+    def __getitem__(self, name: str) -> fx.GraphModule:
+        return self._modules[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._passes)
+
+    def __len__(self) -> int:
+        return len(self._passes)
+
+    def __repr__(self) -> str:
+        return f"Traces({', '.join(self)})"

@@ -1,0 +1,1 @@
+"""The callable step and its state."""

@@ -1,0 +1,86 @@
+"""The invariants of a `Program`, checked after every pass.
+
+1. The graph is in order, and every node has a fake value and a source line.
+2. Each node's value is what its op gives for its inputs, and a matmul's operands share one dtype.
+3. Nothing is mutated, except inputs by the `copy_` nodes at the end, once each and without a cast.
+4. No scaled value reaches an op that is not homogeneous in it, an output or a write.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, NoReturn
+
+import torch
+from torch import fx
+
+from amppass import _torch, ir
+from amppass.errors import AmpError
+from amppass.ir import Program
+from amppass.passes.degrees import Degrees
+
+
+def _type(value: Any) -> Any:
+    if isinstance(value, (tuple, list)):
+        return tuple(map(_type, value))
+    return (value.dtype, tuple(map(str, value.shape))) if isinstance(value, torch.Tensor) else None
+
+
+class Verifier:
+    """Remembers the calls that it has found well typed, since most survive a pass."""
+
+    def __init__(self) -> None:
+        self._well_typed: set[str] = set()
+        self._stage = ""
+
+    def check(self, program: Program, stage: str) -> None:
+        self._stage = stage
+        degrees, written = Degrees(), set[Any]()
+        types: dict[fx.Node, Any] = {}
+        for node in program.graph.nodes:
+            if "val" not in node.meta or "stack_trace" not in node.meta:
+                self._fail(node, "has no value or no source line")
+            if not all(arg in types for arg in node.all_input_nodes):
+                self._fail(node, "uses a node that comes after it")
+            types[node] = _type(ir.val(node))
+            if ir.is_write(node):
+                self._check_write(node, types, written)
+            elif node.op == "call_function":
+                if written:
+                    self._fail(node, "comes after a write")
+                self._check_call(program, node, types)
+            degree = degrees.derive(node)
+            if degree is None or degree < 0:
+                self._fail(node, "is given a scaled value, or unscales a true one")
+            degrees[node] = degree
+
+    def _check_write(self, node: fx.Node, types: dict[Any, Any], written: set[Any]) -> None:
+        target: Any = node.args[0]
+        if target.op != "placeholder" or target in written:
+            self._fail(node, "writes to something other than an input that is not yet written")
+        if types[target] != types[node.args[1]]:
+            self._fail(node, f"writes {types[node.args[1]]} to {types[target]}")
+        written.add(target)
+
+    def _check_call(self, program: Program, node: fx.Node, types: dict[Any, Any]) -> None:
+        call = repr((node.target, fx.map_arg((node.args, node.kwargs), types.get), types[node]))
+        if call in self._well_typed:
+            return
+        if isinstance(node.target, _torch.OpOverload) and _torch.schema(node.target).is_mutable:
+            self._fail(node, "mutates its arguments")
+        dtypes = set(map(ir.dtype_of, node.all_input_nodes)) - {None}
+        if ir.packet(node) in ir.MATMULS | ir.CONVOLUTIONS and len(dtypes) > 1:
+            self._fail(node, f"mixes {dtypes}")
+        if node.target is operator.getitem:
+            expected = types[node.args[0]][node.args[1]]
+        else:
+            expected = _type(program.evaluate(node.target, node.args, node.kwargs))
+        if expected != types[node]:
+            self._fail(node, f"claims to be {types[node]}, but is {expected}")
+        self._well_typed.add(call)
+
+    def _fail(self, node: fx.Node, problem: str) -> NoReturn:
+        raise AmpError(
+            f"After {self._stage}, node {node.name} {problem}. This is a bug in amppass.\n"
+            f"    {node.format_node()}\n{node.meta.get('stack_trace', '')}"
+        )

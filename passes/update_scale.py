@@ -1,0 +1,26 @@
+"""Takes one step of a dynamic loss scale's schedule, on the device.
+
+The schedule's numbers are an input, so that loading a checkpoint compiles nothing.
+
+    (nothing)      ->      copy_(loss_scale, update_scale(finite, loss_scale, ...)[0])
+"""
+
+from __future__ import annotations
+
+import torch
+
+from amppass import ir
+from amppass.ir import Program
+
+
+def insert_scale_update(program: Program) -> None:
+    if program.finite is None or "loss_scale" not in program.state:
+        return
+    counters = [program.state_input(name, torch.int64) for name in ("clean_calls", "budget")]
+    state = [program.state["loss_scale"], *counters]
+    schedule = program.state_input("schedule", torch.float64, 6)
+    with program.epilogue():
+        update = program.emit(ir.update_scale, program.finite, *state, schedule)
+        updated = [program.item(update, index) for index in range(len(state))]
+    for target, value in zip(state, updated, strict=True):
+        program.write(target, value)

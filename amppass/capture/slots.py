@@ -218,7 +218,9 @@ class Slots:
         stored = {False: self._stored[True], True: self._stored[True] | self._stored[False]}
         for place, library in list(self._named):
             # An assignment of the value that was there already is not seen, so guard that value.
-            unseen = stored[library].intersection(place.original) - place.changes(place.initial).keys()
+            unseen = (
+                stored[library].intersection(place.original) - place.changes(place.initial).keys()
+            )
             for name in sorted(unseen):
                 self._enter(place, name)
         for place, always in self._instances:

@@ -22,6 +22,9 @@ logger = logging.getLogger(__name__)
 # Inductor takes about ten seconds for a graph of this many nodes on two cores.
 LONG_COMPILE_NODES = 300
 
+# Kernels are named after the nodes of `step.graph` in them, so that a profile can be read.
+_KERNEL_NAMES = {"cpp.descriptive_names": "torch", "triton.descriptive_names": "torch"}
+
 Runner = Callable[..., Sequence[Any]]
 
 
@@ -39,7 +42,7 @@ class Inductor:
         self._compiled: dict[str, Runner] = {}
 
     def _config(self) -> dict[str, Any]:
-        return _torch.inductor_config(self._options.mode, self._options.options)
+        return _KERNEL_NAMES | _torch.inductor_config(self._options.mode, self._options.options)
 
     def require_toolchain(self, program: Program) -> None:
         """Asked before the first call runs, though that call may not need Inductor yet."""
@@ -65,6 +68,7 @@ class Inductor:
         start = time.perf_counter()
         emulate_half_ops(program, fused=True)
         compute_scalars_once(program)
+        _label_nodes(program)
         try:
             with torch.no_grad(), _torch.DisableAutocast():
                 inputs = [ir.val(node) for node in program.inputs]
@@ -77,6 +81,13 @@ class Inductor:
             ) from error
         logger.log(level, "amppass: compiled %s in %.0f s", self._name, time.perf_counter() - start)
         return compiled
+
+
+def _label_nodes(program: Program) -> None:
+    for node in program.graph.nodes:
+        label = "cast" if node.target is _torch.rounded else _torch.op_name(node.target).strip("_")
+        if label and node.target is not _torch.materialized and not ir.is_view(node):
+            node.meta["source_fn_stack"] = [(node.name, label)]
 
 
 def _constants_to_inputs(program: Program) -> list[Any]:

@@ -1,0 +1,111 @@
+"""What only a GPU can show."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import BF16, FP16, FP32, assert_same, changes, state_of, textbook, weights
+from torch import nn
+
+import amppass
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+SCALE = amppass.DynamicScale(1024.0)
+
+
+@pytest.fixture(autouse=True)
+def true_fp32():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+def transformer():
+    layer = nn.TransformerEncoderLayer(64, 2, 128, 0.0, F.gelu, batch_first=True, norm_first=True)
+    return layer.cuda(), (8, 128, 64)
+
+
+def conv_net():
+    layers = nn.Conv2d(8, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16), nn.SiLU()
+    return nn.Sequential(*layers, nn.Conv2d(16, 8, 3, padding=1)).cuda(), (8, 8, 16, 16)
+
+
+def data(shape):
+    return torch.randn(2, *shape, device="cuda").unbind()
+
+
+def warmed_up(make, optimizer=torch.optim.AdamW, **options):
+    model, shape = make()
+    opt = optimizer(model.parameters(), lr=1e-3)
+    step = amppass.compile(textbook(model, opt), **options)
+    for _ in range(3):
+        step(*data(shape))
+    return step, model, opt, data(shape)
+
+
+def kernels(step, batch):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step(*batch)
+        torch.cuda.synchronize()
+    return [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(FP32, 1e-3), (FP16, 0.02), (BF16, 0.06)])
+@pytest.mark.parametrize("make", [transformer, conv_net])
+def test_results_match_eager(make, dtype, tolerance, backend):
+    model, shape = make()
+    twin, start = copy.deepcopy(model), weights(model)
+    steps = [textbook(m, torch.optim.SGD(m.parameters(), 0.1, 0.9)) for m in (model, twin)]
+    step = amppass.compile(
+        steps[0], dtype=dtype, backend=backend, loss_scale=SCALE if dtype == FP16 else None
+    )
+    for _ in range(3):
+        batch = data(shape)
+        assert_same(step(*batch), steps[1](*batch), tolerance)
+    got, want = (torch.cat([c.flatten() for c in changes(m, start)]) for m in (model, twin))
+    assert_same(got, want, tolerance)
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.AdamW])
+def test_a_steady_call_never_waits_even_to_skip(optimizer):
+    step, model, opt, batch = warmed_up(conv_net, optimizer, dtype=FP16, loss_scale=SCALE)
+    before, poisoned = state_of(model), (batch[0] * torch.inf, batch[1])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step(*poisoned)
+        skipped, after_skip = step.skipped, state_of(model)
+        opt.param_groups[0]["lr"] /= 2
+        step(*batch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert skipped and not step.skipped
+    assert_same(after_skip, before)
+
+
+def test_step_counts_move_to_the_device_also_after_a_checkpoint():
+    step, _, opt, batch = warmed_up(conv_net, dtype=BF16, backend="eager")
+    saved, traces = copy.deepcopy(opt.state_dict()), step.trace_count
+    for state in saved["state"].values():
+        state["step"] = state["step"].cpu()
+    opt.load_state_dict(saved)
+    step(*batch)
+    assert all(state["step"].is_cuda and state["step"] == 4 for state in opt.state.values())
+    assert step.trace_count == traces
+
+
+@pytest.mark.parametrize("dtype", [FP16, BF16])
+def test_attention_runs_a_fused_16_bit_kernel(dtype):
+    step, _, _, batch = warmed_up(transformer, dtype=dtype, loss_scale=None)
+    fused = [n for n in step.graph.graph.nodes if "_scaled_dot_product" in str(n.target)]
+    assert [node.meta["val"][0].dtype for node in fused] == [dtype, dtype]
+    assert all("flash" in str(node.target) or "cudnn" in str(node.target) for node in fused)
+    assert any(word in name.lower() for name in kernels(step, batch) for word in ("flash", "sdpa"))
+
+
+def test_fusion_at_least_halves_the_kernel_count():
+    counts = {}
+    for backend in ("eager", "inductor"):
+        step, _, _, batch = warmed_up(transformer, dtype=FP16, loss_scale=SCALE, backend=backend)
+        counts[backend] = len(kernels(step, batch))
+    assert 0 < counts["inductor"] <= counts["eager"] / 2, counts

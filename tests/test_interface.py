@@ -1,0 +1,213 @@
+"""The public names, the options, and the state dict."""
+
+import copy
+import io
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from support import (
+    BF16,
+    FP16,
+    assert_same,
+    batch,
+    eager,
+    matmul_dtypes,
+    nan_batch,
+    sgd,
+    state_of,
+    textbook,
+)
+
+import amppass
+
+FIXTURES = Path(__file__).with_name("fixtures")
+
+
+def test_the_public_names():
+    assert amppass.__all__ == ["AmpError", "CaptureError", "DynamicScale", "compile", "rewrite"]
+    assert issubclass(amppass.CaptureError, amppass.AmpError)
+    assert issubclass(amppass.AmpError, RuntimeError)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dtype": "float16"}, "dtype must be torch.float16"),
+        ({"dtype": torch.float64}, "dtype must be"),
+        ({"loss_scale": "dynamic"}, 'loss_scale must be "auto"'),
+        ({"loss_scale": 0}, "loss_scale must be a positive number"),
+        ({"loss_scale": float("inf")}, "loss_scale must be"),
+        ({"loss_scale": True}, "loss_scale must be"),
+        ({"keep_fp32": [torch.matmul]}, "each entry of keep_fp32 must be a module"),
+        ({"keep_fp32": 3}, "each entry of keep_fp32"),
+        ({"skip_nonfinite": "no"}, "skip_nonfinite must be True or False"),
+        ({"skip_nonfinite": False, "dtype": FP16}, "cannot go with a dynamic loss scale"),
+        ({"backend": "triton"}, 'backend must be "inductor" or "eager"'),
+        ({"mode": "fastest"}, "mode=fastest, should be one of"),
+        ({"options": {"no_such": 1}}, "option no_such"),
+        ({"mode": "max-autotune", "backend": "eager"}, "settings of Inductor"),
+    ],
+)
+def test_a_wrong_option_is_rejected_at_once(options, message):
+    with pytest.raises(ValueError, match=message) as error:
+        amppass.compile(**options)
+    assert len(str(error.value)) < 300
+
+
+def test_a_misspelt_or_positional_option():
+    with pytest.raises(TypeError, match="dtpye"):
+        amppass.compile(dtpye=FP16)
+    with pytest.raises(TypeError, match="Options go by keyword"):
+        amppass.compile(FP16)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"init_scale": 0.5},
+        {"init_scale": 2.0**30},
+        {"growth_factor": 1},
+        {"backoff_factor": 1.0},
+        {"growth_interval": 0},
+        {"growth_interval": 2.5},
+        {"min_scale": 0},
+        {"hysteresis": 0},
+    ],
+)
+def test_a_wrong_dynamic_scale(wrong):
+    with pytest.raises(ValueError, match=f"{next(iter(wrong))} must be"):
+        amppass.DynamicScale(**wrong)
+
+
+def test_the_defaults():
+    step = amppass.compile(textbook(*sgd()), backend="eager")
+    assert (step.trace_count, bool(step.skipped), step.__name__) == (0, False, "train_step")
+    with pytest.raises(amppass.AmpError, match="Call it once"):
+        _ = step.graph
+    step(*batch())
+    assert set(matmul_dtypes(step.graph)) == {BF16} and step.get_scale() == 1
+    assert amppass.compile(print, dtype=FP16).get_scale() == 65536
+
+
+def test_the_traces_show_each_pass():
+    step = eager(textbook(*sgd()), dtype=FP16)
+    step(*batch())
+    names = list(step.traces)
+    assert (names[0], names[-1]) == ("capture", "cleanup")
+    firsts = {"cast": "cast", "scale": "scale", "finite_check": "finite_check", "gate": "commit"}
+    for name, op in (firsts | {"update_scale": "update_scale"}).items():
+        before = step.traces[names[names.index(name) - 1]]
+        assert f"amppass.{op}." in step.traces[name].code and f"amppass.{op}." not in before.code
+    assert len(step.traces["cleanup"].graph.nodes) == len(step.graph.graph.nodes)
+
+
+def test_rewrite_trains_nothing_and_its_graph_can_be_called():
+    model, opt = sgd()
+    twin, data, before = sgd(copy.deepcopy(model)), batch(), state_of(model, opt)
+    graph = amppass.rewrite(textbook(model, opt), *data, dtype=torch.float32)
+    assert_same(state_of(model, opt), before)
+    assert all(p.grad is None for p in model.parameters())
+    loss, *_, skipped = graph(*graph.inputs_for(*data))
+    assert_same((loss, state_of(model)), (textbook(*twin)(*data), state_of(twin[0])))
+    assert not skipped
+    with pytest.raises(amppass.AmpError, match="does not fit"):
+        graph.inputs_for(*batch(size=3))
+
+
+class Trainer:
+    def __init__(self):
+        self.model, self.opt = sgd()
+
+    @amppass.compile(dtype=FP16, loss_scale=amppass.DynamicScale(64.0), backend="eager")
+    def step(self, x, y):
+        return textbook(self.model, self.opt)(x, y)
+
+
+def test_each_instance_has_its_own_step():
+    first, second = Trainer(), Trainer()
+    first.step(*nan_batch())
+    second.step(*batch())
+    assert (first.step.get_scale(), second.step.get_scale()) == (32, 64)
+    assert first.step is first.step and first.step.trace_count == 1
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_an_instance_trains_its_own_model(duplicate):
+    original = Trainer()
+    original.step(*nan_batch())
+    clone, before = duplicate(original), state_of(original.model)
+    clone.step(*batch())
+    assert clone.step.get_scale() == 32
+    assert_same(state_of(original.model), before)
+    assert not torch.equal(clone.model[0].weight, original.model[0].weight)
+
+
+def test_a_step_inside_a_step_is_inlined():
+    model, opt = sgd()
+    inner = eager(textbook(model, opt))
+    outer = eager(lambda x, y: inner(x, y) + inner(x, y))
+    outer(*batch())
+    assert (inner.trace_count, len(matmul_dtypes(outer.graph))) == (0, 10)
+
+
+def dynamic_step(**scale):
+    return eager(textbook(*sgd()), dtype=FP16, loss_scale=amppass.DynamicScale(**scale))
+
+
+def test_a_state_dict_resumes_the_schedule():
+    first = dynamic_step(init_scale=8.0, growth_factor=4.0, growth_interval=3)
+    first(*batch()), first(*batch())
+    file = io.BytesIO()
+    torch.save(first.state_dict(), file)
+    second = dynamic_step(init_scale=2.0)
+    second(*batch())
+    second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    second(*batch())
+    assert (second.get_scale(), second.trace_count) == (32, 1)
+
+
+def test_a_grad_scaler_and_a_step_load_each_other():
+    scaler, step = torch.amp.GradScaler("cpu", 2.0**30, growth_interval=7), dynamic_step()
+    step.load_state_dict(scaler.state_dict())
+    assert step.state_dict().items() >= scaler.state_dict().items()
+    scaler.load_state_dict(dynamic_step(init_scale=4.0).state_dict())
+    assert (scaler.get_scale(), scaler.get_growth_interval()) == (4, 2000)
+
+
+def test_a_checkpoint_without_a_scale_leaves_the_schedule_alone():
+    step = dynamic_step(init_scale=64.0)
+    step.load_state_dict(eager(print, dtype=BF16).state_dict())
+    assert step.get_scale() == 64
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda d: [d], "it is a list"),
+        (lambda d: {}, "it lacks scale"),
+        (lambda d: sgd()[0].state_dict(), "it lacks scale"),
+        (lambda d: d | {"extra": 1}, "unknown keys extra"),
+        (lambda d: d | {"format_version": 99}, "needs a newer amppass"),
+        (lambda d: d | {"scale": float("nan")}, "scale must be"),
+        (lambda d: d | {"backoff_factor": 2.0}, "backoff_factor must be"),
+        (lambda d: d | {"_growth_tracker": "3"}, "_growth_tracker must be"),
+    ],
+)
+def test_a_bad_state_dict_loads_nothing(damage, message):
+    step = dynamic_step(init_scale=64.0)
+    before = step.state_dict()
+    with pytest.raises(amppass.AmpError, match=message):
+        step.load_state_dict(damage(dynamic_step(init_scale=8.0).state_dict()))
+    assert step.state_dict() == before
+
+
+def test_format_1_still_opens():
+    saved, step = (
+        json.loads((FIXTURES / "state_dict_v1.json").read_text()),
+        dynamic_step(hysteresis=2),
+    )
+    step.load_state_dict(saved)
+    assert step.state_dict().items() >= (saved.items() - {("format_version", 1)})

@@ -35,8 +35,9 @@ __all__ = [
 DisableAutocast = torch._C._DisableAutocast
 DisableTorchFunction = torch._C.DisableTorchFunction
 disable_dispatch_modes = _disable_current_modes
-storage_address = torch._C._storage_address  # type: ignore[attr-defined]
+storage_address = torch._C._storage_address
 current_autograd_node = torch._C._current_autograd_node
+MODULE_CONVERSION = torch.nn.Module._apply.__code__
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 # The function, in torch.autograd, through which backward() and grad() both start the engine.
 ENGINE_ENTRY = "_engine_run_backward"
@@ -87,10 +88,13 @@ def sequence_number(autograd_node: Any) -> int:
 def autograd_restored() -> Iterator[None]:
     """Make autograd work inside a kernel, where the dispatcher has switched it off."""
     keys = torch._C.DispatchKey
-    include: Any = torch._C._SetExcludeDispatchKeyGuard  # type: ignore[attr-defined]
-    with include(keys.AutogradFunctionality, False), include(keys.ADInplaceOrView, False):
-        with torch.enable_grad():
-            yield
+    include: Any = torch._C._SetExcludeDispatchKeyGuard
+    with (
+        include(keys.AutogradFunctionality, False),
+        include(keys.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield
 
 
 @contextlib.contextmanager
@@ -126,7 +130,8 @@ def inductor_config(mode: str | None, options: dict[str, Any] | None) -> dict[st
 
 
 def has_cpp_compiler(config: dict[str, Any]) -> bool:
-    from torch._inductor import config as inductor, cpp_builder, exc
+    from torch._inductor import config as inductor
+    from torch._inductor import cpp_builder, exc
 
     try:
         with inductor.patch(config):

@@ -66,8 +66,10 @@ _ATTENTION = "Tensor q, Tensor k, Tensor v, Tensor? mask, float dropout, bool ca
 
 @_op(f"({_ATTENTION}, bool gqa) -> Tensor")
 def attention(*args: Any) -> Tensor:
-    *positional, scale, gqa = args
-    return F.scaled_dot_product_attention(*positional, scale=scale, enable_gqa=gqa)
+    q, k, v, mask, dropout, causal, scale, gqa = args
+    return F.scaled_dot_product_attention(
+        q, k, v, mask, dropout, causal, scale=scale, enable_gqa=gqa
+    )
 
 
 @_op(f"(Tensor grad, Tensor out, {_ATTENTION}, bool gqa) -> Tensor[]", "CompositeExplicitAutograd")
@@ -164,7 +166,7 @@ def is_view(node: fx.Node) -> bool:
 
 def is_random(node: fx.Node) -> bool:
     if node.target is attention:
-        return node.args[4] != 0
+        return bool(node.args[4])
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 

@@ -4,7 +4,7 @@ Torch chooses: its own attention and the derivative are traced on operands like 
 two halves replace the forward and the backward node. Chosen during the fp32 trace, flash attention
 would never be picked on CUDA.
 
-    out = attention(q, k, v)      ->      out, lse, ... = _scaled_dot_product_flash_attention(q, k, v)
+    out = attention(q, k, v)    ->    out, lse, ... = _scaled_dot_product_flash_attention(q, k, v)
 """
 
 from __future__ import annotations
@@ -36,14 +36,14 @@ def choose_attention_kernels(program: Program) -> None:
         if node.target is ir.attention:
             with program.before(node):
                 kernel, made = forwards[node] = splice_forward(node, node.args)
-            results[node] = made[kernel.out]
+            results[node] = made[kernel.results[0]]
             results[node].meta["precision"] = node.meta.get("precision")
         elif node.target is ir.attention_backward:
             grad, _, *args = node.args
             with program.before(node):
                 kernel, made = forwards.get(ir.attention_of(node)) or splice_forward(node, args)
                 made = kernel.splice(program, args, made, grad)
-            results |= {item: made[kernel.grads[item.args[1]]] for item in node.users}  # type: ignore[index]
+            results |= {item: made[kernel.results[1 + item.args[1]]] for item in node.users}  # type: ignore[operator]
     for old, new in results.items():
         old.replace_all_uses_with(new)
     for node in reversed(program.nodes):
@@ -67,7 +67,8 @@ class _Kernel:
             out = ir.attention(*operands, *args[4:])
             graph = make_fx(joint)(*operands, torch.empty_like(out)).graph
         *self._operands, self._grad = graph.find_nodes(op="placeholder")
-        self.out, *self.grads = graph.output_node().args[0]
+        # The output, and the gradients of q, k and v.
+        self.results: Any = graph.output_node().args[0]
         self._calls = [node for node in graph.nodes if node.op == "call_function"]
         self._backward = {self._grad}
         for node in self._calls:

@@ -24,7 +24,8 @@ from amppass import ir
 from amppass.ir import Program, aten
 from amppass.passes.flow import gradient_flow
 
-_ATTENTION = {ir.attention: 3, ir.attention_backward: 5}  # with the position of the mask
+# Each with the position of its mask.
+_ATTENTION: dict[Any, int] = {ir.attention: 3, ir.attention_backward: 5}
 # Views that keep every element, so that casting under them costs nothing extra.
 _WHOLE_VIEWS = {aten.t, aten.transpose, aten.permute, aten.reshape, aten.expand}
 _WHOLE_VIEWS |= {aten.squeeze, aten.unsqueeze}

@@ -1,4 +1,4 @@
-"""Lets the loss scale travel through the backward pass, and takes it off where it can go no further.
+"""Lets the loss scale travel through the backward pass, and takes it off where it must.
 
 1. A value stays scaled through every op that is homogeneous in it (see `degrees`).
 2. It is unscaled in front of anything else: a parameter, a clamp in a hook, a sum with a true
@@ -8,7 +8,7 @@
 5. A gradient that leaves early gets a `gradient` marker, so that it is checked before the op that
    could hide an infinity. This is done without a loss scale too.
 
-    g = unscale(scale(s)); h = clamp(mm(g, w))    ->    h = clamp(gradient(unscale(mm(scale(s), w))))
+    clamp(mm(unscale(scale(g)), w))      ->      clamp(gradient(unscale(mm(scale(g), w))))
 """
 
 from __future__ import annotations

@@ -229,7 +229,7 @@ def test_modes_and_freezing_inside_the_step():
 
         seen = []
         for i in range(4):
-            model.train(i % 2 == 0).requires_grad_(i != 1)
+            model.train(i % 2 == 0)[0].requires_grad_(i != 1)
             seen += [step(*batch()), model.training, [p.requires_grad for p in model.parameters()]]
         return seen, state_of(model)
 

@@ -39,10 +39,14 @@ def holder_scenarios():
     )
     module, late, array = types.ModuleType("settings"), Config(), np.ones(3)
     module.gain, name, bound = 1.0, "g", types.SimpleNamespace(f=functools.partial(max, 1.0))
+
+    def shadow(value):
+        vars(late).clear() if value == Config.gain else setattr(late, "gain", value)
+
     return {
         "global": (lambda: GAIN, lambda v: setattr(sys.modules[__name__], "GAIN", v)),
         "class": (lambda: Config().gain, lambda v: setattr(Config, "gain", v)),
-        "shadowed_class": (lambda: late.gain, lambda v: v != 1 and setattr(late, "gain", v)),
+        "shadowed_class": (lambda: late.gain, shadow),
         "slots": (lambda: slotted.gain, lambda v: setattr(slotted, "gain", v)),
         "computed_name": (lambda: getattr(space, name + "1"), lambda v: setattr(space, "g1", v)),
         "vars": (lambda: sum(vars(space).values()), lambda v: setattr(space, "g1", v)),

@@ -61,9 +61,20 @@ LOSSES = [
     lambda out, y: F.binary_cross_entropy_with_logits(out, (y > 0).float()),
     lambda out, y: (1 - F.cosine_similarity(out, y)).mean(),
 ]
-OPTIMIZERS = (
-    "Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD".split()
-)
+OPTIMIZERS = [
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "Adamax",
+    "AdamW",
+    "ASGD",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+    "SGD",
+]
 
 
 def build(seed, optimizer=None):

@@ -6,10 +6,11 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+from amppass.capture.frames import running_tracer
 from amppass.capture.guards import Miss
 from amppass.capture.history import History, Restart
 from amppass.capture.templates import Call
-from amppass.capture.tracer import Trace, Tracer, running_tracer
+from amppass.capture.tracer import Trace, Tracer
 from amppass.options import Options
 
 __all__ = ["Call", "History", "Miss", "Trace", "capture", "running_tracer"]

@@ -84,7 +84,7 @@ class Effects:
 
     def _optimizer_places(self) -> tuple[set[int], set[int]]:
         """By id: all that holds an optimizer's Python state, and its per-parameter tables."""
-        owned, tables = set(), set()
+        owned, tables = set[int](), set[int]()
         for optimizer, _ in self._tracer.slots.visitor.optimizers:
             tables.update(map(id, (optimizer.state, *optimizer.state.values())))
             owned.update(

@@ -22,18 +22,19 @@ from amppass.capture.values import is_fake, tensors_in
 if TYPE_CHECKING:
     from amppass.capture.tracer import Tracer
 
+_GRAD: Any = Tensor.grad
+_DATA: Any = Tensor.data
+
 
 class Functions(TorchFunctionMode):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self._tracer = tracer
-        grad: Any = Tensor.grad
-        data: Any = Tensor.data
         self._handlers: dict[Any, Callable[..., Any]] = {
-            grad.__get__: self._get_grad,
-            grad.__set__: self._set_grad,
-            grad.__delete__: lambda _, tensor: self._set_grad(grad.__set__, tensor, None),
-            data.__set__: self._set_data,
+            _GRAD.__get__: self._get_grad,
+            _GRAD.__set__: self._set_grad,
+            _GRAD.__delete__: lambda _, tensor: self._set_grad(_GRAD.__set__, tensor, None),
+            _DATA.__set__: self._set_data,
             Tensor.item: lambda _, tensor: tracer.numbers.from_tensor(tensor),
             Tensor.tolist: self._to_list,
             Tensor.__bool__: self._to_bool,
@@ -84,7 +85,8 @@ class Functions(TorchFunctionMode):
         clears = owner(caller) is Owner.TORCH and caller.f_code.co_name == "zero_grad"
         if clears and caller.f_locals.get("set_to_none"):
             # It looks only to see if there is anything to clear, so the trace holds either way.
-            return self._set_grad(Tensor.grad.__set__, tensor, None)  # type: ignore[union-attr]
+            self._set_grad(_GRAD.__set__, tensor, None)
+            return None
         self._tracer.tensors.note_grad_read(tensor)
         return func(tensor)
 

@@ -25,8 +25,8 @@ def tensor_labels(
         for name, parameter in module.named_parameters(recurse=False):
             labels.setdefault(id(parameter), f"{source.path}.{name}")
     for optimizer, _ in optimizers:
-        for parameter, state in optimizer.state.items():
-            if id(parameter) in labels and isinstance(state, dict):
+        for owner, state in optimizer.state.items():
+            if id(owner) in labels and isinstance(state, dict):
                 tensors = ((key, x) for key, x in state.items() if isinstance(x, Tensor))
-                labels |= {id(x): f"{labels[id(parameter)]}.{key}" for key, x in tensors}
+                labels |= {id(x): f"{labels[id(owner)]}.{key}" for key, x in tensors}
     return labels

@@ -58,15 +58,17 @@ def emit_pure(
     """A node whose last results are the new values of the arguments that `op` writes."""
     pure = pure_form(op)
     if pure is None:
-        defaults = {a.name: a.default_value for a in _torch.schema(op).arguments}
-        return program.emit(_torch.auto_functionalized, op, **defaults | by_name(op, args, kwargs))
+        named = {a.name: a.default_value for a in _torch.schema(op).arguments}
+        return program.emit(_torch.auto_functionalized, op, **named | by_name(op, args, kwargs))
     outs = {argument.name for argument in _torch.schema(op).arguments if argument.is_out}
     kept = {name: value for name, value in kwargs.items() if name not in outs}
     takes = {argument.name for argument in _torch.schema(pure).arguments}
     if outs and {"dtype", "device"} <= takes:
         out = ir.val(kwargs[next(iter(outs))])
         kept |= {"dtype": out.dtype, "device": out.device}
-    return program.emit(pure, *args, **kept)
+    rest = _torch.schema(op).arguments[len(args) :]
+    defaults = [a.default_value for a in rest if not a.kwarg_only]  # the pure form may lack them
+    return program.emit(pure, *args, *defaults, **kept)
 
 
 def emit_batch_norm(program: Program, op: Any, args: Any) -> tuple[list[fx.Node], list[fx.Node]]:

@@ -223,18 +223,20 @@ def _leaky_relu(in_place: bool, x: Tensor, negative_slope: Any) -> Tensor:
 
 def _cross_entropy(_: bool, x: Tensor, target: Tensor, *rest: Any) -> Any:
     """The loss is linear in its label smoothing."""
-    *options, smoothing = rest
-    sharp, flat = (_torch.cross_entropy(x, target, *options, end) for end in (0.0, 1.0))
+    weight, reduction, ignored, smoothing = rest
+    sharp, flat = (
+        _torch.cross_entropy(x, target, weight, reduction, ignored, end) for end in (0.0, 1.0)
+    )
     return sharp * (1 - smoothing) + flat * smoothing
 
 
 def _batch_norm(_: bool, *args: Any) -> Any:
     """A momentum of 1 yields the batch's statistics, which are then blended in."""
-    *inputs, mean, variance, training, momentum, eps, cudnn = args
+    x, weight, bias, mean, variance, training, momentum, eps, cudnn = args
     if mean is None or not training:
-        return torch.batch_norm(*inputs, mean, variance, training, 0.0, float(eps), cudnn)
+        return torch.batch_norm(x, weight, bias, mean, variance, training, 0.0, float(eps), cudnn)
     batch = torch.zeros_like(mean), torch.zeros_like(variance)
-    result = torch.batch_norm(*inputs, *batch, True, 1.0, float(eps), cudnn)
+    result = torch.batch_norm(x, weight, bias, *batch, True, 1.0, float(eps), cudnn)
     mean.data.lerp_(batch[0], momentum)
     variance.data.lerp_(batch[1], momentum)
     return result

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import checkpoint
 
 from amppass import _torch
 from amppass.capture.frames import PROGRAM, describe, owner, stack
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
 class Origin:
     lines: str = ""
     modules: tuple[nn.Module, ...] = ()
+    # The modules around the checkpoint that the op is in.
+    checkpoint_callers: tuple[nn.Module, ...] = ()
+    recomputed: bool = False
     fp32_reason: str | None = None
     in_optimizer: bool = False
     # The op belongs to a derivative formula, with no code of the program above the engine.
@@ -58,18 +62,24 @@ class Origins:
 
     def _from_frames(self, in_backward: bool) -> Origin:
         origin, lines, modules = Origin(), [], []
+        in_checkpoint = None  # how many of the modules are
         for frame in stack():
             code = frame.f_code
             if in_backward and code.co_name == _torch.ENGINE_ENTRY:
                 break
             if code is _torch.MODULE_CALL:
                 modules.append(frame.f_locals["self"])
+            elif frame.f_globals is vars(checkpoint):
+                in_checkpoint = len(modules)
             elif code.co_name == "step":
                 origin.in_optimizer |= isinstance(frame.f_locals.get("self"), torch.optim.Optimizer)
             if owner(frame) in PROGRAM:
                 lines.append(describe(frame))
         origin.in_formula = in_backward and not (lines or modules or origin.in_optimizer)
         origin.lines, origin.modules = "".join(reversed(lines)), tuple(reversed(modules))
+        if in_checkpoint is not None:
+            origin.checkpoint_callers = tuple(reversed(modules[in_checkpoint:]))
+            origin.recomputed, origin.in_formula = in_backward, False
         if not lines:
             outer = (describe(frame) for frame in stack() if owner(frame) in PROGRAM)
             origin.lines = next(outer, self._tracer.definition)
@@ -80,11 +90,8 @@ class Origins:
             return
         if origin.in_formula:
             origin.lines = forward.lines
-        if origin.modules:  # a checkpoint is recomputing, below the modules that called it
-            first, outer = origin.modules[0], forward.modules
-            origin.modules = (
-                outer[: outer.index(first) if first in outer else None] + origin.modules
-            )
+        if origin.recomputed:
+            origin.modules = forward.checkpoint_callers + origin.modules
         else:
             origin.modules, origin.fp32_reason = forward.modules, forward.fp32_reason
 

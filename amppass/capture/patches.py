@@ -13,7 +13,7 @@ from typing import Any
 def patched(
     patches: Iterable[tuple[Any, str, Callable[..., Any]]], is_active: Callable[[], bool]
 ) -> Iterator[None]:
-    """Set attributes for a while. Other threads, and references kept afterwards, get the original."""
+    """Set attributes for a while. Other threads, and later callers, get the original."""
     thread = threading.get_ident()
 
     def wrap(original: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -9,9 +10,9 @@ from torch import Tensor, fx
 
 from amppass import _torch, ir
 from amppass.capture import mutations
-from amppass.capture.frames import refuse
+from amppass.capture.frames import refuse, stack
 from amppass.capture.scalars import refuse_value_read
-from amppass.capture.values import is_fake, same_layout, tensors_in
+from amppass.capture.values import is_fake, refuse_conversion, same_layout, tensors_in
 from amppass.capture.views import View, views_of
 from amppass.errors import AmpError
 from amppass.ir import aten
@@ -27,7 +28,7 @@ class Recorder(_torch.TorchDispatchMode):
         super().__init__()
         self._tracer, self._program, self._values = tracer, tracer.program, tracer.values
         self._marker: Any = None
-        self._special = {
+        self._special: dict[Any, Callable[..., Any]] = {
             aten.lift_fresh.default: self._constant,
             aten._local_scalar_dense.default: self._read_value,
             aten.equal.default: self._equal,
@@ -103,6 +104,8 @@ class Recorder(_torch.TorchDispatchMode):
             op, args = mutations.native_batch_norm_backward(args)
         elif op.overloadpacket in _NEEDS_ONE_DTYPE:
             args = self._agree_on_dtype(args)
+        elif op is aten._to_copy.default and _in_module_conversion():
+            refuse_conversion()
         elif op is aten._unsafe_view.default:
             op = aten.reshape.default
         elif op is aten.clone.default and self._marker:
@@ -147,7 +150,7 @@ class Recorder(_torch.TorchDispatchMode):
         pure = mutations.pure_form(op)
         if not is_fake(base) or pure is None or not pure.is_view:
             refuse(
-                f"The step changes the shape or storage of a tensor in place ({_torch.op_name(op)}).",
+                f"The step changes the shape or storage of a tensor in place ({op}).",
                 "Use the form that returns a new tensor.",
             )
         with fake_mode:
@@ -225,6 +228,10 @@ class Recorder(_torch.TorchDispatchMode):
 
     def _allclose(self, *args: Any, **kwargs: Any) -> bool:
         return bool(self._read_value(torch.isclose(*args, **kwargs).all()))
+
+
+def _in_module_conversion() -> bool:
+    return any(frame.f_code is _torch.MODULE_CONVERSION for frame in stack())
 
 
 def _explain_failure(op: Any, args: Any, kwargs: Any, error: Exception) -> NoReturn:

@@ -17,7 +17,7 @@ import torch
 from torch import fx
 
 from amppass import _torch, ir
-from amppass.capture.frames import refuse
+from amppass.capture.frames import refuse, running_tracer
 from amppass.capture.guards import Source
 from amppass.ir import aten
 
@@ -135,8 +135,9 @@ class Number:
             return self.tracer.numbers.apply(ufunc, *args)
         return getattr(ufunc, method)(*map(self.tracer.numbers.fix, args), **kwargs)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.tracer.operands.call(func, args, kwargs or {})
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return running_tracer().operands.call(func, args, kwargs or {})
 
 
 def is_scalar(value: Any) -> bool:
@@ -153,6 +154,7 @@ def _method(function: Callable[..., Any], reflected: bool = False) -> Callable[.
     return method
 
 
+_function: Any
 for _function in (*_ARITHMETIC, operator.and_, operator.or_, operator.lshift, operator.rshift):
     setattr(Number, f"__{_function.__name__.strip('_')}__", _method(_function))
     setattr(Number, f"__r{_function.__name__.strip('_')}__", _method(_function, reflected=True))

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 import sys
 import types
 from collections.abc import Iterable
@@ -77,6 +78,9 @@ class Slots:
             place = self._globals(frame.f_globals, "")
             for name in sorted(names.globals & used):
                 self._enter(place, name)
+        if owner is Owner.TORCH and frame.f_globals.get("math") is math and "math" in names.globals:
+            self.visitor.visit(math, self.pinned(math, "math"))
+            self.mention_attributes(names.attributes.intersection(vars(math)))
         if in_program:
             for module in filter(None, map(sys.modules.get, names.imports)):
                 self.visitor.visit(module, self.pinned(module, module.__name__))
@@ -138,7 +142,7 @@ class Slots:
 
     def add_instance(self, instance: Any, source: Source, fetch: bool = True) -> bool:
         """Follow an object's attributes by name. False if it has no attributes to follow."""
-        kind = type(instance)
+        kind: Any = type(instance)
         library = _has_library_base(kind)
         self.add_class(kind)
         fields = _fields(kind)

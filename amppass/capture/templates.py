@@ -180,7 +180,9 @@ class Templates:
         code, scope = function.__code__, function.__globals__
 
         def build(call: Call) -> Any:
-            built = types.FunctionType(code, scope, closure=tuple(cell(call) for cell in cells))
+            built: Any = types.FunctionType(
+                code, scope, closure=tuple(cell(call) for cell in cells)
+            )
             built.__defaults__, built.__kwdefaults__ = defaults(call)
             return built
 
@@ -194,7 +196,8 @@ class Templates:
             self._refuse(value, str(error))
         if isinstance(recipe, str):
             return constant(value)
-        create, args, state, items, pairs = (*recipe, None, None, None)[:5]
+        padded: Any = (*recipe, None, None, None)
+        create, args, state, items, pairs = padded[:5]
         if create is copyreg.__newobj__ and isinstance(value, tuple):  # type: ignore[attr-defined]
             olds = (None, *previous) if type(previous) is type(value) else MISSING
             parts = self.plan(args, olds, gate)
@@ -210,7 +213,7 @@ class Templates:
 
     def _refuse(self, value: Any, reason: str) -> Template:
         refuse(
-            f"The step hands out a {type(value).__name__} that cannot be rebuilt on every call: {reason}.",
+            f"The step hands out a {type(value).__name__} that cannot be rebuilt: {reason}.",
             "Return or store tensors, numbers, and containers or plain objects that hold them.",
             self.where,
         )
@@ -231,7 +234,7 @@ def _reconstruct(made: Any, state: Any, items: list[Any], pairs: list[Any]) -> A
 
 
 def _view_of_input(base: Template, views: Sequence[Any]) -> Template:
-    """A view of the user's own tensor stays one, so it follows later updates as in plain PyTorch."""
+    """A view of the user's own tensor stays one, and follows later updates."""
 
     def build(call: Call) -> Tensor:
         tensor = base(call).detach()

@@ -119,7 +119,7 @@ class Tensors:
         for touched in self.touched.values():
             if _hooks(touched.tensor) != touched.hooks:
                 refuse(
-                    f"The step changes the hooks of {touched.source.path}, which outlives the call.",
+                    f"The step changes the hooks of {touched.source.path} for good.",
                     "Register the hook once, before training, or remove it before the step ends.",
                     touched.hooked_at or self._tracer.definition,
                 )

@@ -44,11 +44,6 @@ from amppass.options import Options
 
 # Tracing patches functions of torch, so only one thread traces at a time.
 _lock = threading.RLock()
-_local = threading.local()
-
-
-def running_tracer() -> Tracer | None:
-    return getattr(_local, "tracer", None)
 
 
 @dataclasses.dataclass
@@ -165,17 +160,19 @@ class Tracer:
             if gc.isenabled():  # a finalizer that ran now would pass for a part of the step
                 gc.disable()
                 tracing.callback(gc.enable)
+            # A model under torch.compile is traced as it was written.
+            tracing.enter_context(torch.compiler.set_stance("force_eager"))
             tracing.enter_context(self.recorder)
             tracing.enter_context(self.functions)
-            tracing.callback(self._stop, sys.getprofile(), running_tracer())
-            _local.tracer, self.is_running = self, True
+            tracing.callback(self._stop, sys.getprofile(), frames.running_tracer())
+            frames.local.tracer, self.is_running = self, True
             sys.setprofile(self._watcher)
             return function(*args, **kwargs)
 
     def _stop(self, profile: Any, outer: Tracer | None) -> None:
         sys.setprofile(profile if callable(profile) else None)
         self._watcher.close()
-        _local.tracer, self.is_running = outer, False
+        frames.local.tracer, self.is_running = outer, False
 
     def _guard_settings(self) -> None:
         if "numpy" in sys.modules:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor, fx
@@ -149,11 +149,7 @@ class Values:
     def assign_data(self, tensor: Tensor, data: Tensor) -> None:
         """`tensor.data = data`"""
         if (tensor.shape, tensor.dtype, tensor.device) != (data.shape, data.dtype, data.device):
-            refuse(
-                "The step gives a tensor another shape, dtype or device through .data, as "
-                "module.to() does.",
-                "Do that once, before training.",
-            )
+            refuse_conversion()
         self.read(data)
         alias = dataclasses.replace(self.alias(data))
         if is_fake(tensor):
@@ -175,7 +171,7 @@ class Values:
                     refuse(
                         f"{a.source and a.source.path} and {b.source and b.source.path} overlap "
                         "in memory, and the step writes to one of them.",
-                        "Pass one tensor and take the other as a view inside the step, or clone it.",
+                        "Take one as a view of the other inside the step, or clone it.",
                         changed.node.meta["stack_trace"],
                     )
         others = [buffer for buffer in self.inputs if not buffer.is_written]
@@ -186,6 +182,13 @@ class Values:
         )
         condition = f"{guards.constant(_sharing)}({lists}) == {expected}"
         guards.require(condition, "the tensors that the step writes share memory differently")
+
+
+def refuse_conversion() -> NoReturn:
+    refuse(
+        "The step gives a tensor another shape, dtype or device, through .data or module.to().",
+        "Do that once, before training.",
+    )
 
 
 def _sharing(written: list[Tensor], others: list[Tensor]) -> tuple[int, int]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import logging
+import sys
 import types
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -40,7 +42,8 @@ class Step(Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
         self._options = options
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._attribute: str | None = None
+        # Where the step is defined, if it is a method.
+        self._member: tuple[type, str] | None = None
         self._history = History()
         self._variants: list[Variant] = []  # the most recently used first
         self._inductor = Inductor(options, self._name) if options.backend == "inductor" else None
@@ -163,20 +166,37 @@ class Step(Generic[P, R]):
         self._loaded.apply_to(self._scale)
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self._attribute = name
+        self._member = owner, name
 
     def __get__(self, instance: Any, owner: type | None = None) -> Step[..., R]:
         """As a method, each instance gets a step of its own, with its own loss scale."""
-        if instance is None or self._attribute is None:
+        if instance is None or self._member is None or inspect.ismethod(self.__wrapped__):
             return self
-        key = f"_amppass_{self.__wrapped__.__qualname__}"
-        steps = vars(instance)
+        key, steps = f"_amppass_{self.__wrapped__.__qualname__}", vars(instance)
         if key not in steps or steps[key].__wrapped__.__self__ is not instance:
-            steps[key] = Step(types.MethodType(self.__wrapped__, instance), self._options)
+            steps[key] = _bind(*self._member, instance)
         return steps[key]
+
+    def __reduce__(self) -> Any:
+        """A copy has the same options and state, and traces afresh."""
+        function: Any = self.__wrapped__
+        if getattr(sys.modules.get(self.__module__), self._name, None) is self:
+            return self._name
+        if self._member and inspect.ismethod(function):
+            return _bind, (*self._member, function.__self__), self.state_dict()
+        return Step, (function, self._options), self.state_dict()
+
+    __setstate__ = load_state_dict
 
     def __repr__(self) -> str:
         return f"<amppass step {self._name}, traced {self._trace_count} times>"
+
+
+def _bind(owner: type, name: str, instance: Any) -> Step[..., Any]:
+    unbound = vars(owner)[name]
+    bound = Step(types.MethodType(unbound.__wrapped__, instance), unbound._options)
+    bound._member = owner, name
+    return bound
 
 
 def rewritten_graph(step: Step[..., Any], args: tuple[Any, ...]) -> fx.GraphModule:

@@ -14,16 +14,18 @@ from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
-    DynamicOutputShapeException,
     FakeTensor,
     FakeTensorMode,
 )
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, free_unbacked_symbols
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
+    "SYMPY_INTERP",
+    "PythonPrinter",
     "DataDependentOutputException",
-    "DynamicOutputShapeException",
     "FakeTensor",
     "FakeTensorMode",
     "OpOverload",
@@ -35,14 +37,14 @@ __all__ = [
 DisableAutocast = torch._C._DisableAutocast
 DisableTorchFunction = torch._C.DisableTorchFunction
 disable_dispatch_modes = _disable_current_modes
-storage_address = torch._C._storage_address
+storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 current_autograd_node = torch._C._current_autograd_node
 MODULE_CONVERSION = torch.nn.Module._apply.__code__
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 # The function, in torch.autograd, through which backward() and grad() both start the engine.
 ENGINE_ENTRY = "_engine_run_backward"
 SEED_PAIRING = "_tensor_or_tensors_to_tuple"
-cross_entropy = torch._C._nn.cross_entropy_loss  # type: ignore[attr-defined]
+cross_entropy = torch._C._nn.cross_entropy_loss
 TENSOR_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 RNN_FUNCTIONS = tuple(getattr(torch, name) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"))
 
@@ -59,6 +61,38 @@ def op_name(op: Any) -> str:
 def rename(node: torch.fx.Node, name: str) -> None:
     """Give a node a name that no other has, as close to `name` as can be."""
     node.name = node.graph._graph_namespace.create_name(name, None)
+
+
+def size_source(name: str) -> Any:
+    from torch._dynamo.source import ConstantSource  # slow to import
+
+    return ConstantSource(name)
+
+
+def is_erased(node: torch.fx.Node) -> bool:
+    return node._erased
+
+
+def depends_on_data(size: Any) -> bool:
+    return bool(free_unbacked_symbols(size))
+
+
+def static_value(size: Any) -> Any:
+    """The value of a symbolic size or condition, if it follows from what is known. Else None."""
+    return size.node.shape_env._maybe_evaluate_static(size.node.expr)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts the in-place ops on a tensor, short of those through `.data`."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def ddp_is_customized(ddp: Any) -> bool:
+    return bool(ddp._comm_hooks or ddp._join_config.enable or ddp.mixed_precision)
+
+
+def ddp_usage_map(ddp: Any) -> torch.Tensor | None:
+    return ddp.reducer._get_local_used_map()
 
 
 def is_composite(op: OpOverload) -> bool:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 import torch
 from torch import fx
 
+from amppass.capture import Host
 from amppass.options import LossScale, Options
 from amppass.runtime.step import Step, rewritten_graph
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -23,6 +27,10 @@ def compile(
     loss_scale: LossScale = ...,
     keep_fp32: Any = ...,
     skip_nonfinite: bool = ...,
+    max_consecutive_skips: int | None = ...,
+    retries: int = ...,
+    accumulation_steps: int = ...,
+    process_group: ProcessGroup | None = ...,
     backend: str = ...,
     mode: str | None = ...,
     options: dict[str, Any] | None = ...,
@@ -37,6 +45,10 @@ def compile(
     loss_scale: LossScale = ...,
     keep_fp32: Any = ...,
     skip_nonfinite: bool = ...,
+    max_consecutive_skips: int | None = ...,
+    retries: int = ...,
+    accumulation_steps: int = ...,
+    process_group: ProcessGroup | None = ...,
     backend: str = ...,
     mode: str | None = ...,
     options: dict[str, Any] | None = ...,
@@ -50,6 +62,10 @@ def compile(
     loss_scale: LossScale = "auto",
     keep_fp32: Any = (),
     skip_nonfinite: bool = True,
+    max_consecutive_skips: int | None = 1000,
+    retries: int = 0,
+    accumulation_steps: int = 1,
+    process_group: ProcessGroup | None = None,
     backend: str = "inductor",
     mode: str | None = None,
     options: dict[str, Any] | None = None,
@@ -64,6 +80,10 @@ def compile(
             none otherwise.
         keep_fp32: Modules, module classes, module name patterns or ATen ops that stay in fp32.
         skip_nonfinite: Withhold the update when a gradient is not finite.
+        max_consecutive_skips: After more skips in a row, a call soon raises `AmpError`.
+        retries: How often to run an overflowed batch again at the backed-off scale.
+        accumulation_steps: Update on every N-th call, from the mean gradient of the N calls.
+        process_group: Average gradients over this `torch.distributed` group.
         backend: `"inductor"`, or `"eager"` to run the rewritten graph op by op.
         mode: As in `torch.compile`.
         options: As in `torch.compile`.
@@ -73,6 +93,10 @@ def compile(
         loss_scale=loss_scale,
         keep_fp32=keep_fp32,
         skip_nonfinite=skip_nonfinite,
+        max_consecutive_skips=max_consecutive_skips,
+        retries=retries,
+        accumulation_steps=accumulation_steps,
+        process_group=process_group,
         backend=backend,
         mode=mode,
         options=options,
@@ -92,3 +116,14 @@ def compile(
 def rewrite(fn: Callable[..., Any], *args: Any, **options: Any) -> fx.GraphModule:
     """The graph that `compile(fn, **options)` would run for `fn(*args)`. Nothing is trained."""
     return rewritten_graph(compile(fn, **options), args)
+
+
+def host(fn: Callable[P, R]) -> Callable[P, R]:
+    """Mark a function that a step calls, but that must run in plain Python.
+
+    It runs after the graph, on real values, in order with the step's other effects. Outside a
+    step it is called as usual.
+    """
+    if not callable(fn):
+        raise TypeError(f"amppass.host takes a function, as in host(f)(x), not {type(fn).__name__}")
+    return Host(fn)

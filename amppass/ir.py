@@ -8,6 +8,8 @@ ATen before Inductor sees them.
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,9 +19,9 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from amppass import _torch
+from amppass import _torch, symbols
 
-aten = torch.ops.aten
+aten, collectives = torch.ops.aten, torch.ops._c10d_functional
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 # What a node says of the user's code. An inserted node takes it over from the node it serves.
 ORIGIN_KEYS = ("stack_trace", "nn_module_stack")
@@ -59,6 +61,12 @@ def propose(new: Tensor, old: Tensor) -> Tensor:
     return new.clone()
 
 
+@_op("(Tensor x, str group, int ranks) -> Tensor")
+def average(x: Tensor, group: str, ranks: int) -> Tensor:
+    """The mean over the ranks of a process group, once a pass has put it into a bucket."""
+    return x.clone()
+
+
 # Attention stays one node each way until its dtype is known.
 
 _ATTENTION = "Tensor q, Tensor k, Tensor v, Tensor? mask, float dropout, bool causal, float? scale"
@@ -91,6 +99,13 @@ def _attention_backward_shapes(grad: Tensor, out: Tensor, *args: Any) -> list[Te
 @_op("(Tensor x, ScalarType dtype) -> Tensor")
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype, copy=True)
+
+
+@_op("(Tensor master, Tensor stored) -> Tensor")
+def follow(master: Tensor, stored: Tensor) -> Tensor:
+    """The master, except where the 16-bit tensor is no longer its rounding."""
+    wide = stored.float()
+    return torch.where(_torch.rounded(master, stored.dtype) == wide, master, wide)
 
 
 def _multiply_in_fp32(x: Tensor, factor: Tensor) -> Tensor:
@@ -170,6 +185,25 @@ def is_random(node: fx.Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
+def is_collective(node: fx.Node) -> bool:
+    return getattr(node.target, "namespace", None) == "_c10d_functional"
+
+
+def group_of(node: fx.Node) -> list[str]:
+    """The name of the process group that a node exchanges with, if it starts an exchange."""
+    return [arg for arg in node.args if isinstance(arg, str)][-1:]
+
+
+def agree(program: Program, flag: fx.Node, group: str) -> fx.Node:
+    """A flag that is set if it is set on every rank."""
+    vote = program.emit(aten.reshape.default, program.convert(flag, dtype=torch.int32), [1])
+    sent = program.emit(collectives.all_reduce.default, vote, "min", group)
+    least = program.emit(
+        aten.reshape.default, program.emit(collectives.wait_tensor.default, sent), []
+    )
+    return program.convert(least, dtype=torch.bool)
+
+
 def is_write(node: fx.Node) -> bool:
     return node.target is aten.copy_.default
 
@@ -193,24 +227,46 @@ def ancestors(*nodes: fx.Node, stop: Callable[[fx.Node], bool] = lambda _: False
     return found
 
 
+def descendants(
+    program: Program, nodes: set[fx.Node], stop: Callable[[fx.Node], bool] = lambda _: False
+) -> set[fx.Node]:
+    """The nodes and all that depends on them, short of those that `stop` accepts."""
+    found = set(nodes)
+    for node in program.graph.nodes:
+        if not (found.isdisjoint(node.all_input_nodes) or stop(node)):
+            found.add(node)
+    return found
+
+
 class Program:
     """A graph, and what its inputs and outputs are for."""
 
     def __init__(self, fake_mode: _torch.FakeTensorMode | None = None) -> None:
         self.graph = fx.Graph()
         self.fake_mode = fake_mode or _torch.FakeTensorMode(
-            allow_fallback_kernels=False, shape_env=ShapeEnv(allow_dynamic_output_shape_ops=False)
+            allow_fallback_kernels=False, shape_env=ShapeEnv()
         )
         self.device = torch.device("cpu")
         self.constants: dict[str, Any] = {}
         # Inputs that the runtime owns, such as the loss scale. They follow the user's inputs.
-        self.state: dict[str, fx.Node] = {}
+        # A master or a window's sum has its kind and the name of its tensor as its key.
+        self.state: dict[Any, fx.Node] = {}
         # Outputs that the runtime reads, such as "skipped", by their place among all outputs.
         self.reports: dict[str, int] = {}
         # Integers that the step branched on, each with the value that the trace assumed.
         self.assumptions: list[tuple[fx.Node, int]] = []
         # The 0-d bool node that says every gradient is finite, once a pass has made it.
         self.finite: fx.Node | None = None
+        # The process groups that gradients are averaged over, by name, with their sizes.
+        self.groups: dict[str, int] = {}
+        # The call is not the last of its window. These outputs belong to the update, and are empty.
+        self.only_accumulates = False
+        self.left_out: set[int] = set()
+        # The call leaves it to a later one to skip the update and to back off the scale.
+        self.defers_verdict = False
+        # By output: the output that is its master, and the name of the tensor that it replaces.
+        self.new_masters: dict[int, tuple[int, str | None]] = {}
+        self._sizes: dict[Any, fx.Node] = {}
         # The meta that the next nodes get.
         self.origin: dict[str, Any] = {}
         self._last_input: fx.Node | None = None
@@ -225,6 +281,15 @@ class Program:
     @property
     def inputs(self) -> list[fx.Node]:
         return [node for node in self.graph.nodes if node.op == "placeholder"]
+
+    @property
+    def outputs(self) -> list[fx.Node]:
+        return list(self.output.args[0])  # type: ignore[arg-type]
+
+    @property
+    def shape_env(self) -> ShapeEnv:
+        assert self.fake_mode.shape_env
+        return self.fake_mode.shape_env
 
     @property
     def writes(self) -> list[fx.Node]:
@@ -251,7 +316,7 @@ class Program:
     def evaluate(self, op: Any, args: Any, kwargs: Any) -> Any:
         """The fake result of an op on nodes."""
         fake_args, fake_kwargs = fx.map_arg((args, kwargs), val)
-        with self.fake_mode, torch.no_grad():
+        with self.fake_mode, torch.no_grad(), self.shape_env.ignore_fresh_unbacked_symbols():
             return op(*fake_args, **fake_kwargs)
 
     def emit(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -260,10 +325,47 @@ class Program:
     def add(self, op: Any, args: Any, kwargs: Any, value: Any) -> fx.Node:
         """Add a call whose fake result is known already."""
         name = _torch.op_name(op).lstrip("_") or None
+        if self.shape_env.var_to_range:
+            args, kwargs = fx.node.map_aggregate((args, kwargs), self._size_or_constant)
         with self.graph.inserting_before(self._cursor):
             node = self.graph.create_node("call_function", op, tuple(args), kwargs, name)
         node.meta.update(self.origin, val=value)
         return node
+
+    def _size_or_constant(self, arg: Any) -> Any:
+        return self._size(symbols.expression(arg)) if isinstance(arg, symbols.SYMBOLIC) else arg
+
+    def _size(self, expr: Any) -> Any:
+        """The node that computes a symbolic size. It stands as early as it can."""
+        if not expr.free_symbols:
+            return bool(expr) if expr.is_Boolean else int(expr) if expr.is_integer else float(expr)
+        if expr not in self._sizes or _torch.is_erased(self._sizes[expr]):
+            self._sizes[expr] = (
+                self._read_size(expr) if expr.is_Symbol else self._compute_size(expr)
+            )
+        return self._sizes[expr]
+
+    def _read_size(self, symbol: Any) -> fx.Node:
+        for node in self.graph.nodes:
+            value = val(node)
+            sizes = value.shape if isinstance(value, Tensor) else [value]
+            for dim, size in enumerate(sizes):
+                if isinstance(size, torch.SymInt) and symbols.expression(size) == symbol:
+                    if size is value:
+                        return node
+                    with self.after(node):
+                        return self.add(aten.sym_size.int, (node, dim), {}, size)
+        raise NotImplementedError(f"no tensor has the size {symbol}")
+
+    def _compute_size(self, expr: Any) -> fx.Node:
+        function, operands = (
+            symbols.PYTHON_FORMS[type(expr).__name__],
+            list(map(self._size, expr.args)),
+        )
+        with self.after(max(operand for operand in operands if isinstance(operand, fx.Node))):
+            if len(operands) == 1:
+                return self.emit(function, *operands)
+            return functools.reduce(functools.partial(self.emit, function), operands)
 
     def replace_uses(self, node: fx.Node, op: Any, *args: Any) -> fx.Node:
         """Emit a call, and have all that used `node` use it instead."""
@@ -323,6 +425,15 @@ class Program:
                 self.state[name] = self.add_input(name, value)
         return self.state[name]
 
+    def companion(self, kind: str, name: str, like: Tensor, dtype: torch.dtype) -> fx.Node:
+        """An input that the runtime keeps for one of the user's tensors."""
+        with self.fake_mode:
+            value = torch.empty_like(like, dtype=dtype)
+        with self.before(self.output):
+            node = self.state[kind, name] = self.add_input(f"{name}_{kind}", value)
+        node.meta["role"] = kind
+        return node
+
     def add_constant(self, constant: Any) -> fx.Node:
         name = f"constant{len(self.constants)}"
         self.constants[name] = constant
@@ -333,9 +444,13 @@ class Program:
         return node
 
     def add_output(self, node: fx.Node) -> int:
-        outputs: Any = self.output.args[0]
+        outputs = self.outputs
         self.output.args = ((*outputs, node),)
         return len(outputs)
+
+    def set_output(self, index: int, node: fx.Node) -> None:
+        outputs = self.outputs
+        self.output.args = ((*outputs[:index], node, *outputs[index + 1 :]),)
 
     def report(self, name: str, node: fx.Node) -> None:
         self.reports[name] = self.add_output(node)
@@ -344,15 +459,16 @@ class Program:
         with self.before(self.output, like=value):
             self.add(aten.copy_.default, (target, value), {}, val(target))
 
-    def epilogue(self) -> contextlib.AbstractContextManager[None]:
+    def epilogue(self, like: fx.Node | None = None) -> contextlib.AbstractContextManager[None]:
         """Insert after all that the step computes, and before its writes."""
-        return self.before(next(iter(self.writes), self.output), like=self.output)
+        return self.before(next(iter(self.writes), self.output), like=like or self.output)
 
     def remove_dead_code(self) -> None:
         def is_needed(node: fx.Node) -> bool:
             checks_something = val(node) is None  # asserts, and the output itself
             kept = node is self.finite or node in assumed or node.op == "placeholder"
-            return kept or checks_something or is_write(node) or is_random(node)
+            acts = is_write(node) or is_random(node) or is_collective(node)
+            return kept or checks_something or acts
 
         assumed = {node for node, _ in self.assumptions}
         for node in reversed(self.graph.nodes):
@@ -365,11 +481,11 @@ class Program:
         with twin.graph.inserting_before(twin.output):
             twin.output.args = (twin.graph.graph_copy(self.graph, twins),)
         twin.output.meta.update(self.output.meta)
-        twin.device, twin.constants, twin.reports = (
-            self.device,
-            dict(self.constants),
-            dict(self.reports),
+        plain = (
+            "device constants reports groups only_accumulates left_out defers_verdict new_masters"
         )
+        for name in plain.split():
+            setattr(twin, name, copy.copy(getattr(self, name)))
         twin.state = {name: twins[node] for name, node in self.state.items()}
         twin.assumptions = [(twins[node], assumed) for node, assumed in self.assumptions]
         twin.finite = self.finite and twins[self.finite]

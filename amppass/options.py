@@ -85,6 +85,10 @@ class Options:
     loss_scale: LossScale = "auto"
     keep_fp32: Any = ()
     skip_nonfinite: bool = True
+    max_consecutive_skips: int | None = 1000
+    retries: int = 0
+    accumulation_steps: int = 1
+    process_group: Any = None
     backend: str = "inductor"
     mode: str | None = None
     options: dict[str, Any] | None = None
@@ -94,6 +98,7 @@ class Options:
         expected = "torch.float16, torch.bfloat16 or torch.float32"
         require(self.dtype in dtypes, "dtype", self.dtype, expected)
         self._check_keep_fp32()
+        self._check_counts()
         self._check_scale()
         self._check_backend()
 
@@ -105,6 +110,27 @@ class Options:
             expected = "a module, a module class, a name pattern or an op such as torch.ops.aten.mm"
             require(_is_keepable(entry), "each entry of keep_fp32", entry, expected)
 
+    def _check_counts(self) -> None:
+        limit, steps, group = (
+            self.max_consecutive_skips,
+            self.accumulation_steps,
+            self.process_group,
+        )
+        require(
+            limit is None or is_count(limit, 0),
+            "max_consecutive_skips",
+            limit,
+            "an integer of 0 or more, or None",
+        )
+        require(is_count(self.retries, 0), "retries", self.retries, "an integer of 0 or more")
+        require(is_count(steps, 1), "accumulation_steps", steps, "a positive integer")
+        if self.retries and steps > 1:
+            raise ValueError(
+                "retries cannot go with accumulation_steps: a window's earlier batches are gone"
+            )
+        is_group = group is None or isinstance(group, torch.distributed.ProcessGroup)
+        require(is_group, "process_group", group, "a torch.distributed group that this rank is in")
+
     def _check_scale(self) -> None:
         scale, skips = self.loss_scale, self.skip_nonfinite
         if is_number(scale):
@@ -113,7 +139,8 @@ class Options:
             known = scale in (None, "auto") or isinstance(scale, DynamicScale)
             require(known, "loss_scale", scale, '"auto", a DynamicScale, a number or None')
         require(isinstance(skips, bool), "skip_nonfinite", skips, "True or False")
-        self.scale_for(self.dtype or torch.float32)
+        if self.dtype or scale != "auto":
+            self.scale_for(self.dtype or torch.float32)
 
     def _check_backend(self) -> None:
         backend = self.backend
@@ -141,5 +168,9 @@ class Options:
             raise ValueError(
                 "skip_nonfinite=False cannot go with a dynamic loss scale, which finds its level "
                 "by overflowing: give loss_scale a number or None"
+            )
+        if self.retries and not isinstance(scale, DynamicScale):
+            raise ValueError(
+                "retries needs a scale that can back off: pass loss_scale=DynamicScale()"
             )
         return scale

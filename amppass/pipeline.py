@@ -4,46 +4,67 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
 from torch import fx
 
 from amppass.ir import Program
 from amppass.options import DynamicScale, Options
-from amppass.passes.assumptions import check_assumptions
+from amppass.passes import window
+from amppass.passes.all_reduce import insert_all_reduces, mark_gradients
+from amppass.passes.assumptions import branch_probe, check_assumptions
 from amppass.passes.attention import choose_attention_kernels
 from amppass.passes.cast import insert_casts
 from amppass.passes.cleanup import clean_up
 from amppass.passes.finite_check import insert_finite_checks
 from amppass.passes.gate import gate_writes
+from amppass.passes.masters import add_masters
 from amppass.passes.scale import scale_seeds
 from amppass.passes.unscale import sink_unscales
 from amppass.passes.update_scale import insert_scale_update
+from amppass.passes.verdict import settle_flag
 from amppass.verify import Verifier
+
+__all__ = ["Traces", "branch_probe", "rewrite"]
 
 Pass = Callable[[Program], None]
 
 
-def passes_for(program: Program, options: Options) -> dict[str, Pass | None]:
-    """Each pass by name, with None for one that these options leave out."""
-    dtype = options.dtype_on(program.device)
+def passes_for(program: Program, options: Options, accumulates: bool) -> dict[str, Pass | None]:
+    """Each pass by name, with None for one that these options leave out.
+
+    `accumulates` asks for the graph of a call that is not the last of its window.
+    """
+    dtype, group, steps = (
+        options.dtype_on(program.device),
+        options.process_group,
+        options.accumulation_steps,
+    )
     scale, checks = options.scale_for(dtype), options.skip_nonfinite
     return {
         "capture": Program.remove_dead_code,
-        "cast": functools.partial(insert_casts, dtype=dtype),
+        "masters": add_masters,
+        "cast": partial(insert_casts, dtype=dtype),
         "scale": scale_seeds if scale else None,
         "unscale": sink_unscales if scale or checks else None,
+        "average": group and partial(mark_gradients, group=group.group_name, ranks=group.size()),
         "finite_check": insert_finite_checks if checks else None,
+        "window": partial(window.split, steps=steps, accumulates=accumulates)
+        if steps > 1
+        else None,
+        "verdict": partial(settle_flag, in_window=steps > 1),
         "gate": gate_writes if checks else None,
         "update_scale": insert_scale_update if isinstance(scale, DynamicScale) else None,
         "assumptions": check_assumptions if program.assumptions else None,
+        "all_reduce": insert_all_reduces if group or program.groups else None,
         "attention": choose_attention_kernels,
         "cleanup": clean_up,
     }
 
 
-def rewrite(captured: Program, options: Options) -> Program:
+def rewrite(captured: Program, options: Options, accumulates: bool) -> Program:
     program, verifier = captured.copy(), Verifier()
-    for name, run in passes_for(program, options).items():
+    for name, run in passes_for(program, options, accumulates).items():
         if run:
             run(program)
             verifier.check(program, f"the {name} pass")
@@ -53,8 +74,8 @@ def rewrite(captured: Program, options: Options) -> Program:
 class Traces(Mapping[str, fx.GraphModule]):
     """The graph as captured and after each pass. Few look, so the passes are run again for it."""
 
-    def __init__(self, captured: Program, options: Options) -> None:
-        self._captured, self._passes = captured, passes_for(captured, options)
+    def __init__(self, captured: Program, options: Options, accumulates: bool) -> None:
+        self._captured, self._passes = captured, passes_for(captured, options, accumulates)
 
     @functools.cached_property
     def _modules(self) -> dict[str, fx.GraphModule]:

@@ -73,6 +73,8 @@ class Verifier:
             self._fail(node, f"mixes {dtypes}")
         if node.target is operator.getitem:
             expected = types[node.args[0]][node.args[1]]
+        elif torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ()):
+            expected = types[node]  # evaluating it again would give new symbols
         else:
             expected = _type(program.evaluate(node.target, node.args, node.kwargs))
         if expected != types[node]:

@@ -4,6 +4,8 @@
 2. If one differs from what the trace assumed, every write keeps its old value.
 3. The first `trusted` assumptions pass unchecked. The runtime has their answers from another
    graph, whose rounding may differ, and the two must not send it back and forth.
+4. A rank cannot repeat a call alone once it has sent something. So its own branches are settled
+   beforehand by `branch_probe`, and on the others all ranks agree whether to repeat the call.
 
     copy_(p, new)      ->      copy_(p, commit(all(seen == assumed), new, p))
 """
@@ -11,27 +13,73 @@
 from __future__ import annotations
 
 import torch
+from torch import fx
 
 from amppass import ir
 from amppass.ir import Program, aten
 
 
+def _exchanges(program: Program) -> list[fx.Node]:
+    return [node for node in program.nodes if node.target is ir.average or ir.is_collective(node)]
+
+
+def _own_branches(program: Program) -> list[int]:
+    """In a graph that communicates, the assumptions that do not depend on other ranks."""
+    exchanges = _exchanges(program)
+    shared = ir.descendants(
+        program, {node for node in exchanges if "syncs_buffers" not in node.meta}
+    )
+    return [
+        i for i, (node, _) in enumerate(program.assumptions) if exchanges and node not in shared
+    ]
+
+
 def check_assumptions(program: Program) -> None:
-    if not program.assumptions:
+    emit, device, own = program.emit, program.device, _own_branches(program)
+    if len(own) == len(program.assumptions):
         return
-    emit, device = program.emit, program.device
     trusted = program.state_input("trusted", torch.int64)
+    groups = dict.fromkeys(arg for node in _exchanges(program) for arg in ir.group_of(node))
     with program.epilogue():
-        seen = emit(
-            aten.stack.default, [program.convert(n, device=device) for n, _ in program.assumptions]
-        )
+        seen = [
+            program.scalar(assumed, torch.int64, device)
+            if i in own
+            else program.convert(node, device=device)
+            for i, (node, assumed) in enumerate(program.assumptions)
+        ]
         assumed = program.add_constant(
             torch.tensor([v for _, v in program.assumptions], device=device)
         )
-        order = emit(aten.arange.default, len(program.assumptions), device=device)
-        right = emit(aten.eq.Tensor, seen, assumed), emit(aten.lt.Tensor, order, trusted)
-        holds = emit(aten.all.default, emit(aten.logical_or.default, *right))
-        program.report("branches", seen)
+        same = emit(aten.eq.Tensor, emit(aten.stack.default, seen), assumed)
+        waived = emit(aten.lt.Tensor, emit(aten.arange.default, len(seen), device=device), trusted)
+        holds = emit(aten.all.default, emit(aten.logical_or.default, same, waived))
+        for group in groups:
+            holds = ir.agree(program, holds, group)
+        program.report(
+            "branches", emit(aten.stack.default, [*seen, program.convert(holds, dtype=torch.int64)])
+        )
         for write in program.writes:
             target, value = write.args
             write.update_arg(1, emit(ir.commit, holds, value, target))
+
+
+def branch_probe(program: Program) -> tuple[Program, list[int]] | None:
+    """A graph that sends and writes nothing and answers this rank's own branches, and which."""
+    own = _own_branches(program)
+    if not own:
+        return None
+    probe = program.copy()
+    for write in probe.writes:
+        probe.graph.erase_node(write)
+    for node in _exchanges(probe):
+        if "syncs_buffers" in node.meta:
+            probe.bypass(node)
+    with probe.epilogue():
+        answers = [probe.convert(probe.assumptions[i][0], device=probe.device) for i in own]
+        probe.output.args = ((probe.emit(aten.stack.default, answers),),)
+    needed = ir.ancestors(probe.output)
+    for node in reversed(probe.nodes):
+        if node not in needed and node.op != "placeholder":
+            probe.graph.erase_node(node)
+    probe.assumptions, probe.finite = [], None
+    return probe, own

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from torch import fx
 
-from amppass import ir
+from amppass import ir, symbols
 from amppass.ir import Program, aten
 
 
@@ -34,6 +34,6 @@ def clean_up(program: Program) -> None:
 
 
 def _is_plain_clone(node: fx.Node) -> bool:
-    return (
-        node.target is aten.clone.default and ir.val(node).stride() == ir.val(node.args[0]).stride()
-    )
+    if node.target is not aten.clone.default:
+        return False
+    return symbols.known_equal(ir.val(node).stride(), ir.val(node.args[0]).stride())

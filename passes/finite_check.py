@@ -24,5 +24,3 @@ def insert_finite_checks(program: Program) -> None:
             program.finite = program.emit(
                 aten.all.default, program.emit(aten.stack.default, checks)
             )
-            program.rename(program.finite, "finite")
-            program.report("skipped", program.emit(aten.logical_not.default, program.finite))

@@ -31,3 +31,10 @@ def gradient_flow(program: Program) -> set[fx.Node]:
         if node.target is ir.seed or not (ends or flow.isdisjoint(value_inputs(node))):
             flow.add(node)
     return flow
+
+
+def final_gradients(program: Program) -> set[fx.Node]:
+    """The gradients of parameters that no later backward pass depends on."""
+    gradients = program.find(ir.gradient)
+    feeds_another = ir.ancestors(*(node.all_input_nodes[0] for node in gradients))
+    return {node for node in gradients if "parameter" in node.meta and node not in feeds_another}

@@ -14,7 +14,7 @@ from amppass.ir import Program
 
 
 def insert_scale_update(program: Program) -> None:
-    if program.finite is None or "loss_scale" not in program.state:
+    if program.finite is None or program.defers_verdict or "loss_scale" not in program.state:
         return
     counters = [program.state_input(name, torch.int64) for name in ("clean_calls", "budget")]
     state = [program.state["loss_scale"], *counters]

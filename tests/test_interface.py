@@ -27,7 +27,14 @@ FIXTURES = Path(__file__).with_name("fixtures")
 
 
 def test_the_public_names():
-    assert amppass.__all__ == ["AmpError", "CaptureError", "DynamicScale", "compile", "rewrite"]
+    assert amppass.__all__ == [
+        "AmpError",
+        "CaptureError",
+        "DynamicScale",
+        "compile",
+        "host",
+        "rewrite",
+    ]
     assert issubclass(amppass.CaptureError, amppass.AmpError)
     assert issubclass(amppass.AmpError, RuntimeError)
 

@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Sequence
 from typing import Any
 
 from amppass.capture.frames import running_tracer
 from amppass.capture.guards import Miss
 from amppass.capture.history import History, Restart
+from amppass.capture.host_calls import Host
 from amppass.capture.templates import Call
-from amppass.capture.tracer import Trace, Tracer
+from amppass.capture.tracer import Request, Trace, Tracer
 from amppass.options import Options
 
-__all__ = ["Call", "History", "Miss", "Trace", "capture", "running_tracer"]
+__all__ = ["Call", "History", "Host", "Miss", "Request", "Trace", "capture", "running_tracer"]
 
 
-def capture(
-    function: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    options: Options,
-    history: History,
-    answers: Sequence[int] = (),
-) -> Trace:
-    """Trace one call, changing nothing. `answers` settles its first branches on tensor data."""
+def capture(function: Any, request: Request, options: Options, history: History) -> Trace:
+    """Trace one call, changing nothing."""
+    concrete = set(history.concrete)
     while True:
-        # Each restart rules out a stand-in for good, so this ends.
-        with contextlib.suppress(Restart):
-            return Tracer(function, options, history, answers).trace(args, kwargs)
+        try:
+            trace = Tracer(function, request, options, history).trace()
+        except Restart:  # each rules out a stand-in, so this ends
+            continue
+        except BaseException:
+            history.concrete = concrete
+            raise
+        if trace.raises:  # so the stand-ins were not to blame
+            history.concrete = concrete
+        return trace

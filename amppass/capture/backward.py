@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, fx
 
 from amppass import _torch, ir
 from amppass.capture.frames import refuse
 from amppass.capture.values import is_fake
+from amppass.ir import aten
 
 if TYPE_CHECKING:
     from amppass.capture.tracer import Tracer
 
 
 class Backward:
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: Tracer, extra: Sequence[Tensor]) -> None:
         self._tracer = tracer
+        # Parameters that must get a gradient, if only zeros, since the open window holds one.
+        self._extra = list(extra)
         self._marked: set[int] = set()
+        self._reached: set[int] = set()
+        # For each gradient marker, the tensor whose gradient it is.
+        self.leaves: dict[fx.Node, Tensor] = {}
 
     def run(
         self, engine: Callable[..., Any], roots: Any, seeds: Any, *args: Any, **kwargs: Any
@@ -30,7 +37,12 @@ class Backward:
         nested = _torch.current_autograd_node() is not None
         accumulates = kwargs["accumulate_grad"]
         if not nested:
-            seeds = tuple(seed if seed is None else self._mark(ir.seed, seed) for seed in seeds)
+            self._report_loss(roots[0], accumulates)
+            mark = tracer.recorder.mark
+            seeds = tuple(seed if seed is None else mark(ir.seed, seed) for seed in seeds)
+            if accumulates:
+                roots, seeds = (*roots, *self._extra), (*seeds, *map(torch.zeros_like, self._extra))
+                self._extra, self._reached = [], set()
         with contextlib.ExitStack() as hooks:
             for leaf in self._leaves(roots) if accumulates else ():
                 if id(leaf) not in self._marked and not (nested and is_fake(leaf)):
@@ -38,17 +50,48 @@ class Backward:
             # Handling backward() has switched the function mode off, but hooks need it.
             with tracer.functions:
                 grads = engine(roots, seeds, *args, **kwargs)
+                if accumulates and not nested:
+                    tracer.distributed.after_backward(self._reached)
         if accumulates or nested:
             return grads
-        return tuple(grad if grad is None else self._mark(ir.gradient, grad) for grad in grads)
+        inputs = zip(grads, args[2], strict=True)
+        return tuple(self._mark_gradient(grad, leaf, accumulates=False) for grad, leaf in inputs)
 
-    def _mark(self, marker: Any, tensor: Tensor) -> Tensor:
-        return self._tracer.recorder.mark(marker, tensor)
+    def _report_loss(self, root: Any, accumulates: bool) -> None:
+        """The root of the first `backward()`, or of the first `autograd.grad` if there is none."""
+        tracer, program = self._tracer, self._tracer.program
+        earlier = program.outputs[program.reports["loss"]] if "loss" in program.reports else None
+        if not isinstance(root, Tensor) or (
+            earlier and (earlier.meta["accumulates"] or not accumulates)
+        ):
+            return
+        with tracer.internal():
+            node = tracer.values.read(root)
+            if root.is_complex():
+                node = program.emit(aten.abs.default, node)
+            loss = program.emit(aten.mean.default, node, dtype=torch.float32)
+        loss.meta["accumulates"] = accumulates
+        if earlier:
+            program.set_output(program.reports["loss"], loss)
+        else:
+            program.report("loss", loss)
+
+    def _mark_gradient(self, grad: Tensor | None, leaf: Any, accumulates: bool) -> Tensor | None:
+        if grad is None:
+            return None
+        marked = self._tracer.recorder.mark(ir.gradient, grad)
+        node = self._tracer.recorder.last_marker
+        node.meta["accumulates"], self.leaves[node] = accumulates, leaf
+        return marked
 
     def _leaves(self, roots: Any) -> list[Tensor]:
         tracer = self._tracer
         outside = {t.grad_fn: t.source for t in tracer.tensors.touched.values() if t.grad_fn}
-        leaves = [root for root in roots if isinstance(root, Tensor) and root.is_leaf]
+        leaves = [
+            root
+            for root in roots
+            if isinstance(root, Tensor) and root.is_leaf and root.requires_grad
+        ]
         pending = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
         seen = set()
         while pending:
@@ -73,7 +116,8 @@ class Backward:
         def mark(grad: Tensor | None) -> Tensor | None:
             if not is_fake(leaf):
                 self._tracer.tensors.note_grad_read(leaf)
-            return grad if grad is None else self._mark(ir.gradient, grad)
+                self._reached.add(id(leaf))
+            return self._mark_gradient(grad, leaf, accumulates=True)
 
         if not is_fake(leaf):
             self._tracer.tensors.touch(leaf)

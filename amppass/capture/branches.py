@@ -52,7 +52,7 @@ class Branches:
                     found[node] = self._scalars[node]
                 elif node not in found:
                     args, kwargs = fx.map_arg((node.args, node.kwargs), found.__getitem__)
-                    found[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+                    found[node] = _alone(node)(*args, **kwargs)
                     if isinstance(found[node], torch.Tensor) and found[node].numel() == 1:
                         self._scalars[node] = found[node].clone()
                 for arg in node.all_input_nodes:
@@ -71,6 +71,14 @@ class Branches:
             found[node] = torch.tensor(
                 float(expr.hint), dtype=torch.float64, device=ir.val(node).device
             )
+        found |= {node: expr.hint for node, expr in self._tracer.sizes.inputs.items()}
         for node in program.graph.find_nodes(op="get_attr"):
             found[node] = program.constants[node.target]
         return found
+
+
+def _alone(node: fx.Node) -> Any:
+    """The node's op. Tracing sends nothing, so a collective guesses that all ranks are alike."""
+    if node.target is ir.collectives.all_gather_into_tensor.default:
+        return lambda x, ranks, _: x.repeat(ranks)
+    return (lambda x, *_: x) if ir.is_collective(node) else node.target

@@ -53,6 +53,7 @@ class Functions(TorchFunctionMode):
             # On a real tensor it checks the range of the values; on a fake one it does not.
             F.one_hot: lambda func, tensor, *args, **kwargs: func(tensor.detach(), *args, **kwargs),
             **dict.fromkeys((Tensor.numpy, Tensor.__array__, Tensor.__dlpack__), self._leave_torch),
+            **tracer.distributed.handlers(),
             **dict.fromkeys(_torch.RNN_FUNCTIONS, self._recurrent),
         }
 
@@ -148,7 +149,7 @@ class Functions(TorchFunctionMode):
     def _leave_torch(self, *args: Any, **kwargs: Any) -> None:
         refuse(
             "The step converts a tensor to an array outside torch, which a graph cannot follow.",
-            "Return the tensor and convert it after the call.",
+            "Convert it in an amppass.host function, or return it and convert it after the call.",
         )
 
 

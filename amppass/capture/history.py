@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections import Counter
 from typing import Any
+from weakref import WeakValueDictionary
+
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 
 class Restart(BaseException):
@@ -20,6 +25,19 @@ class History:
 
     # Two slots can share a path, as globals of two modules do.
     _seen: Counter[str] = dataclasses.field(default_factory=Counter)
+
+    _names: WeakTensorKeyDictionary = dataclasses.field(default_factory=WeakTensorKeyDictionary)
+    parameters: WeakValueDictionary[str, Tensor] = dataclasses.field(
+        default_factory=WeakValueDictionary
+    )
+
+    def parameter_name(self, parameter: Tensor, path: str) -> str:
+        """The first name that a parameter was given, which no other living one has."""
+        if parameter not in self._names:
+            names = itertools.chain([path], (f"{path}@{n}" for n in itertools.count(2)))
+            name = self._names[parameter] = next(n for n in names if n not in self.parameters)
+            self.parameters[name] = parameter
+        return self._names[parameter]
 
     def begin_trace(self) -> None:
         self._seen.clear()

@@ -5,54 +5,112 @@ from __future__ import annotations
 import functools
 import logging
 import sys
+import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 import torch
 
-from amppass.capture.frames import Owner, owner, stack
-from amppass.capture.templates import Call
+from amppass.capture.frames import Owner, owner, refuse, running_tracer, stack
+from amppass.capture.guards import Source
+from amppass.capture.standins import StandIn
+from amppass.capture.templates import Call, once
 
 if TYPE_CHECKING:
     from amppass.capture.tracer import Tracer
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Host(Generic[P, R]):
+    """What `amppass.host` returns."""
+
+    __wrapped__: Callable[P, R]
+
+    def __init__(self, function: Callable[P, R]) -> None:
+        self.__wrapped__ = function
+        if not running_tracer():  # there, asking a stand-in for its name would count as using it
+            functools.update_wrapper(self, function, updated=())
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        tracer = running_tracer()
+        if tracer is None:
+            return self.__wrapped__(*args, **kwargs)
+        return tracer.host_calls.record(_call, self.__wrapped__, args, kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+
+class Pending(StandIn):
+    """The result of a host call. The step can return it or store it, but not use it."""
+
+    __slots__ = ()
+
+
+def _call(function: Any, args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _refuse_use() -> None:
+    refuse(
+        "The step uses the result of a host call, which is made only after the graph has run.",
+        "Use the result inside the host function, or compute it before the call and pass it in.",
+    )
 
 
 class HostCalls:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
-        self.calls: list[Callable[[Call], Any]] = []
 
-    def record(self, function: Any, *args: Any, **kwargs: Any) -> None:
-        with self._tracer.internal():
-            arguments = self._tracer.templates.snapshot((args, kwargs))
+    def record(
+        self, function: Any, *args: Any, needs_update: bool = False, sees_state: bool = True
+    ) -> Any:
+        tracer = self._tracer
+        with tracer.internal():
+            if sees_state:  # so the assignments that the step has made so far go first
+                tracer.effects.flush()
+            arguments = tracer.templates.snapshot(args)
 
-        def replay(call: Call) -> None:
-            args, kwargs = arguments(call)
-            function(*args, **kwargs)
+            @once
+            def result(call: Call) -> Any:
+                return function(*arguments(call))
 
-        self.calls.append(replay)
+            tracer.effects.add(lambda _: None, result, needs_update=needs_update)
+            pending = Pending(object(), Source("", "a host call"), _refuse_use)
+            tracer.templates.define(pending, result)
+        return pending
+
+    def _record_output(self, function: Any, *args: Any, **kwargs: Any) -> None:
+        self.record(functools.partial(_call, function), args, kwargs, sees_state=False)
 
     def print(self, *values: Any, file: Any = None, **kwargs: Any) -> None:
         # Formatted now, because the step may go on to change a list that it prints.
         texts = [str(value) for value in values]
-        stream = (
-            "stderr" if file is sys.stderr else "stdout" if file in (None, sys.stdout) else None
-        )
-        if stream:
-            self.record(_print_to, stream, *texts, **kwargs)
+        if file is None or file is sys.stdout or file is sys.stderr:
+            self._record_output(
+                _print_to, "stderr" if file is sys.stderr else "stdout", *texts, **kwargs
+            )
         else:
-            self.record(print, *texts, file=file, **kwargs)
+            self._record_output(print, *texts, file=file, **kwargs)
 
     def patches(self) -> list[tuple[Any, str, Callable[..., Any]]]:
         levels = ("debug", "info", "warning", "error", "critical", "log")
+        plain = [
+            (torch.cuda, "synchronize"),
+            (torch.cuda, "empty_cache"),
+            (torch.distributed, "barrier"),
+        ]
         return [
             *(
                 (logging.Logger, name, self._logging(getattr(logging.Logger, name)))
                 for name in levels
             ),
             *(
-                (torch.cuda, name, functools.partial(self.record, getattr(torch.cuda, name)))
-                for name in ("synchronize", "empty_cache")
+                (holder, name, functools.partial(self._record_output, getattr(holder, name)))
+                for holder, name in plain
+                if hasattr(holder, name)
             ),
         ]
 
@@ -60,18 +118,21 @@ class HostCalls:
         def log(logger: logging.Logger, *args: Any, **kwargs: Any) -> None:
             callers = (f for f in stack() if owner(f) not in (Owner.AMPPASS, Owner.STDLIB))
             caller = next(callers, None)
-            if caller and owner(caller) is not Owner.USER and _is_diagnostic(logger, caller):
+            if caller and _is_diagnostic(caller):
                 with self._tracer.paused():
                     method(logger, *args, **kwargs)
             else:
-                self.record(functools.partial(method, logger), *args, **kwargs)
+                self._record_output(functools.partial(method, logger), *args, **kwargs)
 
         return log
 
 
-def _is_diagnostic(logger: logging.Logger, caller: Any) -> bool:
+def _is_diagnostic(caller: types.FrameType) -> bool:
     """Torch's own messages, and a library's `warning_once`, belong to the first call alone."""
-    return owner(caller) is Owner.TORCH or caller.f_code.co_name.endswith("_once")
+    kind = owner(caller)
+    return kind is Owner.TORCH or (
+        kind is Owner.PACKAGE and caller.f_code.co_name.endswith("_once")
+    )
 
 
 def _print_to(stream: str, *texts: str, **kwargs: Any) -> None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import fnmatch
+import warnings
 from typing import Any
 
 from torch import nn
 
 from amppass import _torch
-from amppass.capture.guards import Source
+from amppass.capture.guards import Guards, Source
 from amppass.options import is_aten_op
 
 
@@ -51,15 +52,16 @@ class Keep:
                 return f"keep_fp32 names {self.name(module)}"
         return None
 
-    def kept_modules(self) -> list[tuple[nn.Module, Source]]:
-        """The modules that were named as objects, and that the step reaches."""
-        named = set(map(id, self._entries))
-        return [(module, source) for module, source in self._modules if id(module) in named]
-
-    def unmatched_patterns(self) -> list[str]:
+    def finish(self, guards: Guards) -> None:
+        """Guard the modules that were named as objects, and warn of a misspelt pattern."""
         self._index()
-        entries = enumerate(self._entries)
-        return [entry for i, entry in entries if isinstance(entry, str) and i not in self._matched]
+        named = set(map(id, self._entries))
+        for module, source in self._modules:
+            if id(module) in named:
+                guards.require(f"{source} is {guards.constant(module)}", f"{source.path} changed")
+        for index, entry in enumerate(self._entries):
+            if isinstance(entry, str) and index not in self._matched:
+                warnings.warn(f"keep_fp32 pattern {entry!r} matches no module", stacklevel=2)
 
 
 def _matches(entry: Any, module: nn.Module, names: list[str]) -> bool:

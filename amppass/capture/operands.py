@@ -35,7 +35,7 @@ _CONSTRUCTORS = {"tensor": 0, "as_tensor": 0, "asarray": 0, "scalar_tensor": 0, 
 
 def has_number(values: Any) -> bool:
     return any(
-        type(value) is Number
+        type(value) in (Number, torch.SymFloat)
         or (type(value) in (list, tuple) and has_number(value))
         or (type(value) is slice and has_number((value.start, value.stop, value.step)))
         for value in values
@@ -43,7 +43,15 @@ def has_number(values: Any) -> bool:
 
 
 def _is_dynamic(value: Any) -> bool:
-    return type(value) is Number or isinstance(value, Tensor)
+    return type(value) in (Number, torch.SymInt, torch.SymFloat) or isinstance(value, Tensor)
+
+
+def _leaves(data: Any) -> list[Any]:
+    return (
+        [leaf for part in data for leaf in _leaves(part)]
+        if isinstance(data, (list, tuple))
+        else [data]
+    )
 
 
 def stem(func: Any) -> str:
@@ -56,9 +64,7 @@ def needs_rewrite(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     name = stem(func)
     if name in _CONSTRUCTORS and len(args) > _CONSTRUCTORS[name]:
         data = args[_CONSTRUCTORS[name]]
-        return type(data) is Number or (
-            type(data) in (list, tuple) and any(map(_is_dynamic, _torch.pytree.tree_leaves(data)))
-        )
+        return not isinstance(data, Tensor) and any(map(_is_dynamic, _leaves(data)))
     if name in _FULLS and any(map(_is_dynamic, (*args[_FULLS[name] :], kwargs.get("fill_value")))):
         return True
     factor = kwargs.get("value" if name in ("addcmul", "addcdiv") else "alpha")
@@ -71,7 +77,11 @@ class Operands:
         self._converted: dict[Any, Any] = {}
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name, args, kwargs = stem(func), list(args), dict(kwargs)
+        def as_number(value: Any) -> Any:
+            return self._tracer.sizes.to_number(value) if type(value) is torch.SymFloat else value
+
+        name, args = stem(func), list(map(as_number, args))
+        kwargs = {key: as_number(value) for key, value in kwargs.items()}
         if name in ("add", "sub", "subtract") and "alpha" in kwargs:
             return self._with_alpha(func, name, args, kwargs)
         if name in ("addcmul", "addcdiv") and len(args) == 3:
@@ -106,8 +116,12 @@ class Operands:
         return self._fixed(func, args, kwargs)
 
     def _fixed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """No graph form takes this number, so the trace holds for its present value alone."""
-        fix = self._tracer.numbers.fix
+        """An int becomes a symbolic size. Any other number holds the trace to its value."""
+
+        def fix(value: Any) -> Any:
+            if type(value) is Number:
+                return self._tracer.sizes.from_number(value)
+            return float(value) if type(value) is torch.SymFloat else value
 
         def plain(value: Any) -> Any:
             if type(value) in (list, tuple):
@@ -146,7 +160,7 @@ class Operands:
 
     def _construct(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
         data, like = args[_CONSTRUCTORS[name]], args[0] if name == "new_tensor" else None
-        dtypes = map(_dtype, _torch.pytree.tree_leaves(data))
+        dtypes = map(_dtype, _leaves(data))
         inferred = functools.reduce(torch.promote_types, dtypes) if like is None else like.dtype
         dtype = kwargs.get("dtype") or (args[1] if like is None and args[1:] else inferred)
         device = kwargs.get("device") or (
@@ -155,7 +169,7 @@ class Operands:
         device = torch.empty((), device=device).device  # with its index
 
         def build(part: Any) -> Tensor:
-            if type(part) in (list, tuple):
+            if isinstance(part, (list, tuple)):
                 return torch.stack([build(each) for each in part])
             return self._tensor(part, dtype, device).detach().clone()
 
@@ -164,6 +178,7 @@ class Operands:
     def _tensor(self, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         if isinstance(value, Tensor):
             return value.reshape(()).to(device, dtype)
+        value = self._tracer.numbers.of_size(value)
         if type(value) is not Number:
             return torch.full((), value, dtype=dtype, device=device)
         tracer, key = self._tracer, (value.expr, dtype, device)
@@ -179,6 +194,8 @@ def _dtype(value: Any) -> torch.dtype:
         return value.dtype
     if isinstance(value, bool):
         return torch.bool
+    if type(value) is torch.SymFloat:
+        return torch.get_default_dtype()
     return torch.int64 if hasattr(value.__class__, "__index__") else torch.get_default_dtype()
 
 

@@ -110,5 +110,5 @@ class Origins:
         if not (updating or any(buffer.after_gradient for buffer in buffers)):
             return False
         self._tracer.program.origin["keep_fp32"] = "it works on finished gradients"
-        self._tracer.program.origin["after_gradient"] = True
+        self._tracer.program.origin["in_update"] = updating
         return True

@@ -27,6 +27,9 @@ def patched(
     with contextlib.ExitStack() as undo:
         for holder, name, replacement in patches:
             original = getattr(holder, name)
-            undo.callback(setattr, holder, name, original)
+            if name in vars(holder):
+                undo.callback(setattr, holder, name, vars(holder)[name])
+            else:
+                undo.callback(delattr, holder, name)
             setattr(holder, name, wrap(original, replacement))
         yield

@@ -17,8 +17,9 @@ class Place:
     def __init__(self, owner: Any, source: Source) -> None:
         self.owner, self.source = owner, source
         self.original = self.read()
-        # What the step finds: the original values, and stand-ins for some of them.
+        # What changes are measured from: at first the original values, with their stand-ins.
         self.initial = dict(self.original)
+        self.assigned: set[Any] = set()
 
     def read(self) -> dict[Any, Any]:
         raise NotImplementedError

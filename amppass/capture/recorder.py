@@ -12,6 +12,7 @@ from amppass import _torch, ir
 from amppass.capture import mutations
 from amppass.capture.frames import refuse, stack
 from amppass.capture.scalars import refuse_value_read
+from amppass.capture.sizes import is_size_error
 from amppass.capture.values import is_fake, refuse_conversion, same_layout, tensors_in
 from amppass.capture.views import View, views_of
 from amppass.errors import AmpError
@@ -28,6 +29,7 @@ class Recorder(_torch.TorchDispatchMode):
         super().__init__()
         self._tracer, self._program, self._values = tracer, tracer.program, tracer.values
         self._marker: Any = None
+        self.last_marker: fx.Node
         self._special: dict[Any, Callable[..., Any]] = {
             aten.lift_fresh.default: self._constant,
             aten._local_scalar_dense.default: self._read_value,
@@ -49,6 +51,11 @@ class Recorder(_torch.TorchDispatchMode):
             return args[0].fake_device
         if op.namespace == "profiler":
             return op(*args, **kwargs)
+        if op.namespace == "c10d":
+            refuse(
+                f"The step calls {op}, a collective that amppass cannot put into the graph.",
+                "Use all_reduce, broadcast or all_gather, or wrap the call in amppass.host.",
+            )
         tensors = tensors_in((*args, *kwargs.values()))
         with self._tracer.internal(op, tensors):
             if _torch.is_composite(op):  # reaches a mode only when autograd is out of the way
@@ -109,7 +116,8 @@ class Recorder(_torch.TorchDispatchMode):
         elif op is aten._unsafe_view.default:
             op = aten.reshape.default
         elif op is aten.clone.default and self._marker:
-            op, kwargs = self._marker, {}
+            self.last_marker = self._program.emit(self._marker, *args)
+            return self.last_marker
         return self._tracer.draws.settle(self._program.emit(op, *args, **kwargs))
 
     def _agree_on_dtype(self, args: Any) -> Any:
@@ -236,13 +244,13 @@ def _in_module_conversion() -> bool:
 
 def _explain_failure(op: Any, args: Any, kwargs: Any, error: Exception) -> NoReturn:
     """Raise what plain PyTorch would have raised, or else say why the op cannot be traced."""
-    if isinstance(error, _torch.DynamicOutputShapeException):
-        refuse(
-            f"The size of the result of {op} depends on the data.",
-            "Keep the size fixed: weigh by the mask, or use torch.where or ignore_index.",
-        )
+    if is_size_error(error):
+        raise error
     if isinstance(error, _torch.DataDependentOutputException):
         refuse_value_read()
+    leaves = _torch.pytree.tree_leaves((args, kwargs))
+    if any(isinstance(n, torch.SymInt) for x in leaves for n in getattr(x, "shape", [x])):
+        raise error  # the trace is repeated with plain sizes
     if op.namespace == "aten":
 
         def zeros(x: Tensor) -> Tensor:

@@ -74,6 +74,8 @@ class Expr:
     hint: Any = None
     # The tensor, if this is an `.item()`.
     node: fx.Node | None = None
+    # For what a host call leaves in a slot: how to read it, and what to do if it is needed sooner.
+    later: tuple[Callable[[], Any], Callable[[], Any]] | None = None
 
 
 class Number:
@@ -141,7 +143,7 @@ class Number:
 
 
 def is_scalar(value: Any) -> bool:
-    return type(value) in (Number, bool) or is_plain_number(value)
+    return type(value) in (Number, bool, torch.SymInt, torch.SymFloat) or is_plain_number(value)
 
 
 def _method(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
@@ -172,11 +174,16 @@ class Numbers:
         self._known: dict[Any, Any] = {}
         self._nodes: dict[tuple[Any, torch.device], fx.Node] = {}
         self._fixed: dict[Expr, Any] = {}
+        self.changing_slots: set[str] = set()
         # The graph inputs that carry host expressions.
         self.inputs: dict[fx.Node, Expr] = {}
 
     def from_slot(self, value: Any, source: Source, kind: type) -> Number:
         return Number(self._tracer, Expr(kind, source=source, hint=value))
+
+    def of_size(self, value: Any) -> Any:
+        is_size = type(value) in (torch.SymInt, torch.SymFloat)
+        return self._tracer.sizes.to_number(value) if is_size else value
 
     def from_tensor(self, tensor: torch.Tensor) -> Any:
         """`tensor.item()`"""
@@ -194,7 +201,9 @@ class Numbers:
 
     def apply(self, function: Any, *operands: Any) -> Any:
         """The result of a function of numbers. A bool is decided at once, as a branch."""
-        args = tuple(arg.expr if type(arg) is Number else arg for arg in operands)
+        args = tuple(
+            arg.expr if type(arg) is Number else arg for arg in map(self.of_size, operands)
+        )
         key = (function, *(arg if isinstance(arg, Expr) else repr(arg) for arg in args))
         if key not in self._known:
             on_host = all(arg.source for arg in args if isinstance(arg, Expr))
@@ -228,6 +237,7 @@ class Numbers:
 
     def fix(self, value: Any) -> Any:
         """The plain value of a number. The trace then holds for that value alone."""
+        value = self.of_size(value)
         if type(value) is not Number:
             return value
         expr = value.expr
@@ -235,6 +245,7 @@ class Numbers:
             if expr.source:
                 self._tracer.guards.require_equal(expr.source, expr.hint)
             elif expr.kind is not int:
+                _home(expr)
                 refuse_value_read()
             self._fixed[expr] = expr.hint if expr.source else self._assume(expr)
         return self._fixed[expr]
@@ -257,6 +268,8 @@ class Numbers:
             node = program.add_input(name, value)
             self.inputs[node] = expr
             return node
+        if expr.later:
+            expr.later[1]()
         if expr.node:
             node = expr.node
             if ir.val(node).ndim:
@@ -283,6 +296,8 @@ def _widest_kind(args: tuple[Any, ...]) -> type:
 
 def _home(expr: Expr) -> torch.device:
     """The device of a tensor that a device expression was read from."""
+    if expr.later:
+        expr.later[1]()
     if expr.node:
         return ir.val(expr.node).device
     return _home(next(arg for arg in expr.args if isinstance(arg, Expr) and not arg.source))
@@ -291,6 +306,5 @@ def _home(expr: Expr) -> torch.device:
 def refuse_value_read() -> None:
     refuse(
         "The step hands the value of a tensor to code that a graph cannot follow.",
-        "Keep it as a tensor or use .item() with Python's own arithmetic, or return the tensor "
-        "and use its value after the call.",
+        "Keep it as a tensor, or wrap that call in amppass.host.",
     )

@@ -14,8 +14,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
+from amppass.capture.logs import AppendOnly
 from amppass.capture.names import Names
 from amppass.capture.scalars import Number, is_scalar
 
@@ -62,6 +64,8 @@ class Shadows:
             "int": shadow_int,
             "max": self._extreme(max),
             "min": self._extreme(min),
+            "len": self._in_trace(len, _length),
+            "sum": self._in_trace(sum, _total),
             "getattr": self._by_name(getattr),
             "hasattr": self._by_name(hasattr),
             "vars": self._by_name(vars),
@@ -96,7 +100,9 @@ class Shadows:
         numbers = self._tracer.numbers
 
         def traced(*args: Any, **kwargs: Any) -> Any:
-            read = [arg.item() if isinstance(arg, Tensor) else arg for arg in args]
+            if function is int and type(args[0] if args else None) is torch.SymInt:
+                return args[0]
+            read = [arg.item() if isinstance(arg, Tensor) else numbers.of_size(arg) for arg in args]
             if kwargs or not all(map(is_scalar, read)) or Number not in map(type, read):
                 return function(*read, **kwargs)
             return numbers.apply(function, *read)
@@ -107,7 +113,9 @@ class Shadows:
         """`max` and `min` of numbers are ops, not branches."""
 
         def pair(a: Any, b: Any) -> Any:
-            is_symbolic = Number in (type(a), type(b))
+            is_symbolic = Number in (type(a), type(b)) or torch.SymFloat in (type(a), type(b))
+            if not is_symbolic and torch.SymInt in (type(a), type(b)):
+                return (torch.sym_max if function is max else torch.sym_min)(a, b)
             return self._tracer.numbers.apply(function, a, b) if is_symbolic else function(a, b)
 
         def traced(*args: Any, **kwargs: Any) -> Any:
@@ -129,3 +137,14 @@ class Shadows:
             return function(*args)
 
         return shadow
+
+
+def _length(sized: Any) -> Any:
+    """Python's own `len` insists on a plain int."""
+    if type(sized) is AppendOnly:
+        return sized.amppass_log.length()
+    return sized.shape[0] if isinstance(sized, Tensor) and sized.ndim else len(sized)
+
+
+def _total(items: Any, /, start: Any = 0) -> Any:
+    return start + items.amppass_log.total() if type(items) is AppendOnly else sum(items, start)

@@ -15,7 +15,8 @@ import types
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from amppass.capture.frames import PROGRAM, Owner, describe_line, module_owner
+from amppass.capture.formats import with_formats
+from amppass.capture.frames import PROGRAM, Owner, describe_line, file_owner, module_owner
 from amppass.capture.guards import Source
 from amppass.capture.names import Names, names_in
 from amppass.capture.places import (
@@ -163,16 +164,19 @@ class Slots:
         return attributes is not None
 
     def add_function(self, function: types.FunctionType, source: Source) -> None:
+        if file_owner(function.__code__.co_filename) in PROGRAM:
+            self.add_instance(function, source, fetch=False)
+            defaults = [key for key in ("__defaults__", "__kwdefaults__") if getattr(function, key)]
+            place = FieldPlace(function, source, ["__code__", *defaults])
+            self.add(place, (id(function), "fields")).install(
+                "__code__", with_formats(function.__code__)
+            )
+            for key in defaults:
+                self._enter(place, key)
         if id(function.__code__) in self._ran:
             self._enter_closure(function, source)
         else:
             self._closures[id(function.__code__)].append((function, source))
-        if module_owner(function.__module__) in PROGRAM:
-            self.add_instance(function, source, fetch=False)
-            defaults = [key for key in ("__defaults__", "__kwdefaults__") if getattr(function, key)]
-            place = self.add(FieldPlace(function, source, defaults), (id(function), "fields"))
-            for key in defaults:
-                self._enter(place, key)
 
     def _enter_closure(self, function: types.FunctionType, source: Source) -> None:
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
@@ -213,8 +217,13 @@ class Slots:
             expression = f"{holder}{'.__dict__' * isinstance(place, ClassPlace)}[{name!r}]"
         path = holder.path if name == "cell_contents" else f"{holder.path}.{name}".lstrip(".")
         stand_in = self.visitor.visit(value, self._guards.fetch(expression, path))
-        if stand_in is not value:
+        if stand_in is not value and name not in place.assigned:
             place.install(name, stand_in)
+
+    def override(self, place: Place, name: str, stand_in: Any) -> None:
+        """Put a stand-in into a slot for good: the walk will not enter it later."""
+        self._entered.add((id(place), name))
+        place.install(name, stand_in)
 
     def finish(self) -> None:
         """Add the guards that depend on all that the step did."""
@@ -222,13 +231,11 @@ class Slots:
         stored = {False: self._stored[True], True: self._stored[True] | self._stored[False]}
         for place, library in list(self._named):
             # An assignment of the value that was there already is not seen, so guard that value.
-            unseen = (
-                stored[library].intersection(place.original) - place.changes(place.initial).keys()
-            )
+            unseen = stored[library].intersection(place.original) - place.assigned
             for name in sorted(unseen):
                 self._enter(place, name)
         for place, always in self._instances:
-            if always or place.original or place.changes(place.initial):
+            if always or place.original or place.assigned:
                 keys = frozenset(place.original)
                 if keys not in absent:
                     absent[keys] = frozenset(self._all_names - keys)

@@ -7,6 +7,8 @@ coalescing has merged, stays in place with an index one past the end, and counts
 from __future__ import annotations
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,7 +16,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from amppass import _torch, ir
-from amppass.capture.effects import Effect
 from amppass.capture.frames import refuse
 from amppass.capture.templates import Gate, Template
 from amppass.capture.values import is_fake
@@ -66,10 +67,28 @@ class Sparse:
         return _SparseEmbedding.apply(indices, weight, options)
 
     def marked(self, marker: Any, tensor: Tensor) -> Tensor:
-        rows = self._rows(tensor)
-        return self._wrap(
-            Rows(rows.index, self._tracer.recorder.mark(marker, rows.safe_values), rows.size)
-        )
+        rows, mark = self._rows(tensor), functools.partial(self._tracer.recorder.mark, marker)
+        if self._tracer.sums_gradients:
+            return self.through_dense(tensor, mark)
+        return self._wrap(Rows(rows.index, mark(rows.safe_values), rows.size))
+
+    def through_dense(self, tensor: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """Apply a sum over calls or ranks, whose indices differ, to all the rows.
+
+        One more column counts the uses of each row, so that the result knows which it holds.
+        """
+        with self._tracer.paused(), self._tracer.recorder:
+            rows = self._rows(tensor)
+            values = rows.safe_values.reshape(rows.index.shape[0], -1)
+            counted = torch.cat([values, (rows.index < rows.size).to(values.dtype)[:, None]], 1)
+            dense = counted.new_zeros(rows.size, counted.shape[1]).index_add(
+                0, rows.safe_index, counted
+            )
+            dense = function(dense)
+            index = torch.where(
+                dense[:, -1] != 0, torch.arange(rows.size, device=dense.device), rows.size
+            )
+            return self._wrap(Rows(index, dense[:, :-1].reshape(tensor.shape), rows.size))
 
     def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, x = _torch.op_name(op), args[0]
@@ -110,7 +129,7 @@ class Sparse:
         if name in ("_values", "values"):
             return rows.values.detach()
         if name == "_nnz":
-            return len(rows.index)
+            return rows.index.shape[0]
         if name in ("detach", "alias"):
             return self._wrap(rows)
         if name == "_coalesce":
@@ -175,7 +194,7 @@ class Sparse:
                 )
             for part in (_all_indices, _all_values):
                 held = tracer.guards.fetch(f"{tracer.guards.constant(part)}({source})", source.path)
-                parts.append(tracer.values.tensor(tracer.values.add_input(part(tensor), held).node))
+                parts.append(tracer.values.input_tensor(part(tensor), held))
         return Rows(parts[0], parts[1], len(tensor))
 
     def template(self, tensor: Tensor, previous: Any, gate: Gate | None) -> Template:
@@ -195,16 +214,17 @@ class Sparse:
             parts[0](call)[None], parts[1](call), shape, check_invariants=False
         )
 
-    def effects(self) -> list[Effect]:
+    def write_back(self) -> None:
         """Writes to the user's own sparse tensors. They change size, so the host makes them."""
-        found = []
+        effects = self._tracer.effects
         for tensor, rows in self._lifted.values():
+            target = self._tracer.templates.plan(tensor)
+            if rows.zeroed:
+                effects.add(Tensor.zero_, target)
             if rows.changed:
-                target = self._tracer.templates.plan(tensor)
-                if rows.zeroed:
-                    found.append(Effect(Tensor.zero_, (target,)))
-                found.append(Effect(Tensor.copy_, (target, self._template(rows, None, None)), True))
-        return found
+                effects.add(
+                    Tensor.copy_, target, self._template(rows, None, None), needs_update=True
+                )
 
 
 def _all_indices(tensor: Tensor) -> Tensor:

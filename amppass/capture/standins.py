@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from amppass.capture.guards import Source
@@ -57,24 +57,3 @@ def _forward(name: str) -> Callable[..., Any]:
 
 for _name in _PROTOCOLS.split():
     setattr(StandIn, f"__{_name}__", _forward(f"__{_name}__"))
-
-
-class AppendOnly(StandIn):
-    """A list that keeps growing, and that the step only adds to."""
-
-    __slots__ = ("amppass_added",)
-
-    def __init__(self, value: Any, source: Source, on_use: Callable[[], None]) -> None:
-        super().__init__(value, source, on_use)
-        self.amppass_added: list[Any] = []
-
-    def extend(self, items: Iterable[Any]) -> None:
-        traced = threading.get_ident() == self.amppass_thread
-        (self.amppass_added if traced else self.amppass_value).extend(items)
-
-    def append(self, item: Any) -> None:
-        self.extend([item])
-
-    def __iadd__(self, items: Iterable[Any]) -> AppendOnly:
-        self.extend(items)
-        return self

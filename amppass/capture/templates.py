@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, fx
 
-from amppass import ir
+from amppass import _torch
+from amppass.capture.formats import Format
 from amppass.capture.frames import refuse
 from amppass.capture.guards import Source
 from amppass.capture.places import MISSING, read_field
@@ -25,7 +26,7 @@ from amppass.ir import aten
 if TYPE_CHECKING:
     from amppass.capture.tracer import Tracer
 
-_BY_REFERENCE = (type, types.ModuleType, types.BuiltinFunctionType, logging.Logger, torch.Size)
+_BY_REFERENCE = (type, types.ModuleType, types.BuiltinFunctionType, logging.Logger)
 
 
 @dataclasses.dataclass
@@ -46,7 +47,7 @@ def constant(value: Any) -> Template:
     return lambda _: value
 
 
-def _once(template: Template) -> Template:
+def once(template: Template) -> Template:
     """An object that the trace shared is built once per call."""
 
     def build(call: Call) -> Any:
@@ -63,7 +64,9 @@ class Templates:
         self._outputs: dict[Any, int] = {}
         self._planned: dict[Any, tuple[Any, Template | None]] = {}
         self._numbers: dict[Expr, Template] = {}
-        self._at_once = False
+        self._atonce = False
+        self._defined: dict[int, tuple[Any, Template]] = {}
+        self._state_outputs: set[int] = set()
         self.where: str | None = None
 
     def source(self, source: Source) -> Template:
@@ -76,7 +79,24 @@ class Templates:
                 node = self._program.emit(aten.clone.default, node)
             self._outputs[node] = self._program.add_output(node)
         index = self._outputs[node]
+        if node.meta.get("state"):
+            self._state_outputs.add(index)
         return lambda call: call.outputs[index]
+
+    def take_state_outputs(self) -> frozenset[int]:
+        """The outputs with new state that have been planned since this was last asked."""
+        taken, self._state_outputs = frozenset(self._state_outputs), set()
+        return taken
+
+    def define(self, stand_in: Any, template: Template) -> None:
+        self._defined[id(stand_in)] = stand_in, template
+
+    @contextlib.contextmanager
+    def afresh(self) -> Iterator[None]:
+        """While the step is still running, what has been planned may change afterwards."""
+        yield
+        if self.where is None:
+            self._planned = {}
 
     def snapshot(self, value: Any) -> Template:
         """For the value as it is now, in the middle of the step."""
@@ -85,30 +105,46 @@ class Templates:
 
     @contextlib.contextmanager
     def _separately(self) -> Iterator[None]:
-        saved, self._planned, self._at_once = self._planned, {}, True
+        saved, self._planned, self._atonce = self._planned, {}, True
         try:
             yield
         finally:
-            self._planned, self._at_once = saved, False
+            self._planned, self._atonce = saved, False
 
     def plan(self, value: Any, previous: Any = MISSING, gate: Gate | None = None) -> Template:
         """For the value as the step leaves it. `previous` is what its slot held before."""
         kind = type(value)
         if kind is Number:
             return self._number(value.expr)
+        if kind in (torch.SymInt, torch.SymFloat):
+            return self.plan(self._tracer.sizes.to_number(value))
+        if kind is torch.SymBool:
+            return constant(bool(value))
+        if id(value) in self._defined:
+            return self._defined[id(value)][1]
         if issubclass(kind, str):
-            return self._tracer.texts.template(value) or constant(value)
+            return self._tracer.texts.template(value) or constant(
+                str(value) if kind is Format else value
+            )
         if issubclass(kind, CONSTANTS) or is_plain_number(value) or value is MISSING:
             return constant(value)
         if issubclass(kind, Tensor):
             return self._tensor(value, previous, gate)
         if source := self._tracer.slots.visitor.source_of(value):
             return self.source(source)
+        is_method = kind in (types.MethodType, types.BuiltinFunctionType)
+        if (
+            is_method
+            and self._tracer.slots.visitor.source_of(value.__self__)
+            and hasattr(type(value.__self__), value.__name__)
+        ):
+            holder, name = self.plan(value.__self__), value.__name__
+            return lambda call: getattr(holder(call), name)
         if issubclass(kind, _BY_REFERENCE):
             return constant(value)
         if id(value) not in self._planned:
             self._planned[id(value)] = value, None
-            self._planned[id(value)] = value, _once(self._object(value, previous, gate))
+            self._planned[id(value)] = value, once(self._object(value, previous, gate))
         return self._planned[id(value)][1] or self._refuse(value, "it refers to itself")
 
     def _number(self, expr: Any) -> Template:
@@ -117,24 +153,31 @@ class Templates:
         if expr not in self._numbers:
             if expr.source:
                 self._numbers[expr] = self.source(expr.source)
+            elif expr.later:
+                self._numbers[expr] = expr.later[0]()
             elif expr.node:
                 tensor = self.output(expr.node)
-                self._numbers[expr] = _once(lambda call: tensor(call).item())
+                self._numbers[expr] = once(lambda call: tensor(call).item())
             else:
                 args, function = [self._number(arg) for arg in expr.args], expr.function
-                self._numbers[expr] = _once(lambda call: function(*[arg(call) for arg in args]))
+                self._numbers[expr] = once(lambda call: function(*[arg(call) for arg in args]))
         return self._numbers[expr]
 
     def _tensor(self, tensor: Tensor, previous: Any, gate: Gate | None) -> Template:
         values = self._tracer.values
         source = self._tracer.slots.visitor.source_of(tensor)
-        if source and not self._at_once:
+        if source and not self._atonce:
             return self.source(source)
         if tensor.is_sparse:
             return self._tracer.sparse.template(tensor, previous, gate)
         alias = values.alias(tensor)
         buffer = alias.buffer
-        if buffer.source and not self._at_once and not values.is_abandoned(buffer):
+        if (
+            buffer.source
+            and not self._atonce
+            and not values.is_abandoned(buffer)
+            and not _has_symbols(alias.views)
+        ):
             return _view_of_input(self.source(buffer.source), alias.views)
         node = values.read(tensor)
         if buffer.source:
@@ -142,12 +185,14 @@ class Templates:
         template = self.output(gate(node, previous) if gate else node)
         if is_fake(tensor) and isinstance(tensor, torch.nn.Parameter):
             trains = tensor.requires_grad
-            return _once(lambda call: torch.nn.Parameter(template(call), trains))
+            return once(lambda call: torch.nn.Parameter(template(call), trains))
         return template
 
     def _object(self, value: Any, previous: Any, gate: Gate | None) -> Template:
         kind = type(value)
-        if kind in (list, tuple) or (issubclass(kind, tuple) and hasattr(kind, "n_fields")):
+        if kind in (list, tuple, torch.Size) or (
+            issubclass(kind, tuple) and hasattr(kind, "n_fields")
+        ):
             olds = previous if type(previous) is kind and len(previous) == len(value) else None
             items = [self.plan(x, olds[i] if olds else MISSING, gate) for i, x in enumerate(value)]
             return lambda call: kind([item(call) for item in items])
@@ -245,5 +290,5 @@ def _view_of_input(base: Template, views: Sequence[Any]) -> Template:
     return build
 
 
-def zeros_for(program: ir.Program, node: fx.Node) -> fx.Node:
-    return program.scalar(0, ir.val(node).dtype, ir.val(node).device)
+def _has_symbols(views: Sequence[Any]) -> bool:
+    return any(isinstance(arg, torch.SymInt) for arg in _torch.pytree.tree_leaves(views))

@@ -149,7 +149,11 @@ def _require_ordinary(tensor: Tensor, source: Source) -> None:
     overrides = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
     exotic = tensor.is_nested or tensor.is_quantized or tensor.is_meta
     if overrides or exotic or tensor.layout not in (torch.strided, torch.sparse_coo):
-        what = kind.__name__ if overrides else "nested, quantized, compressed or meta tensor"
+        what = (
+            kind.__name__.replace("DTensor", "DTensor, as FSDP makes them")
+            if overrides
+            else "nested, quantized, compressed or meta tensor"
+        )
         refuse(
             f"{source.path} is a {what}, which amppass cannot compile.",
             "Use ordinary tensors in the step.",

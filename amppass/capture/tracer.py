@@ -9,32 +9,34 @@ import gc
 import inspect
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from amppass import _torch, ir
-from amppass.capture import frames
+from amppass.capture import failures, frames
 from amppass.capture.backward import Backward, check_seed_count
 from amppass.capture.branches import Branches
+from amppass.capture.distributed import Distributed
 from amppass.capture.draws import Draws, state_functions
 from amppass.capture.effects import Effect, Effects, restore_arrays
 from amppass.capture.functions import Functions
-from amppass.capture.guards import Check, Guards, Source
+from amppass.capture.guards import Check, Guards
 from amppass.capture.history import History, Restart
 from amppass.capture.host_calls import HostCalls
-from amppass.capture.labels import identifier, tensor_labels
+from amppass.capture.labels import label_tensors
 from amppass.capture.operands import Operands
 from amppass.capture.origins import Origins
 from amppass.capture.patches import patched
 from amppass.capture.recorder import Recorder
 from amppass.capture.scalars import Numbers
+from amppass.capture.schedulers import Schedulers
 from amppass.capture.shadows import Shadows
+from amppass.capture.sizes import Sizes
 from amppass.capture.slots import Slots
 from amppass.capture.sparse import Sparse
-from amppass.capture.templates import Call, Template, Templates
+from amppass.capture.templates import Template, Templates
 from amppass.capture.tensors import Tensors
 from amppass.capture.texts import Texts
 from amppass.capture.values import Values
@@ -44,6 +46,18 @@ from amppass.options import Options
 
 # Tracing patches functions of torch, so only one thread traces at a time.
 _lock = threading.RLock()
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The call to trace."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    # The answers to its first branches on tensor data, where they are known.
+    answers: Sequence[int] = ()
+    # Parameters, by name, for which the open window holds a gradient but this call may make none.
+    absent: frozenset[str] = frozenset()
 
 
 @dataclasses.dataclass
@@ -56,30 +70,39 @@ class Trace:
     inputs: list[int]
     # The inputs that are Python numbers, by position, with the device that each must go to.
     numbers: dict[int, torch.device]
-    result: Template
     effects: list[Effect]
-    host_calls: list[Callable[[Call], Any]]
+    result: Template
     stale_grads: list[Template]
-    optimizers: list[Template]
     creates_optimizer_state: bool
+    named: dict[str, torch.Tensor]
+    optimizers: list[torch.optim.Optimizer]
+    # The exception in which the step ends. Only a `raise` is sure to come again.
+    raises: Exception | None
+    is_repeatable: bool
 
 
 class Tracer:
     """The parts of a capture, which find each other here."""
 
-    def __init__(
-        self, function: Any, options: Options, history: History, answers: Sequence[int]
-    ) -> None:
-        self._function, self.history = function, history
+    def __init__(self, function: Any, request: Request, options: Options, history: History) -> None:
+        self._function, self._request, self.history = function, request, history
+        self._argument_names = _parameter_names(function, len(request.args))
         self.definition = _definition(function)
         self.is_running = False
+        self.sums_gradients = options.accumulation_steps > 1 or options.process_group is not None
         self.program, self.guards = ir.Program(), Guards()
-        self.numbers, self.texts, self.operands = Numbers(self), Texts(self), Operands(self)
+        self.program.origin = {"stack_trace": self.definition, "nn_module_stack": {}}
+        self.program.output.meta.update(self.program.origin)
+        self.numbers, self.sizes = Numbers(self), Sizes(self)
+        self.texts, self.operands = Texts(self), Operands(self)
         self.slots, self.tensors, self.values = Slots(self), Tensors(self), Values(self)
         self.origins = Origins(self, options.keep_fp32, casts=options.dtype != torch.float32)
-        self.draws, self.branches = Draws(self.program), Branches(self, answers)
-        self.sparse, self.backward = Sparse(self), Backward(self)
+        self.draws, self.branches = Draws(self.program), Branches(self, request.answers)
+        absent = filter(history.parameters.__contains__, sorted(request.absent))
+        self.backward = Backward(self, [history.parameters[name] for name in absent])
+        self.sparse, self.distributed = Sparse(self), Distributed(self)
         self.templates, self.host_calls = Templates(self), HostCalls(self)
+        self.effects, self.schedulers = Effects(self), Schedulers(self)
         self.recorder, self.functions = Recorder(self), Functions(self)
         self.shadows, self._watcher = Shadows(self), Watcher(self)
 
@@ -115,7 +138,7 @@ class Tracer:
             with self.paused():
                 self.slots.mention_on(instance, name)
 
-    def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
+    def trace(self) -> Trace:
         """Whatever happens, the user's objects are as they were afterwards."""
         self.history.begin_trace()
         with _lock, contextlib.ExitStack() as undo:
@@ -124,28 +147,16 @@ class Tracer:
             undo.callback(self.tensors.restore)
             refusals: list[CaptureError] = []
             undo.callback(frames.refusals.reset, frames.refusals.set(refusals))
+            result, failure = None, None
             try:
-                result = self._run_step(args, kwargs)
+                result = self._run_step(self._request.args, self._request.kwargs)
             except Exception as error:
-                self._blame_stand_ins(error, refusals)
-                raise
+                failure = error
             if refusals:
                 raise refusals[0]
-            return self._finish(result)
-
-    def _blame_stand_ins(self, error: Exception, refusals: list[CaptureError]) -> None:
-        """Before an error counts as the user's own, rule out that a stand-in caused it."""
-        if refusals:
-            if error is not refusals[0]:
-                raise refusals[0] from None
-            return
-        unread = {stand_in.amppass_source.path for stand_in in self.slots.visitor.unread}
-        self._restart_without(unread | self.texts.suspected_keys())
-
-    def _restart_without(self, stand_ins: set[str]) -> None:
-        if stand_ins:
-            self.history.concrete |= stand_ins
-            raise Restart
+            if failure:
+                failures.rule_out_the_trace(self, failure)
+            return self._finish(result, failure)
 
     def _run_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._guard_settings()
@@ -183,8 +194,7 @@ class Tracer:
 
     def _visit_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         guards, visit = self.guards, self.slots.visitor.visit
-        names = _parameter_names(self._function, len(args))
-        positional = guards.unpack(str(Guards.ARGS), "the argument list", names)
+        positional = guards.unpack(str(Guards.ARGS), "the argument list", self._argument_names)
         guards.require(f"len({Guards.KWARGS}) == {len(kwargs)}", "the keyword arguments changed")
         keywords = {name: guards.fetch(f"{Guards.KWARGS}[{name!r}]", name) for name in kwargs}
         seen = {name: visit(kwargs[name], source) for name, source in keywords.items()}
@@ -204,49 +214,44 @@ class Tracer:
             (torch, "set_autocast_enabled", set_autocast),
             *state_functions(self.draws),
             *self.host_calls.patches(),
+            *self.sizes.patches(),
+            *self.distributed.patches(),
         ]
 
-    def _finish(self, result: Any) -> Trace:
-        program, guards, effects = self.program, self.guards, Effects(self)
+    def _finish(self, result: Any, failure: Exception | None) -> Trace:
+        program, guards, effects = self.program, self.guards, self.effects
         self.templates.where = self.definition
-        program.origin = {"stack_trace": self.definition, "nn_module_stack": {}}
-        program.output.meta.update(program.origin)
+        program.origin = {key: program.output.meta[key] for key in ir.ORIGIN_KEYS}
         with self.paused():
-            returned = self.templates.plan(result)
-            effects.collect()
+            returned = failures.raising(self, failure) if failure else self.templates.plan(result)
+            effects.finish()
             self.slots.finish()
+            self.sizes.finish()
             self.values.guard_sharing()
-        self._restart_without(self.texts.suspected_keys())
-        for module, source in self.origins.keep.kept_modules():
-            guards.require(f"{source} is {guards.constant(module)}", f"{source.path} changed")
-        for pattern in self.origins.keep.unmatched_patterns():
-            warnings.warn(f"keep_fp32 pattern {pattern!r} matches no module", stacklevel=2)
-        self._name_inputs()
+        if keys := self.texts.suspected_keys():
+            self.history.concrete |= keys
+            raise Restart
+        self.origins.keep.finish(guards)
+        named = label_tensors(self, [*self._argument_names, *self._request.kwargs])
         program.device = _main_device(program)
         numbers = self.numbers.inputs
-        sources: dict[Any, Source | None] = {b.input: b.source for b in self.values.inputs}
-        sources |= {node: expr.source for node, expr in numbers.items()}
-        inputs = [guards.export(sources[node] or Guards.FUNCTION) for node in program.inputs]
-        optimizers = [self.templates.source(source) for _, source in self.slots.visitor.optimizers]
+        sources: dict[Any, Any] = {buffer.input: buffer.source for buffer in self.values.inputs}
+        sources |= {node: expr.source for node, expr in (numbers | self.sizes.inputs).items()}
+        inputs = [guards.export(sources[node]) for node in program.inputs]
         return Trace(
             program=program,
             check=guards.build(),
             inputs=inputs,
             numbers={i: ir.val(n).device for i, n in enumerate(program.inputs) if n in numbers},
-            result=returned,
             effects=effects.effects,
-            host_calls=self.host_calls.calls,
+            result=returned,
             stale_grads=effects.stale_grads,
-            optimizers=optimizers,
             creates_optimizer_state=effects.creates_optimizer_state,
+            named=named,
+            optimizers=[optimizer for optimizer, _ in self.slots.visitor.optimizers],
+            raises=failure,
+            is_repeatable=failure is None or failures.is_deliberate(failure),
         )
-
-    def _name_inputs(self) -> None:
-        labels = tensor_labels(self.slots.visitor.modules, self.slots.visitor.optimizers)
-        for buffer in self.values.inputs:
-            assert buffer.input and buffer.source
-            path = buffer.input.meta["source"] = labels.get(id(buffer.real), buffer.source.path)
-            self.program.rename(buffer.input, identifier(path))
 
 
 def _main_device(program: ir.Program) -> torch.device:

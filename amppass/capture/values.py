@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import Tensor, fx
 
-from amppass import _torch, ir
+from amppass import _torch, ir, symbols
 from amppass.capture.frames import refuse
 from amppass.capture.guards import Source
 from amppass.capture.views import View, scatter
@@ -84,8 +84,22 @@ class Values:
             buffer = self._by_memory[memory] = self.add_input(tensor, source)
         return Alias(buffer, (), buffer.node, buffer.node)
 
-    def add_input(self, tensor: Tensor, source: Source) -> Buffer:
-        node = self._program.add_input("input", self._program.fake_like(tensor))
+    def input_tensor(self, tensor: Tensor, source: Source, value: Tensor | None = None) -> Tensor:
+        """A fake tensor that the step holds in place of a real one."""
+        buffer = self.add_input(tensor, source, value)
+        fake = self._program.fake_like(ir.val(buffer.node))
+        return self.bind(fake, Alias(buffer, (), buffer.node, buffer.node))
+
+    def ignore(self, tensor: Tensor | None) -> None:
+        """Have ops on a real tensor that is not the user's come to nothing."""
+        if tensor is not None and id(tensor) not in self._real:
+            like = {"dtype": tensor.dtype, "device": tensor.device}
+            node = self._program.emit(ir.aten.zeros.default, list(tensor.shape), **like)
+            self._real[id(tensor)] = Alias(Buffer(node, real=tensor), (), node, node)
+
+    def add_input(self, tensor: Tensor, source: Source, value: Tensor | None = None) -> Buffer:
+        value = self._program.fake_like(tensor) if value is None else value
+        node = self._program.add_input("input", value)
         self.inputs.append(Buffer(node, node, tensor, source))
         return self.inputs[-1]
 
@@ -134,6 +148,8 @@ class Values:
 
     def input_of(self, tensor: Tensor, lift: bool) -> fx.Node | None:
         """The node for what a real tensor held when the call began."""
+        if is_fake(tensor):
+            return self.alias(tensor).buffer.input
         if id(tensor) in self.rebound:
             return self.rebound[id(tensor)][1].input
         return self.alias(tensor).buffer.input if lift or id(tensor) in self._real else None
@@ -208,9 +224,11 @@ def _extent(buffer: Buffer) -> tuple[int, int, int]:
 
 
 def same_layout(a: Tensor, b: Tensor) -> bool:
-    strides = zip(a.shape, a.stride(), b.stride(), strict=False)
-    alike = (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
-    return alike and all(size == 1 or left == right for size, left, right in strides)
+    equal = symbols.known_equal
+    if (a.dtype, a.device) != (b.dtype, b.device) or not equal(tuple(a.shape), tuple(b.shape)):
+        return False
+    strides = zip(a.shape, a.stride(), b.stride(), strict=True)
+    return all(equal(size, 1) or equal(left, right) for size, left, right in strides)
 
 
 def tensors_in(values: Any) -> list[torch.Tensor]:

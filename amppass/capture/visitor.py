@@ -19,12 +19,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
+from amppass.capture.formats import as_format
 from amppass.capture.frames import PROGRAM, Owner, module_owner, refuse
 from amppass.capture.guards import Source
 from amppass.capture.history import Restart
+from amppass.capture.logs import AppendOnly, Log
 from amppass.capture.places import DictPlace, Place, SequencePlace
 from amppass.capture.scalars import is_plain_number
-from amppass.capture.standins import AppendOnly, StandIn
+from amppass.capture.standins import StandIn
 
 if TYPE_CHECKING:
     from amppass.capture.slots import Slots
@@ -46,6 +48,7 @@ _PARTS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
+_SCHEDULERS = torch.optim.lr_scheduler.LRScheduler
 _LRU_CACHE = type(functools.cache(print))
 
 
@@ -70,7 +73,7 @@ class Visitor:
 
     def source_of(self, value: Any) -> Source | None:
         if issubclass(type(value), StandIn):
-            return value.amppass_source
+            return value.amppass_source if value.amppass_source.variable else None
         found = self.reached.get(id(value))
         return found[1] if found else None
 
@@ -83,10 +86,10 @@ class Visitor:
         if is_plain_number(value):
             return self._number(value, source)
         if issubclass(kind, str):
-            if self._is_unread(source, value):
+            if self._gets_stand_in(source, value):
                 return self._stand_in(StandIn, value, source)
             self._guards.require_equal(source, value)
-            return value
+            return as_format(value)
         if issubclass(kind, tuple):
             return self._tuple(value, source)
         if id(value) in self.reached:
@@ -99,10 +102,11 @@ class Visitor:
         return seen
 
     def _number(self, value: Any, source: Source) -> Any:
-        if not self._tracer.history.changes(source.path, repr(value)):
+        if not self._gets_stand_in(source, repr(value)):
             self._guards.require_equal(source, value)
             return value
         self._guards.require_value(source, value, self._guards.has_type(source, value))
+        self._tracer.numbers.changing_slots.add(source.path)
         return self._tracer.numbers.from_slot(value, source, type(value))
 
     def _learning_rate(self, value: Any, source: Source) -> Any:
@@ -110,7 +114,7 @@ class Visitor:
         self._guards.require_value(source, value, f"isinstance({source}, {real})")
         return self._tracer.numbers.from_slot(value, source, float)
 
-    def _is_unread(self, source: Source, fingerprint: Any) -> bool:
+    def _gets_stand_in(self, source: Source, fingerprint: Any) -> bool:
         history = self._tracer.history
         return history.changes(source.path, fingerprint) and source.path not in history.concrete
 
@@ -145,7 +149,7 @@ class Visitor:
         kind = type(value)
         rebuildable = kind is tuple or hasattr(kind, "_fields")
         if _is_bulk(value) or not value or (not rebuildable and _all_primitive(value)):
-            if value and rebuildable and self._is_unread(source, hash(value)):
+            if value and rebuildable and self._gets_stand_in(source, hash(value)):
                 return self._stand_in(StandIn, value, source)
             self._guards.require_equal(source, value)
             return value
@@ -162,6 +166,7 @@ class Visitor:
         if issubclass(kind, torch.Tensor):
             self._tracer.tensors.reach(value, source)
             slots.add_instance(value, source, fetch=False)
+            return self._tracer.sizes.stand_in(value, source)
         elif issubclass(kind, dict):
             self._dict(value, source)
         elif issubclass(kind, (list, collections.deque, set)):
@@ -213,6 +218,8 @@ class Visitor:
             )
             for access, part in parts.items()
         ]
+        if kind is types.MethodType and isinstance(value.__self__, _SCHEDULERS):
+            return getattr(value.__self__, value.__name__)  # its step has a stand-in by now
         if any(new is not old for new, old in zip(seen, parts.values(), strict=True)):
             return self._rewrap(value, source, seen)
         if not (self._slots.add_instance(value, source) or parts) or issubclass(kind, io.IOBase):
@@ -220,6 +227,8 @@ class Visitor:
             self.sealed[id(value)] = source
         if issubclass(kind, torch.optim.Optimizer):
             self._optimizer(value, source)
+        if issubclass(kind, _SCHEDULERS):
+            self._tracer.schedulers.reach(value, source)
         if kind is _LRU_CACHE and module_owner(value.__module__) is Owner.USER:
             return value.__wrapped__  # or the cache would keep tensors of the trace
         return value
@@ -253,7 +262,7 @@ class Visitor:
 
     def _array(self, array: Any, source: Source) -> Any:
         content = (array.shape, array.dtype, array.tobytes())
-        if self._is_unread(source, hash(content)):
+        if self._gets_stand_in(source, hash(content)):
             return self._stand_in(StandIn, array, source)
         now = f"({source}.shape, {source}.dtype, {source}.tobytes())"
         reason = f"the NumPy array {source.path} changed (pass it as a tensor)"
@@ -264,8 +273,12 @@ class Visitor:
     def _sequence(self, value: Any, source: Source) -> Any:
         items = list(value)
         whole = isinstance(value, set) or _is_bulk(items)
-        if self._is_unread(source, hash(tuple(items)) if whole else len(items)):
-            return self._stand_in(StandIn if isinstance(value, set) else AppendOnly, value, source)
+        if self._gets_stand_in(source, hash(tuple(items)) if whole else len(items)):
+            if isinstance(value, set):
+                return self._stand_in(StandIn, value, source)
+            log: Any = self._stand_in(AppendOnly, value, source)
+            log.amppass_log = Log(self._tracer, value, source, log.amppass_on_use)
+            return log
         place = self._slots.add(SequencePlace(value, source))
         if whole or not items:
             self._guards.require_equal(

@@ -20,9 +20,9 @@ from amppass.capture.names import names_in
 if TYPE_CHECKING:
     from amppass.capture.tracer import Tracer
 
-_AFTER = "Return what it needs, and do it after the call."
+_AFTER = "Wrap that call in amppass.host, which makes it after the graph, on real values."
 _BEFORE = "Do that before the call, and pass the result as an argument."
-_OUTSIDE = "Do that outside the step."
+_OUTSIDE = "Do that outside the step, or in an amppass.host function if the step needs no result."
 # Modules written in C whose functions reach outside the process's Python state.
 _IMPURE_MODULES = {
     "time": ("reads the clock or sleeps", _OUTSIDE),
@@ -41,8 +41,22 @@ _HARMLESS = {
 }
 _STATELESS = (contextvars.ContextVar, type(threading.Lock()), type(threading.RLock()))
 # Modules that do their own business while the step runs, on the first call alone.
-_BYSTANDERS = ("importlib", "_frozen_importlib", "warnings", "_py_warnings", "linecache", "logging")
+_BYSTANDERS = (
+    "importlib",
+    "_frozen_importlib",
+    "warnings",
+    "_py_warnings",
+    "linecache",
+    "sympy",
+    "torch.fx.experimental",
+    "torch.utils._sympy",
+    "logging",
+)
 
+_SHARDING = {"torch.distributed.fsdp": "FSDP", "torch.distributed.tensor": "DTensor"}
+_SHARDING_CURE = (
+    "Use DistributedDataParallel or process_group, which keep a whole model on each rank."
+)
 _SCALER_CURE = """amppass scales the loss itself. Delete the scaler, and rewrite its lines:
     scaler.scale(loss).backward()  ->  loss.backward()
     scaler.unscale_(optimizer)     ->  (delete)
@@ -110,6 +124,9 @@ class Watcher:
             self._import = frame, contextlib.ExitStack()
             self._import[1].enter_context(self._tracer.without_modes())
             return
+        for prefix, name in _SHARDING.items():
+            if module.startswith(prefix):
+                refuse(f"The step uses {name}, which amppass cannot compile yet.", _SHARDING_CURE)
         if (module, code.co_name) in _REFUSED_FUNCTIONS:
             refuse(*_REFUSED_FUNCTIONS[module, code.co_name])
         if module == "torch.amp.grad_scaler" and code.co_name in (

@@ -29,6 +29,27 @@ def _needs_emulation(node: fx.Node) -> bool:
     return first.is_cpu and first.dtype in ir.HALF_DTYPES and not _torch.cpu_is_native(first.dtype)
 
 
+def _converts(node: Any) -> bool:
+    """Whether the node changes the dtype of an fp32 or 16-bit tensor, and nothing else."""
+    if node.target not in (ir.cast, aten._to_copy.default):
+        return False
+    before = ir.val(node.args[0])
+    return before.device == ir.val(node).device and before.dtype in (torch.float32, *ir.HALF_DTYPES)
+
+
+def keep_roundings(program: Program) -> None:
+    """Inductor drops a cast down that is cast up again, but a step that writes one means it."""
+    for node in program.nodes:
+        narrow: Any = (
+            node.args[0] if _converts(node) and ir.dtype_of(node) == torch.float32 else None
+        )
+        if ir.dtype_of(narrow) in ir.HALF_DTYPES and _converts(narrow):
+            with program.before(node):
+                wide = program.convert(narrow.args[0], dtype=torch.float32)
+                program.replace_uses(node, _torch.rounded, wide, ir.dtype_of(narrow))
+    program.remove_dead_code()
+
+
 def emulate_half_ops(program: Program, fused: bool) -> None:
     """`fused` says that the graph goes to Inductor, which drops a cast down that is cast up."""
     widened: dict[fx.Node, fx.Node] = {}
@@ -40,8 +61,8 @@ def emulate_half_ops(program: Program, fused: bool) -> None:
             base = node.args[0] if node.args else None
             if ir.is_view(node) and ir.dtype_of(base) == ir.dtype_of(node):
                 widened[node] = program.emit(node.target, widen(base), *node.args[1:])
-            elif fused and node.target is ir.cast:
-                widened[node] = program.emit(_torch.rounded, widen(base), node.args[1])
+            elif fused and _converts(node):
+                widened[node] = program.emit(_torch.rounded, widen(base), ir.dtype_of(node))
             else:
                 widened[node] = program.emit(ir.cast, node, torch.float32)
         return widened[node]

@@ -2,80 +2,185 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+import inspect
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+import torch
+from torch import Tensor, nn
 
 from amppass.errors import AmpError
 from amppass.options import DynamicScale, is_count, require, require_scale
-from amppass.runtime.scale_state import ScaleState
+from amppass.runtime.state import State
 
 FORMAT_VERSION = 1
 _FACTORS = ("growth_factor", "backoff_factor", "growth_interval")
 _SCALER_KEYS = ("scale", *_FACTORS, "_growth_tracker")
-_OWN_KEYS = ("format_version", "scaling", "_hysteresis_tracker")
+_OWN_KEYS = (
+    "format_version",
+    "scaling",
+    "_hysteresis_tracker",
+    "consecutive_skips",
+    "masters",
+    "window",
+)
+_WINDOW_KEYS = ("steps", "position", "finite", "loss_sum", "sums")
 _SCALINGS = ("dynamic", "fixed", "none")
 
 
-def save(state: ScaleState) -> dict[str, Any]:
+def save(state: State, steps: int) -> dict[str, Any]:
     return {
         "scale": state.read("loss_scale"),
         **{name: getattr(state.schedule, name) for name in _FACTORS},
         "_growth_tracker": state.read("clean_calls"),
         "format_version": FORMAT_VERSION,
-        "scaling": "dynamic" if state.is_dynamic else "fixed" if state.is_used else "none",
+        "scaling": state.scaling,
         "_hysteresis_tracker": state.read("budget"),
+        "consecutive_skips": state.read("skips"),
+        "masters": state.companions.wide_copies(),
+        "window": {
+            "steps": steps,
+            "position": state.position,
+            "finite": state.read("carried"),
+            "loss_sum": state.read("loss_sum"),
+            "sums": {name: state.companions.sums[name].clone() for name in sorted(state.open_sums)},
+        },
     }
 
 
-@dataclasses.dataclass(frozen=True)
-class Checkpoint:
-    """A state dict that has been checked whole."""
-
-    scaling: str = "none"
-    scale: float = 1.0
-    factors: dict[str, Any] = dataclasses.field(default_factory=dict)
-    clean_calls: int = 0
-    budget: int | None = None
-
-    def apply_to(self, state: ScaleState) -> None:
-        """A fixed scale is an option of the step, not state, so only a dynamic one is loaded."""
-        if state.is_dynamic and self.scaling != "none":
-            factors = self.factors if self.scaling == "dynamic" else {}
-            schedule = dataclasses.replace(state.schedule, **factors)
-            budget = schedule.hysteresis if self.budget is None else self.budget
-            state.assign(schedule, self.scale, self.clean_calls, budget)
-
-
-def parse(saved: Any) -> Checkpoint:
+@contextlib.contextmanager
+def refusing() -> Iterator[None]:
     try:
-        return _parse(saved)
+        yield
     except ValueError as error:
         raise AmpError(
             f"Cannot load this state dict: {error}. Nothing was loaded. Pass what state_dict() of "
-            "an amppass step or of an enabled GradScaler returned."
+            "this training step or of an enabled GradScaler returned."
         ) from None
 
 
-def _parse(saved: Any) -> Checkpoint:
+def _require_keys(saved: Any, expected: tuple[str, ...], subject: str) -> None:
     if not isinstance(saved, Mapping):
-        raise ValueError(f"it is a {type(saved).__name__}, not a dict")
-    version = saved.get("format_version", FORMAT_VERSION)
-    require(is_count(version, 1), "format_version", version, "a positive integer")
-    if version > FORMAT_VERSION:
-        raise ValueError(f"its format version is {version}, so it needs a newer amppass")
-    expected = _SCALER_KEYS + (_OWN_KEYS if "format_version" in saved else ())
+        raise ValueError(f"{subject} is a {type(saved).__name__}, not a dict")
     if missing := [key for key in expected if key not in saved]:
-        raise ValueError(f"it lacks {', '.join(missing)}")
+        raise ValueError(f"{subject} lacks {', '.join(missing)}")
     if unknown := [str(key) for key in saved if key not in expected]:
-        raise ValueError(f"it has the unknown keys {', '.join(unknown[:5])}")
-    scaling = saved.get("scaling", "dynamic")
-    require(scaling in _SCALINGS, "scaling", scaling, f"one of {_SCALINGS}")
+        raise ValueError(f"{subject} has the unknown keys {', '.join(unknown[:5])}")
+
+
+def validate(saved: Any, steps: int) -> None:
+    """Raise `ValueError` unless this is a whole state dict, of a step or of a `GradScaler`."""
+    is_ours = isinstance(saved, Mapping) and "format_version" in saved
+    if is_ours:
+        version = saved["format_version"]
+        require(is_count(version, 1), "format_version", version, "a positive integer")
+        if version > FORMAT_VERSION:
+            raise ValueError(f"its format version is {version}, so it needs a newer amppass")
+    _require_keys(saved, _SCALER_KEYS + _OWN_KEYS * is_ours, "it")
     require_scale("scale", saved["scale"])
-    factors = {name: saved[name] for name in _FACTORS}
-    DynamicScale(**factors)
-    for name in ("_growth_tracker", "_hysteresis_tracker"):
+    DynamicScale(**{name: saved[name] for name in _FACTORS})
+    for name in ("_growth_tracker", "_hysteresis_tracker", "consecutive_skips"):
         require(is_count(saved.get(name, 0), 0), name, saved.get(name), "an integer of 0 or more")
-    return Checkpoint(
-        scaling, saved["scale"], factors, saved["_growth_tracker"], saved.get("_hysteresis_tracker")
+    if is_ours:
+        require(saved["scaling"] in _SCALINGS, "scaling", saved["scaling"], f"one of {_SCALINGS}")
+        _validate_window(saved["window"], steps)
+        for name, table in (("masters", saved["masters"]), ("sums", saved["window"]["sums"])):
+            entries = table.items() if isinstance(table, Mapping) else [(None, None)]
+            if not all(isinstance(key, str) and _is_wide(value) for key, value in entries):
+                raise ValueError(f"its {name} are not tensors of 32 bits or more, by name")
+
+
+def _is_wide(value: Any) -> bool:
+    inexact = isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+    return inexact and value.layout == torch.strided and value.element_size() >= 4
+
+
+def _validate_window(window: Any, steps: int) -> None:
+    _require_keys(window, _WINDOW_KEYS, "its window")
+    position, size = window["position"], window["steps"]
+    require(is_count(size, 1), "the window's steps", size, "a positive integer")
+    require(
+        is_count(position, 0) and position < size,
+        "the window's position",
+        position,
+        f"below {size}",
     )
+    require(isinstance(window["finite"], bool), "the window's finite", window["finite"], "a bool")
+    require(
+        isinstance(window["loss_sum"], float),
+        "the window's loss_sum",
+        window["loss_sum"],
+        "a float",
+    )
+    if position and size != steps:
+        raise ValueError(
+            f"it was saved inside a window of {size} calls, but accumulation_steps is {steps}"
+        )
+
+
+def restore(saved: Mapping[str, Any], state: State) -> None:
+    """Load a dict that has been validated. The options decide whether the scale is dynamic."""
+    scaling = saved.get("scaling", "dynamic")
+    if state.scaling == "dynamic" == scaling:
+        state.use_schedule(
+            dataclasses.replace(state.schedule, **{name: saved[name] for name in _FACTORS})
+        )
+        budget = saved.get("_hysteresis_tracker", state.schedule.hysteresis)
+        state.assign(clean_calls=saved["_growth_tracker"], budget=budget)
+    if scaling != "none" and state.scaling in ("dynamic", scaling):
+        state.assign(loss_scale=saved["scale"])
+    if "format_version" in saved:
+        window, skips = saved["window"], saved["consecutive_skips"]
+        state.position, state.open_sums = window["position"], frozenset(window["sums"])
+        state.companions.load(saved["masters"], window["sums"])
+        state.assign(skips=skips, longest_skips=skips, carried=window["finite"])
+        state.assign(loss_sum=window["loss_sum"], loss_count=state.position)
+
+
+def _saved_shapes(saved: Mapping[str, Any]) -> dict[str, torch.Size]:
+    tensors = {**saved.get("masters", {}), **saved.get("window", {}).get("sums", {})}
+    return {name: tensor.shape for name, tensor in tensors.items()}
+
+
+def check_fit(saved: Mapping[str, Any], named: Mapping[str, Tensor], prefixes: Any = "") -> None:
+    """Raise `ValueError` if the dict is another model's. Only names with a prefix are checked."""
+    for name, shape in _saved_shapes(saved).items():
+        tensor_name = name.partition("#")[0]
+        if not name.startswith(prefixes):
+            continue
+        if tensor_name in named:
+            have = named[tensor_name].shape
+            # The sum of a sparse gradient has one more column, which marks the rows in use.
+            is_sparse_sum = name in saved["window"]["sums"] and shape[1:] == (
+                math.prod(have[1:]) + 1,
+            )
+            if shape != have and not (is_sparse_sum and shape[0] == have[0]):
+                raise ValueError(
+                    f"it is another model's: {name} is {list(shape)} there and {list(have)} here"
+                )
+        elif tensor_name.rpartition(".")[0] not in named:  # optimizer state
+            raise ValueError(f"it is another model's: this step has no {name}")
+
+
+def check_visible_fit(saved: Mapping[str, Any], function: Any) -> None:
+    """Before the first trace: check against the models that the function names itself."""
+    variables: dict[str, Any] = {}
+    if inspect.ismethod(function):
+        attributes = getattr(function.__self__, "__dict__", {})
+        variables = {"self": function.__self__} | {f"self.{k}": v for k, v in attributes.items()}
+    elif inspect.isfunction(function):
+        with contextlib.suppress(ValueError):  # a variable that is not assigned yet
+            found = inspect.getclosurevars(function)
+            variables = {**found.globals, **found.nonlocals}
+    for root, model in variables.items():
+        if isinstance(model, nn.Module):
+            named = dict(model.named_parameters(root, remove_duplicate=False))
+            named |= model.named_buffers(root, remove_duplicate=False)  # type: ignore[arg-type]
+            for path, module in model.named_modules(prefix=root):
+                named |= {
+                    f"{path}.{k}": v for k, v in vars(module).items() if isinstance(v, Tensor)
+                }  # type: ignore[misc]
+            check_fit(saved, named, f"{root}.")

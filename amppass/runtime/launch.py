@@ -1,0 +1,159 @@
+"""One rewritten graph, and the gathering of its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from amppass import _torch, ir, pipeline
+from amppass.capture import Call, Miss, Trace
+from amppass.errors import AmpError
+from amppass.lowering import Inductor, Runner, lower_eagerly
+from amppass.options import Options
+from amppass.randomness import RandomState
+from amppass.runtime.state import State, send
+
+
+class Launcher:
+    def __init__(self, trace: Trace, options: Options, accumulates: bool) -> None:
+        self.trace = trace
+        self.program = program = pipeline.rewrite(trace.program, options, accumulates)
+        self.traces = pipeline.Traces(trace.program, options, accumulates)
+        self._random_state = RandomState(program)
+        self.assumed = [value for _, value in program.assumptions]
+        self._runner: Runner | None = None
+        self._probe: tuple[Runner, list[int]] | None = None
+        self._numbers: tuple[list[Any], list[Tensor]] = [], []
+        self._state = [(key, ir.val(node)) for key, node in program.state.items()]
+        self._positions = {node.meta.get("source"): i for i, node in enumerate(program.inputs)}
+        grads = {n.meta["source"] for n in program.inputs if n.meta.get("role") == "grad"}
+        self._grads = {name for name in grads if ("master", name) in program.state}
+        self.sums = frozenset(key[1] for key in program.state if key[0] == "sum")
+        self._draws: list[Tensor] = []
+        self._module: fx.GraphModule | None = None
+
+    def module(self, function: Any, state: State) -> fx.GraphModule:
+        """The graph for a person to read or call."""
+
+        def inputs_for(*args: Any, **kwargs: Any) -> list[Any]:
+            fetched = self.trace.check(function, args, kwargs)
+            if isinstance(fetched, Miss):
+                raise AmpError(f"This graph does not fit these arguments: {fetched}.")
+            inputs = self.inputs(fetched, state)
+            return [x.detach() if isinstance(x, Tensor) else x for x in inputs]
+
+        if self._module is None:
+            self._module = self.program.copy().module()
+            self._module.meta["reports"] = dict(self.program.reports)
+            self._module.inputs_for = inputs_for  # type: ignore[assignment]
+        return self._module
+
+    def lower(self, inductor: Inductor | None) -> None:
+        if self._runner:
+            return
+        # A graph that creates optimizer state, or ends in an error, is not worth a compile.
+        runs_once = self.trace.raises or (
+            self.trace.creates_optimizer_state and not self.program.only_accumulates
+        )
+        lower = inductor.lower if inductor and not runs_once else lower_eagerly
+        if probe := pipeline.branch_probe(self.program):
+            self._probe = lower(probe[0]), probe[1]
+        self._runner = lower(self.program)
+
+    def inputs(self, fetched: Sequence[Any], state: State, trusted: int = 0) -> list[Any]:
+        inputs = [fetched[index] for index in self.trace.inputs]
+        if self.trace.numbers:
+            self._numbers_to_tensors(inputs)
+        tensors = state.on(self.program.device) if self._state else {}
+        for key, like in self._state:
+            if key in tensors:
+                inputs.append(tensors[key])
+            elif key == "trusted":
+                inputs.append(torch.full((), trusted, device=like.device))
+            elif key[0] == "master":
+                stored = inputs[self._positions[key[1]]]
+                inputs.append(state.companions.master(stored, like, key[1] in self._grads))
+            else:
+                inputs.append(state.companions.sum(key[1], like))
+        return inputs
+
+    def _numbers_to_tensors(self, inputs: list[Any]) -> None:
+        devices = self.trace.numbers
+        values = [inputs[position] for position in devices]
+        if values != self._numbers[0]:
+            # One copy to each device, which the host does not wait for. Rows of two keep every
+            # number aligned to 16 bytes, as Inductor's GPU kernels expect.
+            rows = [(float(value), 0.0) for value in values]
+            with torch.inference_mode(False):
+                host = torch.tensor(rows, dtype=torch.float64, device="cpu")
+                moved = {device: send(host, device) for device in set(devices.values())}
+                self._numbers = values, [moved[d][i, 0] for i, d in enumerate(devices.values())]
+        for position, tensor in zip(devices, self._numbers[1], strict=True):
+            inputs[position] = tensor
+
+    def probe(self, fetched: Sequence[Any], state: State, known: int) -> list[int] | None:
+        """Settle this rank's own branches before it sends anything. See `wrong_guess`."""
+        if self._probe is None:
+            return None
+        runner, positions = self._probe
+        with torch.no_grad(), _torch.DisableAutocast(), self._random_state.preserved():
+            answers = runner(*self.inputs(fetched, state))[0].tolist()
+        seen = dict(enumerate(self.assumed)) | dict(zip(positions, answers, strict=True))
+        return self._corrected(list(seen.values()), known)
+
+    def launch(self, fetched: Sequence[Any], state: State, trusted: int, may_repeat: bool) -> Call:
+        assert self._runner
+        call, inputs = Call(fetched, ()), self.inputs(fetched, state, trusted)
+        if self.assumed or may_repeat:
+            self._draws = self._random_state.save()
+        else:  # freed now, their memory serves for the new ones
+            for tensor in self.trace.stale_grads:
+                tensor(call).grad = None
+        with torch.no_grad(), _torch.DisableAutocast():
+            call.outputs = self._runner(*inputs)
+        for name in self._grads:
+            state.companions.note_written(inputs[self._positions[name]])
+        return call
+
+    def rewind_draws(self) -> None:
+        self._random_state.restore(self._draws)
+
+    def report(self, call: Call, name: str) -> Tensor | None:
+        index = self.program.reports.get(name)
+        return None if index is None else call.outputs[index]
+
+    def wrong_guess(self, call: Call, trusted: int) -> list[int] | None:
+        """If a branch went another way: the true answers, up to and including that one."""
+        branches = self.report(call, "branches")
+        if branches is None:
+            return None
+        *seen, holds_everywhere = branches.tolist()
+        # Another rank may be the one that was wrong. Then this one repeats the call as it is.
+        return None if holds_everywhere else self._corrected(seen, trusted) or []
+
+    def _corrected(self, seen: list[int], start: int) -> list[int] | None:
+        wrong = (i for i in range(start, len(seen)) if seen[i] != self.assumed[i])
+        return next(([*self.assumed[:index], seen[index]] for index in wrong), None)
+
+    def apply_effects(self, call: Call, state: State) -> None:
+        """Do to the user's Python objects what the step does."""
+        program, withheld = self.program, None
+        for effect in self.trace.effects:
+            function, args = effect.function, effect.args
+            if effect.needs_update and withheld is None:
+                withheld = program.only_accumulates or bool(self.report(call, "skipped"))
+            if (effect.needs_update and withheld) or not program.left_out.isdisjoint(
+                effect.outputs
+            ):
+                if effect.instead is None:
+                    continue
+                function, args = effect.instead.function, effect.instead.args
+            function(*[build(call) for build in args])
+        for index, (master, name) in program.new_masters.items():
+            if index not in program.left_out:
+                state.companions.set_master(call.outputs[index], call.outputs[master])
+                if name:
+                    state.companions.note_replaced(name, call.outputs[index])

@@ -1,0 +1,182 @@
+"""One call of a step: choosing a graph, launching it, and repeating it where that is called for."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amppass.capture import Call, Request
+from amppass.errors import AmpError
+from amppass.lowering import Inductor
+from amppass.options import Options
+from amppass.runtime import checkpoint
+from amppass.runtime.launch import Launcher
+from amppass.runtime.stall import StallWatch
+from amppass.runtime.state import State, scaling_of
+from amppass.runtime.variants import Variant, Variants
+
+
+@dataclasses.dataclass
+class Outcome:
+    """What is kept of the last call."""
+
+    launcher: Launcher
+    skipped: Tensor | None = None
+    loss: Tensor | None = None
+
+
+class Runner:
+    def __init__(self, name: str, options: Options) -> None:
+        self.name, self.options = name, options
+        self.last: Outcome | None = None
+        self._state, self._is_ready = State(), False
+        self.variants = Variants(name, options, self._state.companions)
+        self._inductor = (
+            Inductor(options, name, self.variants.note_retrace)
+            if options.backend == "inductor"
+            else None
+        )
+        self._stall = StallWatch(options.max_consecutive_skips)
+        self._scale_chosen = False
+        # A loaded state dict that no call has matched with its model yet, and the one before it.
+        self._unconfirmed: tuple[Mapping[str, Any], Mapping[str, Any]] | None = None
+
+    @property
+    def state(self) -> State:
+        if not self._scale_chosen:  # the default depends on the device, which no trace has shown
+            on_gpu = self.options.dtype is None and torch.cuda.is_available()
+            self.choose_scale(torch.device("cuda" if on_gpu else "cpu"))
+        return self._state
+
+    def choose_scale(self, device: torch.device) -> None:
+        description = self.options.scale_for(self.options.dtype_on(device))
+        if scaling_of(description) != self._state.scaling:
+            self._state.use_scale(description)
+        self._scale_chosen = True
+
+    def call(self, function: Any, request: Request) -> Any:
+        self._stall.before_call(self._state, self.name)
+        self.variants.calls += 1
+        attempt = self._attempt_with_retries if self.options.retries else self._attempt
+        launcher, call = attempt(function, request)
+        state, program = self._state, launcher.program
+        self.last = Outcome(
+            launcher, launcher.report(call, "skipped"), launcher.report(call, "loss")
+        )
+        if launcher.sums:
+            state.position = state.position + 1 if program.only_accumulates else 0
+            state.open_sums = state.open_sums | launcher.sums if state.position else frozenset()
+        launcher.apply_effects(call, state)
+        if launcher.trace.creates_optimizer_state:
+            self.variants.prepare_optimizers()
+        return launcher.trace.result(call)
+
+    def _attempt_with_retries(self, function: Any, request: Request) -> tuple[Launcher, Call]:
+        state = self._state
+        counts = {name: state.read(name) for name in ("skips", "longest_skips")}
+        launcher, call = self._attempt(function, request)
+        can_back_off = not (state.is_overridden or launcher.program.defers_verdict)
+        for _ in range(self.options.retries * can_back_off):
+            if not launcher.report(call, "skipped"):
+                break
+            launcher.rewind_draws()
+            state.assign(**counts)  # they count calls, not attempts
+            launcher, call = self._attempt(function, request)
+        return launcher, call
+
+    def _attempt(self, function: Any, request: Request) -> tuple[Launcher, Call]:
+        """Launch graphs until one has guessed every branch right."""
+        trusted = 0
+        while True:
+            launcher, fetched = self.prepare(function, request)
+            launcher.lower(self._inductor)
+            answers = launcher.probe(fetched, self._state, len(request.answers))
+            if answers is None:
+                try:
+                    call = launcher.launch(
+                        fetched, self._state, trusted, may_repeat=self.options.retries > 0
+                    )
+                except (RuntimeError, IndexError):
+                    # The branch that was guessed wrong may have been there to prevent just this.
+                    answers = self._answers_after_failure(function, request, launcher)
+                    if answers is None:
+                        raise
+                else:
+                    answers = launcher.wrong_guess(call, trusted)
+                    if answers is None:
+                        return launcher, call
+                    launcher.rewind_draws()
+                trusted = len(answers) or trusted
+            request = dataclasses.replace(request, answers=answers or request.answers)
+
+    def _answers_after_failure(
+        self, function: Any, request: Request, launcher: Launcher
+    ) -> list[int] | None:
+        if len(launcher.assumed) <= len(request.answers) or launcher.program.groups:
+            return None
+        launcher.rewind_draws()
+        answers = self.variants.trace(function, request)[0].assumed
+        return None if answers == launcher.assumed else answers
+
+    def prepare(self, function: Any, request: Request) -> tuple[Launcher, Sequence[Any]]:
+        state, steps = self._state, self.options.accumulation_steps
+        try:
+            variant, fetched = self.variants.find(function, request)
+        finally:
+            self._confirm_checkpoint()
+        if not self._is_ready:
+            self._first_trace(variant)
+        launcher = variant.launcher(accumulates=variant.trains and state.position < steps - 1)
+        if (
+            variant.trains
+            and not launcher.program.only_accumulates
+            and not state.open_sums <= launcher.sums
+        ):
+            absent = state.open_sums - launcher.sums
+            variant, fetched = self.variants.find(
+                function, dataclasses.replace(request, absent=absent)
+            )
+            launcher = variant.launcher(accumulates=False)
+            if not state.open_sums <= launcher.sums:
+                raise AmpError(
+                    f"The last call of this window makes no gradient to which the sum of "
+                    f"{min(absent)} could be added. Give all calls of a window the same backward passes."
+                )
+        return launcher, fetched
+
+    def _first_trace(self, variant: Variant) -> None:
+        program = variant.trace.program
+        self.choose_scale(program.device)
+        if self._inductor:
+            self._inductor.require_toolchain(program)
+        self._is_ready = True
+
+    def load(self, function: Any, saved: Mapping[str, Any]) -> None:
+        state, steps = self.state, self.options.accumulation_steps
+        with checkpoint.refusing():
+            checkpoint.validate(saved, steps)
+            if self.variants.trace_count:
+                checkpoint.check_fit(saved, state.companions.named)
+            else:
+                checkpoint.check_visible_fit(saved, function)
+        before = self._unconfirmed[1] if self._unconfirmed else checkpoint.save(state, steps)
+        checkpoint.restore(saved, state)
+        self._stall.forget()
+        self._unconfirmed = saved, before
+
+    def _confirm_checkpoint(self) -> None:
+        if self._unconfirmed is None or not self.variants.trace_count:
+            return
+        (saved, before), self._unconfirmed = self._unconfirmed, None
+        try:
+            with checkpoint.refusing():
+                checkpoint.check_fit(saved, self._state.companions.named)
+        except AmpError:
+            checkpoint.restore(before, self._state)
+            raise
+        finally:
+            self._state.companions.adopt_loaded()

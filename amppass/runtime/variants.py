@@ -1,0 +1,110 @@
+"""The traces of one step: finding the one that fits a call, and making it if none does."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import logging
+import warnings
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from amppass import ir
+from amppass.capture import History, Miss, Request, Trace, capture
+from amppass.errors import AmpError
+from amppass.options import Options
+from amppass.runtime.companions import Companions
+from amppass.runtime.launch import Launcher
+
+logger = logging.getLogger(__name__)
+
+# This many traces within this many calls are an error, and no more than this many are kept.
+TRACE_LIMIT, RECENT_CALLS = 64, 4096
+_WARN_AT = (10, 20, 40)
+
+
+@dataclasses.dataclass(eq=False)
+class Variant:
+    trace: Trace
+    options: Options
+    absent: frozenset[str]
+    _launchers: dict[bool, Launcher] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.assumed = [value for _, value in self.trace.program.assumptions]
+        # A call with no backward pass, such as an evaluation, leaves an open window as it is.
+        self.trains = any("parameter" in node.meta for node in self.trace.program.find(ir.gradient))
+
+    def launcher(self, accumulates: bool) -> Launcher:
+        if accumulates not in self._launchers:
+            self._launchers[accumulates] = Launcher(self.trace, self.options, accumulates)
+        return self._launchers[accumulates]
+
+
+class Variants:
+    def __init__(self, name: str, options: Options, companions: Companions) -> None:
+        self._name, self._options, self._companions = name, options, companions
+        self._history = History()
+        self._variants: list[Variant] = []  # the most recently used first
+        self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self._recent: collections.deque[int] = collections.deque()
+        self.calls = self.trace_count = 0
+
+    def find(self, function: Any, request: Request) -> tuple[Variant, Sequence[Any]]:
+        """A variant that fits, and what its guards have fetched."""
+        answers, args, kwargs = request.answers, request.args, request.kwargs
+        cause: Any = "a branch on tensor data went another way" if answers else None
+        for position, variant in enumerate(self._variants):
+            if variant.absent != request.absent or (
+                answers and variant.assumed[: len(answers)] != answers
+            ):
+                continue
+            fetched = variant.trace.check(function, args, kwargs)
+            if not isinstance(fetched, Miss):
+                if position:
+                    self._variants.insert(0, self._variants.pop(position))
+                return variant, fetched
+            cause = cause or fetched
+        if self.prepare_optimizers():  # a checkpoint has been loaded into one
+            return self.find(function, request)
+        if self._variants:
+            self.note_retrace(str(cause or "the window holds gradients that this call lacks"))
+        return self.trace(function, request)
+
+    def prepare_optimizers(self) -> bool:
+        return self._companions.prepare_optimizers(self._optimizers)
+
+    def note_retrace(self, cause: str) -> None:
+        recent = self._recent
+        while recent and recent[0] < self.calls - RECENT_CALLS:
+            recent.popleft()
+        if len(recent) >= TRACE_LIMIT:
+            raise AmpError(
+                f"{self._name} has been traced again {len(recent)} times within {RECENT_CALLS} "
+                f"calls, and would be once more, because {cause}.\nPass what changes as a tensor, "
+                "or move the code that reads it out of the step or into an amppass.host function."
+            )
+        recent.append(self.calls)
+        logger.info("amppass: tracing %s again, because %s", self._name, cause)
+        if len(recent) in _WARN_AT:
+            message = f"{self._name} keeps being traced again ({len(recent)} times of {TRACE_LIMIT} allowed), now because {cause}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def trace(self, function: Any, request: Request) -> tuple[Variant, Sequence[Any]]:
+        trace = capture(function, request, self._options, self._history)
+        fetched = trace.check(function, request.args, request.kwargs)
+        if isinstance(fetched, Miss):
+            raise AmpError(f"Something changed while {self._name} was being traced: {fetched}.")
+        self._companions.named.update(trace.named)
+        self._optimizers.update(trace.optimizers)
+        trace.named, trace.optimizers = {}, []  # a variant must not keep a model alive
+        if self.prepare_optimizers():
+            return self.trace(function, request)
+        variant = Variant(trace, self._options, request.absent)
+        if trace.is_repeatable:
+            self._variants = [variant, *self._variants[: TRACE_LIMIT - 1]]
+        self.trace_count += 1
+        return variant, fetched

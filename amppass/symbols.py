@@ -1,0 +1,88 @@
+"""Sizes that change between calls, as torch's symbolic integers."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.experimental.symbolic_shapes import (
+    DimDynamic,
+    ShapeEnv,
+    statically_known_true,
+    sym_eq,
+)
+
+from amppass import _torch
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# The Python function for each sympy function that a size is made with, by the latter's name.
+PYTHON_FORMS: dict[str, Callable[..., Any]] = {
+    **{"Add": operator.add, "Mul": operator.mul, "Max": torch.sym_max, "Min": torch.sym_min},
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    **dict.fromkeys(("Pow", "PowByNatural", "FloatPow"), operator.pow),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
+    **{"ToFloat": torch.sym_float, "TruncToInt": math.trunc},
+    **{"FloorToInt": math.floor, "CeilToInt": math.ceil},
+    **{
+        "Equality": operator.eq,
+        "Unequality": operator.ne,
+        "And": operator.and_,
+        "Or": operator.or_,
+    },
+    **{"LessThan": operator.le, "StrictLessThan": operator.lt},
+    **{"GreaterThan": operator.ge, "StrictGreaterThan": operator.gt},
+}
+
+
+def expression(value: Any) -> Any:
+    return value.node.expr
+
+
+def known_equal(a: Any, b: Any) -> bool:
+    """Whether two sizes, or tuples of sizes, are equal in every call. Asking adds no guard."""
+    return statically_known_true(sym_eq(a, b))
+
+
+def dim_order(tensor: torch.Tensor) -> list[int]:
+    """The dimensions from the outermost in memory to the innermost."""
+    strides = [s.node.hint if isinstance(s, torch.SymInt) else s for s in tensor.stride()]
+    return sorted(range(tensor.ndim), key=lambda dim: -strides[dim])
+
+
+class Symbols:
+    """The symbols of one `ShapeEnv`, and a check of all that torch has assumed about them."""
+
+    def __init__(self, env: ShapeEnv) -> None:
+        self._env = env
+        self.symbols: list[sympy.Symbol] = []
+        self._checks: list[tuple[Any, Callable[..., Any]]] = []
+
+    def new(self, size: int) -> torch.SymInt:
+        """For a size of 2 or more. Torch reasons on that ground, so 0 and 1 stay constants."""
+        source = _torch.size_source(f"size{len(self.symbols)}")
+        self.symbols.append(self._env.create_symbol(size, source, DimDynamic.DYNAMIC))
+        return self._env.create_symintnode(self.symbols[-1], hint=size)  # type: ignore[return-value]
+
+    def function(self, expr: Any) -> Callable[..., Any]:
+        """Computes an expression from the values of all the symbols."""
+        return _compile(tuple(self.symbols), expr)
+
+    def violated(self, sizes: Sequence[int]) -> Any:
+        """An assumption that these sizes break, or None. The passes and Inductor add to them."""
+        if min(sizes, default=2) < 2:
+            return "a size of 2 or more"
+        for guard in self._env.guards[len(self._checks) :]:
+            self._checks.append((guard.expr, self.function(guard.expr)))
+        return next((expr for expr, holds in self._checks if not holds(*sizes)), None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _compile(symbols: tuple[sympy.Symbol, ...], expr: Any) -> Callable[..., Any]:
+    code = f"lambda {', '.join(map(str, symbols))}: {_torch.PythonPrinter().doprint(expr)}"
+    return eval(code, dict(_torch.SYMPY_INTERP))

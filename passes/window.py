@@ -1,0 +1,134 @@
+"""Splits a step at its gradients, for `accumulation_steps`.
+
+In all calls of a window but the last:
+1. Each parameter's gradient is added to an fp32 sum, and goes no further.
+2. The update is left out: all state that depends on a gradient, that an optimizer writes, or that
+   belongs to a model and is written after the backward outside any forward, as an EMA is.
+3. Other state, such as BatchNorm's statistics, is written as usual.
+
+In the last call, each gradient is the mean over the window. In both, the loss that is reported is
+the mean so far.
+
+    accumulate:  p -= lr * g      ->      copy_(sum, sum + g)
+    update:      p -= lr * g      ->      p -= lr * (sum + g) / N; copy_(sum, 0)
+
+A step in which a backward pass depends on the update cannot be split, and is refused.
+"""
+
+from __future__ import annotations
+
+import collections
+
+import torch
+from torch import fx
+
+from amppass import ir
+from amppass.errors import CaptureError
+from amppass.ir import Program, aten
+from amppass.passes.flow import final_gradients
+
+
+def windowed_gradients(program: Program) -> dict[fx.Node, str]:
+    """The gradients that a window sums, each with the name of its sum."""
+    final, seen = final_gradients(program), collections.Counter[str]()
+    names = {}
+    for node in program.find(ir.gradient):
+        parameter = node.meta.get("parameter")
+        if node in final:
+            names[node] = f"{parameter}#{seen[parameter]}" if seen[parameter] else parameter
+            seen[parameter] += 1
+        elif parameter and node.meta["accumulates"]:
+            later = ir.descendants(program, {node})
+            culprit = next(n for n in program.find(ir.gradient) if n in later and n is not node)
+            raise CaptureError(
+                f"accumulation_steps cannot split this step: a later backward pass depends on the "
+                f"gradient of {parameter}, or on the update made from it.\n"
+                f"{culprit.meta['stack_trace']}"
+                "Compile each backward pass with its update as a step of its own."
+            )
+    return names
+
+
+def _sum_input(program: Program, gradient: fx.Node, name: str) -> fx.Node:
+    return program.companion("sum", name, ir.val(gradient), ir.val(gradient).dtype)
+
+
+def split(program: Program, steps: int, accumulates: bool) -> None:
+    gradients = windowed_gradients(program)
+    if gradients:
+        program.only_accumulates = accumulates
+        if accumulates:
+            _accumulate(program, gradients)
+        else:
+            _update(program, gradients, steps)
+        _average_loss(program)
+
+
+def _update(program: Program, gradients: dict[fx.Node, str], steps: int) -> None:
+    for gradient, name in gradients.items():
+        total = _sum_input(program, gradient, name)
+        users = [user for user in gradient.users if user.target is not ir.finite_check]
+        with program.after(gradient):
+            summed = program.emit(aten.add.Tensor, gradient, total)
+            mean = program.emit(aten.div.Tensor, summed, steps)
+            empty = program.emit(aten.zeros_like.default, total)
+        gradient.replace_all_uses_with(mean, users.__contains__)
+        program.write(total, empty)
+
+
+def _accumulate(program: Program, gradients: dict[fx.Node, str]) -> None:
+    starts = {*gradients, *(node for node in program.nodes if node.meta.get("in_update"))}
+    after = ir.descendants(program, starts, stop=lambda node: node.target is ir.finite_check)
+    _leave_out_writes(program, after, min(gradients))
+    for index, node in enumerate(program.outputs):
+        if node.meta.get("state") and node in after:
+            with program.epilogue():
+                program.set_output(index, program.scalar(False, torch.bool, program.device))
+            program.left_out.add(index)
+    for position, (node, assumed) in enumerate(program.assumptions):
+        if node in after:  # that branch is not reached in this call
+            with program.epilogue():
+                program.assumptions[position] = (
+                    program.scalar(assumed, torch.int64, program.device),
+                    assumed,
+                )
+    for node in program.find(ir.average):  # the ranks exchange gradients at the window's end
+        program.bypass(node)
+    for gradient, name in gradients.items():
+        total = _sum_input(program, gradient, name)
+        with program.after(gradient):
+            added = program.emit(aten.add.Tensor, total, gradient)
+        program.write(total, added)
+    program.remove_dead_code()
+
+
+def _leave_out_writes(program: Program, after: set[fx.Node], first_gradient: fx.Node) -> None:
+    for write in program.writes:
+        target, proposal = write.all_input_nodes
+        new, old = proposal.all_input_nodes[0], proposal.all_input_nodes[-1]
+        is_model_state = target.meta.get("role") in ("parameter", "buffer", "master")
+        if is_model_state and new > first_gradient and not new.meta.get("nn_module_stack"):
+            after.add(proposal)
+        if proposal not in after and new not in after:
+            continue
+        if old.op == "placeholder" or old.target is ir.follow:
+            program.graph.erase_node(write)
+        else:  # a .grad that the step zeroes
+            with program.epilogue():
+                write.update_arg(1, program.emit(aten.zeros_like.default, target))
+        if ir.val(old).shape == ir.val(new).shape and old < new:
+            new.replace_all_uses_with(old)  # what the step computes later sees the old weights
+
+
+def _average_loss(program: Program) -> None:
+    if "loss" not in program.reports:
+        return
+    index, emit = program.reports["loss"], program.emit
+    total, calls = (program.state_input(n, torch.float32) for n in ("loss_sum", "loss_count"))
+    with program.epilogue():
+        loss = program.convert(program.outputs[index], device=program.device)
+        sums = emit(aten.add.Tensor, total, loss), emit(aten.add.Tensor, calls, 1)
+        program.set_output(index, emit(aten.div.Tensor, *sums))
+        kept = [s if program.only_accumulates else emit(aten.zeros_like.default, s) for s in sums]
+    program.write(total, kept[0])
+    program.write(calls, kept[1])

@@ -43,7 +43,7 @@ MODULE_CONVERSION = torch.nn.Module._apply.__code__
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 # The function, in torch.autograd, through which backward() and grad() both start the engine.
 ENGINE_ENTRY = "_engine_run_backward"
-SEED_PAIRING = "_tensor_or_tensors_to_tuple"
+SEED_PAIRING, SEED_CHECK = "_tensor_or_tensors_to_tuple", "_make_grads"
 cross_entropy = torch._C._nn.cross_entropy_loss
 TENSOR_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 RNN_FUNCTIONS = tuple(getattr(torch, name) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"))
@@ -89,10 +89,6 @@ def version(tensor: torch.Tensor) -> int:
 
 def ddp_is_customized(ddp: Any) -> bool:
     return bool(ddp._comm_hooks or ddp._join_config.enable or ddp.mixed_precision)
-
-
-def ddp_usage_map(ddp: Any) -> torch.Tensor | None:
-    return ddp.reducer._get_local_used_map()
 
 
 def is_composite(op: OpOverload) -> bool:

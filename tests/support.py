@@ -3,6 +3,7 @@
 import copy
 import inspect
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -110,3 +111,12 @@ def line_marked(fn, marker="# here"):
     lines, first = inspect.getsourcelines(fn)
     offset = next(i for i, line in enumerate(lines) if line.rstrip().endswith(marker))
     return f'{inspect.getsourcefile(fn)}", line {first + offset}'
+
+
+def backends(test):
+    """For the few tests of a file that are worth a compile."""
+    return pytest.mark.parametrize("backend", ["eager", "inductor"])(test)
+
+
+def parameter(*values, dtype=FP32):
+    return nn.Parameter(torch.tensor(values, dtype=dtype))

@@ -23,8 +23,6 @@ from support import (
 
 import amppass
 
-FIXTURES = Path(__file__).with_name("fixtures")
-
 
 def test_the_public_names():
     assert amppass.__all__ == [
@@ -158,63 +156,3 @@ def test_a_step_inside_a_step_is_inlined():
     outer = eager(lambda x, y: inner(x, y) + inner(x, y))
     outer(*batch())
     assert (inner.trace_count, len(matmul_dtypes(outer.graph))) == (0, 10)
-
-
-def dynamic_step(**scale):
-    return eager(textbook(*sgd()), dtype=FP16, loss_scale=amppass.DynamicScale(**scale))
-
-
-def test_a_state_dict_resumes_the_schedule():
-    first = dynamic_step(init_scale=8.0, growth_factor=4.0, growth_interval=3)
-    first(*batch()), first(*batch())
-    file = io.BytesIO()
-    torch.save(first.state_dict(), file)
-    second = dynamic_step(init_scale=2.0)
-    second(*batch())
-    second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    second(*batch())
-    assert (second.get_scale(), second.trace_count) == (32, 1)
-
-
-def test_a_grad_scaler_and_a_step_load_each_other():
-    scaler, step = torch.amp.GradScaler("cpu", 2.0**30, growth_interval=7), dynamic_step()
-    step.load_state_dict(scaler.state_dict())
-    assert step.state_dict().items() >= scaler.state_dict().items()
-    scaler.load_state_dict(dynamic_step(init_scale=4.0).state_dict())
-    assert (scaler.get_scale(), scaler.get_growth_interval()) == (4, 2000)
-
-
-def test_a_checkpoint_without_a_scale_leaves_the_schedule_alone():
-    step = dynamic_step(init_scale=64.0)
-    step.load_state_dict(eager(print, dtype=BF16).state_dict())
-    assert step.get_scale() == 64
-
-
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (lambda d: [d], "it is a list"),
-        (lambda d: {}, "it lacks scale"),
-        (lambda d: sgd()[0].state_dict(), "it lacks scale"),
-        (lambda d: d | {"extra": 1}, "unknown keys extra"),
-        (lambda d: d | {"format_version": 99}, "needs a newer amppass"),
-        (lambda d: d | {"scale": float("nan")}, "scale must be"),
-        (lambda d: d | {"backoff_factor": 2.0}, "backoff_factor must be"),
-        (lambda d: d | {"_growth_tracker": "3"}, "_growth_tracker must be"),
-    ],
-)
-def test_a_bad_state_dict_loads_nothing(damage, message):
-    step = dynamic_step(init_scale=64.0)
-    before = step.state_dict()
-    with pytest.raises(amppass.AmpError, match=message):
-        step.load_state_dict(damage(dynamic_step(init_scale=8.0).state_dict()))
-    assert step.state_dict() == before
-
-
-def test_format_1_still_opens():
-    saved, step = (
-        json.loads((FIXTURES / "state_dict_v1.json").read_text()),
-        dynamic_step(hysteresis=2),
-    )
-    step.load_state_dict(saved)
-    assert step.state_dict().items() >= (saved.items() - {("format_version", 1)})

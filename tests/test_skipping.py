@@ -20,8 +20,6 @@ from support import (
 )
 from torch import nn
 
-import amppass
-
 
 def grads(model):
     return [p.grad.clone() for p in model.parameters()]
@@ -127,21 +125,3 @@ def test_without_the_check_there_is_no_gate():
     step(*nan_batch())
     assert not step.skipped and model[0].weight.isnan().any()
     assert "finite_check" not in step.graph.code and "commit" not in step.graph.code
-
-
-@pytest.mark.parametrize(
-    ("calls", "hysteresis", "scales"),
-    [
-        ("FFFTFFFFTTF", 1, [8, 8, 16, 8, 8, 8, 16, 16, 8, 4, 4]),
-        ("FFFTFFFFTTF", 2, [8, 8, 16, 16, 16, 16, 32, 32, 32, 16, 16]),
-        ("TFTFTTTTT", 1, [4, 4, 2, 2, 1, 1, 1, 1, 1]),
-        ("TFTFTTTTT", 2, [8, 8, 4, 4, 2, 1, 1, 1, 1]),
-        ("F" * 12, 1, [8, 8, 16, 16, 16, 32, 32, 32, 32, 32, 32, 32]),
-    ],
-)
-def test_the_schedule(calls, hysteresis, scales):
-    scale = amppass.DynamicScale(8.0, growth_interval=3, max_scale=32.0, hysteresis=hysteresis)
-    step = eager(textbook(*sgd()), dtype=FP16, loss_scale=scale)
-    for call, expected in zip(calls, scales, strict=True):
-        step(*(batch() if call == "F" else nan_batch()))
-        assert (bool(step.skipped), step.get_scale()) == (call == "T", expected)

@@ -140,3 +140,21 @@ def check_seed_count(original: Callable[..., Any], seeds: Any, count: int) -> An
     if len(paired) != count:
         raise RuntimeError(f"backward got {len(paired)} seeds for {count} outputs: give one each")
     return paired
+
+
+def check_seed_shapes(
+    original: Callable[..., Any], outputs: Any, seeds: Any, is_grads_batched: bool
+) -> Any:
+    """Stands in for torch's own check, which fails to name any output but the first."""
+    for index, (output, seed) in enumerate(zip(outputs, seeds, strict=True)):
+        if (
+            isinstance(output, Tensor)
+            and isinstance(seed, Tensor)
+            and seed.shape[is_grads_batched:] != output.shape
+        ):
+            batched = ", after its batch dimension," if is_grads_batched else ""
+            raise RuntimeError(
+                f"Mismatch in shape: grad_output[{index}] has the shape {list(seed.shape)}, but"
+                f"{batched} must have that of output[{index}], {list(output.shape)}"
+            )
+    return original(outputs, seeds, is_grads_batched)

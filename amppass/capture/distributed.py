@@ -45,6 +45,12 @@ class Distributed:
             dist.all_gather_into_tensor: self._all_gather,
         }
 
+    def is_bookkeeping(self, tensor: Tensor) -> bool:
+        """The reducer's hooks still run in the backward pass, and tick off parameters in this."""
+        at_parameter = hasattr(_torch.current_autograd_node(), "variable")
+        is_hidden = self._tracer.slots.visitor.source_of(tensor) is None
+        return bool(self.wrapped) and at_parameter and is_hidden and tensor.dtype == torch.int32
+
     def _forward(self, ddp: Any, *args: Any, **kwargs: Any) -> Any:
         tracer = self._tracer
         with tracer.paused():  # the walk does not see the names that this file mentions
@@ -59,8 +65,6 @@ class Distributed:
                     "This DistributedDataParallel has a communication hook, a Join or its own mixed precision.",
                     "Remove it: amppass averages the gradients itself, in fp32.",
                 )
-            # The reducer's hooks still run in the backward pass, and tick this off.
-            tracer.values.ignore(_torch.ddp_usage_map(ddp))
         if ddp.broadcast_buffers and ddp.require_forward_param_sync:
             self._broadcast_buffers(ddp)
         if ddp.device_ids:

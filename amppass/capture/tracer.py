@@ -16,7 +16,7 @@ import torch
 
 from amppass import _torch, ir
 from amppass.capture import failures, frames
-from amppass.capture.backward import Backward, check_seed_count
+from amppass.capture.backward import Backward, check_seed_count, check_seed_shapes
 from amppass.capture.branches import Branches
 from amppass.capture.distributed import Distributed
 from amppass.capture.draws import Draws, state_functions
@@ -206,10 +206,16 @@ class Tracer:
         def set_autocast(*args: Any) -> None:
             autocast[args[0] if args[1:] else "cuda"] = args[-1]
 
-        engine, pair = (getattr(autograd, n) for n in (_torch.ENGINE_ENTRY, _torch.SEED_PAIRING))
+        in_autograd = {
+            _torch.ENGINE_ENTRY: self.backward.run,
+            _torch.SEED_PAIRING: check_seed_count,
+            _torch.SEED_CHECK: check_seed_shapes,
+        }
         return [
-            (autograd, _torch.ENGINE_ENTRY, functools.partial(self.backward.run, engine)),
-            (autograd, _torch.SEED_PAIRING, functools.partial(check_seed_count, pair)),
+            *(
+                (autograd, n, functools.partial(f, getattr(autograd, n)))
+                for n, f in in_autograd.items()
+            ),
             (torch, "is_autocast_enabled", lambda device_type="cuda": autocast[device_type]),
             (torch, "set_autocast_enabled", set_autocast),
             *state_functions(self.draws),

@@ -73,6 +73,9 @@ class Values:
         return tensor.amppass_alias
 
     def _lift(self, tensor: Tensor) -> Alias:
+        if self._tracer.distributed.is_bookkeeping(tensor):
+            node = self._program.emit(ir.aten.zeros.default, list(tensor.shape), dtype=tensor.dtype)
+            return Alias(Buffer(node, real=tensor), (), node, node)
         source = self._tracer.tensors.touch(tensor).source
         with self._tracer.paused():
             memory = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
@@ -89,13 +92,6 @@ class Values:
         buffer = self.add_input(tensor, source, value)
         fake = self._program.fake_like(ir.val(buffer.node))
         return self.bind(fake, Alias(buffer, (), buffer.node, buffer.node))
-
-    def ignore(self, tensor: Tensor | None) -> None:
-        """Have ops on a real tensor that is not the user's come to nothing."""
-        if tensor is not None and id(tensor) not in self._real:
-            like = {"dtype": tensor.dtype, "device": tensor.device}
-            node = self._program.emit(ir.aten.zeros.default, list(tensor.shape), **like)
-            self._real[id(tensor)] = Alias(Buffer(node, real=tensor), (), node, node)
 
     def add_input(self, tensor: Tensor, source: Source, value: Tensor | None = None) -> Buffer:
         value = self._program.fake_like(tensor) if value is None else value

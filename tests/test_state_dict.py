@@ -1,0 +1,120 @@
+"""Saving, resuming, and state dicts that must be refused."""
+
+import io
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import resumable
+import torch
+from support import BF16, FP16, assert_same, batch, eager, mlp, sgd, state_of, textbook
+
+import amppass
+
+FIXTURES = Path(__file__).with_name("fixtures")
+
+
+def dynamic_step(**scale):
+    return eager(textbook(*sgd()), dtype=FP16, loss_scale=amppass.DynamicScale(**scale))
+
+
+def test_a_state_dict_resumes_the_schedule():
+    first = dynamic_step(init_scale=8.0, growth_factor=4.0, growth_interval=3)
+    first(*batch()), first(*batch())
+    file = io.BytesIO()
+    torch.save(first.state_dict(), file)
+    second = dynamic_step(init_scale=2.0)
+    second(*batch())
+    second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    second(*batch())
+    assert (second.get_scale(), second.trace_count) == (32, 1)
+
+
+def test_a_grad_scaler_and_a_step_load_each_other():
+    scaler, step = torch.amp.GradScaler("cpu", 2.0**30, growth_interval=7), dynamic_step()
+    step.load_state_dict(scaler.state_dict())
+    assert step.state_dict().items() >= scaler.state_dict().items()
+    scaler.load_state_dict(dynamic_step(init_scale=4.0).state_dict())
+    assert (scaler.get_scale(), scaler.get_growth_interval()) == (4, 2000)
+
+
+def test_a_checkpoint_without_a_scale_leaves_the_schedule_alone():
+    step = dynamic_step(init_scale=64.0)
+    step.load_state_dict(eager(print, dtype=BF16).state_dict())
+    assert step.get_scale() == 64
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda d: [d], "it is a list"),
+        (lambda d: {}, "it lacks scale"),
+        (lambda d: sgd()[0].state_dict(), "it lacks scale"),
+        (lambda d: d | {"extra": 1}, "unknown keys extra"),
+        (lambda d: d | {"format_version": 99}, "needs a newer amppass"),
+        (lambda d: d | {"scale": float("nan")}, "scale must be"),
+        (lambda d: d | {"backoff_factor": 2.0}, "backoff_factor must be"),
+        (lambda d: d | {"masters": {"w": torch.ones(1).half()}}, "masters are not tensors of 32"),
+        (lambda d: d | {"window": d["window"] | {"steps": 4, "position": 1}}, "window of 4 calls"),
+        (lambda d: d | {"_growth_tracker": "3"}, "_growth_tracker must be"),
+    ],
+)
+def test_a_bad_state_dict_loads_nothing(damage, message):
+    step = dynamic_step(init_scale=64.0)
+    before = step.state_dict()
+    with pytest.raises(amppass.AmpError, match=message):
+        step.load_state_dict(damage(dynamic_step(init_scale=8.0).state_dict()))
+    assert step.state_dict() == before
+
+
+@pytest.mark.parametrize("stop", [4, 8, 9])
+def test_a_run_resumed_in_a_new_process_equals_the_uninterrupted_one(stop, tmp_path):
+    """It stops in a window that has overflowed, in a clean one, and between two."""
+    torch.save(resumable.run(None, stop), tmp_path / "stopped.pt")
+    command = [
+        sys.executable,
+        resumable.__file__,
+        tmp_path / "stopped.pt",
+        tmp_path / "end.pt",
+        "17",
+    ]
+    subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)})
+    assert_same(torch.load(tmp_path / "end.pt", weights_only=True), resumable.run(None, 17))
+
+
+def test_format_1_still_opens():
+    """The fixture is `resumable.run(None, 8)`, as the first release saved it."""
+    saved = torch.load(FIXTURES / "checkpoint_v1.pt", weights_only=True)
+    assert (saved["step"]["format_version"], saved["step"]["window"]["position"]) == (1, 2)
+    assert_same(resumable.run(saved, 8)["step"], saved["step"])
+    masters = resumable.run(saved, 17)["step"]["masters"]
+    assert_same(masters, resumable.run(None, 17)["step"]["masters"], 0.01)
+
+
+@pytest.mark.parametrize("called", [False, True])
+def test_the_state_dict_of_another_model_is_refused_whole(called):
+    other = resumable.build(width=12)["step"]
+    if called:
+        other(*batch())
+    before = other.state_dict()
+    with pytest.raises(amppass.AmpError, match=r"another model's: model.0.weight is \[16, 8\]"):
+        other.load_state_dict(resumable.run(None, 8)["step"])
+    assert_same(other.state_dict(), before)
+
+
+def test_a_model_that_only_the_call_shows_is_checked_then():
+    def train(model, opt):
+        return textbook(model, opt)(*(x.half() for x in batch()))
+
+    saver, loader = (eager(train, loss_scale=amppass.DynamicScale(s)) for s in (8.0, 64.0))
+    first = sgd(mlp().half())
+    saver(*first)
+    loader.load_state_dict(saver.state_dict())
+    model, opt = sgd(torch.nn.Linear(8, 4).half())
+    before = state_of(model)
+    with pytest.raises(amppass.AmpError, match="another model's"):
+        loader(model, opt)
+    assert_same(state_of(model), before)
+    assert loader.get_scale() == 64 and loader(model, opt).isfinite()

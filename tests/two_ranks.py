@@ -1,0 +1,285 @@
+"""The scenarios of test_distributed.py, as each of two processes runs them."""
+
+import contextlib
+import copy
+import datetime
+import sys
+import traceback
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from support import FP16, assert_same, batch, eager, mlp, nodes, parameter, sgd, state_of, textbook
+from torch import nn, optim, tensor
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+import amppass
+from amppass.passes import all_reduce
+
+SCENARIOS = {}
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+    return function
+
+
+def grouped(step, **options):
+    return eager(step, process_group=dist.group.WORLD, **options)
+
+
+def assert_ranks_agree(value):
+    gathered = [None, None]
+    dist.all_gather_object(gathered, value)
+    assert_same(*gathered)
+
+
+def same_as_plain_ddp(train):
+    torch.manual_seed(0)
+    want = train(lambda step: step)
+    torch.manual_seed(0)
+    assert_same(train(eager), want, 1e-5)
+
+
+def mean_over_calls_and_ranks(rank, backend):
+    w = parameter(0)
+    opt = optim.SGD([w], lr=1)
+    step = grouped(
+        lambda x: ((x * w).backward(), opt.step()),
+        accumulation_steps=2,
+        dtype=FP16,
+        backend=backend,
+    )
+    step(tensor([[1.0], [5.0]][rank]))
+    assert not nodes(step.graph, "all_reduce")
+    step(tensor([[3.0], [7.0]][rank]))
+    assert w.item() == -4
+
+
+@scenario
+def mean_over_calls_and_ranks_eager(rank):
+    mean_over_calls_and_ranks(rank, "eager")
+
+
+@scenario
+def mean_over_calls_and_ranks_inductor(rank):
+    mean_over_calls_and_ranks(rank, "inductor")
+
+
+@scenario
+def two_processes_match_one_on_the_joined_batch(rank):
+    for wrap in (False, True):
+        model = mlp()
+        twin = copy.deepcopy(model)
+        plain, opt = textbook(twin, optim.AdamW(twin.parameters())), optim.AdamW(model.parameters())
+        step = eager(textbook(DDP(model), opt)) if wrap else grouped(textbook(model, opt))
+        for _ in range(4):
+            x, y = batch()
+            step(x.chunk(2)[rank], y.chunk(2)[rank]), plain(x, y)
+        assert_same(state_of(model), state_of(twin), 1e-5)
+        assert_ranks_agree(state_of(model, opt))
+
+
+@scenario
+def one_overflow_skips_every_rank(rank):
+    for wrap in (False, True):
+        model, opt = sgd(momentum=0.9)
+        options = {"dtype": FP16, "loss_scale": amppass.DynamicScale(64.0)}
+        step = (
+            eager(textbook(DDP(model), opt), **options)
+            if wrap
+            else grouped(textbook(model, opt), **options)
+        )
+        for call in range(4):
+            x, y = (part.chunk(2)[rank] for part in batch())
+            before = state_of(model, opt)
+            step(x, y * 1e6 if (call, rank) in ((0, 0), (2, 1)) else y)
+            assert bool(step.skipped) == (call % 2 == 0)
+            if step.skipped:
+                assert_same(state_of(model, opt), before)
+        assert step.get_scale() == 16
+        assert_ranks_agree(state_of(model, opt))
+
+
+CLIPS = {
+    "value": (lambda ps: nn.utils.clip_grad_value_(ps, 1), [1, 1, 1]),
+    "each": (lambda ps: [nn.utils.clip_grad_norm_(p, 1) for p in ps], [0.6, 0.8, 1]),
+    "global": (lambda ps: nn.utils.clip_grad_norm_(ps, 1), [3 / 13, 4 / 13, 12 / 13]),
+}
+
+
+@scenario
+def clipping_sees_the_average_and_cannot_hide_an_overflow(rank):
+    def step(a, b, grads, clip):
+        a.grad = b.grad = None
+        (torch.cat([a, b]) * grads).sum().backward()
+        clip([a, b])
+
+    step = grouped(step, dtype=FP16)
+    for clip, want in CLIPS.values():
+        a, b = parameter(0, 0), parameter(0)
+        step(a, b, tensor([[1.0, 9.0, 0.0], [5.0, -1.0, 24.0]][rank]), clip)
+        assert_same(torch.cat([a.grad, b.grad]), tensor(want, dtype=torch.float32), 1e-5)
+        step(a, b, tensor([1.0, 1.0, torch.inf if rank else 1.0]), clip)
+        assert step.skipped
+
+
+@scenario
+def buckets_are_sent_during_the_backward_pass(rank):
+    model, opt = sgd(
+        nn.Sequential(
+            nn.Linear(8, 512), *(nn.Linear(512, 512) for _ in range(3)), nn.Linear(512, 4)
+        )
+    )
+    all_reduce.BUCKET_BYTES, usual = 2**21, all_reduce.BUCKET_BYTES
+    for step, options in (
+        (textbook(DDP(model), opt), {}),
+        (textbook(model, opt), {"process_group": dist.group.WORLD}),
+    ):
+        graph = amppass.rewrite(step, *batch(), **options) if rank else None  # it sends nothing
+        if graph:
+            sends = [n for n in nodes(graph, "all_reduce") if n.args[1] == "sum"]
+            waits = [next(iter(send.users)) for send in sends]
+            assert len(sends) == 3 and sends[1] < nodes(graph, "mm")[-1] < min(waits)
+    all_reduce.BUCKET_BYTES = usual
+
+
+@scenario
+def no_sync_and_buffer_broadcast(rank):
+    def train(wrap):
+        ddp = DDP(nn.Sequential(nn.BatchNorm1d(8), mlp()))
+        opt = optim.SGD(ddp.parameters(), 0.1, 0.9)
+
+        @wrap
+        def step(x, y, last):
+            F.mse_loss(ddp(x), y).backward()
+            if last:
+                opt.step()
+                opt.zero_grad()
+
+        seen = []
+        for call in range(9):
+            with contextlib.nullcontext() if call % 3 == 2 else ddp.no_sync():
+                step(*(part.chunk(2)[rank] for part in batch()), call % 3 == 2)
+            if hasattr(step, "graph"):
+                assert bool(nodes(step.graph, "all_reduce")) == (call % 3 == 2)
+            grad = ddp.module[0].weight.grad
+            seen.append((state_of(ddp), grad if grad is None else grad.clone()))
+        return seen
+
+    same_as_plain_ddp(train)
+
+
+@scenario
+def an_overflow_under_no_sync_skips_the_update_everywhere(rank):
+    model, opt = sgd()
+    ddp = DDP(model)
+
+    @eager(dtype=FP16, loss_scale=amppass.DynamicScale(64.0))
+    def step(x, y, last):
+        with contextlib.nullcontext() if last else ddp.no_sync():
+            F.mse_loss(ddp(x), y).backward()
+        if last:
+            opt.step()
+            opt.zero_grad()
+
+    before, (x, y) = state_of(model), batch()
+    step(x, y * 1e6**rank, False), step(x, y, True)
+    assert step.skipped and step.get_scale() == 32
+    assert_same(state_of(model), before)
+    step(x, y, False), step(x, y, True)
+    assert not step.skipped
+
+
+@scenario
+def parameters_that_only_some_ranks_use(rank):
+    class Heads(nn.ModuleList):
+        def forward(self, x, head):
+            return self[head](x)
+
+    def train(wrap):
+        ddp = DDP(Heads([nn.Linear(8, 4) for _ in range(3)]), find_unused_parameters=True)
+        opt = optim.SGD(ddp.parameters(), 0.1, weight_decay=0.1)
+        step = wrap(lambda x, y, head: textbook(lambda x: ddp(x, head), opt)(x, y))
+        for heads in [(0, 1), (0, 0), (1, 0), (0, 1)]:
+            step(*batch(), heads[rank])
+        return state_of(ddp)
+
+    same_as_plain_ddp(train)
+
+
+@scenario
+def a_rank_that_retraces_or_branches_alone_hangs_nobody(rank):
+    def train(wrap):
+        ddp, log = DDP(mlp()), []
+        opt = optim.RAdam(ddp.parameters(), 0.01)
+
+        @wrap
+        def step(x, y):
+            loss = F.mse_loss(ddp(x), y)
+            if rank == 0 and loss > 5:
+                loss = loss / 100
+                log.append("damped")
+            loss.backward()
+            if nn.utils.clip_grad_norm_(ddp.parameters(), 100) < 3:
+                opt.step()
+            opt.zero_grad()
+            total = loss.detach().clone()
+            dist.all_reduce(total)
+            everyone = [torch.empty_like(total) for _ in range(2)]
+            dist.all_gather(everyone, loss.detach())
+            return total, everyone
+
+        totals = []
+        for call in range(10):
+            x, y = batch()
+            size = 16 - call * rank
+            totals.append(step(x[:size], y[:size] * (20 if call % 4 == rank else 1)))
+        return state_of(ddp), log, totals
+
+    same_as_plain_ddp(train)
+
+
+@scenario
+def sharding_is_refused_by_name(rank):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    mesh = init_device_mesh("cpu", (2,))
+    sharded, model = (
+        distribute_tensor(torch.ones(4), mesh, [Shard(0)]),
+        fully_shard(mlp(), mesh=mesh),
+    )
+    for name, step in {
+        "DTensor": lambda: sharded * 2,
+        "FSDP": lambda: textbook(model, opt)(*batch()),
+    }.items():
+        opt = optim.SGD(model.parameters())
+        try:
+            eager(step)()
+        except amppass.CaptureError as refusal:
+            assert name in str(refusal), refusal
+        else:
+            raise AssertionError(f"{name} was accepted")
+
+
+def main(rank, folder):
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
+    results = {}
+    for name, function in SCENARIOS.items():
+        torch.manual_seed(0)
+        try:
+            function(rank)
+            results[name] = "passed"
+        except Exception:
+            results[name] = traceback.format_exc()
+            break  # the ranks may be out of step now
+        finally:
+            torch.save(results, f"{folder}/{rank}.pt")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.attention
 import torch.utils._device
+from torch._dispatch.python import enable_python_dispatcher
 from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import (
@@ -31,6 +32,7 @@ __all__ = [
     "OpOverload",
     "TorchDispatchMode",
     "auto_functionalized",
+    "enable_python_dispatcher",
     "pytree",
 ]
 
@@ -39,6 +41,7 @@ DisableTorchFunction = torch._C.DisableTorchFunction
 disable_dispatch_modes = _disable_current_modes
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 current_autograd_node = torch._C._current_autograd_node
+FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
 MODULE_CONVERSION = torch.nn.Module._apply.__code__
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 # The function, in torch.autograd, through which backward() and grad() both start the engine.

@@ -67,6 +67,12 @@ def average(x: Tensor, group: str, ranks: int) -> Tensor:
     return x.clone()
 
 
+@_op("(Tensor x, float p, *, Generator? generator=None) -> Tensor")
+def bernoulli(x: Tensor, p: float, generator: Any = None) -> Tensor:
+    """Draws as `x.bernoulli_(p)` does. ATen's pure form visits a strided tensor in another order."""
+    return torch.empty_like(x).bernoulli_(p, generator=generator)
+
+
 # Attention stays one node each way until its dtype is known.
 
 _ATTENTION = "Tensor q, Tensor k, Tensor v, Tensor? mask, float dropout, bool causal, float? scale"
@@ -180,8 +186,8 @@ def is_view(node: fx.Node) -> bool:
 
 
 def is_random(node: fx.Node) -> bool:
-    if node.target is attention:
-        return bool(node.args[4])
+    if node.target in (attention, bernoulli):
+        return node.target is bernoulli or bool(node.args[4])
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
@@ -313,10 +319,20 @@ class Program:
         last = self._last_input if node.op == "placeholder" and self._last_input else node
         return self.before(last.next, like=node)
 
+    @contextlib.contextmanager
+    def faking(self) -> Iterator[None]:
+        """Ops compute shapes only. Many need their Python versions for symbolic ones."""
+        is_symbolic = bool(self.shape_env.var_to_range)
+        with (
+            self.fake_mode,
+            _torch.enable_python_dispatcher() if is_symbolic else contextlib.nullcontext(),
+        ):
+            yield
+
     def evaluate(self, op: Any, args: Any, kwargs: Any) -> Any:
         """The fake result of an op on nodes."""
         fake_args, fake_kwargs = fx.map_arg((args, kwargs), val)
-        with self.fake_mode, torch.no_grad(), self.shape_env.ignore_fresh_unbacked_symbols():
+        with self.faking(), torch.no_grad(), self.shape_env.ignore_fresh_unbacked_symbols():
             return op(*fake_args, **fake_kwargs)
 
     def emit(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -467,7 +483,9 @@ class Program:
         def is_needed(node: fx.Node) -> bool:
             checks_something = val(node) is None  # asserts, and the output itself
             kept = node is self.finite or node in assumed or node.op == "placeholder"
-            acts = is_write(node) or is_random(node) or is_collective(node)
+            acts = (
+                is_write(node) or is_random(node) or is_collective(node) or node.target is average
+            )
             return kept or checks_something or acts
 
         assumed = {node for node, _ in self.assumptions}

@@ -63,7 +63,7 @@ class _Kernel:
             return out, *torch.autograd.grad(out, qkv, grad)
 
         operands = [arg and program.fake_like(ir.val(arg)) for arg in args[:4]]
-        with sdpa_kernel(backends), program.fake_mode:
+        with sdpa_kernel(backends), program.faking():
             out = ir.attention(*operands, *args[4:])
             graph = make_fx(joint)(*operands, torch.empty_like(out)).graph
         *self._operands, self._grad = graph.find_nodes(op="placeholder")

@@ -11,7 +11,15 @@ from amppass.ir import Program, aten
 SHAPE_ONLY = frozenset(
     {aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.rand_like}
     | {aten.randn_like, aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones}
-    | {aten.new_full, aten.zero, aten.fill, aten.copy, aten.sym_size, aten.sym_numel}
+    | {
+        aten.new_full,
+        aten.zero,
+        aten.fill,
+        aten.copy,
+        aten.sym_size,
+        aten.sym_numel,
+        ir.bernoulli.overloadpacket,
+    }
 )
 
 

@@ -23,7 +23,8 @@ def settle_flag(program: Program, in_window: bool) -> None:
         return
     emit, finite = program.emit, program.finite
     carried = program.state_input("carried", torch.bool) if in_window or program.groups else None
-    with program.after(finite):
+    # After the gradients are sent, so that all ranks send in one order whatever their graphs.
+    with program.after(max([finite, *program.find(ir.average)])):
         if carried:
             finite = emit(aten.logical_and.default, finite, carried)
         for group in () if program.defers_verdict else program.groups:

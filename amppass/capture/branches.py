@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from amppass import ir
+from amppass.capture.guards import Source
 from amppass.ir import aten
 from amppass.randomness import RandomState
 
@@ -32,13 +33,32 @@ class Branches:
         """The value of a one-element node that holds an integer or a bool."""
         if node not in self._answers:
             program, index = self._program, len(self._program.assumptions)
-            answer = self._known[index] if index < len(self._known) else int(self._run(node))
+            answer = self._known[index] if index < len(self._known) else int(self.value(node))
             scalar = program.emit(aten.reshape.default, node, [])
             program.assumptions.append((program.convert(scalar, dtype=torch.int64), answer))
             self._answers[node] = answer
         return self._answers[node]
 
-    def _run(self, wanted: fx.Node) -> Any:
+    def before_launch(self, node: fx.Node) -> Source | None:
+        """Have the guard code read a node's value, if a few cheap ops on the inputs give it."""
+        tracer, needed = self._tracer, sorted(ir.ancestors(node))
+        sources = {buffer.input: buffer.source for buffer in tracer.values.inputs}
+        sources |= {each: expr.source for each, expr in tracer.sizes.inputs.items()}
+        inputs = [each for each in needed if each.op == "placeholder"]
+        if any(map(_needs_the_graph, needed)) or not sources.keys() >= set(inputs):
+            return None
+        graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+        for each in needed:
+            copies[each] = graph.node_copy(each, copies.__getitem__)
+        graph.output(copies[node])
+        function = torch.no_grad()(fx.GraphModule(self._program.constants, graph).forward)
+        arguments = ", ".join(str(sources[each]) for each in inputs)
+        return tracer.guards.fetch(
+            f"{tracer.guards.constant(function)}({arguments}).item()", "an .item()"
+        )
+
+    def value(self, wanted: fx.Node) -> Any:
+        """What a one-element node holds in this call."""
         program = self._program
         needed = ir.ancestors(wanted, stop=self._scalars.__contains__)
         if any(map(ir.is_random, needed)):  # each draw depends on those before it
@@ -75,6 +95,14 @@ class Branches:
         for node in program.graph.find_nodes(op="get_attr"):
             found[node] = program.constants[node.target]
         return found
+
+
+def _needs_the_graph(node: fx.Node) -> bool:
+    heavy = ir.packet(node) in ir.MATMULS | ir.CONVOLUTIONS or node.target in (
+        ir.attention,
+        ir.gradient,
+    )
+    return heavy or ir.is_random(node) or ir.is_collective(node)
 
 
 def _alone(node: fx.Node) -> Any:

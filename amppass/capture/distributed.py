@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, fx
 from torch.nn.parallel import DistributedDataParallel
 
 from amppass import _torch, ir
@@ -30,6 +30,7 @@ class Distributed:
         self.wrapped: set[int] = set()
         # The models whose gradients the next backward pass averages.
         self._due: dict[int, Any] = {}
+        self._last_average: fx.Node | None = None
 
     def patches(self) -> list[tuple[Any, str, Callable[..., Any]]]:
         return [(DistributedDataParallel, "forward", self._forward)]
@@ -119,23 +120,26 @@ class Distributed:
             parameter.grad.copy_(self._average(parameter.grad, group))
 
     def _average_with_unused(self, parameters: list[Any], group: Any) -> None:
-        """A parameter that no rank has used keeps its `None`, so the step branches on that."""
-        used = [float(parameter.grad is not None) for parameter in parameters]
-        used_anywhere = self._average(torch.tensor(used, device=parameters[0].device), group) > 0
-        for parameter, is_used in zip(parameters, used_anywhere, strict=True):
-            if is_used:
-                if parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
-                self._average_grad(parameter, group)
+        """Every rank sends every gradient. One that no rank has made stays `None`: a branch."""
+        grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters]
+        used = torch.tensor([float(p.grad is not None) for p in parameters], device=grads[0].device)
+        *grads, used = [self._average(each, group) for each in (*grads, used)]
+        for parameter, grad, is_used in zip(parameters, grads, used > 0, strict=True):
+            if is_used and parameter.grad is None:
+                parameter.grad = grad
+            elif is_used:
+                parameter.grad.copy_(grad)
 
     def _average(self, tensor: Tensor, group: Any) -> Tensor:
+        """As early as can be, so that it travels during the backward pass, but in a fixed order."""
         tracer = self._tracer
         with tracer.internal():
             node = tracer.values.read(tensor)
-            # Right where the gradient is made, so that it can travel during the backward pass.
-            with tracer.program.after(node):
-                averaged = tracer.program.emit(ir.average, node, group.group_name, group.size())
-            return tracer.values.tensor(averaged)
+            with tracer.program.after(max(node, self._last_average or node)):
+                self._last_average = tracer.program.emit(
+                    ir.average, node, group.group_name, group.size()
+                )
+            return tracer.values.tensor(self._last_average)
 
     def _collective(self, op: Any, tensor: Tensor, *args: Any, group: Any) -> Tensor:
         tracer, group = self._tracer, group or dist.group.WORLD

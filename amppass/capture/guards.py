@@ -35,10 +35,12 @@ def show(value: Any) -> str:
 class Miss:
     """Why a trace does not apply to a call."""
 
-    reason: str
+    reason: str  # what was found completes it if it ends in a space
     found: tuple[Any, ...]
 
     def __str__(self) -> str:
+        if self.reason.endswith(" "):
+            return f"{self.reason}{self.found[0]}"
         return self.reason + "".join(f", and is now {show(value)}" for value in self.found)
 
 

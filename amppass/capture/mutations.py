@@ -56,7 +56,8 @@ def emit_pure(
     program: Program, op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]
 ) -> fx.Node:
     """A node whose last results are the new values of the arguments that `op` writes."""
-    pure = pure_form(op)
+    is_strided_mask = op is aten.bernoulli_.float and not ir.val(args[0]).is_contiguous()
+    pure = ir.bernoulli if is_strided_mask else pure_form(op)
     if pure is None:
         named = {a.name: a.default_value for a in _torch.schema(op).arguments}
         return program.emit(_torch.auto_functionalized, op, **named | by_name(op, args, kwargs))

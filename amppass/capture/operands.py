@@ -104,6 +104,8 @@ class Operands:
             full = self._fixed(func, [*args, zero], kwargs)
             with torch.no_grad():
                 return full.fill_(self._tensor(value, full.dtype, full.device))
+        if name in ("getitem", "setitem"):
+            args[:2] = self._select(*args[:2])
         if name in _FILLS:
             position, keyword = _FILLS[name]
             holder, key = (args, position) if len(args) > position else (kwargs, keyword)
@@ -131,6 +133,19 @@ class Operands:
             return fix(value)
 
         return func(*map(plain, args), **{key: plain(value) for key, value in kwargs.items()})
+
+    def _select(self, tensor: Tensor, index: Any) -> tuple[Tensor, tuple[Any, ...]]:
+        """Take the changing ints out of an index, since torch's indexing would read them."""
+        parts = list(index) if type(index) is tuple else [index]
+        widths = [_dims_indexed(part) for part in parts]
+        widths = [
+            tensor.ndim - sum(widths) if p is ... else n for p, n in zip(parts, widths, strict=True)
+        ]
+        for position in reversed(range(len(parts))):
+            if type(parts[position]) is Number:
+                size = self._tracer.sizes.from_number(parts.pop(position))
+                tensor = tensor.select(sum(widths[:position]), size)
+        return tensor, tuple(parts)
 
     def _with_alpha(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         x, other = args if len(args) == 2 else (args[0], kwargs.pop("other"))
@@ -187,6 +202,12 @@ class Operands:
                 node = tracer.numbers.node(value.expr, device)
                 self._converted[key] = tracer.program.convert(node, dtype=dtype)
             return tracer.values.tensor(self._converted[key])
+
+
+def _dims_indexed(part: Any) -> int:
+    if part is None or part is ... or type(part) is bool:
+        return 0
+    return part.ndim if isinstance(part, Tensor) and part.dtype == torch.bool else 1
 
 
 def _dtype(value: Any) -> torch.dtype:

@@ -136,11 +136,11 @@ class Recorder(_torch.TorchDispatchMode):
         return self._values.tensor(node) if isinstance(value, Tensor) else value
 
     def _view(self, op: Any, args: Any, kwargs: Any) -> Any:
-        base, fake_mode = args[0], self._program.fake_mode
+        base, faking = args[0], self._program.faking
         if op is aten.detach_.default:
             return base
         if op.is_view:
-            with fake_mode:
+            with faking():
                 result = op(
                     base if is_fake(base) else self._program.fake_like(base), *args[1:], **kwargs
                 )
@@ -150,7 +150,7 @@ class Recorder(_torch.TorchDispatchMode):
             return result
         if op is aten.resize_.default and is_fake(base) and not base.numel():
             like = {"dtype": base.dtype, "device": base.device}
-            with fake_mode:
+            with faking():
                 op(*args, **kwargs)
             return self._values.tensor(
                 self._program.emit(aten.empty.memory_format, args[1], **like), base
@@ -161,7 +161,7 @@ class Recorder(_torch.TorchDispatchMode):
                 f"The step changes the shape or storage of a tensor in place ({op}).",
                 "Use the form that returns a new tensor.",
             )
-        with fake_mode:
+        with faking():
             op(*args, **kwargs)
         return self._values.view(base, View(pure, args[1:], kwargs), base)
 

@@ -235,6 +235,22 @@ class Numbers:
         with self._tracer.internal():
             return self._tracer.branches.assume(self.node(expr, _home(expr)))
 
+    def ahead_of_launch(self, expr: Any) -> Any:
+        """The same number as a host expression, or None if only the graph can work it out."""
+        if not isinstance(expr, Expr) or expr.source:
+            return Number(self._tracer, expr) if isinstance(expr, Expr) else expr
+        if expr not in self._known and expr.node:
+            branches = self._tracer.branches
+            source = branches.before_launch(expr.node)
+            self._known[expr] = source and self.from_slot(
+                branches.value(expr.node), source, expr.kind
+            )
+        elif expr not in self._known:
+            args = list(map(self.ahead_of_launch, expr.args))
+            is_known = expr.function and not any(arg is None for arg in args)
+            self._known[expr] = self.apply(expr.function, *args) if is_known else None
+        return self._known[expr]
+
     def fix(self, value: Any) -> Any:
         """The plain value of a number. The trace then holds for that value alone."""
         value = self.of_size(value)

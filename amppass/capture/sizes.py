@@ -80,9 +80,18 @@ class Sizes:
         self.stand_ins.append((fake, source, dense))
         return fake
 
+    @property
+    def are_symbolic(self) -> bool:
+        return bool(self._values)
+
     def from_number(self, number: Number) -> Any:
         """What a torch function gets for an int that changes: a symbol, if it can be one."""
         expr, tracer = number.expr, self._tracer
+        if expr.kind is int and not expr.source:
+            with tracer.internal():
+                early = tracer.numbers.ahead_of_launch(expr)
+            if early is not None:
+                return self.from_number(early)
         if not expr.source or expr.kind is not int or expr.hint < 2:
             return tracer.numbers.fix(number)
         if expr not in self._of_numbers:
@@ -162,7 +171,7 @@ class Sizes:
             broken = guards.fetch(
                 f"{guards.constant(self._symbols.violated)}({sizes})", "the sizes"
             )
-            guards.require(f"{broken} is None", f"the sizes ({legend}) broke no assumption", broken)
+            guards.require(f"{broken} is None", f"the sizes ({legend}) no longer meet ", broken)
 
 
 def is_size_error(error: BaseException) -> bool:

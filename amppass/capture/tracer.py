@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import gc
 import inspect
+import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -163,8 +164,15 @@ class Tracer:
         function = self.slots.visitor.visit(self._function, Guards.FUNCTION)
         args, kwargs = self._visit_arguments(args, kwargs)
         with contextlib.ExitStack() as tracing:
-            tracing.enter_context(patched(self._patches(), lambda: self.is_running))
-            tracing.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
+            is_grad_enabled = torch.is_grad_enabled()
+            tracing.enter_context(torch.inference_mode(False))
+            tracing.enter_context(torch.set_grad_enabled(is_grad_enabled))
+            if self.sizes.are_symbolic:
+                tracing.enter_context(_torch.enable_python_dispatcher())
+            # It logs each failing op as an error. We raise the real op's error, or trace otherwise.
+            fake_logger = logging.getLogger(_torch.FAKE_TENSOR_LOGGER)
+            fake_logger.addFilter(self._is_not_ours)
+            tracing.callback(fake_logger.removeFilter, self._is_not_ours)
             # The engine must stay on this thread, the only one that is watched.
             tracing.enter_context(torch.autograd.set_multithreading_enabled(False))
             tracing.enter_context(_torch.DisableAutocast())
@@ -173,12 +181,16 @@ class Tracer:
                 tracing.callback(gc.enable)
             # A model under torch.compile is traced as it was written.
             tracing.enter_context(torch.compiler.set_stance("force_eager"))
+            tracing.enter_context(patched(self._patches(), lambda: self.is_running))
             tracing.enter_context(self.recorder)
             tracing.enter_context(self.functions)
             tracing.callback(self._stop, sys.getprofile(), frames.running_tracer())
             frames.local.tracer, self.is_running = self, True
             sys.setprofile(self._watcher)
             return function(*args, **kwargs)
+
+    def _is_not_ours(self, record: logging.LogRecord) -> bool:
+        return frames.running_tracer() is not self
 
     def _stop(self, profile: Any, outer: Tracer | None) -> None:
         sys.setprofile(profile if callable(profile) else None)
@@ -203,6 +215,8 @@ class Tracer:
     def _patches(self) -> list[tuple[Any, str, Callable[..., Any]]]:
         autocast, autograd = self.origins.autocast, torch.autograd
 
+        grad_modes: list[torch.set_grad_enabled] = []
+
         def set_autocast(*args: Any) -> None:
             autocast[args[0] if args[1:] else "cuda"] = args[-1]
 
@@ -218,6 +232,13 @@ class Tracer:
             ),
             (torch, "is_autocast_enabled", lambda device_type="cuda": autocast[device_type]),
             (torch, "set_autocast_enabled", set_autocast),
+            # Fake tensors have no inference form, and in a graph it means no more than no_grad.
+            (
+                torch.inference_mode,
+                "__enter__",
+                lambda mode: grad_modes.append(torch.set_grad_enabled(not mode.mode)),
+            ),
+            (torch.inference_mode, "__exit__", lambda _, *error: grad_modes.pop().__exit__(*error)),
             *state_functions(self.draws),
             *self.host_calls.patches(),
             *self.sizes.patches(),

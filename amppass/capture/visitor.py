@@ -80,6 +80,8 @@ class Visitor:
     def visit(self, value: Any, source: Source) -> Any:
         """Guard a slot, and return what the step should find in it."""
         kind = type(value)
+        if value is None:  # a number that takes its place will have changed once already
+            self._tracer.history.changes(source.path, None)
         if issubclass(kind, CONSTANTS):
             self._guards.require_equal(source, value)
             return value
@@ -299,6 +301,12 @@ class Visitor:
         if not keys:
             guards.require(
                 f"not {source} and {guards.has_type(source, value)}", f"{source.path} was empty"
+            )
+        elif "params" in place.original and _all_primitive(keys):
+            # Loading an optimizer's state dict changes the order of a group's keys.
+            guards.require(f"len({source}) == {len(keys)}", f"the keys of {source.path} changed")
+            self._fill(
+                place, [guards.fetch(f"{source}[{k!r}]", f"{source.path}[{k!r}]") for k in keys]
             )
         elif _is_bulk(items) and _all_primitive(keys):
             same = f"{guards.constant(dict.__eq__)}({source}, {guards.constant(place.original)})"

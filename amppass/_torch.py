@@ -25,11 +25,11 @@ from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
     "SYMPY_INTERP",
-    "PythonPrinter",
     "DataDependentOutputException",
     "FakeTensor",
     "FakeTensorMode",
     "OpOverload",
+    "PythonPrinter",
     "TorchDispatchMode",
     "auto_functionalized",
     "enable_python_dispatcher",

@@ -27,7 +27,7 @@ def _own_branches(program: Program) -> list[int]:
     """In a graph that communicates, the assumptions that do not depend on other ranks."""
     exchanges = _exchanges(program)
     shared = ir.descendants(
-        program, {node for node in exchanges if "syncs_buffers" not in node.meta}
+        program.graph, {node for node in exchanges if "syncs_buffers" not in node.meta}
     )
     return [
         i for i, (node, _) in enumerate(program.assumptions) if exchanges and node not in shared
@@ -81,5 +81,5 @@ def branch_probe(program: Program) -> tuple[Program, list[int]] | None:
     for node in reversed(probe.nodes):
         if node not in needed and node.op != "placeholder":
             probe.graph.erase_node(node)
-    probe.assumptions, probe.finite = [], None
+    probe.assumptions, probe.finite, probe.loss = [], None, None
     return probe, own

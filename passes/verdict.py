@@ -4,6 +4,7 @@
    overflow forward to the call that updates.
 2. That call is skipped if any call before it overflowed, on any rank.
 3. It counts the skips in a row, and keeps the longest run for the host to look at now and then.
+4. The loss and whether the call was skipped become the last outputs.
 
     finite      ->      finite = all_reduce(finite & carried, "min"); copy_(carried, True)
 """
@@ -19,6 +20,8 @@ from amppass.ir import Program, aten
 
 def settle_flag(program: Program, in_window: bool) -> None:
     program.defers_verdict = program.only_accumulates or _is_under_no_sync(program)
+    if program.loss:
+        program.report("loss", program.loss)
     if program.finite is None:
         return
     emit, finite = program.emit, program.finite

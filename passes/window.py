@@ -38,7 +38,7 @@ def windowed_gradients(program: Program) -> dict[fx.Node, str]:
             names[node] = f"{parameter}#{seen[parameter]}" if seen[parameter] else parameter
             seen[parameter] += 1
         elif parameter and node.meta["accumulates"]:
-            later = ir.descendants(program, {node})
+            later = ir.descendants(program.graph, {node})
             culprit = next(n for n in program.find(ir.gradient) if n in later and n is not node)
             raise CaptureError(
                 f"accumulation_steps cannot split this step: a later backward pass depends on the "
@@ -78,7 +78,7 @@ def _update(program: Program, gradients: dict[fx.Node, str], steps: int) -> None
 
 def _accumulate(program: Program, gradients: dict[fx.Node, str]) -> None:
     starts = {*gradients, *(node for node in program.nodes if node.meta.get("in_update"))}
-    after = ir.descendants(program, starts, stop=lambda node: node.target is ir.finite_check)
+    after = ir.descendants(program.graph, starts, stop=lambda node: node.target is ir.finite_check)
     _leave_out_writes(program, after, min(gradients))
     for index, node in enumerate(program.outputs):
         if node.meta.get("state") and node in after:
@@ -121,14 +121,14 @@ def _leave_out_writes(program: Program, after: set[fx.Node], first_gradient: fx.
 
 
 def _average_loss(program: Program) -> None:
-    if "loss" not in program.reports:
+    if program.loss is None:
         return
-    index, emit = program.reports["loss"], program.emit
+    emit = program.emit
     total, calls = (program.state_input(n, torch.float32) for n in ("loss_sum", "loss_count"))
     with program.epilogue():
-        loss = program.convert(program.outputs[index], device=program.device)
+        loss = program.convert(program.loss, device=program.device)
         sums = emit(aten.add.Tensor, total, loss), emit(aten.add.Tensor, calls, 1)
-        program.set_output(index, emit(aten.div.Tensor, *sums))
+        program.loss = emit(aten.div.Tensor, *sums)
         kept = [s if program.only_accumulates else emit(aten.zeros_like.default, s) for s in sums]
     program.write(total, kept[0])
     program.write(calls, kept[1])

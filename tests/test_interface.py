@@ -1,10 +1,7 @@
 """The public names, the options, and the state dict."""
 
 import copy
-import io
-import json
 import pickle
-from pathlib import Path
 
 import pytest
 import torch

@@ -23,6 +23,7 @@ class Backward:
         self._tracer = tracer
         # Parameters that must get a gradient, if only zeros, since the open window holds one.
         self._extra = list(extra)
+        self._has_accumulated = False
         self._marked: set[int] = set()
         self._reached: set[int] = set()
         # For each gradient marker, the tensor whose gradient it is.
@@ -60,21 +61,18 @@ class Backward:
     def _report_loss(self, root: Any, accumulates: bool) -> None:
         """The root of the first `backward()`, or of the first `autograd.grad` if there is none."""
         tracer, program = self._tracer, self._tracer.program
-        earlier = program.outputs[program.reports["loss"]] if "loss" in program.reports else None
-        if not isinstance(root, Tensor) or (
-            earlier and (earlier.meta["accumulates"] or not accumulates)
+        if (
+            not isinstance(root, Tensor)
+            or self._has_accumulated
+            or (program.loss and not accumulates)
         ):
             return
+        self._has_accumulated = accumulates
         with tracer.internal():
             node = tracer.values.read(root)
             if root.is_complex():
                 node = program.emit(aten.abs.default, node)
-            loss = program.emit(aten.mean.default, node, dtype=torch.float32)
-        loss.meta["accumulates"] = accumulates
-        if earlier:
-            program.set_output(program.reports["loss"], loss)
-        else:
-            program.report("loss", loss)
+            program.loss = program.emit(aten.mean.default, node, dtype=torch.float32)
 
     def _mark_gradient(self, grad: Tensor | None, leaf: Any, accumulates: bool) -> Tensor | None:
         if grad is None:

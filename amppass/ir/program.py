@@ -1,8 +1,7 @@
-"""The graph of a training step, and the ops that amppass adds to ATen.
+"""The graph of a training step.
 
 A `Program` is a pure FX graph that ends in `copy_` writes to its inputs. Every node has a fake
-tensor in `meta["val"]`. The amppass ops are composite, so they run as they stand and dissolve into
-ATen before Inductor sees them.
+value in `meta["val"]`.
 """
 
 from __future__ import annotations
@@ -11,237 +10,19 @@ import contextlib
 import copy
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from amppass import _torch, symbols
+from amppass.ir.nodes import dtype_of, is_collective, is_random, is_write, val
+from amppass.ir.ops import aten, average, collectives
 
-aten, collectives = torch.ops.aten, torch.ops._c10d_functional
-HALF_DTYPES = (torch.float16, torch.bfloat16)
 # What a node says of the user's code. An inserted node takes it over from the node it serves.
 ORIGIN_KEYS = ("stack_trace", "nn_module_stack")
-
-_library = torch.library.Library("amppass", "DEF")
-
-
-def _op(
-    signature: str, key: str = "CompositeImplicitAutograd"
-) -> Callable[[Callable[..., Any]], _torch.OpOverload]:
-    def define(kernel: Callable[..., Any]) -> _torch.OpOverload:
-        _library.define(kernel.__name__ + signature)
-        _library.impl(kernel.__name__, kernel, key)
-        return getattr(torch.ops.amppass, kernel.__name__).default
-
-    return define
-
-
-# Markers: capture leaves them for the passes, and each is the identity.
-
-
-@_op("(Tensor x) -> Tensor")
-def seed(x: Tensor) -> Tensor:
-    """Where a backward pass starts."""
-    return x.clone()
-
-
-@_op("(Tensor x) -> Tensor")
-def gradient(x: Tensor) -> Tensor:
-    """Where a gradient reaches a parameter, or the caller of `autograd.grad`."""
-    return x.clone()
-
-
-@_op("(Tensor new, Tensor old) -> Tensor")
-def propose(new: Tensor, old: Tensor) -> Tensor:
-    """New state, and what stands in its place if the call is skipped."""
-    return new.clone()
-
-
-@_op("(Tensor x, str group, int ranks) -> Tensor")
-def average(x: Tensor, group: str, ranks: int) -> Tensor:
-    """The mean over the ranks of a process group, once a pass has put it into a bucket."""
-    return x.clone()
-
-
-@_op("(Tensor x, float p, *, Generator? generator=None) -> Tensor")
-def bernoulli(x: Tensor, p: float, generator: Any = None) -> Tensor:
-    """Draws as `x.bernoulli_(p)` does. ATen's pure form visits a strided tensor in another order."""
-    return torch.empty_like(x).bernoulli_(p, generator=generator)
-
-
-# Attention stays one node each way until its dtype is known.
-
-_ATTENTION = "Tensor q, Tensor k, Tensor v, Tensor? mask, float dropout, bool causal, float? scale"
-
-
-@_op(f"({_ATTENTION}, bool gqa) -> Tensor")
-def attention(*args: Any) -> Tensor:
-    q, k, v, mask, dropout, causal, scale, gqa = args
-    return F.scaled_dot_product_attention(
-        q, k, v, mask, dropout, causal, scale=scale, enable_gqa=gqa
-    )
-
-
-@_op(f"(Tensor grad, Tensor out, {_ATTENTION}, bool gqa) -> Tensor[]", "CompositeExplicitAutograd")
-def attention_backward(grad: Tensor, out: Tensor, *args: Any) -> list[Tensor]:
-    """Draws its own dropout mask. The kernel that replaces it reuses the forward's."""
-    with _torch.autograd_restored():
-        qkv = [x.detach().requires_grad_() for x in args[:3]]
-        return list(torch.autograd.grad(attention(*qkv, *args[3:]), qkv, grad))
-
-
-@torch.library.register_fake(attention_backward, lib=_library)
-def _attention_backward_shapes(grad: Tensor, out: Tensor, *args: Any) -> list[Tensor]:
-    return [torch.empty_like(x) for x in args[:3]]
-
-
-# What the passes insert.
-
-
-@_op("(Tensor x, ScalarType dtype) -> Tensor")
-def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.to(dtype, copy=True)
-
-
-@_op("(Tensor master, Tensor stored) -> Tensor")
-def follow(master: Tensor, stored: Tensor) -> Tensor:
-    """The master, except where the 16-bit tensor is no longer its rounding."""
-    wide = stored.float()
-    return torch.where(_torch.rounded(master, stored.dtype) == wide, master, wide)
-
-
-def _multiply_in_fp32(x: Tensor, factor: Tensor) -> Tensor:
-    wide = x.float() if x.dtype in HALF_DTYPES else x
-    return (wide * factor.to(x.device)).to(x.dtype)
-
-
-@_op("(Tensor x, Tensor loss_scale) -> Tensor")
-def scale(x: Tensor, loss_scale: Tensor) -> Tensor:
-    return _multiply_in_fp32(x, loss_scale)
-
-
-@_op("(Tensor x, Tensor loss_scale) -> Tensor")
-def unscale(x: Tensor, loss_scale: Tensor) -> Tensor:
-    exact = x.dtype in (torch.float64, torch.complex128)
-    return _multiply_in_fp32(x, (loss_scale.double() if exact else loss_scale).reciprocal())
-
-
-@_op("(Tensor x) -> Tensor")
-def finite_check(x: Tensor) -> Tensor:
-    """True if every element is finite."""
-    real = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
-    # x - x is 0 or NaN, so the sum cannot overflow, and it vectorizes better than `all`.
-    return (real - real).sum() == 0
-
-
-@_op("(Tensor flag, Tensor new, Tensor old) -> Tensor")
-def commit(flag: Tensor, new: Tensor, old: Tensor) -> Tensor:
-    return torch.where(flag.to(new.device), new, old)
-
-
-@_op(
-    "(Tensor finite, Tensor loss_scale, Tensor clean_calls, Tensor budget, Tensor schedule)"
-    " -> (Tensor, Tensor, Tensor)"
-)
-def update_scale(
-    finite: Tensor, loss_scale: Tensor, clean_calls: Tensor, budget: Tensor, schedule: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """One step of the schedule. `budget` counts the overflows left before a backoff."""
-    growth, backoff, interval, lowest, highest, hysteresis = schedule.unbind()
-    clean_calls = torch.where(finite, clean_calls + 1, 0)
-    grows = clean_calls >= interval
-    budget = torch.where(finite, budget, (budget - 1).clamp_min(0))
-    factor = torch.where(grows, growth, torch.where(~finite & (budget == 0), backoff, 1.0))
-    return (
-        (loss_scale * factor).clamp(lowest, highest).to(loss_scale.dtype),
-        torch.where(grows, 0, clean_calls),
-        torch.where(grows, hysteresis.to(budget.dtype), budget),
-    )
-
-
-MATMULS = frozenset({aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.addbmm, aten.mv, aten.addmv})
-CONVOLUTIONS = frozenset({aten.convolution, aten.convolution_backward})
-
-
-def packet(node: fx.Node) -> Any:
-    """The node's op without its overload: `aten.add` for `aten.add.Tensor`."""
-    return getattr(node.target, "overloadpacket", node.target)
-
-
-def val(node: Any) -> Any:
-    return node.meta["val"]
-
-
-def dtype_of(node: Any) -> torch.dtype | None:
-    """The dtype of a node that holds one tensor, and None for anything else."""
-    return getattr(node.meta["val"], "dtype", None) if isinstance(node, fx.Node) else None
-
-
-def is_view(node: fx.Node) -> bool:
-    return isinstance(node.target, _torch.OpOverload) and node.target.is_view
-
-
-def is_random(node: fx.Node) -> bool:
-    if node.target in (attention, bernoulli):
-        return node.target is bernoulli or bool(node.args[4])
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-
-
-def is_collective(node: fx.Node) -> bool:
-    return getattr(node.target, "namespace", None) == "_c10d_functional"
-
-
-def group_of(node: fx.Node) -> list[str]:
-    """The name of the process group that a node exchanges with, if it starts an exchange."""
-    return [arg for arg in node.args if isinstance(arg, str)][-1:]
-
-
-def agree(program: Program, flag: fx.Node, group: str) -> fx.Node:
-    """A flag that is set if it is set on every rank."""
-    vote = program.emit(aten.reshape.default, program.convert(flag, dtype=torch.int32), [1])
-    sent = program.emit(collectives.all_reduce.default, vote, "min", group)
-    least = program.emit(
-        aten.reshape.default, program.emit(collectives.wait_tensor.default, sent), []
-    )
-    return program.convert(least, dtype=torch.bool)
-
-
-def is_write(node: fx.Node) -> bool:
-    return node.target is aten.copy_.default
-
-
-def attention_of(backward: fx.Node) -> fx.Node | None:
-    """The attention node that a backward node belongs to, unless a saved-tensor hook hides it."""
-    node: Any = backward.args[1]
-    while node.target in (cast, aten.clone.default, aten._to_copy.default, aten.copy.default):
-        node = node.all_input_nodes[-1]
-    return node if node.target is attention else None
-
-
-def ancestors(*nodes: fx.Node, stop: Callable[[fx.Node], bool] = lambda _: False) -> set[fx.Node]:
-    """The nodes and all that they depend on, up to and including those that `stop` accepts."""
-    found, pending = set(nodes), list(nodes)
-    while pending:
-        node = pending.pop()
-        fresh = [] if stop(node) else [n for n in node.all_input_nodes if n not in found]
-        found.update(fresh)
-        pending += fresh
-    return found
-
-
-def descendants(
-    program: Program, nodes: set[fx.Node], stop: Callable[[fx.Node], bool] = lambda _: False
-) -> set[fx.Node]:
-    """The nodes and all that depends on them, short of those that `stop` accepts."""
-    found = set(nodes)
-    for node in program.graph.nodes:
-        if not (found.isdisjoint(node.all_input_nodes) or stop(node)):
-            found.add(node)
-    return found
 
 
 class Program:
@@ -263,6 +44,8 @@ class Program:
         self.assumptions: list[tuple[fx.Node, int]] = []
         # The 0-d bool node that says every gradient is finite, once a pass has made it.
         self.finite: fx.Node | None = None
+        # The mean of the first backward pass's root.
+        self.loss: fx.Node | None = None
         # The process groups that gradients are averaged over, by name, with their sizes.
         self.groups: dict[str, int] = {}
         # The call is not the last of its window. These outputs belong to the update, and are empty.
@@ -482,7 +265,7 @@ class Program:
     def remove_dead_code(self) -> None:
         def is_needed(node: fx.Node) -> bool:
             checks_something = val(node) is None  # asserts, and the output itself
-            kept = node is self.finite or node in assumed or node.op == "placeholder"
+            kept = node in (self.finite, self.loss) or node in assumed or node.op == "placeholder"
             acts = (
                 is_write(node) or is_random(node) or is_collective(node) or node.target is average
             )
@@ -507,9 +290,20 @@ class Program:
         twin.state = {name: twins[node] for name, node in self.state.items()}
         twin.assumptions = [(twins[node], assumed) for node, assumed in self.assumptions]
         twin.finite = self.finite and twins[self.finite]
+        twin.loss = self.loss and twins[self.loss]
         twin._last_input = self._last_input and twins[self._last_input]
         return twin
 
     def module(self) -> fx.GraphModule:
         """A `GraphModule` around this very graph."""
         return fx.GraphModule(self.constants, self.graph, "TrainStep")
+
+
+def agree(program: Program, flag: fx.Node, group: str) -> fx.Node:
+    """A flag that is set if it is set on every rank."""
+    vote = program.emit(aten.reshape.default, program.convert(flag, dtype=torch.int32), [1])
+    sent = program.emit(collectives.all_reduce.default, vote, "min", group)
+    least = program.emit(
+        aten.reshape.default, program.emit(collectives.wait_tensor.default, sent), []
+    )
+    return program.convert(least, dtype=torch.bool)

@@ -1,0 +1,82 @@
+"""Questions about nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from amppass import _torch
+from amppass.ir.ops import aten, attention, bernoulli, cast
+
+MATMULS = frozenset({aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.addbmm, aten.mv, aten.addmv})
+CONVOLUTIONS = frozenset({aten.convolution, aten.convolution_backward})
+
+
+def packet(node: fx.Node) -> Any:
+    """The node's op without its overload: `aten.add` for `aten.add.Tensor`."""
+    return getattr(node.target, "overloadpacket", node.target)
+
+
+def val(node: Any) -> Any:
+    return node.meta["val"]
+
+
+def dtype_of(node: Any) -> torch.dtype | None:
+    """The dtype of a node that holds one tensor, and None for anything else."""
+    return getattr(node.meta["val"], "dtype", None) if isinstance(node, fx.Node) else None
+
+
+def is_view(node: fx.Node) -> bool:
+    return isinstance(node.target, _torch.OpOverload) and node.target.is_view
+
+
+def is_random(node: fx.Node) -> bool:
+    if node.target in (attention, bernoulli):
+        return node.target is bernoulli or bool(node.args[4])
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def is_collective(node: fx.Node) -> bool:
+    return getattr(node.target, "namespace", None) == "_c10d_functional"
+
+
+def group_of(node: fx.Node) -> list[str]:
+    """The name of the process group that a node exchanges with, if it starts an exchange."""
+    return [arg for arg in node.args if isinstance(arg, str)][-1:]
+
+
+def is_write(node: fx.Node) -> bool:
+    return node.target is aten.copy_.default
+
+
+def attention_of(backward: fx.Node) -> fx.Node | None:
+    """The attention node that a backward node belongs to, unless a saved-tensor hook hides it."""
+    node: Any = backward.args[1]
+    while node.target in (cast, aten.clone.default, aten._to_copy.default, aten.copy.default):
+        node = node.all_input_nodes[-1]
+    return node if node.target is attention else None
+
+
+def ancestors(*nodes: fx.Node, stop: Callable[[fx.Node], bool] = lambda _: False) -> set[fx.Node]:
+    """The nodes and all that they depend on, up to and including those that `stop` accepts."""
+    found, pending = set(nodes), list(nodes)
+    while pending:
+        node = pending.pop()
+        fresh = [] if stop(node) else [n for n in node.all_input_nodes if n not in found]
+        found.update(fresh)
+        pending += fresh
+    return found
+
+
+def descendants(
+    graph: fx.Graph, nodes: set[fx.Node], stop: Callable[[fx.Node], bool] = lambda _: False
+) -> set[fx.Node]:
+    """The nodes and all that depends on them, short of those that `stop` accepts."""
+    found = set(nodes)
+    for node in graph.nodes:
+        if not (found.isdisjoint(node.all_input_nodes) or stop(node)):
+            found.add(node)
+    return found

@@ -1,0 +1,154 @@
+"""The ops that amppass adds to ATen.
+
+They are composite, so they run as they stand and dissolve into ATen before Inductor sees them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from amppass import _torch
+
+aten, collectives = torch.ops.aten, torch.ops._c10d_functional
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+
+_library = torch.library.Library("amppass", "DEF")
+
+
+def _op(
+    signature: str, key: str = "CompositeImplicitAutograd"
+) -> Callable[[Callable[..., Any]], _torch.OpOverload]:
+    def define(kernel: Callable[..., Any]) -> _torch.OpOverload:
+        _library.define(kernel.__name__ + signature)
+        _library.impl(kernel.__name__, kernel, key)
+        return getattr(torch.ops.amppass, kernel.__name__).default
+
+    return define
+
+
+# Markers: capture leaves them for the passes, and each is the identity.
+
+
+@_op("(Tensor x) -> Tensor")
+def seed(x: Tensor) -> Tensor:
+    """Where a backward pass starts."""
+    return x.clone()
+
+
+@_op("(Tensor x) -> Tensor")
+def gradient(x: Tensor) -> Tensor:
+    """Where a gradient reaches a parameter, or the caller of `autograd.grad`."""
+    return x.clone()
+
+
+@_op("(Tensor new, Tensor old) -> Tensor")
+def propose(new: Tensor, old: Tensor) -> Tensor:
+    """New state, and what stands in its place if the call is skipped."""
+    return new.clone()
+
+
+@_op("(Tensor x, str group, int ranks) -> Tensor")
+def average(x: Tensor, group: str, ranks: int) -> Tensor:
+    """The mean over the ranks of a process group, once a pass has put it into a bucket."""
+    return x.clone()
+
+
+@_op("(Tensor x, float p, *, Generator? generator=None) -> Tensor")
+def bernoulli(x: Tensor, p: float, generator: Any = None) -> Tensor:
+    """Draws as `x.bernoulli_(p)` does. ATen's pure form visits a strided tensor in another order."""
+    return torch.empty_like(x).bernoulli_(p, generator=generator)
+
+
+# Attention stays one node each way until its dtype is known.
+
+_ATTENTION = "Tensor q, Tensor k, Tensor v, Tensor? mask, float dropout, bool causal, float? scale"
+
+
+@_op(f"({_ATTENTION}, bool gqa) -> Tensor")
+def attention(*args: Any) -> Tensor:
+    q, k, v, mask, dropout, causal, scale, gqa = args
+    return F.scaled_dot_product_attention(
+        q, k, v, mask, dropout, causal, scale=scale, enable_gqa=gqa
+    )
+
+
+@_op(f"(Tensor grad, Tensor out, {_ATTENTION}, bool gqa) -> Tensor[]", "CompositeExplicitAutograd")
+def attention_backward(grad: Tensor, out: Tensor, *args: Any) -> list[Tensor]:
+    """Draws its own dropout mask. The kernel that replaces it reuses the forward's."""
+    with _torch.autograd_restored():
+        qkv = [x.detach().requires_grad_() for x in args[:3]]
+        return list(torch.autograd.grad(attention(*qkv, *args[3:]), qkv, grad))
+
+
+@torch.library.register_fake(attention_backward, lib=_library)
+def _attention_backward_shapes(grad: Tensor, out: Tensor, *args: Any) -> list[Tensor]:
+    return [torch.empty_like(x) for x in args[:3]]
+
+
+# What the passes insert.
+
+
+@_op("(Tensor x, ScalarType dtype) -> Tensor")
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype, copy=True)
+
+
+@_op("(Tensor master, Tensor stored) -> Tensor")
+def follow(master: Tensor, stored: Tensor) -> Tensor:
+    """The master, except where the 16-bit tensor is no longer its rounding."""
+    wide = stored.float()
+    return torch.where(_torch.rounded(master, stored.dtype) == wide, master, wide)
+
+
+def _multiply_in_fp32(x: Tensor, factor: Tensor) -> Tensor:
+    wide = x.float() if x.dtype in HALF_DTYPES else x
+    return (wide * factor.to(x.device)).to(x.dtype)
+
+
+@_op("(Tensor x, Tensor loss_scale) -> Tensor")
+def scale(x: Tensor, loss_scale: Tensor) -> Tensor:
+    return _multiply_in_fp32(x, loss_scale)
+
+
+@_op("(Tensor x, Tensor loss_scale) -> Tensor")
+def unscale(x: Tensor, loss_scale: Tensor) -> Tensor:
+    exact = x.dtype in (torch.float64, torch.complex128)
+    return _multiply_in_fp32(x, (loss_scale.double() if exact else loss_scale).reciprocal())
+
+
+@_op("(Tensor x) -> Tensor")
+def finite_check(x: Tensor) -> Tensor:
+    """True if every element is finite."""
+    real = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+    # x - x is 0 or NaN, so the sum cannot overflow, and it vectorizes better than `all`.
+    return (real - real).sum() == 0
+
+
+@_op("(Tensor flag, Tensor new, Tensor old) -> Tensor")
+def commit(flag: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    return torch.where(flag.to(new.device), new, old)
+
+
+@_op(
+    "(Tensor finite, Tensor loss_scale, Tensor clean_calls, Tensor budget, Tensor schedule)"
+    " -> (Tensor, Tensor, Tensor)"
+)
+def update_scale(
+    finite: Tensor, loss_scale: Tensor, clean_calls: Tensor, budget: Tensor, schedule: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One step of the schedule. `budget` counts the overflows left before a backoff."""
+    growth, backoff, interval, lowest, highest, hysteresis = schedule.unbind()
+    clean_calls = torch.where(finite, clean_calls + 1, 0)
+    grows = clean_calls >= interval
+    budget = torch.where(finite, budget, (budget - 1).clamp_min(0))
+    factor = torch.where(grows, growth, torch.where(~finite & (budget == 0), backoff, 1.0))
+    return (
+        (loss_scale * factor).clamp(lowest, highest).to(loss_scale.dtype),
+        torch.where(grows, 0, clean_calls),
+        torch.where(grows, hysteresis.to(budget.dtype), budget),
+    )

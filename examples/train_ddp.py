@@ -79,9 +79,8 @@ def main() -> None:
         ours, stock = (statistics.median(each[WARMUP:]) for each in seconds.values())
         print(f"{ranks} ranks, {dtype} on {device.type}")
         for name, median in zip(recipes, (ours, stock), strict=True):
-            print(
-                f"{name:20} {1000 * median:6.1f} ms/step, final loss {statistics.fmean(losses[name][-10:]):.4f}"
-            )
+            loss = statistics.fmean(losses[name][-10:])
+            print(f"{name:20} {1000 * median:6.1f} ms/step, final loss {loss:.4f}")
         print(f"amppass runs at {stock / ours:.2f}x the speed")
 
 

@@ -62,7 +62,8 @@ def _gradient_terms(op: Any) -> Terms | None:
     if op.is_view:
         return None if op is aten.view.dtype else ((0,),)
     arguments = _torch.schema(op).arguments if "_backward" in _torch.op_name(op) else ()
-    return tuple((i,) for i, arg in enumerate(arguments) if arg.name.startswith("grad")) or None
+    is_gradient = [arg.name.startswith("grad") and "Tensor" in str(arg.type) for arg in arguments]
+    return tuple((position,) for position, found in enumerate(is_gradient) if found) or None
 
 
 def _arguments(node: fx.Node) -> list[Any]:

@@ -33,7 +33,7 @@ def windowed_gradients(program: Program) -> dict[fx.Node, str]:
     final, seen = final_gradients(program), collections.Counter[str]()
     names = {}
     for node in program.find(ir.gradient):
-        parameter = node.meta.get("parameter")
+        parameter = node.meta.get("parameter", "")
         if node in final:
             names[node] = f"{parameter}#{seen[parameter]}" if seen[parameter] else parameter
             seen[parameter] += 1

@@ -23,6 +23,7 @@ from torch.utils.checkpoint import checkpoint
 
 import amppass
 from amppass import ir
+from amppass.passes.degrees import Degrees
 from amppass.passes.formulas import Scaled, pointwise_degree
 from amppass.verify import Verifier
 
@@ -217,6 +218,14 @@ def scaled_value():
     program.origin = program.output.meta = {"stack_trace": "", "val": None}
     x = program.add_input("x", program.fake_like(torch.ones(2, 2)))
     return program, x, program.emit(ir.scale, x, program.state_input("loss_scale", FP32))
+
+
+@pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn"])
+def test_cuda_attention_backward_carries_the_scale(kernel):
+    program, x, scaled = scaled_value()
+    op = getattr(aten, f"_scaled_dot_product_{kernel}_attention_backward").default
+    others = [x if "Tensor" in str(arg.type) else [True] for arg in op._schema.arguments[1:-1]]
+    assert Degrees({scaled: 1}).derive(program.add(op, (scaled, *others), {}, ())) == 1
 
 
 def wrong_type(program, x, _):

@@ -179,7 +179,7 @@ def test_a_progress_bar_needs_host():
     def bare(x):
         bar.set_postfix(loss=x.item())  # here
 
-    with pytest.raises(amppass.CaptureError, match="amppass.host") as refusal:
+    with pytest.raises(amppass.CaptureError, match=r"amppass\.host") as refusal:
         eager(bare)(torch.ones(()))
     assert line_marked(bare) in str(refusal.value) and bar.postfix is None
     step = eager(
@@ -323,8 +323,8 @@ def test_a_step_that_keeps_retracing_warns_and_then_raises(monkeypatch):
     monkeypatch.setattr(variants, "TRACE_LIMIT", 12)
     step = eager(lambda x, name: x * len(name))
     with (
-        pytest.warns(RuntimeWarning, match="keeps being traced again.*because name was 'aaa"),
-        pytest.raises(amppass.AmpError, match="traced again 12 times.*because name was"),
+        pytest.warns(RuntimeWarning, match=r"keeps being traced again.*because name was 'aaa"),
+        pytest.raises(amppass.AmpError, match=r"traced again 12 times.*because name was"),
     ):
         for length in range(20):
             step(torch.ones(()), "a" * length)

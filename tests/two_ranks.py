@@ -251,11 +251,11 @@ def sharding_is_refused_by_name(rank):
         distribute_tensor(torch.ones(4), mesh, [Shard(0)]),
         fully_shard(mlp(), mesh=mesh),
     )
+    opt = optim.SGD(model.parameters())
     for name, step in {
         "DTensor": lambda: sharded * 2,
         "FSDP": lambda: textbook(model, opt)(*batch()),
     }.items():
-        opt = optim.SGD(model.parameters())
         try:
             eager(step)()
         except amppass.CaptureError as refusal:

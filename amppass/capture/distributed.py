@@ -63,7 +63,8 @@ class Distributed:
         with tracer.internal():
             if _torch.ddp_is_customized(ddp):
                 refuse(
-                    "This DistributedDataParallel has a communication hook, a Join or its own mixed precision.",
+                    "This DistributedDataParallel has a communication hook, a Join or its own "
+                    "mixed precision.",
                     "Remove it: amppass averages the gradients itself, in fp32.",
                 )
         if ddp.broadcast_buffers and ddp.require_forward_param_sync:
@@ -166,9 +167,8 @@ class Distributed:
     def _broadcast(
         self, _: Any, tensor: Tensor, src: Any, group: Any, async_op: bool, group_src: Any = None
     ) -> Any:
-        root = (
-            dist.get_group_rank(group or dist.group.WORLD, src) if group_src is None else group_src
-        )
+        group = group or dist.group.WORLD
+        root = dist.get_group_rank(group, src) if group_src is None else group_src
         tensor.data.copy_(self._collective(ir.collectives.broadcast, tensor, root, group=group))
         return _Done() if async_op else None
 

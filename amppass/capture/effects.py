@@ -92,7 +92,7 @@ class Effects:
             if array.tobytes() != before.tobytes():
                 refuse(
                     f"The step writes to the NumPy array {source.path}.",
-                    "Keep the values in a tensor or a list, or write them in an amppass.host function.",
+                    "Keep the values in a tensor or a list, or write them through amppass.host.",
                     self._tracer.slots.line_that_mentions(source.path.rpartition(".")[2]),
                 )
 

@@ -20,7 +20,7 @@ def _identifier(label: str) -> str:
 
 
 def label_tensors(tracer: Tracer, arguments: list[str]) -> dict[str, Tensor]:
-    """Label the graph's inputs and gradients. Returns the models' tensors and other state by name."""
+    """Label the graph's inputs and gradients. Returns the lasting tensors by name."""
     visitor = tracer.slots.visitor
     labels: dict[int, tuple[str, str]] = {}
     named: dict[str, Tensor] = {}

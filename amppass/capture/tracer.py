@@ -220,7 +220,7 @@ class Tracer:
         def set_autocast(*args: Any) -> None:
             autocast[args[0] if args[1:] else "cuda"] = args[-1]
 
-        in_autograd = {
+        in_autograd: dict[str, Any] = {
             _torch.ENGINE_ENTRY: self.backward.run,
             _torch.SEED_PAIRING: check_seed_count,
             _torch.SEED_CHECK: check_seed_shapes,

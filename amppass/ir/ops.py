@@ -60,7 +60,7 @@ def average(x: Tensor, group: str, ranks: int) -> Tensor:
 
 @_op("(Tensor x, float p, *, Generator? generator=None) -> Tensor")
 def bernoulli(x: Tensor, p: float, generator: Any = None) -> Tensor:
-    """Draws as `x.bernoulli_(p)` does. ATen's pure form visits a strided tensor in another order."""
+    """Draws as `x.bernoulli_(p)` does. ATen's pure form ignores the order in memory."""
     return torch.empty_like(x).bernoulli_(p, generator=generator)
 
 
@@ -125,8 +125,9 @@ def unscale(x: Tensor, loss_scale: Tensor) -> Tensor:
 def finite_check(x: Tensor) -> Tensor:
     """True if every element is finite."""
     real = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
-    # x - x is 0 or NaN, so the sum cannot overflow, and it vectorizes better than `all`.
-    return (real - real).sum() == 0
+    # The sum of x - x cannot overflow, and it vectorizes better than `all`. It need not be exactly
+    # 0: a GPU compiler may fuse the multiply that made x into the subtraction.
+    return (real - real).sum().isfinite()
 
 
 @_op("(Tensor flag, Tensor new, Tensor old) -> Tensor")

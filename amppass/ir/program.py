@@ -73,7 +73,7 @@ class Program:
 
     @property
     def outputs(self) -> list[fx.Node]:
-        return list(self.output.args[0])  # type: ignore[arg-type]
+        return list(self.output.args[0])
 
     @property
     def shape_env(self) -> ShapeEnv:

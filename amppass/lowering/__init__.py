@@ -109,7 +109,7 @@ class Inductor:
 def _example_inputs(
     program: Program, real: Sequence[Any] | None
 ) -> tuple[list[Any], symbols.Symbols, Any]:
-    """Fake inputs with symbols of their own, so that what Inductor assumes stays with its result."""
+    """Fake inputs with symbols of their own: what Inductor assumes stays with its result."""
     fresh = Program()
     assumed, places = symbols.Symbols(fresh.shape_env), []
     made: dict[Any, torch.SymInt] = {}

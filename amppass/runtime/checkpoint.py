@@ -177,10 +177,11 @@ def check_visible_fit(saved: Mapping[str, Any], function: Any) -> None:
             variables = {**found.globals, **found.nonlocals}
     for root, model in variables.items():
         if isinstance(model, nn.Module):
-            named = dict(model.named_parameters(root, remove_duplicate=False))
-            named |= model.named_buffers(root, remove_duplicate=False)  # type: ignore[arg-type]
-            for path, module in model.named_modules(prefix=root):
-                named |= {
-                    f"{path}.{k}": v for k, v in vars(module).items() if isinstance(v, Tensor)
-                }  # type: ignore[misc]
+            named = {
+                f"{path}.{key}": value
+                for path, module in model.named_modules(prefix=root, remove_duplicate=False)
+                for table in ("_parameters", "_buffers", "__dict__")
+                for key, value in getattr(module, table).items()
+                if isinstance(value, Tensor)
+            }
             check_fit(saved, named, f"{root}.")

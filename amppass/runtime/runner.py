@@ -144,7 +144,8 @@ class Runner:
             if not state.open_sums <= launcher.sums:
                 raise AmpError(
                     f"The last call of this window makes no gradient to which the sum of "
-                    f"{min(absent)} could be added. Give all calls of a window the same backward passes."
+                    f"{min(absent)} could be added. Give all calls of a window the same "
+                    "backward passes."
                 )
         return launcher, fetched
 

@@ -28,8 +28,8 @@ class StallWatch:
             raise AmpError(
                 f"{name} skipped {longest} updates in a row, more than max_consecutive_skips="
                 f"{self._limit}: its gradients are not finite (the loss scale is "
-                f"{state.read('loss_scale'):g}). Look for NaN in the data or the weights, lower the "
-                "learning rate, or keep the layer that overflows in fp32 with keep_fp32."
+                f"{state.read('loss_scale'):g}). Look for NaN in the data or the weights, lower "
+                "the learning rate, or keep the layer that overflows in fp32 with keep_fp32."
             )
         count = state.on(state.device)["longest_skips"]
         arrival = torch.cuda.Event() if count.is_cuda else None

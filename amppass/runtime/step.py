@@ -53,7 +53,7 @@ class Step(Generic[P, R]):
     def _last(self) -> Outcome:
         if self._runner.last is None:
             raise AmpError(
-                f"{self._runner.name} has no graph yet. Call it once, or use amppass.rewrite(fn, *args)."
+                f"{self._runner.name} has no graph yet. Call it once, or use amppass.rewrite."
             )
         return self._runner.last
 

@@ -90,7 +90,10 @@ class Variants:
         recent.append(self.calls)
         logger.info("amppass: tracing %s again, because %s", self._name, cause)
         if len(recent) in _WARN_AT:
-            message = f"{self._name} keeps being traced again ({len(recent)} times of {TRACE_LIMIT} allowed), now because {cause}"
+            message = (
+                f"{self._name} keeps being traced again ({len(recent)} times of {TRACE_LIMIT} "
+                f"allowed), now because {cause}"
+            )
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def trace(self, function: Any, request: Request) -> tuple[Variant, Sequence[Any]]:

@@ -161,3 +161,18 @@ def test_a_missing_compiler_is_named_before_anything_changes():
         step(*batch())
     assert_same(state_of(model, opt), before)
     assert step(*batch()).isfinite()
+
+
+def test_an_interrupted_compile_loses_nothing(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model, opt = sgd()
+    step, data = amppass.compile(textbook(model, opt)), batch()
+    textbook(model, opt)(*data)
+    before = state_of(model), model[0].weight.grad.clone()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(_torch, "inductor_compile", interrupt)
+        step(*data)
+    assert_same((state_of(model), model[0].weight.grad), before)
+    assert step(*data).isfinite() and step.trace_count == 1

@@ -6,6 +6,7 @@ import io
 import json
 import logging
 import math
+import sys
 import tracemalloc
 import types
 import warnings
@@ -351,3 +352,53 @@ def test_memory_stays_flat_over_5000_calls():
     finally:
         tracemalloc.stop()
     assert late - early < 20_000 and tensors_late == tensors_early and step.trace_count == 2
+
+
+@pytest.mark.parametrize("kind", [list, tuple, np.array])
+def test_a_long_schedule_is_looked_up_on_every_call(kind):
+    def scenario(wrap):
+        schedule = kind(np.linspace(1, 0, 100))
+        step = wrap(lambda i, x: x * schedule[i])
+        return [step(i, torch.ones(2)) for i in range(8)]
+
+    assert both_ways(scenario).trace_count == 2
+
+
+def test_a_numpy_batch_is_an_input():
+    def scenario(wrap):
+        step = wrap(
+            lambda a: (
+                torch.from_numpy(a).sum() + torch.as_tensor(a),
+                torch.tensor(a, dtype=torch.float32),
+            )
+        )
+        return [step(np.arange(n) / n) for n in (3, 3, 4, 5, 6)]
+
+    assert both_ways(scenario).trace_count == 2
+
+
+def test_a_dict_and_a_set_keyed_by_the_step_number():
+    def scenario(wrap):
+        history, seen = {}, set()
+        step = wrap(lambda i, x: (history.__setitem__(i, x.item()), seen.add(i)))
+        for i in range(8):
+            step(i, torch.rand(()))
+        return history, sorted(seen)
+
+    assert both_ways(scenario).trace_count == 2
+
+
+def test_a_warning_and_an_exit_carry_real_values(capsys):
+    @eager
+    def step(x):
+        warnings.warn(f"loss {x.item():.1f}", stacklevel=1)
+        if x > 5:
+            print("stopping at", x.item())
+            sys.exit(3)
+
+    with pytest.warns(UserWarning) as shown, pytest.raises(SystemExit) as stop:
+        for value in (1.0, 2.0, 9.0):
+            step(torch.tensor(value))
+    assert [str(warning.message) for warning in shown] == ["loss 1.0", "loss 2.0", "loss 9.0"]
+    assert (shown[0].filename, stop.value.code) == (__file__, 3)
+    assert capsys.readouterr().out == "stopping at 9.0\n"

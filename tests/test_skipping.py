@@ -125,3 +125,17 @@ def test_without_the_check_there_is_no_gate():
     step(*nan_batch())
     assert not step.skipped and model[0].weight.isnan().any()
     assert "finite_check" not in step.graph.code and "commit" not in step.graph.code
+
+
+def test_converting_an_item_of_the_batch_is_no_part_of_the_update():
+    update = textbook(*sgd())
+
+    @eager
+    def step(item):
+        item["x"] = item["x"].float()
+        update(item["x"], item["y"])
+
+    item = dict(zip("xy", nan_batch(), strict=True))
+    item["x"] = item["x"].double()
+    step(item)
+    assert step.skipped and item["x"].dtype == FP32

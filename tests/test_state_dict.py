@@ -118,3 +118,16 @@ def test_a_model_that_only_the_call_shows_is_checked_then():
         loader(model, opt)
     assert_same(state_of(model), before)
     assert loader.get_scale() == 64 and loader(model, opt).isfinite()
+
+
+def test_the_model_may_go_by_another_variable():
+    model, net = mlp().half(), mlp().half()
+    first, second = (torch.optim.Adam(each.parameters(), 1e-5) for each in (model, net))
+    x = batch()[0].half()
+    saver = eager(lambda: (model.zero_grad(), model(x).sum().backward(), first.step()))
+    loader = eager(lambda: (net.zero_grad(), net(x).sum().backward(), second.step()))
+    saver()
+    for target, source in ((loader, saver), (net, model), (second, first)):
+        target.load_state_dict(*state_of(source))
+    saver(), loader()
+    assert_same(*(list(step.state_dict()["masters"].values()) for step in (loader, saver)))

@@ -11,8 +11,8 @@ from torch import Tensor, fx
 
 from amppass import ir, symbols
 from amppass.capture.frames import refuse
-from amppass.capture.logs import AppendOnly
 from amppass.capture.places import MISSING, DictPlace, Place, SequencePlace
+from amppass.capture.tables import Table, call_method
 from amppass.capture.templates import Template, constant
 from amppass.capture.tensors import Touched
 from amppass.ir import aten
@@ -70,11 +70,10 @@ class Effects:
                     self._place(place, changes, key in of_update)
                     place.assigned.update(changes)
                     place.initial = place.read()
-            for log in tracer.slots.visitor.unread:
-                if type(log) is AppendOnly and (added := log.amppass_log.take_added()):
-                    self.add(
-                        SequencePlace.extend, self._templates.plan(log), self._templates.plan(added)
-                    )
+            for table in tracer.slots.visitor.unread:
+                calls = table.amppass_access.calls if type(table) is Table else []
+                while calls:
+                    self.add(call_method, *map(self._templates.plan, (table, *calls.pop(0))))
 
     def finish(self) -> None:
         tracer = self._tracer
@@ -131,20 +130,11 @@ class Effects:
             )
 
     def _gate(self, is_state: bool, in_optimizer: bool, node: fx.Node, previous: Any) -> fx.Node:
-        """Keep the old value through a skip, if an assigned tensor is state and not a mere record.
-
-        It is state if it belongs to a module or an optimizer, builds on its own old value, or is
-        a copy or an average of a tensor that the step updates.
-        """
+        """Keep the old value through a skip, if an assigned tensor is state and no mere record."""
         new, is_dense = ir.val(node), isinstance(previous, Tensor) and not previous.is_sparse
         old = self._values.input_of(previous, lift=False) if is_dense else None
-        if not is_state:
-            history = ir.ancestors(node)
-            updated = (b.node for b in self._values.inputs if b.is_written and b.real.ndim)
-            if old not in history and not any(
-                n in history and _alike(ir.val(n), new) for n in updated
-            ):
-                return node
+        if not (is_state or self._looks_like_state(node, old)):
+            return node
         if is_dense:
             old = self._values.input_of(previous, lift=True)
         if old and _alike(ir.val(old), new) and (in_optimizer or ir.dtype_of(old) == new.dtype):
@@ -154,6 +144,18 @@ class Effects:
             stored.meta.update(state=True, in_update=True)
         stored.meta["optimizer_state"] = in_optimizer
         return stored
+
+    def _looks_like_state(self, node: fx.Node, old: fx.Node | None) -> bool:
+        """It builds on its own old value, or copies or averages a tensor that is updated."""
+        history, new = ir.ancestors(node), ir.val(node)
+        inputs = [buffer for buffer in self._values.inputs if buffer.real.ndim]
+        if old in history:
+            # An item of a batch that is moved or converted builds on its old value too.
+            is_same_kind = _alike(ir.val(old), new) and ir.dtype_of(old) == new.dtype
+            return is_same_kind or any(b.input in history and b.real.requires_grad for b in inputs)
+        return any(
+            b.is_written and b.node in history and _alike(ir.val(b.node), new) for b in inputs
+        )
 
     def _propose(self, new: fx.Node, old: fx.Node | None) -> fx.Node:
         """`old` is None for zeros."""

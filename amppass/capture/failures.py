@@ -5,7 +5,7 @@ from __future__ import annotations
 import dis
 import traceback
 from types import FrameType, TracebackType
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from amppass.capture.frames import PROGRAM, Owner, describe_line, owner, refuse
 from amppass.capture.history import Restart
@@ -25,16 +25,18 @@ def _innermost(error: BaseException) -> TracebackType:
     return entry
 
 
-def is_deliberate(error: Exception) -> bool:
+def is_deliberate(error: BaseException) -> bool:
     """Whether a `raise` or an `assert` made it, so that the guards decide if it comes again."""
     entry = _innermost(error)
     frame = entry.tb_frame
     by_statement = dis.opname[frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
     checks_arguments = frame.f_globals.get("__name__", "").startswith("torch.distributions")
-    return by_statement and (owner(frame) is Owner.USER or checks_arguments)
+    return isinstance(error, SystemExit) or (
+        by_statement and (owner(frame) is Owner.USER or checks_arguments)
+    )
 
 
-def rule_out_the_trace(tracer: Tracer, error: Exception) -> None:
+def rule_out_the_trace(tracer: Tracer, error: BaseException) -> None:
     """Return only if plain PyTorch would raise this too. Each kind of stand-in is tried without."""
     if is_deliberate(error):
         return
@@ -65,7 +67,7 @@ def _is_handed_a_number(frame: FrameType) -> bool:
     return is_library and Number in map(type, frame.f_locals.values())
 
 
-def _line(error: Exception) -> str:
+def _line(error: BaseException) -> str:
     entries = [
         (f, line) for f, line in traceback.walk_tb(error.__traceback__) if owner(f) in PROGRAM
     ]
@@ -74,17 +76,23 @@ def _line(error: Exception) -> str:
     return "".join(describe_line(f.f_code.co_filename, line, f.f_code.co_name) for f, line in shown)
 
 
-def raising(tracer: Tracer, error: Exception) -> Template:
+def raising(tracer: Tracer, error: BaseException) -> Template:
     """Raises the exception anew, with this call's values in it and the user's traceback."""
     parts = tracer.templates.plan((error.args, dict(vars(error)))) if is_deliberate(error) else None
+    message = (
+        tracer.templates.plan(error.args) if all(type(arg) is str for arg in error.args) else None
+    )
     where = error.__traceback__
 
     def build(call: Call) -> NoReturn:
         if parts is None:
+            error.args = message(call) if message else error.args
             raise error
         args, attributes = parts(call)
         again = type(error).__new__(type(error), *args)  # its __init__ may want other arguments
-        again.args, again.__cause__ = args, error.__cause__
+        builtin: Any = next(base for base in type(error).__mro__ if base.__module__ == "builtins")
+        builtin.__init__(again, *args)
+        again.__cause__ = error.__cause__
         vars(again).update(attributes)
         raise again.with_traceback(where)
 

@@ -6,6 +6,7 @@ import functools
 import logging
 import sys
 import types
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
@@ -95,6 +96,19 @@ class HostCalls:
         else:
             self._record_output(print, *texts, file=file, **kwargs)
 
+    def warn(
+        self, message: Any, category: Any = None, stacklevel: int = 1, *_: Any, **__: Any
+    ) -> None:
+        if running_tracer() is not self._tracer:
+            warnings.warn(message, category, stacklevel + 1)
+            return
+        callers = [frame for frame in stack() if owner(frame) is not Owner.AMPPASS]
+        frame = callers[min(stacklevel, len(callers)) - 1]
+        where = {"filename": frame.f_code.co_filename, "lineno": frame.f_lineno}
+        self._record_output(
+            functools.partial(_warn_at, frame.f_globals, **where), message, category
+        )
+
     def patches(self) -> list[tuple[Any, str, Callable[..., Any]]]:
         levels = ("debug", "info", "warning", "error", "critical", "log")
         plain = [
@@ -132,6 +146,13 @@ def _is_diagnostic(caller: types.FrameType) -> bool:
     kind = owner(caller)
     return kind is Owner.TORCH or (
         kind is Owner.PACKAGE and caller.f_code.co_name.endswith("_once")
+    )
+
+
+def _warn_at(scope: dict[str, Any], message: Any, category: Any, **where: Any) -> None:
+    shown = scope.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(
+        message, category or UserWarning, module=scope.get("__name__"), registry=shown, **where
     )
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from amppass import _torch
 from amppass.capture.scalars import Number, is_scalar
+from amppass.capture.tables import Table
 
 if TYPE_CHECKING:
     from amppass.capture.tracer import Tracer
@@ -43,13 +44,13 @@ def has_number(values: Any) -> bool:
 
 
 def _is_dynamic(value: Any) -> bool:
-    return type(value) in (Number, torch.SymInt, torch.SymFloat) or isinstance(value, Tensor)
+    return type(value) in (Number, Table, torch.SymInt, torch.SymFloat) or isinstance(value, Tensor)
 
 
 def _leaves(data: Any) -> list[Any]:
     return (
         [leaf for part in data for leaf in _leaves(part)]
-        if isinstance(data, (list, tuple))
+        if type(data) is not Table and isinstance(data, (list, tuple))
         else [data]
     )
 
@@ -90,7 +91,7 @@ class Operands:
         if name in _ELEMENTWISE and "alpha" not in kwargs:
             return self._elementwise(func, name, args, kwargs)
         if name in _CONSTRUCTORS:
-            return self._construct(name, args, kwargs)
+            return self._construct(func, name, args, kwargs)
         if name in _FULLS:
             position = _FULLS[name]
             value = args.pop(position) if len(args) > position else kwargs.pop("fill_value")
@@ -173,8 +174,11 @@ class Operands:
             return value
         return self._tensor(value, _result_dtype([*peers, value]), peers[0].device)
 
-    def _construct(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
+    def _construct(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
         data, like = args[_CONSTRUCTORS[name]], args[0] if name == "new_tensor" else None
+        if type(data) is Table:
+            args[_CONSTRUCTORS[name]] = data.amppass_access.tensor(kwargs.get("dtype")).detach()
+            return func(*args, **kwargs) if name != "tensor" else _as_new_tensor(*args, **kwargs)
         dtypes = map(_dtype, _leaves(data))
         inferred = functools.reduce(torch.promote_types, dtypes) if like is None else like.dtype
         dtype = kwargs.get("dtype") or (args[1] if like is None and args[1:] else inferred)
@@ -202,6 +206,10 @@ class Operands:
                 node = tracer.numbers.node(value.expr, device)
                 self._converted[key] = tracer.program.convert(node, dtype=dtype)
             return tracer.values.tensor(self._converted[key])
+
+
+def _as_new_tensor(data: Tensor, *, requires_grad: bool = False, **kwargs: Any) -> Tensor:
+    return torch.as_tensor(data, **kwargs).clone().requires_grad_(requires_grad)
 
 
 def _dims_indexed(part: Any) -> int:

@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from amppass.capture.logs import AppendOnly
 from amppass.capture.names import Names
 from amppass.capture.scalars import Number, is_scalar
+from amppass.capture.tables import Table
 
 if TYPE_CHECKING:
     from amppass.capture.tracer import Tracer
@@ -141,10 +141,10 @@ class Shadows:
 
 def _length(sized: Any) -> Any:
     """Python's own `len` insists on a plain int."""
-    if type(sized) is AppendOnly:
-        return sized.amppass_log.length()
+    if type(sized) is Table:
+        return sized.amppass_access.length()
     return sized.shape[0] if isinstance(sized, Tensor) and sized.ndim else len(sized)
 
 
 def _total(items: Any, /, start: Any = 0) -> Any:
-    return start + items.amppass_log.total() if type(items) is AppendOnly else sum(items, start)
+    return start + items.amppass_access.total() if type(items) is Table else sum(items, start)

@@ -37,6 +37,7 @@ from amppass.capture.shadows import Shadows
 from amppass.capture.sizes import Sizes
 from amppass.capture.slots import Slots
 from amppass.capture.sparse import Sparse
+from amppass.capture.tables import Table
 from amppass.capture.templates import Template, Templates
 from amppass.capture.tensors import Tensors
 from amppass.capture.texts import Texts
@@ -78,7 +79,7 @@ class Trace:
     named: dict[str, torch.Tensor]
     optimizers: list[torch.optim.Optimizer]
     # The exception in which the step ends. Only a `raise` is sure to come again.
-    raises: Exception | None
+    raises: BaseException | None
     is_repeatable: bool
 
 
@@ -151,7 +152,7 @@ class Tracer:
             result, failure = None, None
             try:
                 result = self._run_step(self._request.args, self._request.kwargs)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 failure = error
             if refusals:
                 raise refusals[0]
@@ -239,13 +240,14 @@ class Tracer:
                 lambda mode: grad_modes.append(torch.set_grad_enabled(not mode.mode)),
             ),
             (torch.inference_mode, "__exit__", lambda _, *error: grad_modes.pop().__exit__(*error)),
+            (torch, "from_numpy", functools.partial(_from_numpy, torch.from_numpy)),
             *state_functions(self.draws),
             *self.host_calls.patches(),
             *self.sizes.patches(),
             *self.distributed.patches(),
         ]
 
-    def _finish(self, result: Any, failure: Exception | None) -> Trace:
+    def _finish(self, result: Any, failure: BaseException | None) -> Trace:
         program, guards, effects = self.program, self.guards, self.effects
         self.templates.where = self.definition
         program.origin = {key: program.output.meta[key] for key in ir.ORIGIN_KEYS}
@@ -279,6 +281,10 @@ class Tracer:
             raises=failure,
             is_repeatable=failure is None or failures.is_deliberate(failure),
         )
+
+
+def _from_numpy(original: Callable[[Any], torch.Tensor], array: Any) -> torch.Tensor:
+    return array.amppass_access.tensor() if type(array) is Table else original(array)
 
 
 def _main_device(program: ir.Program) -> torch.device:

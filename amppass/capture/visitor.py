@@ -14,6 +14,7 @@ import os
 import pathlib
 import re
 import types
+import warnings
 import weakref
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -23,10 +24,10 @@ from amppass.capture.formats import as_format
 from amppass.capture.frames import PROGRAM, Owner, module_owner, refuse
 from amppass.capture.guards import Source
 from amppass.capture.history import Restart
-from amppass.capture.logs import AppendOnly, Log
 from amppass.capture.places import DictPlace, Place, SequencePlace
 from amppass.capture.scalars import is_plain_number
 from amppass.capture.standins import StandIn
+from amppass.capture.tables import Access, Table
 
 if TYPE_CHECKING:
     from amppass.capture.slots import Slots
@@ -132,6 +133,14 @@ class Visitor:
         self.unread.append(kind(value, source, lose_bet))
         return self.unread[-1]
 
+    def _table(self, value: Any, source: Source) -> Table | None:
+        """None if an earlier trace has found that the step needs the container itself."""
+        if source.path in self._tracer.history.concrete:
+            return None
+        table: Any = self._stand_in(Table, value, source)
+        table.amppass_access = Access(self._tracer, value, source, table.amppass_on_use)
+        return table
+
     def _require_type(self, value: Any, source: Source) -> None:
         reason = f"{source.path} was a {type(value).__name__}"
         self._guards.require(self._guards.has_type(source, value), reason, source)
@@ -151,8 +160,8 @@ class Visitor:
         kind = type(value)
         rebuildable = kind is tuple or hasattr(kind, "_fields")
         if _is_bulk(value) or not value or (not rebuildable and _all_primitive(value)):
-            if value and rebuildable and self._gets_stand_in(source, hash(value)):
-                return self._stand_in(StandIn, value, source)
+            if value and rebuildable and (table := self._table(value, source)) is not None:
+                return table
             self._guards.require_equal(source, value)
             return value
         self._require_type(value, source)
@@ -170,6 +179,18 @@ class Visitor:
             slots.add_instance(value, source, fetch=False)
             return self._tracer.sizes.stand_in(value, source)
         elif issubclass(kind, dict):
+            is_log = (
+                value
+                and _all_primitive(value)
+                and not source.path.endswith(_NO_LOGS)
+                and "params" not in value
+            )
+            if (
+                self._tracer.history.changes(source.path, len(value))
+                and is_log
+                and (table := self._table(value, source)) is not None
+            ):
+                return table
             self._dict(value, source)
         elif issubclass(kind, (list, collections.deque, set)):
             return self._sequence(value, source)
@@ -184,6 +205,10 @@ class Visitor:
             self._require_identity(value, source)
             if module_owner(value.__name__) in PROGRAM or value in (math, os):
                 slots.add_module(value)
+            if value is warnings:
+                return types.SimpleNamespace(
+                    **vars(warnings) | {"warn": self._tracer.host_calls.warn}
+                )
         elif _is_numpy_generator(value):
             return self._forbidden(value, source, "draws from NumPy's random generator", _DRAW_CURE)
         elif kind is types.BuiltinFunctionType:
@@ -256,6 +281,8 @@ class Visitor:
         self._guards.require(
             f"{source} == {self._guards.constant(function)}", f"{source.path} changed"
         )
+        if function is warnings.warn:
+            return self._tracer.host_calls.warn
         return self._tracer.shadows.math(function) if holder is math else function
 
     def _forbidden(self, value: Any, source: Source, action: str, cure: str) -> StandIn:
@@ -263,9 +290,9 @@ class Visitor:
         return StandIn(value, source, lambda: refuse(f"The step {action} ({source.path}).", cure))
 
     def _array(self, array: Any, source: Source) -> Any:
+        if array.ndim and (table := self._table(array, source)) is not None:
+            return table
         content = (array.shape, array.dtype, array.tobytes())
-        if self._gets_stand_in(source, hash(content)):
-            return self._stand_in(StandIn, array, source)
         now = f"({source}.shape, {source}.dtype, {source}.tobytes())"
         reason = f"the NumPy array {source.path} changed (pass it as a tensor)"
         self._guards.require(f"{now} == {self._guards.constant(content)}", reason)
@@ -275,12 +302,9 @@ class Visitor:
     def _sequence(self, value: Any, source: Source) -> Any:
         items = list(value)
         whole = isinstance(value, set) or _is_bulk(items)
-        if self._gets_stand_in(source, hash(tuple(items)) if whole else len(items)):
-            if isinstance(value, set):
-                return self._stand_in(StandIn, value, source)
-            log: Any = self._stand_in(AppendOnly, value, source)
-            log.amppass_log = Log(self._tracer, value, source, log.amppass_on_use)
-            return log
+        is_table = self._tracer.history.changes(source.path, len(items)) or _is_bulk(items)
+        if is_table and (table := self._table(value, source)) is not None:
+            return table
         place = self._slots.add(SequencePlace(value, source))
         if whole or not items:
             self._guards.require_equal(
@@ -323,7 +347,7 @@ class Visitor:
 
     def _keys(self, keys: list[Any], source: Source, expression: str) -> list[Any]:
         """Guard the keys of a dict, and return a label for each."""
-        if source.path.endswith(("_hooks", "_hooks_with_kwargs")):
+        if source.path.endswith(_HOOK_TABLES):
             return list(range(len(keys)))  # keyed by handle ids, which mean nothing
         if _all_primitive(keys):
             same = f"[*{expression}] == {self._guards.constant(keys)}"
@@ -364,6 +388,8 @@ class Visitor:
                     self._slots.places[id(group)].install(key, False)
 
 
+_HOOK_TABLES = ("_hooks", "_hooks_with_kwargs")
+_NO_LOGS = (*_HOOK_TABLES, "._modules", "._parameters", "._buffers")
 _PATHS = {".__func__": "", ".fget": "", ".__self__": ".self"}
 _DRAW_CURE = "Draw with torch, or draw before the call and pass the value as an argument."
 _ITERATOR_CURE = "Take the item before the call and pass it as an argument."
@@ -374,4 +400,5 @@ def _all_primitive(items: Any) -> bool:
 
 
 def _is_bulk(items: Any) -> bool:
-    return len(items) > _MOST_SEPARATE_ITEMS and _all_primitive(items)
+    is_long = len(items) > _MOST_SEPARATE_ITEMS
+    return is_long and (_all_primitive(items) or all(map(is_plain_number, items)))

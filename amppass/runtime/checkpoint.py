@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import inspect
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from amppass.errors import AmpError
 from amppass.options import DynamicScale, is_count, require, require_scale
@@ -134,54 +132,12 @@ def restore(saved: Mapping[str, Any], state: State) -> None:
         state.assign(loss_scale=saved["scale"])
     if "format_version" in saved:
         window, skips = saved["window"], saved["consecutive_skips"]
-        state.position, state.open_sums = window["position"], frozenset(window["sums"])
-        state.companions.load(saved["masters"], window["sums"])
+        state.position = window["position"]
+        restore_tensors(saved, state)
         state.assign(skips=skips, longest_skips=skips, carried=window["finite"])
         state.assign(loss_sum=window["loss_sum"], loss_count=state.position)
 
 
-def _saved_shapes(saved: Mapping[str, Any]) -> dict[str, torch.Size]:
-    tensors = {**saved.get("masters", {}), **saved.get("window", {}).get("sums", {})}
-    return {name: tensor.shape for name, tensor in tensors.items()}
-
-
-def check_fit(saved: Mapping[str, Any], named: Mapping[str, Tensor], prefixes: Any = "") -> None:
-    """Raise `ValueError` if the dict is another model's. Only names with a prefix are checked."""
-    for name, shape in _saved_shapes(saved).items():
-        tensor_name = name.partition("#")[0]
-        if not name.startswith(prefixes):
-            continue
-        if tensor_name in named:
-            have = named[tensor_name].shape
-            # The sum of a sparse gradient has one more column, which marks the rows in use.
-            is_sparse_sum = name in saved["window"]["sums"] and shape[1:] == (
-                math.prod(have[1:]) + 1,
-            )
-            if shape != have and not (is_sparse_sum and shape[0] == have[0]):
-                raise ValueError(
-                    f"it is another model's: {name} is {list(shape)} there and {list(have)} here"
-                )
-        elif tensor_name.rpartition(".")[0] not in named:  # optimizer state
-            raise ValueError(f"it is another model's: this step has no {name}")
-
-
-def check_visible_fit(saved: Mapping[str, Any], function: Any) -> None:
-    """Before the first trace: check against the models that the function names itself."""
-    variables: dict[str, Any] = {}
-    if inspect.ismethod(function):
-        attributes = getattr(function.__self__, "__dict__", {})
-        variables = {"self": function.__self__} | {f"self.{k}": v for k, v in attributes.items()}
-    elif inspect.isfunction(function):
-        with contextlib.suppress(ValueError):  # a variable that is not assigned yet
-            found = inspect.getclosurevars(function)
-            variables = {**found.globals, **found.nonlocals}
-    for root, model in variables.items():
-        if isinstance(model, nn.Module):
-            named = {
-                f"{path}.{key}": value
-                for path, module in model.named_modules(prefix=root, remove_duplicate=False)
-                for table in ("_parameters", "_buffers", "__dict__")
-                for key, value in getattr(module, table).items()
-                if isinstance(value, Tensor)
-            }
-            check_fit(saved, named, f"{root}.")
+def restore_tensors(saved: Mapping[str, Any], state: State) -> None:
+    state.open_sums = frozenset(saved["window"]["sums"])
+    state.companions.load(saved["masters"], saved["window"]["sums"])

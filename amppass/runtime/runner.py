@@ -13,7 +13,7 @@ from amppass.capture import Call, Request
 from amppass.errors import AmpError
 from amppass.lowering import Inductor
 from amppass.options import Options
-from amppass.runtime import checkpoint
+from amppass.runtime import checkpoint, fit
 from amppass.runtime.launch import Launcher
 from amppass.runtime.stall import StallWatch
 from amppass.runtime.state import State, scaling_of
@@ -34,7 +34,7 @@ class Runner:
         self.name, self.options = name, options
         self.last: Outcome | None = None
         self._state, self._is_ready = State(), False
-        self.variants = Variants(name, options, self._state.companions)
+        self.variants = Variants(name, options, self._state.companions, self._confirm_checkpoint)
         self._inductor = (
             Inductor(options, name, self.variants.note_retrace)
             if options.backend == "inductor"
@@ -124,10 +124,8 @@ class Runner:
 
     def prepare(self, function: Any, request: Request) -> tuple[Launcher, Sequence[Any]]:
         state, steps = self._state, self.options.accumulation_steps
-        try:
-            variant, fetched = self.variants.find(function, request)
-        finally:
-            self._confirm_checkpoint()
+        variant, fetched = self.variants.find(function, request)
+        self._confirm_checkpoint()
         if not self._is_ready:
             self._first_trace(variant)
         launcher = variant.launcher(accumulates=variant.trains and state.position < steps - 1)
@@ -156,28 +154,35 @@ class Runner:
             self._inductor.require_toolchain(program)
         self._is_ready = True
 
+    def save(self) -> dict[str, Any]:
+        if self._unconfirmed is None:
+            self.variants.prepare_optimizers()  # one may have replaced its state tensors
+        return checkpoint.save(self.state, self.options.accumulation_steps)
+
     def load(self, function: Any, saved: Mapping[str, Any]) -> None:
-        state, steps = self.state, self.options.accumulation_steps
         with checkpoint.refusing():
-            checkpoint.validate(saved, steps)
+            checkpoint.validate(saved, self.options.accumulation_steps)
             if self.variants.trace_count:
-                checkpoint.check_fit(saved, state.companions.named)
+                saved = fit.fitted(saved, self._state.companions.named)
             else:
-                checkpoint.check_visible_fit(saved, function)
-        before = self._unconfirmed[1] if self._unconfirmed else checkpoint.save(state, steps)
-        checkpoint.restore(saved, state)
+                fit.check_visible_fit(saved, function)
+        before = self._unconfirmed[1] if self._unconfirmed else self.save()
+        checkpoint.restore(saved, self.state)
         self._stall.forget()
         self._unconfirmed = saved, before
 
     def _confirm_checkpoint(self) -> None:
-        if self._unconfirmed is None or not self.variants.trace_count:
+        """Match a loaded state dict with the tensors of the call that follows it."""
+        if self._unconfirmed is None:
             return
-        (saved, before), self._unconfirmed = self._unconfirmed, None
+        (saved, before), self._unconfirmed, state = self._unconfirmed, None, self._state
         try:
             with checkpoint.refusing():
-                checkpoint.check_fit(saved, self._state.companions.named)
+                renamed = fit.fitted(saved, state.companions.named)
+            if renamed is not saved:
+                checkpoint.restore_tensors(renamed, state)
         except AmpError:
-            checkpoint.restore(before, self._state)
+            checkpoint.restore(before, state)
             raise
         finally:
-            self._state.companions.adopt_loaded()
+            state.companions.adopt_loaded()

@@ -16,7 +16,6 @@ from torch import Tensor, fx
 from amppass.capture import Request, running_tracer
 from amppass.errors import AmpError
 from amppass.options import Options, require_scale
-from amppass.runtime import checkpoint
 from amppass.runtime.runner import Outcome, Runner
 from amppass.runtime.state import State
 
@@ -124,7 +123,7 @@ class Step(Generic[P, R]):
 
     def state_dict(self) -> dict[str, Any]:
         """The loss scale, the master weights and an open window. `GradScaler` can load it too."""
-        return checkpoint.save(self._runner.state, self._runner.options.accumulation_steps)
+        return self._runner.save()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Load what `state_dict()` of a step or of a `GradScaler` returned, or else nothing."""

@@ -7,7 +7,7 @@ import dataclasses
 import logging
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -45,7 +45,11 @@ class Variant:
 
 
 class Variants:
-    def __init__(self, name: str, options: Options, companions: Companions) -> None:
+    def __init__(
+        self, name: str, options: Options, companions: Companions, on_named: Callable[[], None]
+    ) -> None:
+        """`on_named` is called when a trace has named the tensors that it reaches."""
+        self._on_named = on_named
         self._name, self._options, self._companions = name, options, companions
         self._history = History()
         self._variants: list[Variant] = []  # the most recently used first
@@ -102,6 +106,7 @@ class Variants:
         if isinstance(fetched, Miss):
             raise AmpError(f"Something changed while {self._name} was being traced: {fetched}.")
         self._companions.named.update(trace.named)
+        self._on_named()
         self._optimizers.update(trace.optimizers)
         trace.named, trace.optimizers = {}, []  # a variant must not keep a model alive
         if self.prepare_optimizers():

@@ -41,6 +41,9 @@ DisableTorchFunction = torch._C.DisableTorchFunction
 disable_dispatch_modes = _disable_current_modes
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 current_autograd_node = torch._C._current_autograd_node
+pack_sequence = torch._pack_padded_sequence
+# Whether a tensor is a wrapper of torch.func's.
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
 MODULE_CONVERSION = torch.nn.Module._apply.__code__
 MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -83,6 +86,13 @@ def depends_on_data(size: Any) -> bool:
 def static_value(size: Any) -> Any:
     """The value of a symbolic size or condition, if it follows from what is known. Else None."""
     return size.node.shape_env._maybe_evaluate_static(size.node.expr)
+
+
+def assume_if_equality(condition: Any) -> None:
+    """Let two data-dependent sizes count as one from here on."""
+    expr = condition.node.expr
+    if expr.is_Equality and all(side.is_Symbol for side in expr.args):
+        torch._check(condition)
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -203,9 +213,13 @@ def _register_lowerings() -> None:
 
     @lowering.register_lowering(rounded, type_promotion_kind=None)
     def round_trip(x: Any, dtype: torch.dtype) -> Any:
+        # Before 2.13 the C++ code generator skips the way back too, unless an op stands between.
+        hide = x.get_device().type == "cpu" and torch.__version__ < "2.13"
+
         def compute(value: Any) -> Any:
+            value = ops.neg(value) if hide else value
             narrow = ops.to_dtype(value, dtype, src_dtype=torch.float32, use_compute_types=False)
-            return ops.to_dtype(narrow, torch.float32, src_dtype=dtype)
+            return ops.to_dtype(ops.neg(narrow) if hide else narrow, torch.float32, src_dtype=dtype)
 
         return lowering.make_pointwise(compute)(x)
 

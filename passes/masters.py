@@ -32,7 +32,7 @@ def add_masters(program: Program) -> None:
     written = {write.args[0] for write in program.writes}
     stored = [node for node in program.inputs if _is_half(node)]
     trained = [
-        n for n in stored if n.meta["role"] != "argument" and (n in written or n.meta["trains"])
+        n for n in stored if n in written or (n.meta["trains"] and n.meta["role"] != "argument")
     ]
     if not trained and not any(node.meta["role"] == "parameter" for node in stored):
         return

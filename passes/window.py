@@ -2,8 +2,8 @@
 
 In all calls of a window but the last:
 1. Each parameter's gradient is added to an fp32 sum, and goes no further.
-2. The update is left out: all state that depends on a gradient, that an optimizer writes, or that
-   belongs to a model and is written after the backward outside any forward, as an EMA is.
+2. The update is left out: all state that depends on a gradient or that an optimizer writes, every
+   average of weights or buffers, and the counters of those averages.
 3. Other state, such as BatchNorm's statistics, is written as usual.
 
 In the last call, each gradient is the mean over the window. In both, the loss that is reported is
@@ -77,14 +77,21 @@ def _update(program: Program, gradients: dict[fx.Node, str], steps: int) -> None
 
 
 def _accumulate(program: Program, gradients: dict[fx.Node, str]) -> None:
-    starts = {*gradients, *(node for node in program.nodes if node.meta.get("in_update"))}
-    after = ir.descendants(program.graph, starts, stop=lambda node: node.target is ir.finite_check)
-    _leave_out_writes(program, after, min(gradients))
+    def from_gradients() -> set[fx.Node]:
+        starts = {*gradients, *(node for node in program.nodes if node.meta.get("in_update"))}
+        return ir.descendants(program.graph, starts, stop=lambda n: n.target is ir.finite_check)
+
+    after = from_gradients()
+    averages = _averages(program, after, {node.meta["parameter"] for node in gradients})
+    of_update = {p for p in program.find(ir.propose) if p in after} | averages
+    _leave_out_writes(program, after, of_update)
+    after = from_gradients() | of_update
     for index, node in enumerate(program.outputs):
-        if node.meta.get("state") and node in after:
-            with program.epilogue():
-                program.set_output(index, program.scalar(False, torch.bool, program.device))
+        if node in after:
             program.left_out.add(index)
+            if node.meta.get("state"):
+                with program.epilogue():
+                    program.set_output(index, program.scalar(False, torch.bool, program.device))
     for position, (node, assumed) in enumerate(program.assumptions):
         if node in after:  # that branch is not reached in this call
             with program.epilogue():
@@ -102,22 +109,54 @@ def _accumulate(program: Program, gradients: dict[fx.Node, str]) -> None:
     program.remove_dead_code()
 
 
-def _leave_out_writes(program: Program, after: set[fx.Node], first_gradient: fx.Node) -> None:
+def _averages(program: Program, after: set[fx.Node], trained: set[str]) -> set[fx.Node]:
+    """The proposals that belong to the update, though no gradient flows into them."""
+    heavy, histories = ir.MATMULS | ir.CONVOLUTIONS, {}
+    for proposal in program.find(ir.propose):
+        if proposal not in after:
+            own = {
+                node
+                for node in ir.ancestors(proposal.all_input_nodes[-1])
+                if node.op == "placeholder"
+            }
+            past = ir.ancestors(proposal, stop=lambda node: ir.packet(node) in heavy)
+            histories[proposal] = own, {node for node in past if node.op == "placeholder"} - own
+
+    def is_average(proposal: fx.Node, own: set[fx.Node], source: fx.Node) -> bool:
+        name = source.meta.get("source", "")
+        twins = (node.meta.get("source", "").rpartition(".")[2] for node in own)
+        is_twin_buffer = source.meta.get("role") == "buffer" and name.rpartition(".")[2] in twins
+        return (name in trained or is_twin_buffer) and ir.val(source).shape == ir.val(
+            proposal
+        ).shape
+
+    found = {
+        p for p, (own, others) in histories.items() if any(is_average(p, own, n) for n in others)
+    }
+    update = [p for p in program.find(ir.propose) if p in after or p in found]
+    steering = ir.ancestors(*update, *(node for node, _ in program.assumptions))
+    steering -= ir.ancestors(*program.find(ir.gradient))
+    for proposal, (own, others) in histories.items():
+        is_counter = (
+            not ir.val(proposal).is_floating_point() and not others and own and own <= steering
+        )
+        found.update([proposal] if is_counter else [])
+    return found
+
+
+def _leave_out_writes(program: Program, after: set[fx.Node], of_update: set[fx.Node]) -> None:
     for write in program.writes:
         target, proposal = write.all_input_nodes
-        new, old = proposal.all_input_nodes[0], proposal.all_input_nodes[-1]
-        is_model_state = target.meta.get("role") in ("parameter", "buffer", "master")
-        if is_model_state and new > first_gradient and not new.meta.get("nn_module_stack"):
-            after.add(proposal)
-        if proposal not in after and new not in after:
+        if proposal not in of_update:
             continue
+        new, old = proposal.all_input_nodes[0], proposal.all_input_nodes[-1]
         if old.op == "placeholder" or old.target is ir.follow:
             program.graph.erase_node(write)
+            if new in after:  # what the step computes later sees the old weights
+                new.replace_all_uses_with(old)
         else:  # a .grad that the step zeroes
             with program.epilogue():
                 write.update_arg(1, program.emit(aten.zeros_like.default, target))
-        if ir.val(old).shape == ir.val(new).shape and old < new:
-            new.replace_all_uses_with(old)  # what the step computes later sees the old weights
 
 
 def _average_loss(program: Program) -> None:

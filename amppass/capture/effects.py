@@ -51,10 +51,12 @@ class Effects:
         function: Callable[..., Any],
         *args: Template,
         needs_update: bool = False,
+        stores: bool = True,
         instead: Effect | None = None,
     ) -> None:
         """`args` must have been planned since the last effect was added."""
-        outputs = self._templates.take_state_outputs()
+        used = self._templates.take_used_outputs()
+        outputs = used if stores else frozenset()
         self.effects.append(Effect(function, args, needs_update or self._created, outputs, instead))
         self._created = False
 
@@ -62,6 +64,7 @@ class Effects:
         """Turn the assignments that the step has made since the last flush into effects."""
         tracer = self._tracer
         of_update, state_tables = self._update_places()
+        self._templates.take_used_outputs()  # those of results and of texts
         with self._templates.afresh():
             for key, place in list(tracer.slots.places.items()):
                 if changes := place.changes(place.initial):
@@ -73,7 +76,11 @@ class Effects:
             for table in tracer.slots.visitor.unread:
                 calls = table.amppass_access.calls if type(table) is Table else []
                 while calls:
-                    self.add(call_method, *map(self._templates.plan, (table, *calls.pop(0))))
+                    self.add(
+                        call_method,
+                        *map(self._templates.plan, (table, *calls.pop(0))),
+                        stores=False,
+                    )
 
     def finish(self) -> None:
         tracer = self._tracer
@@ -103,15 +110,41 @@ class Effects:
             owned.update(
                 map(id, (vars(optimizer), optimizer.param_groups, *optimizer.param_groups))
             )
+        slots = self._tracer.slots
+        holders = [source for _, source in slots.visitor.optimizers]
+        holders += filter(
+            None, map(slots.visitor.source_of, self._tracer.origins.updaters.values())
+        )
+        paths = {source.path for source in holders}
+        inside = tuple(f"{path}{mark}" for path in paths for mark in ".[")
+        for key, place in slots.places.items():
+            path = place.source.path
+            if (
+                isinstance(key, int)
+                and (path in paths or path.startswith(inside))
+                and not self._is_in_model(path)
+            ):
+                owned.add(key)
         return owned | tables, tables
+
+    def _is_in_model(self, path: str) -> bool:
+        """An optimizer of the user's own may hold the model, whose state is not its own."""
+        models = (source.path for _, source in self._tracer.slots.visitor.modules)
+        return any(path == model or path.startswith(f"{model}.") for model in models)
 
     def _place(self, place: Place, changes: dict[Any, Any], of_update: bool) -> None:
         plan, holder = self._templates.plan, self._templates.source(place.source)
         is_state = of_update or place.source.path.endswith(("._buffers", "._parameters"))
-        gate = functools.partial(self._gate, is_state, of_update)
         if isinstance(place, SequencePlace):
+            gate = functools.partial(self._gate, is_state, of_update)
             if not isinstance(place.owner, set) and min(changes) >= len(place.initial):
-                self.add(place.extend, holder, plan(list(changes.values())), needs_update=of_update)
+                self.add(
+                    place.extend,
+                    holder,
+                    plan(list(changes.values())),
+                    needs_update=of_update,
+                    stores=False,
+                )
             else:
                 items = plan(list(place.owner), list(place.original.values()), gate)
                 self.add(place.refill, holder, items, needs_update=of_update)
@@ -119,6 +152,10 @@ class Effects:
         reordered = isinstance(place, DictPlace) and place.is_reordered(place.initial)
         for key, value in changes.items():
             previous = place.original.get(key, MISSING)
+            self._tracer.texts.note_key(key)
+            # `if self.average is None` starts a running value, which a NaN would spoil for good.
+            starts = previous is None and self._tracer.slots.is_read(place, key)
+            gate = functools.partial(self._gate, is_state or starts, of_update)
             if reordered:
                 self.add(place.store, holder, plan(key), constant(MISSING))
             is_gated = isinstance(value, Tensor) and isinstance(previous, Tensor)
@@ -135,7 +172,7 @@ class Effects:
         old = self._values.input_of(previous, lift=False) if is_dense else None
         if not (is_state or self._looks_like_state(node, old)):
             return node
-        if is_dense:
+        if is_dense and self._tracer.slots.visitor.source_of(previous):
             old = self._values.input_of(previous, lift=True)
         if old and _alike(ir.val(old), new) and (in_optimizer or ir.dtype_of(old) == new.dtype):
             stored = self._propose(node, old)

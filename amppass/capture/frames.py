@@ -59,7 +59,7 @@ def file_owner(filename: str) -> Owner:
 
 
 def module_owner(name: str | None) -> Owner:
-    root = (name or "").partition(".")[0]
+    root = str(name).partition(".")[0]
     filename = getattr(sys.modules.get(root), "__file__", None)
     if filename:
         return file_owner(filename)

@@ -50,6 +50,7 @@ class Functions(TorchFunctionMode):
             Tensor.register_post_accumulate_grad_hook: self._register_hook,
             F.scaled_dot_product_attention: functools.partial(traced_attention, tracer),
             F.multi_head_attention_forward: self._step_into,
+            _torch.pack_sequence: self._pack,
             F.embedding: self._embedding,
             # On a real tensor it checks the range of the values; on a fake one it does not.
             F.one_hot: lambda func, tensor, *args, **kwargs: func(tensor.detach(), *args, **kwargs),
@@ -61,7 +62,7 @@ class Functions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tracer, kwargs = self._tracer, kwargs or {}
         for tensor in tensors_in((*args, *kwargs.values())):
-            if not is_fake(tensor):
+            if not (is_fake(tensor) or _torch.is_transformed(tensor)):
                 tracer.tensors.touch(tensor)
         name = getattr(func, "__name__", "")
         outer, tracer.origins.function_name = tracer.origins.function_name, name
@@ -154,6 +155,12 @@ class Functions(TorchFunctionMode):
     def _recurrent(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         with _torch.unfused_rnn():
             return func(*args, **kwargs)
+
+    def _pack(self, *args: Any, **kwargs: Any) -> None:
+        refuse(
+            "The step packs a sequence, so its ops depend on the lengths in the batch.",
+            "Run the RNN on the padded batch, and mask or gather its output by length.",
+        )
 
     def _leave_torch(self, *args: Any, **kwargs: Any) -> None:
         refuse(

@@ -78,7 +78,7 @@ class HostCalls:
             def result(call: Call) -> Any:
                 return function(*arguments(call))
 
-            tracer.effects.add(lambda _: None, result, needs_update=needs_update)
+            tracer.effects.add(lambda _: None, result, needs_update=needs_update, stores=False)
             pending = Pending(object(), Source("", "a host call"), _refuse_use)
             tracer.templates.define(pending, result)
         return pending
@@ -88,6 +88,9 @@ class HostCalls:
 
     def print(self, *values: Any, file: Any = None, **kwargs: Any) -> None:
         # Formatted now, because the step may go on to change a list that it prints.
+        for value in values:
+            if isinstance(value, types.SimpleNamespace):  # its repr is written in C
+                self._tracer.mention_on(value, None)
         texts = [str(value) for value in values]
         if file is None or file is sys.stdout or file is sys.stderr:
             self._record_output(
@@ -110,7 +113,10 @@ class HostCalls:
         )
 
     def patches(self) -> list[tuple[Any, str, Callable[..., Any]]]:
-        levels = ("debug", "info", "warning", "error", "critical", "log")
+        levels = {
+            n: getattr(logging, n.upper())
+            for n in ("debug", "info", "warning", "error", "critical")
+        }
         plain = [
             (torch.cuda, "synchronize"),
             (torch.cuda, "empty_cache"),
@@ -118,8 +124,13 @@ class HostCalls:
         ]
         return [
             *(
-                (logging.Logger, name, self._logging(getattr(logging.Logger, name)))
-                for name in levels
+                (logging.Logger, name, self._logging(getattr(logging.Logger, name), level))
+                for name, level in (levels | {"log": None}).items()
+            ),
+            (
+                logging.Logger,
+                "isEnabledFor",
+                functools.partial(self._is_enabled, logging.Logger.isEnabledFor),
             ),
             *(
                 (holder, name, functools.partial(self._record_output, getattr(holder, name)))
@@ -128,17 +139,43 @@ class HostCalls:
             ),
         ]
 
-    def _logging(self, method: Callable[..., None]) -> Callable[..., None]:
+    def _logging(self, method: Callable[..., None], level: int | None) -> Callable[..., None]:
         def log(logger: logging.Logger, *args: Any, **kwargs: Any) -> None:
             callers = (f for f in stack() if owner(f) not in (Owner.AMPPASS, Owner.STDLIB))
             caller = next(callers, None)
-            if caller and _is_diagnostic(caller):
+            if caller is None or _is_diagnostic(caller):
                 with self._tracer.paused():
                     method(logger, *args, **kwargs)
-            else:
-                self._record_output(functools.partial(method, logger), *args, **kwargs)
+                return
+            error = sys.exc_info() if kwargs.get("exc_info") else None
+            place = (caller.f_code.co_filename, caller.f_lineno, caller.f_code.co_name, error)
+            args = args if level is None else (level, *args)
+            self._record_output(
+                functools.partial(_log_at, logger, place), kwargs.get("extra"), *args
+            )
 
         return log
+
+    def _is_enabled(self, method: Callable[..., bool], logger: logging.Logger, level: int) -> bool:
+        guards = self._tracer.guards
+        with self._tracer.paused():
+            call = f"{guards.constant(logger)}.isEnabledFor({int(level)})"
+            guards.require_equal(
+                guards.fetch(call, f"the level of {logger.name}"), method(logger, level)
+            )
+            return method(logger, level)
+
+
+def _log_at(
+    logger: logging.Logger, place: Any, extra: Any, level: int, message: Any, *args: Any
+) -> None:
+    if logger.isEnabledFor(level):
+        filename, line, function, error = place
+        logger.handle(
+            logger.makeRecord(
+                logger.name, level, filename, line, message, args, error, function, extra
+            )
+        )
 
 
 def _is_diagnostic(caller: types.FrameType) -> bool:

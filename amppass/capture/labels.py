@@ -42,9 +42,13 @@ def label_tensors(tracer: Tracer, arguments: list[str]) -> dict[str, Tensor]:
             for name, tensor in (place.original if place else vars(module).get(table, {})).items():
                 if isinstance(tensor, Tensor):
                     label(tensor, f"{source.path}.{name}", role)
+    written = {
+        id(b.real) for b in tracer.values.inputs if b.is_written
+    } | tracer.values.rebound.keys()
     for touched in tracer.tensors.touched.values():
         tensor, path = touched.tensor, touched.source.path
-        if isinstance(tensor, nn.Parameter) or (touched.requires_grad and path not in arguments):
+        is_trained = path not in arguments or id(tensor) in written
+        if isinstance(tensor, nn.Parameter) or (touched.requires_grad and is_trained):
             label(tensor, path, "parameter")
         if id(tensor) in labels and touched.grad and touched.grad.initial is not None:
             label(touched.grad.initial, f"{labels[id(tensor)][0]}.grad", "grad")

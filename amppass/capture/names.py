@@ -13,6 +13,7 @@ from typing import Any
 
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
 _GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME"}
+_FIELD = re.compile(r"{(\w*(?:\.\w+)+)")
 _DOTTED_NAME = re.compile(r"[A-Za-z_][\w.]*")
 
 
@@ -37,6 +38,13 @@ def _strings(constants: tuple[Any, ...] | frozenset[Any]) -> Iterator[str]:
             yield from _strings(constant)
         elif isinstance(constant, str) and _DOTTED_NAME.fullmatch(constant):
             yield from constant.split(".")
+        elif isinstance(constant, str):
+            yield from fields_in(constant)
+
+
+def fields_in(text: str) -> list[str]:
+    """The attributes that a format string reads: `avg`, in "{meter.avg:.2f}"."""
+    return [name for field in _FIELD.findall(text) for name in field.split(".")[1:]]
 
 
 @functools.lru_cache(maxsize=8192)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils import checkpoint
 
 from amppass import _torch
-from amppass.capture.frames import PROGRAM, describe, owner, stack
+from amppass.capture.frames import PROGRAM, Owner, describe, owner, stack
 from amppass.capture.keep import Keep
 
 if TYPE_CHECKING:
@@ -42,6 +42,8 @@ class Origins:
         self.function_name = ""
         self._by_autograd_node: dict[int, Origin] = {}
         self._now = Origin()
+        # By id: objects of any class whose methods write gradients into parameters.
+        self.updaters: dict[int, Any] = {}
 
     def meta(self, op: Any, device: torch.device | None) -> dict[str, Any]:
         """The meta of the nodes for an op that is being called now."""
@@ -94,6 +96,21 @@ class Origins:
             origin.modules = forward.checkpoint_callers + origin.modules
         else:
             origin.modules, origin.fp32_reason = forward.modules, forward.fp32_reason
+
+    def note_update(self) -> None:
+        """A parameter is being updated. A method that does nothing else is an optimizer's."""
+        frames = [frame for frame in stack() if owner(frame) is not Owner.AMPPASS]
+        writer = frames[0] if frames and owner(frames[0]) in PROGRAM else None
+        holder = writer and writer.f_locals.get("self")
+        if holder is None or isinstance(holder, nn.Module):
+            return
+        methods = [
+            frame
+            for frame in frames
+            if owner(frame) in PROGRAM and frame.f_locals.get("self") is holder
+        ]
+        if frames[-1] not in methods and not any("backward" in f.f_code.co_names for f in methods):
+            self.updaters[id(holder)] = holder
 
     def follows_gradient(self, operands: list[Tensor]) -> bool:
         """Whether the op works on finished gradients. If so, its nodes are kept in fp32.

@@ -29,6 +29,9 @@ class Place:
         """Set a slot, or delete it if the value is `MISSING`."""
         raise NotImplementedError
 
+    def holds(self, key: Any, value: Any) -> bool:
+        return self.read().get(key, MISSING) is value
+
     def install(self, key: Any, stand_in: Any) -> None:
         self.initial[key] = stand_in
         self.store(self.owner, key, stand_in)

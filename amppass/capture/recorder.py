@@ -93,6 +93,8 @@ class Recorder(_torch.TorchDispatchMode):
             result = self.results(self._emit(op, nodes, keywords))
         for tensor in tensors_in([result]):
             buffer = self._values.alias(tensor).buffer
+            if after_gradient and buffer.is_written and buffer.real.requires_grad:
+                self._tracer.origins.note_update()
             # The user's own tensors go on to the next forward pass.
             buffer.after_gradient = not buffer.input and (
                 after_gradient or self._marker is ir.gradient
@@ -265,5 +267,7 @@ def _explain_failure(op: Any, args: Any, kwargs: Any, error: Exception) -> NoRet
     cause = str(error).strip().partition("\n")[0][:200]
     refuse(
         f"{op} has no working fake kernel, so its result's shape is unknown ({cause}).",
-        "Give it one with torch.library.register_fake, or call it outside the step.",
+        "Call it outside the step, or use another op."
+        if op.namespace == "aten"
+        else "Give it one with torch.library.register_fake, or call it outside the step.",
     )

@@ -17,7 +17,7 @@ import torch
 from torch import fx
 
 from amppass import _torch, ir
-from amppass.capture.frames import refuse, running_tracer
+from amppass.capture.frames import Owner, owner, refuse, running_tracer, stack
 from amppass.capture.guards import Source
 from amppass.ir import aten
 
@@ -57,6 +57,19 @@ _TENSOR_FORM: dict[Any, Any] = {
     math.fabs: aten.abs.default,
     math.pow: aten.pow.Tensor_Tensor,
 }
+
+
+_CAN_RAISE = {operator.truediv, operator.floordiv, operator.mod, operator.pow}
+_CAN_RAISE |= {math.exp, math.log, math.log2, math.log10, math.sqrt, math.pow}
+_ARITHMETIC_ERRORS = {"ArithmeticError", "OverflowError", "ZeroDivisionError", "ValueError"}
+
+
+def _step_catches() -> bool:
+    """Whether the user's running code names an error that arithmetic raises."""
+    own = (frame for frame in stack() if owner(frame) is Owner.USER)
+    innermost = next((frame for frame in stack() if owner(frame) is not Owner.AMPPASS), None)
+    is_optimizer = innermost is not None and owner(innermost) is Owner.TORCH
+    return not is_optimizer and any(_ARITHMETIC_ERRORS.intersection(f.f_code.co_names) for f in own)
 
 
 def is_plain_number(value: Any) -> bool:
@@ -136,6 +149,21 @@ class Number:
         if method == "__call__" and not kwargs and all(map(is_scalar, args)):
             return self.tracer.numbers.apply(ufunc, *args)
         return getattr(ufunc, method)(*map(self.tracer.numbers.fix, args), **kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """A NumPy function of scalars and lists of them, such as `np.interp`."""
+        leaves, structure = _torch.pytree.tree_flatten((args, kwargs))
+
+        def call(*values: Any) -> Any:
+            args, kwargs = _torch.pytree.tree_unflatten(values, structure)
+            return function(*args, **kwargs)
+
+        call.__name__, numbers = function.__name__, self.tracer.numbers
+        return (
+            numbers.apply(call, *leaves)
+            if all(map(is_scalar, leaves))
+            else call(*map(numbers.fix, leaves))
+        )
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -229,6 +257,14 @@ class Numbers:
         except (ArithmeticError, ValueError):
             kind = float
         expr = Expr(_widest_kind(args) if function in (min, max) else kind, function, args)
+        if (
+            function in _CAN_RAISE
+            and _step_catches()
+            and not self.apply(math.isfinite, Number(self._tracer, expr))
+        ):
+            with self._tracer.internal():
+                values = [self._tracer.branches.value(self.node(arg, _home(expr))) for arg in args]
+            function(*values)  # raises where Python would
         return bool(self._assume(expr)) if kind is bool else Number(self._tracer, expr)
 
     def _assume(self, expr: Expr) -> int:

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from amppass.capture.frames import refuse
 from amppass.capture.names import Names
 from amppass.capture.scalars import Number, is_scalar
 from amppass.capture.tables import Table
@@ -68,6 +69,7 @@ class Shadows:
             "sum": self._in_trace(sum, _total),
             "getattr": self._by_name(getattr),
             "hasattr": self._by_name(hasattr),
+            "setattr": self._by_name(setattr),
             "vars": self._by_name(vars),
             "print": self._in_trace(print, tracer.host_calls.print),
         }
@@ -100,6 +102,11 @@ class Shadows:
         numbers = self._tracer.numbers
 
         def traced(*args: Any, **kwargs: Any) -> Any:
+            if args and isinstance(args[0], str) and self._tracer.texts.is_pending(args[0]):
+                refuse(
+                    "The step parses a string that holds a value from the graph.",
+                    "Use round() on the number.",
+                )
             if function is int and type(args[0] if args else None) is torch.SymInt:
                 return args[0]
             read = [arg.item() if isinstance(arg, Tensor) else numbers.of_size(arg) for arg in args]

@@ -152,6 +152,9 @@ class Sizes:
                 return original(size)
             known = _torch.static_value(size)
             value = self._tracer.branches.assume(self._as_tensor(size)) if known is None else known
+            if known is None and isinstance(size, torch.SymBool):
+                # Torch's own code may ask the same in a moment, as a loss does of two sizes.
+                _torch.assume_if_equality(size if value else torch.sym_not(size))
         return bool(value) if isinstance(size, torch.SymBool) else int(value)
 
     def finish(self) -> None:

@@ -72,12 +72,15 @@ class Slots:
         for function, source in self._closures.pop(id(code), ()):
             self._enter_closure(function, source)
         self.mention_attributes(names.attributes, in_program)
+        if in_program:
+            self._mention_stores(names.stored)
         hooks = {name for name in names.globals if name.startswith(_TORCH_HOOK_PREFIX)}
         used = names.globals | names.stored if in_program else hooks
         self._global_names.update(used)
         if used:
             place = self._globals(frame.f_globals, "")
-            for name in sorted(names.globals & used):
+            by_string = names.attributes if in_program and "globals" in names.globals else set()
+            for name in sorted(used | by_string):
                 self._enter(place, name)
         if owner is Owner.TORCH and frame.f_globals.get("math") is math and "math" in names.globals:
             self.visitor.visit(math, self.pinned(math, "math"))
@@ -97,6 +100,23 @@ class Slots:
                 waiting += self._waiting.pop((False, name), [])
             for place in waiting:
                 self._enter(place, name)
+
+    def _mention_stores(self, names: set[str]) -> None:
+        """A slot must have its stand-in before it is assigned, or an equal value would go unseen.
+
+        `None` gets none, so a slot that only ever receives results need not be guarded.
+        """
+        for name in sorted(names):
+            for place in (
+                *self._waiting.get((True, name), ()),
+                *self._waiting.get((False, name), ()),
+            ):
+                if place.original[name] is not None:
+                    self._enter(place, name)
+
+    def is_read(self, place: Place, name: Any) -> bool:
+        """Whether the program's code reads this attribute or global anywhere."""
+        return (id(place), name) in self._entered if isinstance(name, str) else False
 
     def mention_on(self, instance: Any, name: str | None) -> None:
         """Reach one attribute of one object, or all of them: `getattr` and `vars`."""
@@ -140,6 +160,9 @@ class Slots:
             if id(base) not in self.places and module_owner(base.__module__) in PROGRAM:
                 place = self.add(ClassPlace(base, self.pinned(base, base.__qualname__)))
                 self._wait_for_names(base, place, library=_has_library_base(base))
+                self.mention_attributes(vars(base).get("__match_args__", ()))
+                if module_owner(base.__module__) is Owner.USER:
+                    self._instances.append((place, True))
 
     def add_instance(self, instance: Any, source: Source, fetch: bool = True) -> bool:
         """Follow an object's attributes by name. False if it has no attributes to follow."""
@@ -195,8 +218,11 @@ class Slots:
             if not isinstance(name, str) or (ours and name[0] == "_" and name != "__wrapped__"):
                 continue
             is_special = isinstance(place, ClassPlace) and name.startswith("__")
-            if name in known or (
-                is_special and isinstance(place.original[name], types.FunctionType)
+            is_stored = name in self._stored[True] and place.original[name] is not None
+            if (
+                name in known
+                or is_stored
+                or (is_special and isinstance(place.original[name], types.FunctionType))
             ):
                 self._enter(place, name)
             else:
@@ -217,7 +243,7 @@ class Slots:
             expression = f"{holder}{'.__dict__' * isinstance(place, ClassPlace)}[{name!r}]"
         path = holder.path if name == "cell_contents" else f"{holder.path}.{name}".lstrip(".")
         stand_in = self.visitor.visit(value, self._guards.fetch(expression, path))
-        if stand_in is not value and name not in place.assigned:
+        if stand_in is not value and place.holds(name, value):
             place.install(name, stand_in)
 
     def override(self, place: Place, name: str, stand_in: Any) -> None:
@@ -238,8 +264,9 @@ class Slots:
             if always or place.original or place.assigned:
                 keys = frozenset(place.original)
                 if keys not in absent:
-                    absent[keys] = frozenset(self._all_names - keys)
-                condition = f"{self._guards.constant(absent[keys])}.isdisjoint({place.source})"
+                    absent[keys] = frozenset(n for n in self._all_names - keys if n[:2] != "__")
+                held = f"{place.source}{'.__dict__' * isinstance(place, ClassPlace)}"
+                condition = f"{self._guards.constant(absent[keys])}.isdisjoint({held})"
                 self._guards.require(condition, f"{place.source.path} has a new attribute")
 
     def restore(self) -> None:

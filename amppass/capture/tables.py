@@ -85,15 +85,25 @@ class Access:
         return self._tracer.numbers.from_slot(value, held, type(value))
 
     def _measure(self, function: Callable[[Any], Any]) -> Number:
-        self._require_sequence()
-        expression = f"{self._tracer.guards.constant(function)}({self._source})"
-        return self._fetch(
-            expression, f"{function.__name__}({self._source.path})", function(self._real)
-        )
-
-    def _require_sequence(self) -> None:
-        if isinstance(self._real, (dict, set, collections.deque)):  # an addition may push one out
+        """Of the items from earlier calls that are still there after this call's appends."""
+        if isinstance(self._real, (dict, set)):
             self._give_up()
+        room = getattr(self._real, "maxlen", None)
+        if room is not None and room <= len(self._appended):
+            self._give_up()
+        start = None if room is None else len(self._appended) - room
+
+        def measure(items: Any) -> Any:
+            return function(items if start is None else list(items)[start:])
+
+        guards = self._tracer.guards
+        guards.require(
+            f"getattr({self._source}, 'maxlen', None) == {room}", f"{self._source.path} changed"
+        )
+        expression = f"{guards.constant(measure)}({self._source})"
+        return self._fetch(
+            expression, f"{function.__name__}({self._source.path})", measure(self._real)
+        )
 
     def length(self) -> Any:
         return operator.add(self._measure(len), len(self._appended))
@@ -107,7 +117,10 @@ class Access:
         return sum(self._appended, self._measure(sum))
 
     def __getitem__(self, index: Any) -> Any:
-        self._require_sequence()
+        if isinstance(self._real, dict) or (
+            isinstance(self._real, collections.deque) and index != -1
+        ):
+            self._give_up()
         if type(index) is int and index < 0:
             return self._from_end(-index)
         if type(index) is slice and type(index.start) is int and index.start < 0:

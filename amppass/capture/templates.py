@@ -64,9 +64,10 @@ class Templates:
         self._outputs: dict[Any, int] = {}
         self._planned: dict[Any, tuple[Any, Template | None]] = {}
         self._numbers: dict[Expr, Template] = {}
+        self._number_outputs: dict[Expr, set[int]] = {}
         self._atonce = False
         self._defined: dict[int, tuple[Any, Template]] = {}
-        self._state_outputs: set[int] = set()
+        self._used: set[int] = set()
         self.where: str | None = None
 
     def source(self, source: Source) -> Template:
@@ -79,13 +80,12 @@ class Templates:
                 node = self._program.emit(aten.clone.default, node)
             self._outputs[node] = self._program.add_output(node)
         index = self._outputs[node]
-        if node.meta.get("state"):
-            self._state_outputs.add(index)
+        self._used.add(index)
         return lambda call: call.outputs[index]
 
-    def take_state_outputs(self) -> frozenset[int]:
-        """The outputs with new state that have been planned since this was last asked."""
-        taken, self._state_outputs = frozenset(self._state_outputs), set()
+    def take_used_outputs(self) -> frozenset[int]:
+        """The outputs that have been planned since this was last asked."""
+        taken, self._used = frozenset(self._used), set()
         return taken
 
     def define(self, stand_in: Any, template: Template) -> None:
@@ -151,6 +151,7 @@ class Templates:
         if not isinstance(expr, Expr):
             return constant(expr)
         if expr not in self._numbers:
+            outer, self._used = self._used, set()
             if expr.source:
                 self._numbers[expr] = self.source(expr.source)
             elif expr.later:
@@ -161,6 +162,8 @@ class Templates:
             else:
                 args, function = [self._number(arg) for arg in expr.args], expr.function
                 self._numbers[expr] = once(lambda call: function(*[arg(call) for arg in args]))
+            self._number_outputs[expr], self._used = self._used, outer
+        self._used |= self._number_outputs[expr]
         return self._numbers[expr]
 
     def _tensor(self, tensor: Tensor, previous: Any, gate: Gate | None) -> Template:

@@ -1,7 +1,10 @@
 """Strings made from values that are known only after the graph has run.
 
-Formatting such a value gives a token, which survives concatenation and `join`. Wherever the string
-ends up, each token is replaced by the real text.
+Formatting such a value gives a token, which survives concatenation, `join`, `repr` and JSON.
+Wherever the string ends up, each token is replaced by the real text.
+
+A token would make a wrong key, as in `heads[f"task{i}"]`, and such a use cannot be seen. So an int
+gets its real text, under a guard, if its string goes to no output or reads as a name.
 """
 
 from __future__ import annotations
@@ -17,37 +20,59 @@ from amppass.capture.templates import Template
 if TYPE_CHECKING:
     from amppass.capture.tracer import Tracer
 
-_TOKEN = re.compile("\ue000(\\d+)\ue001")  # private-use characters
+_TOKEN = re.compile(r"<~amppass(\d+)~>")
+_END_OF_NAME = re.compile(r"[A-Za-z_][_./-]?$")
+# An int in a name that has had this many values is a counter, as in f"checkpoint_{step}".
+_MOST_NAMES = 16
 
 
 class Texts:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._tokens: list[Template] = []
-        # Tokens of plain ints that have not shown up in an output yet, with their source lines.
+        # By token: the source line of an int that may be part of a key.
         self._maybe_keys: dict[int, str] = {}
+        self._lines: dict[int, str] = {}
 
     def token(self, render: Callable[..., str], value: Any, *args: str) -> str:
-        tracer = self._tracer
-        if type(value) is Number and isinstance(value, int) and not any(args):
+        tracer, history = self._tracer, self._tracer.history
+        if type(value) is Number and value.expr.source and isinstance(value, int):
             line = next((describe(frame) for frame in stack() if owner(frame) in PROGRAM), "")
-            if line in tracer.history.concrete:
+            names = history.shown_names.get(line)
+            is_counter = names is not None and len(names) >= _MOST_NAMES
+            if line in history.concrete and not is_counter:
+                if names is not None:
+                    names.add(value.expr.hint)
                 return render(tracer.numbers.fix(value), *args)
-            self._maybe_keys[len(self._tokens)] = line
+            if not is_counter:
+                self._maybe_keys[len(self._tokens)] = self._lines[len(self._tokens)] = line
         with tracer.internal():
             fetch = tracer.templates.snapshot(value)
         self._tokens.append(lambda call: render(fetch(call), *args))
-        return f"\ue000{len(self._tokens) - 1}\ue001"
+        return f"<~amppass{len(self._tokens) - 1}~>"
+
+    def is_pending(self, text: str) -> bool:
+        return bool(_TOKEN.search(text))
 
     def template(self, text: str) -> Template | None:
         """How to fill in a string, if it has tokens."""
-        tokens = {int(index): self._tokens[int(index)] for index in _TOKEN.findall(text)}
-        for index in tokens:
-            self._maybe_keys.pop(index, None)
+        tokens = {}
+        for match in _TOKEN.finditer(text):
+            index = int(match[1])
+            tokens[index] = self._tokens[index]
+            if index in self._lines and _END_OF_NAME.search(text[: match.start()][-2:]):
+                self._tracer.history.shown_names.setdefault(self._lines[index], set())
+            else:
+                self._maybe_keys.pop(index, None)
         if not tokens:
             return None
         return lambda call: _TOKEN.sub(lambda match: tokens[int(match[1])](call), text)
 
+    def note_key(self, key: Any) -> None:
+        """The step has stored something under this key."""
+        for index in map(int, _TOKEN.findall(key) if type(key) is str else ()):
+            if index in self._lines:
+                self._maybe_keys[-1 - index] = self._lines[index]
+
     def suspected_keys(self) -> set[str]:
-        """Lines that formatted an int for no output: probably a name, as in `f"head{i}"`."""
         return set(self._maybe_keys.values())

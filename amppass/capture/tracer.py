@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from amppass import _torch, ir
-from amppass.capture import failures, frames
+from amppass.capture import failures, frames, settings
 from amppass.capture.backward import Backward, check_seed_count, check_seed_shapes
 from amppass.capture.branches import Branches
 from amppass.capture.distributed import Distributed
@@ -161,11 +161,13 @@ class Tracer:
             return self._finish(result, failure)
 
     def _run_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._guard_settings()
+        if "numpy" in sys.modules:
+            import numpy.random  # noqa: F401  or the step would load it behind the walk's back
+        settings.guard(self.guards)
         function = self.slots.visitor.visit(self._function, Guards.FUNCTION)
         args, kwargs = self._visit_arguments(args, kwargs)
         with contextlib.ExitStack() as tracing:
-            is_grad_enabled = torch.is_grad_enabled()
+            is_grad_enabled, before = torch.is_grad_enabled(), settings.backend_flags()
             tracing.enter_context(torch.inference_mode(False))
             tracing.enter_context(torch.set_grad_enabled(is_grad_enabled))
             if self.sizes.are_symbolic:
@@ -188,7 +190,10 @@ class Tracer:
             tracing.callback(self._stop, sys.getprofile(), frames.running_tracer())
             frames.local.tracer, self.is_running = self, True
             sys.setprofile(self._watcher)
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            with self.paused():
+                settings.require_unchanged(before, is_grad_enabled, self.definition)
+            return result
 
     def _is_not_ours(self, record: logging.LogRecord) -> bool:
         return frames.running_tracer() is not self
@@ -197,13 +202,6 @@ class Tracer:
         sys.setprofile(profile if callable(profile) else None)
         self._watcher.close()
         frames.local.tracer, self.is_running = outer, False
-
-    def _guard_settings(self) -> None:
-        if "numpy" in sys.modules:
-            import numpy.random  # noqa: F401  or the step would load it behind the walk's back
-        for setting in (torch.is_grad_enabled, torch.get_default_dtype, _torch.default_device):
-            now = self.guards.fetch(f"{self.guards.constant(setting)}()", f"{setting.__name__}()")
-            self.guards.require_equal(now, setting())
 
     def _visit_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         guards, visit = self.guards, self.slots.visitor.visit

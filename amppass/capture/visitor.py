@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import array
 import collections
 import contextvars
+import ctypes
 import enum
 import functools
 import io
@@ -24,6 +26,7 @@ from amppass.capture.formats import as_format
 from amppass.capture.frames import PROGRAM, Owner, module_owner, refuse
 from amppass.capture.guards import Source
 from amppass.capture.history import Restart
+from amppass.capture.names import fields_in
 from amppass.capture.places import DictPlace, Place, SequencePlace
 from amppass.capture.scalars import is_plain_number
 from amppass.capture.standins import StandIn
@@ -50,13 +53,19 @@ _PARTS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
 }
 _SCHEDULERS = torch.optim.lr_scheduler.LRScheduler
+_RAW_MEMORY = (
+    bytearray,
+    array.array,
+    memoryview,
+    ctypes.c_int.__mro__[-2],
+)  # the base of all ctypes
 _LRU_CACHE = type(functools.cache(print))
 
 
 def _is_numpy_generator(value: Any) -> bool:
     """Whether this is one of NumPy's generators, or a method of one."""
     is_method = type(value) in (types.MethodType, types.BuiltinFunctionType)
-    return type(value.__self__ if is_method else value).__module__.startswith("numpy.random")
+    return str(type(value.__self__ if is_method else value).__module__).startswith("numpy.random")
 
 
 class Visitor:
@@ -92,6 +101,7 @@ class Visitor:
             if self._gets_stand_in(source, value):
                 return self._stand_in(StandIn, value, source)
             self._guards.require_equal(source, value)
+            self._slots.mention_attributes(fields_in(value))
             return as_format(value)
         if issubclass(kind, tuple):
             return self._tuple(value, source)
@@ -228,6 +238,10 @@ class Visitor:
             return value
         if issubclass(kind, torch.nn.Module):
             self.modules.append((value, source))
+        if issubclass(kind, _RAW_MEMORY):
+            self._guards.require_equal(
+                self._guards.fetch(f"bytes({source})", source.path), bytes(value)
+            )
         if value is os.environ:
             self._dict(vars(value)["_data"], self._guards.fetch(f"{source}._data", source.path))
             return value
@@ -236,6 +250,8 @@ class Visitor:
             parts["()"] = value()
         elif kind is contextvars.ContextVar:
             parts[".get(None)"] = value.get(None)
+        elif issubclass(kind, torch.jit.ScriptModule):
+            parts[".training"] = value.training
         elif kind is types.MappingProxyType:
             parts[".copy()"] = value.copy()
         seen = [
@@ -289,15 +305,15 @@ class Visitor:
         self._require_type(value, source)
         return StandIn(value, source, lambda: refuse(f"The step {action} ({source.path}).", cure))
 
-    def _array(self, array: Any, source: Source) -> Any:
-        if array.ndim and (table := self._table(array, source)) is not None:
+    def _array(self, value: Any, source: Source) -> Any:
+        if value.ndim and (table := self._table(value, source)) is not None:
             return table
-        content = (array.shape, array.dtype, array.tobytes())
+        content = (value.shape, value.dtype, value.tobytes())
         now = f"({source}.shape, {source}.dtype, {source}.tobytes())"
         reason = f"the NumPy array {source.path} changed (pass it as a tensor)"
         self._guards.require(f"{now} == {self._guards.constant(content)}", reason)
-        self.arrays.append((array, array.copy(), source))
-        return array
+        self.arrays.append((value, value.copy(), source))
+        return value
 
     def _sequence(self, value: Any, source: Source) -> Any:
         items = list(value)

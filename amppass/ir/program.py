@@ -48,7 +48,7 @@ class Program:
         self.loss: fx.Node | None = None
         # The process groups that gradients are averaged over, by name, with their sizes.
         self.groups: dict[str, int] = {}
-        # The call is not the last of its window. These outputs belong to the update, and are empty.
+        # The call is not the last of its window. These outputs belong to the update.
         self.only_accumulates = False
         self.left_out: set[int] = set()
         # The call leaves it to a later one to skip the update and to back off the scale.

@@ -14,6 +14,7 @@ from torch import fx
 from amppass import _torch, ir, symbols
 from amppass.errors import AmpError
 from amppass.ir import Program
+from amppass.lowering.aliases import with_separate_outputs
 from amppass.lowering.emulation import emulate_half_ops, keep_roundings
 from amppass.lowering.generators import thread_generator_states, with_generators
 from amppass.lowering.scalars import compute_scalars_once
@@ -103,7 +104,7 @@ class Inductor:
                 'This call has changed nothing. backend="eager" runs the same graph without it.'
             ) from error
         logger.log(level, "amppass: compiled %s in %.0f s", self._name, time.perf_counter() - start)
-        return _Compiled(run, assumed, places)
+        return _Compiled(with_separate_outputs(run, rewritten.outputs), assumed, places)
 
 
 def _example_inputs(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -37,8 +38,10 @@ def _laid_out(value: Tensor, like: Tensor) -> Tensor:
 
 
 class Companions:
+    # One for all steps: two that train the same weights must see each other's small updates.
+    _masters = ByMemory()
+
     def __init__(self) -> None:
-        self._masters = ByMemory()
         # The tensors that the traces have reached, by the name under which their master is saved.
         self.named: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
         self.sums: dict[str, Tensor] = {}
@@ -46,6 +49,7 @@ class Companions:
         self._optimizer_state: dict[str, Tensor] = {}
         # Wide copies from a state dict, which wait for the next call to find their tensors.
         self.loaded: dict[str, Tensor] = {}
+        self._has_twins = False
 
     def master(self, stored: Tensor, like: Tensor, is_grad: bool) -> Tensor:
         master, version = self._masters.get(stored) or (None, None)
@@ -83,16 +87,31 @@ class Companions:
         return copies | self.loaded
 
     def load(self, wide_copies: Mapping[str, Tensor], sums: Mapping[str, Tensor]) -> None:
-        self._masters, self._optimizer_state = ByMemory(), {}
+        self._optimizer_state = {}
         self.loaded = {name: wide.detach().clone() for name, wide in wide_copies.items()}
+        self._has_twins = any("@" in name for name in self.loaded)
         self.sums = {name: total.detach().clone() for name, total in sums.items()}
 
     def adopt_loaded(self) -> None:
-        for name, stored in self.named.items():
-            if name in self.loaded and stored.dtype in ir.HALF_DTYPES:
-                self.set_master(stored, self.loaded.pop(name).to(stored.device))
-        self._optimizer_state |= self.loaded
-        self.loaded = {}
+        """Those for a model that no call has reached yet go on waiting."""
+        for name, stored in self.named.items() if self.loaded else ():
+            wide = self._take_loaded(name, stored)
+            if wide is not None and stored.dtype in ir.HALF_DTYPES:
+                self.set_master(stored, wide.to(stored.device))
+
+    def _take_loaded(self, name: str, stored: Tensor) -> Tensor | None:
+        """Models that share a variable are numbered by call order, so there the values decide."""
+        twins = (
+            [key for key in self.loaded if unnumbered(key) == unnumbered(name)]
+            if self._has_twins
+            else [name]
+        )
+        twins = [
+            key for key in twins if key in self.loaded and self.loaded[key].shape == stored.shape
+        ]
+        if len(twins) > 1:
+            twins.sort(key=lambda key: not torch.equal(self.loaded[key].to(stored), stored))
+        return self.loaded.pop(twins[0]) if twins else None
 
     def prepare_optimizers(self, optimizers: Iterable[torch.optim.Optimizer]) -> bool:
         """Put optimizer state into the form that the graph needs. True if anything changed.
@@ -116,14 +135,16 @@ class Companions:
             value = value.to(parameter.device)
         if parameter.dtype not in ir.HALF_DTYPES or not value.is_floating_point():
             return value
+        wide = self._take_loaded(name, value)
         if value.dtype in ir.HALF_DTYPES:
-            wide = self.loaded.get(name, self._optimizer_state.get(name))
-            fits = wide is not None and wide.shape == value.shape
-            value = (
-                ir.follow(wide.to(value.device), value)
-                if wide is not None and fits
-                else value.float()
-            )
+            wide = self._optimizer_state.get(name) if wide is None else wide
+            if wide is not None and wide.shape == value.shape:
+                value = ir.follow(wide.to(value.device), value)
+            value = value.float()
         self._optimizer_state[name] = value
-        self.loaded.pop(name, None)
         return value
+
+
+def unnumbered(name: str) -> str:
+    """`model.weight` for `model.weight@2`."""
+    return re.sub(r"@\d+", "", name)

@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import inspect
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from amppass.runtime.companions import unnumbered
 
 
 def _saved_shapes(saved: Mapping[str, Any]) -> dict[str, torch.Size]:
@@ -21,6 +24,7 @@ def check_fit(saved: Mapping[str, Any], named: Mapping[str, Tensor], prefixes: A
     """Raise `ValueError` if the dict is another model's. Only names with a prefix are checked."""
     for name, shape in _saved_shapes(saved).items():
         tensor_name = name.partition("#")[0]
+        tensor_name = tensor_name if tensor_name in named else unnumbered(tensor_name)
         if not name.startswith(prefixes):
             continue
         if tensor_name in named:
@@ -49,7 +53,11 @@ def fitted(saved: Mapping[str, Any], named: Mapping[str, Tensor]) -> Mapping[str
             fits = [each for new in variables if _fits(each := _renamed(saved, old, new), named)]
             if len(fits) == 1 and (length == 1 or parts[0] == "self"):
                 return fits[0]
-    check_fit(saved, named)
+    # A model that this call does not reach may belong to another branch of the step.
+    reached = tuple({re.sub(r"^((self\.)?[^.]*).*", r"\1.", name) for name in named})
+    check_fit(
+        saved, named, reached if any(n.startswith(reached) for n in _saved_shapes(saved)) else ""
+    )
     return saved
 
 

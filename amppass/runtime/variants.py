@@ -107,6 +107,7 @@ class Variants:
             raise AmpError(f"Something changed while {self._name} was being traced: {fetched}.")
         self._companions.named.update(trace.named)
         self._on_named()
+        self._companions.adopt_loaded()
         self._optimizers.update(trace.optimizers)
         trace.named, trace.optimizers = {}, []  # a variant must not keep a model alive
         if self.prepare_optimizers():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -88,11 +89,8 @@ def static_value(size: Any) -> Any:
     return size.node.shape_env._maybe_evaluate_static(size.node.expr)
 
 
-def assume_if_equality(condition: Any) -> None:
-    """Let two data-dependent sizes count as one from here on."""
-    expr = condition.node.expr
-    if expr.is_Equality and all(side.is_Symbol for side in expr.args):
-        torch._check(condition)
+def take_as_fact(condition: Any) -> None:
+    torch._check(condition)
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -213,14 +211,29 @@ def _register_lowerings() -> None:
 
     @lowering.register_lowering(rounded, type_promotion_kind=None)
     def round_trip(x: Any, dtype: torch.dtype) -> Any:
-        # Before 2.13 the C++ code generator skips the way back too, unless an op stands between.
-        hide = x.get_device().type == "cpu" and torch.__version__ < "2.13"
-
-        def compute(value: Any) -> Any:
-            value = ops.neg(value) if hide else value
+        def by_conversion(value: Any) -> Any:
             narrow = ops.to_dtype(value, dtype, src_dtype=torch.float32, use_compute_types=False)
-            return ops.to_dtype(ops.neg(narrow) if hide else narrow, torch.float32, src_dtype=dtype)
+            return ops.to_dtype(narrow, torch.float32, src_dtype=dtype)
 
+        def by_addition(value: Any) -> Any:
+            """Adding a large power of two pushes the surplus bits out."""
+            info, size = torch.finfo(dtype), ops.abs(value)
+            zero, tiny, largest, shift, inf = (
+                ops.constant(n, torch.float32)
+                for n in (0, info.tiny, info.max, info.eps * 2**23, math.inf)
+            )
+            bits = ops.to_dtype_bitcast(size, torch.int32, torch.float32)
+            exponent = ops.bitwise_and(bits, ops.constant(0x7F800000, torch.int32))
+            power = ops.mul(
+                ops.maximum(ops.to_dtype_bitcast(exponent, torch.float32, torch.int32), tiny), shift
+            )
+            size = ops.where(ops.lt(power, inf), ops.sub(ops.add(size, power), power), size)
+            size = ops.where(ops.gt(size, largest), inf, size)
+            return ops.where(ops.lt(value, zero), ops.neg(size), size)
+
+        # Before 2.13, the C++ code generator turns every conversion inside a kernel into nothing.
+        converts = x.get_device().type != "cpu" or torch.__version__ >= "2.13"
+        compute = by_conversion if converts else by_addition
         return lowering.make_pointwise(compute)(x)
 
 

@@ -17,7 +17,7 @@ __all__ = ["Call", "History", "Host", "Miss", "Request", "Trace", "capture", "ru
 
 def capture(function: Any, request: Request, options: Options, history: History) -> Trace:
     """Trace one call, changing nothing."""
-    concrete = set(history.concrete)
+    concrete, history.tried = set(history.concrete), []
     while True:
         try:
             trace = Tracer(function, request, options, history).trace()

@@ -63,6 +63,7 @@ class Backward:
         tracer, program = self._tracer, self._tracer.program
         if (
             not isinstance(root, Tensor)
+            or _torch.is_transformed(root)
             or self._has_accumulated
             or (program.loss and not accumulates)
         ):

@@ -41,13 +41,14 @@ def rule_out_the_trace(tracer: Tracer, error: BaseException) -> None:
     if is_deliberate(error):
         return
     unread = {stand_in.amppass_source.path for stand_in in tracer.slots.visitor.unread}
-    for suspects in (
-        unread | tracer.texts.suspected_keys(),
-        tracer.numbers.changing_slots,
-        {source.path for _, source, _ in tracer.sizes.stand_ins},
-    ):
-        if suspects:
-            tracer.history.concrete |= suspects
+    history, sizes = tracer.history, {source.path for _, source, _ in tracer.sizes.stand_ins}
+    kinds = [unread | tracer.texts.suspected_keys(), sizes, tracer.numbers.changing_slots]
+    tried = history.tried
+    history.concrete -= tried[-1] if tried else set()  # those were not the cause, or not alone
+    while len(tried) <= len(kinds):
+        tried.append(set(kinds[len(tried)]) if len(tried) < len(kinds) else set().union(*tried))
+        if tried[-1] and tried[-1] not in tried[:-1]:
+            history.concrete |= tried[-1]
             raise Restart
     frame = _innermost(error).tb_frame
     if is_size_error(error):

@@ -37,6 +37,8 @@ class Miss:
 
     reason: str  # what was found completes it if it ends in a space
     found: tuple[Any, ...]
+    # How far the check got, from 0 to 1. The trace that came closest gives the best reason.
+    progress: float
 
     def __str__(self) -> str:
         if self.reason.endswith(" "):
@@ -79,9 +81,7 @@ class Guards:
 
     def require(self, condition: str, reason: str, found: Source | None = None) -> None:
         shown = f"({found},)" if found else "()"
-        self._add(
-            f"if not ({condition}): return Miss(reasons[{len(self._lines)}], {shown})", reason
-        )
+        self._add(f"if not ({condition}): return miss({len(self._lines)}, {shown})", reason)
 
     def require_value(self, source: Source, value: Any, condition: str) -> None:
         self.require(condition, f"{source.path} was {show(value)}", source)
@@ -106,9 +106,14 @@ class Guards:
         body = [*self._lines, f"return ({''.join(f'{name}, ' for name in self._exports)})"]
         tail = [
             "  except Exception as error:",
-            f"    return Miss(reasons[error.__traceback__.tb_lineno - {len(head) + 1}], ())",
+            f"    return miss(error.__traceback__.tb_lineno - {len(head) + 1}, ())",
         ]
-        scope = {"Miss": Miss, "reasons": self._reasons, **dict(self._constants.values())}
+        reasons = self._reasons
+
+        def miss(line: int, found: tuple[Any, ...]) -> Miss:
+            return Miss(reasons[line], found, line / len(reasons))
+
+        scope: dict[str, Any] = {"miss": miss, **dict(self._constants.values())}
         code = "\n".join([*head, *(f"    {line}" for line in body), *tail])
         exec(compile(code, "<amppass guards>", "exec"), scope)
         return scope["check"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -101,13 +102,11 @@ class Origins:
         """A parameter is being updated. A method that does nothing else is an optimizer's."""
         frames = [frame for frame in stack() if owner(frame) is not Owner.AMPPASS]
         writer = frames[0] if frames and owner(frames[0]) in PROGRAM else None
-        holder = writer and writer.f_locals.get("self")
+        holder = writer and _receiver(writer)
         if holder is None or isinstance(holder, nn.Module):
             return
         methods = [
-            frame
-            for frame in frames
-            if owner(frame) in PROGRAM and frame.f_locals.get("self") is holder
+            frame for frame in frames if owner(frame) in PROGRAM and _receiver(frame) is holder
         ]
         if frames[-1] not in methods and not any("backward" in f.f_code.co_names for f in methods):
             self.updaters[id(holder)] = holder
@@ -129,3 +128,10 @@ class Origins:
         self._tracer.program.origin["keep_fp32"] = "it works on finished gradients"
         self._tracer.program.origin["in_update"] = updating
         return True
+
+
+def _receiver(frame: FrameType) -> Any:
+    """The object whose method a frame runs, or None."""
+    code = frame.f_code
+    first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+    return first if hasattr(type(first), code.co_name) else None

@@ -21,6 +21,7 @@ from amppass.ir import aten
 if TYPE_CHECKING:
     from amppass.capture.tracer import Tracer
 
+_METADATA = (aten.size.default, aten.stride.default)
 _NEEDS_ONE_DTYPE = ir.MATMULS | ir.CONVOLUTIONS
 
 
@@ -51,6 +52,8 @@ class Recorder(_torch.TorchDispatchMode):
             return args[0].fake_device
         if op.namespace == "profiler":
             return op(*args, **kwargs)
+        if op in _METADATA:  # C++ asks this way about a tensor with symbolic sizes
+            return getattr(args[0], _torch.op_name(op))()
         if op.namespace == "c10d":
             refuse(
                 f"The step calls {op}, a collective that amppass cannot put into the graph.",

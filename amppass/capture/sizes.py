@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from amppass import _torch, symbols
@@ -133,7 +134,12 @@ class Sizes:
             (torch.SymInt, "__int__"),
             (torch.SymInt, "__index__"),
         ]
+        guards = [(SymNode, "guard_bool"), (SymNode, "guard_int")]
         return [
+            *(
+                (kind, name, functools.partial(self._guard, getattr(kind, name)))
+                for kind, name in guards
+            ),
             *(
                 (kind, name, text)
                 for kind in symbols.SYMBOLIC[:2]
@@ -152,10 +158,20 @@ class Sizes:
                 return original(size)
             known = _torch.static_value(size)
             value = self._tracer.branches.assume(self._as_tensor(size)) if known is None else known
-            if known is None and isinstance(size, torch.SymBool):
-                # Torch's own code may ask the same in a moment, as a loss does of two sizes.
-                _torch.assume_if_equality(size if value else torch.sym_not(size))
         return bool(value) if isinstance(size, torch.SymBool) else int(value)
+
+    def _guard(self, original: Callable[..., Any], node: Any, *args: Any) -> Any:
+        """Torch's C++ code wants the value. It will ask again, so the answer is made a fact."""
+        size = (torch.SymBool if node.pytype is bool else torch.SymInt)(node)
+        with self._tracer.paused():
+            if not _torch.depends_on_data(size) or _torch.static_value(size) is not None:
+                return original(node, *args)
+        value = self._read(lambda _: None, size)
+        with self._tracer.paused():
+            _torch.take_as_fact(
+                size == value if node.pytype is int else size if value else torch.sym_not(size)
+            )
+        return value
 
     def finish(self) -> None:
         tracer, guards = self._tracer, self._guards

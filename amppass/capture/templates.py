@@ -181,11 +181,15 @@ class Templates:
             and not values.is_abandoned(buffer)
             and not _has_symbols(alias.views)
         ):
-            return _view_of_input(self.source(buffer.source), alias.views)
+            return _view_of(self.source(buffer.source), alias.views)
         node = values.read(tensor)
         if buffer.source:
             node = self._program.emit(aten.clone.default, node)
-        template = self.output(gate(node, previous) if gate else node)
+        stored = gate(node, previous) if gate else node
+        if gate and stored is node and alias.views and not _has_symbols(alias.views):
+            # The step may store its base too, and go on to write through either.
+            return _view_of(self.output(buffer.node), alias.views)
+        template = self.output(stored)
         if is_fake(tensor) and isinstance(tensor, torch.nn.Parameter):
             trains = tensor.requires_grad
             return once(lambda call: torch.nn.Parameter(template(call), trains))
@@ -281,8 +285,8 @@ def _reconstruct(made: Any, state: Any, items: list[Any], pairs: list[Any]) -> A
     return made
 
 
-def _view_of_input(base: Template, views: Sequence[Any]) -> Template:
-    """A view of the user's own tensor stays one, and follows later updates."""
+def _view_of(base: Template, views: Sequence[Any]) -> Template:
+    """The view is taken outside the graph, so that it follows later writes to its base."""
 
     def build(call: Call) -> Tensor:
         tensor = base(call).detach()

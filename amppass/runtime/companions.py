@@ -101,17 +101,14 @@ class Companions:
 
     def _take_loaded(self, name: str, stored: Tensor) -> Tensor | None:
         """Models that share a variable are numbered by call order, so there the values decide."""
-        twins = (
-            [key for key in self.loaded if unnumbered(key) == unnumbered(name)]
-            if self._has_twins
-            else [name]
+        if not self._has_twins:
+            fits = name in self.loaded and self.loaded[name].shape == stored.shape
+            return self.loaded.pop(name) if fits else None
+        twins = (key for key in self.loaded if unnumbered(key) == unnumbered(name))
+        match = next(
+            (key for key in twins if torch.equal(self.loaded[key].to(stored), stored)), None
         )
-        twins = [
-            key for key in twins if key in self.loaded and self.loaded[key].shape == stored.shape
-        ]
-        if len(twins) > 1:
-            twins.sort(key=lambda key: not torch.equal(self.loaded[key].to(stored), stored))
-        return self.loaded.pop(twins[0]) if twins else None
+        return None if match is None else self.loaded.pop(match)
 
     def prepare_optimizers(self, optimizers: Iterable[torch.optim.Optimizer]) -> bool:
         """Put optimizer state into the form that the graph needs. True if anything changed.

@@ -60,7 +60,7 @@ class Variants:
     def find(self, function: Any, request: Request) -> tuple[Variant, Sequence[Any]]:
         """A variant that fits, and what its guards have fetched."""
         answers, args, kwargs = request.answers, request.args, request.kwargs
-        cause: Any = "a branch on tensor data went another way" if answers else None
+        misses = [Miss("a branch on tensor data went another way", (), 1)] if answers else []
         for position, variant in enumerate(self._variants):
             if variant.absent != request.absent or (
                 answers and variant.assumed[: len(answers)] != answers
@@ -71,11 +71,12 @@ class Variants:
                 if position:
                     self._variants.insert(0, self._variants.pop(position))
                 return variant, fetched
-            cause = cause or fetched
+            misses.append(fetched)
         if self.prepare_optimizers():  # a checkpoint has been loaded into one
             return self.find(function, request)
         if self._variants:
-            self.note_retrace(str(cause or "the window holds gradients that this call lacks"))
+            absent = "the window holds gradients that this call lacks"
+            self.note_retrace(str(max(misses, key=lambda miss: miss.progress, default=absent)))
         return self.trace(function, request)
 
     def prepare_optimizers(self) -> bool:

@@ -336,3 +336,19 @@ def test_eager_steps_and_copies_work_between_calls():
         return state_of(copy.deepcopy(model), opt)
 
     both_ways(scenario)
+
+
+def test_per_sample_gradients_with_torch_func():
+    def scenario(wrap):
+        model = mlp()
+
+        def loss(parameters, x, y):
+            return F.mse_loss(torch.func.functional_call(model, parameters, (x,)), y)
+
+        per_sample = torch.vmap(torch.func.grad(loss), (None, 0, 0))
+        step = wrap(
+            lambda x, y: per_sample({k: p.detach() for k, p in model.named_parameters()}, x, y)
+        )
+        return [step(*batch()) for _ in range(2)]
+
+    both_ways(scenario, 0.01, dtype=FP16, loss_scale=64.0)

@@ -1,5 +1,6 @@
 """Whatever changes between calls is noticed, and what need not retrace does not."""
 
+import ctypes
 import dataclasses
 import functools
 import logging
@@ -40,6 +41,8 @@ def holder_scenarios():
     module, late, array = types.ModuleType("settings"), Config(), np.ones(3)
     module.gain, name, bound = 1.0, "g", types.SimpleNamespace(f=functools.partial(max, 1.0))
 
+    shared = ctypes.c_double(1.0)
+
     def shadow(value):
         vars(late).clear() if value == Config.gain else setattr(late, "gain", value)
 
@@ -60,6 +63,7 @@ def holder_scenarios():
         "module": (lambda: module.gain, lambda v: setattr(module, "gain", v)),
         "default": (with_default, lambda v: setattr(with_default, "__defaults__", (v,))),
         "partial": (lambda: bound.f(0), lambda v: setattr(bound, "f", functools.partial(max, v))),
+        "raw_memory": (lambda: shared.value, lambda v: setattr(shared, "value", v)),
         "numpy": (lambda: float(array[1]), lambda v: array.fill(v)),
     }
 

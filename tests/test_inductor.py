@@ -176,3 +176,9 @@ def test_an_interrupted_compile_loses_nothing(monkeypatch):
         step(*data)
     assert_same((state_of(model), model[0].weight.grad), before)
     assert step(*data).isfinite() and step.trace_count == 1
+
+
+def test_equal_results_do_not_share_memory():
+    step = amppass.compile(lambda w: ((y := w + 1).clone(), y.clone(), y * 1, w.clone()))
+    for w in torch.randn(2, 4):
+        assert len({x.untyped_storage().data_ptr() for x in (*step(w), w)}) == 5

@@ -181,3 +181,18 @@ def test_optimizer_state_stays_fp32_when_it_is_reloaded():
     step(*batch())
     now = opt.state[model[0].weight]["exp_avg_sq"]
     assert now.dtype == FP32 and (now >= 0.998 * second_moment).all() and step.trace_count == 2
+
+
+def test_two_steps_share_the_master_of_one_weight():
+    w = parameter(1, dtype=FP16)
+    first, second = descent(w), descent(w)
+    for step in (first, second, first):
+        step(tensor(2.0**-13))
+    assert master(first) == master(second) == [1 - 3 * 2**-13]
+
+
+def test_an_average_that_is_passed_in():
+    step, average = eager(lambda average: average.mul_(0.999)), torch.ones(1, dtype=BF16)
+    for _ in range(50):
+        step(average)
+    assert_same(average, tensor([0.999**50], dtype=BF16))

@@ -402,3 +402,109 @@ def test_a_warning_and_an_exit_carry_real_values(capsys):
     assert [str(warning.message) for warning in shown] == ["loss 1.0", "loss 2.0", "loss 9.0"]
     assert (shown[0].filename, stop.value.code) == (__file__, 3)
     assert capsys.readouterr().out == "stopping at 9.0\n"
+
+
+@pytest.mark.parametrize("reset", [False, True])
+def test_an_assignment_is_seen_by_the_function_that_reads_it_next(reset):
+    def scenario(wrap):
+        annealing = types.SimpleNamespace(beta=0.5)
+
+        def weigh(x):
+            return x * annealing.beta
+
+        @wrap
+        def step(i, x):
+            annealing.beta = 0.5 if reset else 0.1 * i
+            return weigh(x)
+
+        seen = []
+        for i in range(6):
+            seen.append((step(i, torch.ones(())), annealing.beta))
+            annealing.beta = annealing.beta if i % 2 else float(i)
+        return seen
+
+    assert both_ways(scenario).trace_count == 2
+
+
+def test_a_formatted_int_that_is_a_key_and_is_also_handed_out():
+    def scenario(wrap):
+        totals, gains = collections.defaultdict(float), {"task01": 3.0}
+
+        @wrap
+        def step(task, x):
+            totals[f"{task}"] += x.item()
+            name = f"task{task:02d}"
+            return name, x * gains.get(name, 1.0)
+
+        return [step(i % 3, torch.rand(())) for i in range(9)], dict(totals)
+
+    both_ways(scenario)
+
+
+def test_a_counter_in_a_name_stops_retracing():
+    step = eager(lambda i: f"checkpoint_{i}.pt")
+    assert [step(i) for i in range(40)] == [f"checkpoint_{i}.pt" for i in range(40)]
+    assert step.trace_count < 20
+
+
+def test_texts_survive_repr_and_json():
+    def scenario(wrap):
+        step = wrap(lambda x: (repr({"loss": f"{x:.2f}"}), json.dumps([f"{x:.2f}"])))
+        return [step(torch.rand(())) for _ in range(3)]
+
+    both_ways(scenario)
+
+
+def test_the_step_can_catch_an_arithmetic_error():
+    def perplexity(loss):
+        try:
+            return math.exp(loss.item())
+        except OverflowError:
+            return -1.0
+
+    step = eager(perplexity)
+    assert [step(torch.tensor(loss)) for loss in (0.0, 1e4, 0.0)] == [1, -1, 1]
+
+
+def test_a_window_of_recent_values_and_an_interpolated_warmup():
+    def scenario(wrap):
+        recent = collections.deque(maxlen=5)
+
+        @wrap
+        def step(i, x):
+            recent.append(x.item())
+            return sum(recent) / len(recent), x * np.interp(i, [0, 8], [0.0, 1.0])
+
+        return [step(i, torch.rand(())) for i in range(12)]
+
+    assert both_ways(scenario).trace_count == 2
+
+
+def test_a_log_record_names_the_line_of_the_step(caplog):
+    @eager
+    def step(x):
+        logging.getLogger("run").warning("%.1f", x.item())
+
+    step(torch.ones(()))
+    assert [(r.pathname, r.funcName, r.message) for r in caplog.records] == [
+        (__file__, "step", "1.0")
+    ]
+
+
+def test_a_stored_view_stays_a_view():
+    def scenario(wrap):
+        kept = {}
+
+        @wrap
+        def step(x):
+            if not kept:
+                kept["all"] = torch.zeros(4)
+                kept["first"] = kept["all"][:2]
+                return
+            kept["first"].data.add_(x)
+
+        for _ in range(3):
+            step(torch.rand(()))
+        return kept
+
+    both_ways(scenario)

@@ -99,7 +99,12 @@ def overlap(world, loss):
     return world.flat[0].add_(1) + world.flat[1]  # here
 
 
+def packed(world, loss):
+    nn.utils.rnn.pack_padded_sequence(loss.expand(2, 1, 1), [2])  # here
+
+
 REFUSED = {
+    packed: "packs a sequence",
     python_rng: "Python's random generator",
     numpy_rng: "NumPy's random generator",
     numpy_generator: "NumPy's random generator",

@@ -139,3 +139,37 @@ def test_converting_an_item_of_the_batch_is_no_part_of_the_update():
     item["x"] = item["x"].double()
     step(item)
     assert step.skipped and item["x"].dtype == FP32
+
+
+def test_a_skipped_first_call_starts_no_running_value():
+    update, running = textbook(*sgd()), types.SimpleNamespace(mean=None)
+
+    @eager
+    def step(x, y):
+        update(x, y)
+        running.mean = x.mean(0) if running.mean is None else running.mean.lerp(x.mean(0), 0.1)
+
+    for make in (nan_batch, batch, nan_batch, batch):
+        step(*make())
+    assert running.mean.isfinite().all()
+
+
+@pytest.mark.parametrize("base", [object, torch.optim.SGD])
+def test_a_handwritten_optimizer_counts_applied_updates(base):
+    class Decaying(base):
+        def __init__(self, parameters):
+            self.weights, self.stats = list(parameters), {"steps": 0}
+            super().__init__(*[] if base is object else [self.weights])
+
+        @torch.no_grad()
+        def step(self):
+            self.stats["steps"] += 1
+            for p in self.weights:
+                p -= p.grad / self.stats["steps"]
+
+    model = mlp()
+    opt = Decaying(model.parameters())
+    step = eager(lambda x, y: (model.zero_grad(), F.mse_loss(model(x), y).backward(), opt.step()))
+    for make in (batch, nan_batch, batch):
+        step(*make())
+    assert opt.stats == {"steps": 2}

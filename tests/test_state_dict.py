@@ -131,3 +131,21 @@ def test_the_model_may_go_by_another_variable():
         target.load_state_dict(*state_of(source))
     saver(), loader()
     assert_same(*(list(step.state_dict()["masters"].values()) for step in (loader, saver)))
+
+
+def test_a_model_that_the_first_resumed_call_does_not_reach():
+    def build():
+        torch.manual_seed(0)
+        parts = [part for _ in range(2) for part in sgd(mlp().bfloat16(), lr=1e-4, momentum=0.9)]
+        first, second = textbook(*parts[:2]), textbook(*parts[2:])
+        return eager(lambda x, y, both: (first(x, y), both and second(x, y))), *parts
+
+    data, original, resumed = [x.bfloat16() for x in batch()], build(), build()
+    original[0](*data, True)
+    for part, saved in zip(resumed, state_of(*original), strict=True):
+        part.load_state_dict(saved)
+    for both in (False, True):
+        original[0](*data, both), resumed[0](*data, both)
+    assert_same(
+        *(dict(sorted(run[0].state_dict()["masters"].items())) for run in (resumed, original))
+    )

@@ -192,3 +192,40 @@ def test_a_step_that_cannot_be_split_is_refused():
         eager(step, accumulation_steps=2)(*batch())
     assert line_marked(step) in str(refusal.value)
     assert_same(state_of(model), before)
+
+
+def test_averages_act_once_per_window_and_tallies_on_every_call():
+    def train(micro):
+        torch.manual_seed(0)
+        model, opt = sgd()
+        teacher, running = copy.deepcopy(model).requires_grad_(False), {"norm": 1.0}
+        model.register_buffer("seen", torch.zeros((), dtype=torch.long))
+
+        def step(x, y):
+            for average, p in zip(teacher.parameters(), model.parameters(), strict=True):
+                average.lerp_(p.detach(), 0.3)
+            F.mse_loss(model(x), y + teacher(x)).backward()
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 0.5 * running["norm"])
+            running["norm"] = 0.5 * running["norm"] + 0.5 * norm.item()
+            opt.step()
+            opt.zero_grad()
+            model.seen += len(x)
+
+        run = eager(step, accumulation_steps=micro) if micro > 1 else step
+        for _ in range(4):
+            for part in zip(*(x.chunk(micro) for x in batch()), strict=True):
+                run(*part)
+        return state_of(model, teacher), running
+
+    assert_same(train(2), train(1), 1e-5)
+
+
+def test_a_plain_tensor_that_is_passed_in_and_trained():
+    def step(w, x):
+        (w * x).backward()
+        w.data -= w.grad
+        w.grad = None
+
+    w, step = torch.zeros((), requires_grad=True), eager(step, accumulation_steps=2)
+    step(w, tensor(1.0)), step(w, tensor(5.0))
+    assert w.item() == -3

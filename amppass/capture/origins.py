@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils import checkpoint
 
 from amppass import _torch
-from amppass.capture.frames import PROGRAM, Owner, describe, owner, stack
+from amppass.capture.frames import PROGRAM, describe, owner, stack
 from amppass.capture.keep import Keep
 
 if TYPE_CHECKING:
@@ -100,14 +100,11 @@ class Origins:
 
     def note_update(self) -> None:
         """A parameter is being updated. A method that does nothing else is an optimizer's."""
-        frames = [frame for frame in stack() if owner(frame) is not Owner.AMPPASS]
-        writer = frames[0] if frames and owner(frames[0]) in PROGRAM else None
-        holder = writer and _receiver(writer)
+        frames = [frame for frame in stack() if owner(frame) in PROGRAM]
+        holder = _receiver(frames[0]) if frames and not self._now.in_optimizer else None
         if holder is None or isinstance(holder, nn.Module):
             return
-        methods = [
-            frame for frame in frames if owner(frame) in PROGRAM and _receiver(frame) is holder
-        ]
+        methods = [frame for frame in frames if _receiver(frame) is holder]
         if frames[-1] not in methods and not any("backward" in f.f_code.co_names for f in methods):
             self.updaters[id(holder)] = holder
 

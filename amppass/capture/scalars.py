@@ -59,7 +59,7 @@ _TENSOR_FORM: dict[Any, Any] = {
 }
 
 
-_CAN_RAISE = {operator.truediv, operator.floordiv, operator.mod, operator.pow}
+_CAN_RAISE: set[Any] = {operator.truediv, operator.floordiv, operator.mod, operator.pow}
 _CAN_RAISE |= {math.exp, math.log, math.log2, math.log10, math.sqrt, math.pow}
 _ARITHMETIC_ERRORS = {"ArithmeticError", "OverflowError", "ZeroDivisionError", "ValueError"}
 

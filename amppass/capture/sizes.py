@@ -57,6 +57,9 @@ class Sizes:
         ]
         if not any(changing) or source.path in tracer.history.concrete:
             return tensor
+        if not tracer.history.has_symbolic_tensors:
+            tracer.history.has_symbolic_tensors = True
+            raise Restart  # this time with the Python versions of ops, which can take symbols
         fixed = [f"shape[{d}] == {n}" for d, n in enumerate(tensor.shape) if not changing[d]]
         checks = [f"ndim == {tensor.ndim}", *fixed, "requires_grad is False"]
         checks += [
@@ -80,10 +83,6 @@ class Sizes:
         fake = tracer.values.input_tensor(tensor, dense, value)
         self.stand_ins.append((fake, source, dense))
         return fake
-
-    @property
-    def are_symbolic(self) -> bool:
-        return bool(self._values)
 
     def from_number(self, number: Number) -> Any:
         """What a torch function gets for an int that changes: a symbol, if it can be one."""

@@ -170,7 +170,7 @@ class Tracer:
             is_grad_enabled, before = torch.is_grad_enabled(), settings.backend_flags()
             tracing.enter_context(torch.inference_mode(False))
             tracing.enter_context(torch.set_grad_enabled(is_grad_enabled))
-            if self.sizes.are_symbolic:
+            if self.history.has_symbolic_tensors:
                 tracing.enter_context(_torch.enable_python_dispatcher())
             # It logs each failing op as an error. We raise the real op's error, or trace otherwise.
             fake_logger = logging.getLogger(_torch.FAKE_TENSOR_LOGGER)

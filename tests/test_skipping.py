@@ -141,6 +141,18 @@ def test_converting_an_item_of_the_batch_is_no_part_of_the_update():
     assert step.skipped and item["x"].dtype == FP32
 
 
+def test_a_finite_record_is_made_even_by_a_skipped_first_call():
+    update, last = textbook(*sgd()), None
+
+    @eager(dtype=FP16, loss_scale=2.0**30, accumulation_steps=2)
+    def step(x, y):
+        nonlocal last
+        last = update(x, y)
+
+    step(*batch())
+    assert step.skipped and last.isfinite()
+
+
 def test_a_skipped_first_call_starts_no_running_value():
     update, running = textbook(*sgd()), types.SimpleNamespace(mean=None)
 

@@ -23,6 +23,7 @@ from support import (
 from torch import nn, optim, tensor
 
 import amppass
+from amppass import _torch
 
 
 def linear_step(w, **options):
@@ -53,6 +54,17 @@ def test_every_nth_call_updates_from_the_mean(backend):
         (True, 20, -24),
     ]
     assert step.trace_count == 1
+
+
+def test_the_accumulating_graph_is_compiled_once(monkeypatch):
+    compiled = []
+    monkeypatch.setattr(
+        _torch, "inductor_compile", lambda graph, *_: compiled.append(graph) or graph
+    )
+    step = amppass.compile(textbook(*sgd(momentum=0.9)), accumulation_steps=2)
+    for _ in range(6):
+        step(*batch())
+    assert (step.trace_count, len(compiled)) == (2, 2)
 
 
 def test_overflow_sticks_for_the_window():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from amppass.capture.effects import Effect, When
 from amppass.capture.frames import running_tracer
 from amppass.capture.guards import Miss
 from amppass.capture.history import History, Restart
@@ -12,7 +13,18 @@ from amppass.capture.templates import Call
 from amppass.capture.tracer import Request, Trace, Tracer
 from amppass.options import Options
 
-__all__ = ["Call", "History", "Host", "Miss", "Request", "Trace", "capture", "running_tracer"]
+__all__ = [
+    "Call",
+    "Effect",
+    "History",
+    "Host",
+    "Miss",
+    "Request",
+    "Trace",
+    "When",
+    "capture",
+    "running_tracer",
+]
 
 
 def capture(function: Any, request: Request, options: Options, history: History) -> Trace:

@@ -3,22 +3,37 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, fx
 
 from amppass import ir, symbols
 from amppass.capture.frames import refuse
+from amppass.capture.guards import Source
 from amppass.capture.places import MISSING, DictPlace, Place, SequencePlace
 from amppass.capture.tables import Table, call_method
 from amppass.capture.templates import Template, constant
 from amppass.capture.tensors import Touched
+from amppass.capture.values import tensors_in
 from amppass.ir import aten
 
 if TYPE_CHECKING:
     from amppass.capture.tracer import Tracer
+
+
+class When(enum.Enum):
+    """On which calls an effect happens. For all but the first kind, the host waits to know."""
+
+    ALWAYS = enum.auto()
+    # It starts a running value. A skipped call leaves it out if the value is not finite.
+    UNSPOILED = enum.auto()
+    # It creates state, which a skipped call must not.
+    NOT_SKIPPED = enum.auto()
+    # It is part of the update, which a call in mid-window does not make either.
+    APPLIED = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,9 +42,8 @@ class Effect:
 
     function: Callable[..., Any]
     args: tuple[Template, ...]
-    # It is part of the update, so a skipped call leaves it out. The host waits to know.
-    needs_update: bool = False
-    # The outputs of the graph that it stores.
+    when: When = When.ALWAYS
+    # The outputs of the graph that it stores. In mid-window, some of them do not count.
     outputs: frozenset[int] = frozenset()
     # What a call does that leaves this effect out.
     instead: Effect | None = None
@@ -50,14 +64,15 @@ class Effects:
         self,
         function: Callable[..., Any],
         *args: Template,
-        needs_update: bool = False,
+        when: When = When.ALWAYS,
         stores: bool = True,
         instead: Effect | None = None,
     ) -> None:
         """`args` must have been planned since the last effect was added."""
         used = self._templates.take_used_outputs()
         outputs = used if stores else frozenset()
-        self.effects.append(Effect(function, args, needs_update or self._created, outputs, instead))
+        when = When.NOT_SKIPPED if self._created and when is not When.APPLIED else when
+        self.effects.append(Effect(function, args, when, outputs, instead))
         self._created = False
 
     def flush(self) -> None:
@@ -104,67 +119,47 @@ class Effects:
 
     def _update_places(self) -> tuple[set[int], set[int]]:
         """By id: all Python state of optimizers and schedulers, and the per-parameter tables."""
-        owned, tables = {id(vars(each)) for each in self._tracer.schedulers.reached}, set[int]()
-        for optimizer, _ in self._tracer.slots.visitor.optimizers:
+        tracer, visitor = self._tracer, self._tracer.slots.visitor
+        owned, tables = {id(vars(each)) for each in tracer.schedulers.reached}, set[int]()
+        for optimizer, _ in visitor.optimizers:
             tables.update(map(id, (optimizer.state, *optimizer.state.values())))
-            owned.update(
-                map(id, (vars(optimizer), optimizer.param_groups, *optimizer.param_groups))
-            )
-        slots = self._tracer.slots
-        holders = [source for _, source in slots.visitor.optimizers]
-        holders += filter(
-            None, map(slots.visitor.source_of, self._tracer.origins.updaters.values())
-        )
-        paths = {source.path for source in holders}
-        inside = tuple(f"{path}{mark}" for path in paths for mark in ".[")
-        for key, place in slots.places.items():
-            path = place.source.path
-            if (
-                isinstance(key, int)
-                and (path in paths or path.startswith(inside))
-                and not self._is_in_model(path)
-            ):
+            owned.update(map(id, (optimizer.param_groups, *optimizer.param_groups)))
+        optimizers = [*(each for each, _ in visitor.optimizers), *tracer.origins.updaters.values()]
+        inside = _prefixes(filter(None, map(visitor.source_of, optimizers)))
+        # An optimizer of the user's own may hold the model, whose state is not its own.
+        in_models = _prefixes(source for _, source in visitor.modules)
+        for key, place in tracer.slots.places.items():
+            path = f"{place.source.path}."
+            if path.startswith(inside) and not path.startswith(in_models):
                 owned.add(key)
         return owned | tables, tables
-
-    def _is_in_model(self, path: str) -> bool:
-        """An optimizer of the user's own may hold the model, whose state is not its own."""
-        models = (source.path for _, source in self._tracer.slots.visitor.modules)
-        return any(path == model or path.startswith(f"{model}.") for model in models)
 
     def _place(self, place: Place, changes: dict[Any, Any], of_update: bool) -> None:
         plan, holder = self._templates.plan, self._templates.source(place.source)
         is_state = of_update or place.source.path.endswith(("._buffers", "._parameters"))
+        gate = functools.partial(self._gate, is_state, of_update)
+        usually = When.APPLIED if of_update else When.ALWAYS
         if isinstance(place, SequencePlace):
-            gate = functools.partial(self._gate, is_state, of_update)
             if not isinstance(place.owner, set) and min(changes) >= len(place.initial):
-                self.add(
-                    place.extend,
-                    holder,
-                    plan(list(changes.values())),
-                    needs_update=of_update,
-                    stores=False,
-                )
+                added = plan(list(changes.values()))
+                self.add(place.extend, holder, added, when=usually, stores=False)
             else:
                 items = plan(list(place.owner), list(place.original.values()), gate)
-                self.add(place.refill, holder, items, needs_update=of_update)
+                self.add(place.refill, holder, items, when=usually)
             return
         reordered = isinstance(place, DictPlace) and place.is_reordered(place.initial)
         for key, value in changes.items():
-            previous = place.original.get(key, MISSING)
+            previous, when = place.original.get(key, MISSING), usually
             self._tracer.texts.note_key(key)
-            # `if self.average is None` starts a running value, which a NaN would spoil for good.
-            starts = previous is None and self._tracer.slots.is_read(place, key)
-            gate = functools.partial(self._gate, is_state or starts, of_update)
             if reordered:
                 self.add(place.store, holder, plan(key), constant(MISSING))
             is_gated = isinstance(value, Tensor) and isinstance(previous, Tensor)
             # That flag only tells a scheduler that step() has been called.
-            is_flag = isinstance(key, str) and key == "_opt_called"
-            waits = of_update and not (is_gated or is_flag)
-            self.add(
-                place.store, holder, plan(key), plan(value, previous, gate), needs_update=waits
-            )
+            if is_gated or (isinstance(key, str) and key == "_opt_called"):
+                when = When.ALWAYS
+            elif not of_update and previous is None and tensors_in([value]):
+                when = When.UNSPOILED if self._tracer.slots.is_read(place, key) else when
+            self.add(place.store, holder, plan(key), plan(value, previous, gate), when=when)
 
     def _gate(self, is_state: bool, in_optimizer: bool, node: fx.Node, previous: Any) -> fx.Node:
         """Keep the old value through a skip, if an assigned tensor is state and no mere record."""
@@ -178,7 +173,7 @@ class Effects:
             stored = self._propose(node, old)
         else:  # nothing could stand in its place, so the assignment itself is left out
             self._created, stored = True, self._program.emit(aten.clone.default, node)
-            stored.meta.update(state=True, in_update=True)
+            stored.meta.update(state=True, in_update=in_optimizer)
         stored.meta["optimizer_state"] = in_optimizer
         return stored
 
@@ -254,6 +249,11 @@ class Effects:
         for buffer, proposal in zip(written, proposals, strict=True):
             assert buffer.input
             self._program.write(buffer.input, proposal)
+
+
+def _prefixes(sources: Iterable[Source]) -> tuple[str, ...]:
+    """How the paths of all that these objects hold begin."""
+    return tuple(f"{source.path}{mark}" for source in sources for mark in ".[")
 
 
 def _alike(a: Tensor, b: Tensor) -> bool:

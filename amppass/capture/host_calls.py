@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 import torch
 
+from amppass.capture.effects import When
 from amppass.capture.frames import Owner, owner, refuse, running_tracer, stack
 from amppass.capture.guards import Source
 from amppass.capture.standins import StandIn
@@ -66,7 +67,7 @@ class HostCalls:
         self._tracer = tracer
 
     def record(
-        self, function: Any, *args: Any, needs_update: bool = False, sees_state: bool = True
+        self, function: Any, *args: Any, when: When = When.ALWAYS, sees_state: bool = True
     ) -> Any:
         tracer = self._tracer
         with tracer.internal():
@@ -78,7 +79,7 @@ class HostCalls:
             def result(call: Call) -> Any:
                 return function(*arguments(call))
 
-            tracer.effects.add(lambda _: None, result, needs_update=needs_update, stores=False)
+            tracer.effects.add(lambda _: None, result, when=when, stores=False)
             pending = Pending(object(), Source("", "a host call"), _refuse_use)
             tracer.templates.define(pending, result)
         return pending

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch import Tensor
 
+from amppass.capture.effects import When
 from amppass.capture.guards import Source
 from amppass.capture.history import Restart
 from amppass.capture.places import Place
@@ -47,7 +48,7 @@ class Schedulers:
             tracer.history.concrete.add(source.path)
             raise Restart
 
-        tracer.host_calls.record(_step, scheduler, args, kwargs, needs_update=True)
+        tracer.host_calls.record(_step, scheduler, args, kwargs, when=When.APPLIED)
         with tracer.paused():
             reads: list[Template] = []
             for place in self._places(scheduler):

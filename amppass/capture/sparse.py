@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from amppass import _torch, ir
+from amppass.capture.effects import When
 from amppass.capture.frames import refuse
 from amppass.capture.templates import Gate, Template
 from amppass.capture.values import is_fake
@@ -223,7 +224,7 @@ class Sparse:
                 effects.add(Tensor.zero_, target)
             if rows.changed:
                 effects.add(
-                    Tensor.copy_, target, self._template(rows, None, None), needs_update=True
+                    Tensor.copy_, target, self._template(rows, None, None), when=When.NOT_SKIPPED
                 )
 
 

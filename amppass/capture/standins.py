@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
+from amppass.capture.frames import running_tracer
 from amppass.capture.guards import Source
 
 _PROTOCOLS = (
@@ -21,11 +21,10 @@ class StandIn:
     Other threads share the slot, and for them it acts as the value.
     """
 
-    __slots__ = ("amppass_on_use", "amppass_source", "amppass_thread", "amppass_value")
+    __slots__ = ("amppass_on_use", "amppass_source", "amppass_value")
 
     def __init__(self, value: Any, source: Source, on_use: Callable[[], None]) -> None:
         self.amppass_value, self.amppass_source, self.amppass_on_use = value, source, on_use
-        self.amppass_thread = threading.get_ident()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -33,7 +32,7 @@ class StandIn:
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self.amppass_value, name)
-        if threading.get_ident() == self.amppass_thread:
+        if running_tracer():
             self.amppass_on_use()
         return found
 
@@ -46,7 +45,7 @@ class StandIn:
 
 def _forward(name: str) -> Callable[..., Any]:
     def method(self: StandIn, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() == self.amppass_thread:
+        if running_tracer():
             self.amppass_on_use()
         if name == "__bool__":
             return bool(self.amppass_value)

@@ -9,12 +9,12 @@ from __future__ import annotations
 import collections
 import functools
 import operator
-import threading
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from amppass.capture.frames import running_tracer
 from amppass.capture.guards import Source
 from amppass.capture.scalars import Number, is_plain_number, is_scalar
 from amppass.capture.standins import StandIn
@@ -29,8 +29,7 @@ class Table(StandIn):
     __slots__ = ("amppass_access",)
 
     def _amppass_target(self) -> Any:
-        is_traced = threading.get_ident() == self.amppass_thread
-        return self.amppass_access if is_traced else self.amppass_value
+        return self.amppass_access if running_tracer() else self.amppass_value
 
     def __getattr__(self, name: str) -> Any:
         if name in ("append", "extend", "add") and hasattr(self.amppass_value, name):

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from amppass import _torch, ir, pipeline
-from amppass.capture import Call, Miss, Trace
+from amppass.capture import Call, Effect, Miss, Trace, When
 from amppass.errors import AmpError
 from amppass.lowering import Inductor, Runner, lower_eagerly
 from amppass.options import Options
@@ -55,9 +56,7 @@ class Launcher:
         if self._runner:
             return
         # A graph that creates optimizer state, or ends in an error, is not worth a compile.
-        runs_once = self.trace.raises or (
-            self.trace.creates_optimizer_state and not self.program.only_accumulates
-        )
+        runs_once = self.trace.raises or self.trace.creates_optimizer_state
         lower = inductor.lower if inductor and not runs_once else lower_eagerly
         if probe := pipeline.branch_probe(self.program):
             self._probe = lower(probe[0]), probe[1]
@@ -140,20 +139,24 @@ class Launcher:
 
     def apply_effects(self, call: Call, state: State) -> None:
         """Do to the user's Python objects what the step does."""
-        program, withheld = self.program, None
-        for effect in self.trace.effects:
-            function, args = effect.function, effect.args
-            if effect.needs_update and withheld is None:
-                withheld = program.only_accumulates or bool(self.report(call, "skipped"))
-            if (effect.needs_update and withheld) or not program.left_out.isdisjoint(
-                effect.outputs
-            ):
-                if effect.instead is None:
-                    continue
-                function, args = effect.instead.function, effect.instead.args
-            function(*[build(call) for build in args])
+        program = self.program
+        was_skipped = functools.cache(lambda: bool(self.report(call, "skipped")))
+        for planned in self.trace.effects:
+            effect = planned if self._happens(planned, call, was_skipped) else planned.instead
+            if effect:
+                effect.function(*[build(call) for build in effect.args])
         for index, (master, name) in program.new_masters.items():
             if index not in program.left_out:
                 state.companions.set_master(call.outputs[index], call.outputs[master])
                 if name:
                     state.companions.note_replaced(name, call.outputs[index])
+
+    def _happens(self, effect: Effect, call: Call, was_skipped: Callable[[], bool]) -> bool:
+        if not self.program.left_out.isdisjoint(effect.outputs):
+            return False
+        if effect.when is When.APPLIED and self.program.only_accumulates:
+            return False
+        if effect.when is When.ALWAYS or not was_skipped():
+            return True
+        stored = (call.outputs[index] for index in effect.outputs)
+        return effect.when is When.UNSPOILED and all(x.isfinite().all() for x in stored)

@@ -69,6 +69,9 @@ def main() -> None:
     )
     parser.add_argument("--steps", type=int, default=40, help="timed steps of each recipe")
     parser.add_argument("--layers", type=int, default=6)
+    parser.add_argument(
+        "--emulation", action="store_true", help="instead, time amppass in bfloat16 and in float32"
+    )
     args = parser.parse_args()
     device = torch.device(args.device)
     native = device.type != "cpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
@@ -77,11 +80,20 @@ def main() -> None:
     tokens, vocabulary = encode(python_manual())
     batches = sample_batches(tokens.to(device), WARMUP + args.steps, BATCH, LENGTH)
     steps, startup = {}, {}
-    for recipe in ("eager autocast", "torch.compile + autocast", "amppass"):
+    contenders = {
+        name: (name, dtype) for name in ("eager autocast", "torch.compile + autocast", "amppass")
+    }
+    if args.emulation:
+        dtype = torch.bfloat16
+        contenders = {
+            "amppass in float32": ("amppass", torch.float32),
+            "amppass": ("amppass", dtype),
+        }
+    for name, (recipe, precision) in contenders.items():
         torch.manual_seed(0)
         model = GPT(vocabulary, LENGTH, width=384, heads=6, layers=args.layers).to(device)
-        steps[recipe] = make_step(model, recipe, device, dtype)
-        startup[recipe] = sum(timed(steps[recipe], batch)[0] for batch in batches[:WARMUP])
+        steps[name] = make_step(model, recipe, device, precision)
+        startup[name] = sum(timed(steps[name], batch)[0] for batch in batches[:WARMUP])
 
     # Interleaved, so that noise hits all recipes alike.
     rounds = [
@@ -96,7 +108,7 @@ def main() -> None:
         spread, loss = f"{low:.1f} - {high:.1f}", rounds[-1][name][1]
         print(f"{name:26}{medians[name]:9.1f}{spread:>16}{startup[name]:12.0f}{loss:11.4f}")
     ours = medians.pop("amppass")
-    print(f"amppass runs at {min(medians.values()) / ours:.2f}x the speed of the faster one")
+    print(f"amppass runs at {min(medians.values()) / ours:.2f}x the speed of the fastest other one")
 
 
 if __name__ == "__main__":

@@ -1,114 +1,162 @@
-"""Milliseconds per training step of a GPT: amppass beside the two stock recipes."""
+"""Speed, memory and start-up of amppass beside the best stock recipe of each workload."""
 
 import argparse
+import dataclasses
+import math
+import shutil
 import statistics
-import sys
-import time
-from collections.abc import Callable
+import tempfile
 from pathlib import Path
 
+import recipes
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+import workloads
+from measure import Job, Timing, in_new_process, interleaved, rewriting, start_up
 
-import amppass
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-from gpt import GPT, encode, python_manual, sample_batches
-
-Step = Callable[[Tensor, Tensor], Tensor]
-BATCH, LENGTH, WARMUP = 4, 128, 4
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
-def make_step(model: nn.Module, recipe: str, device: torch.device, dtype: torch.dtype) -> Step:
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True)
-    stock = recipe != "amppass"
-    scaler = torch.amp.GradScaler(device.type, enabled=stock and dtype == torch.float16)
+@dataclasses.dataclass
+class Result:
+    """amppass over the best peer, or over `torch.compile` on the whole step for start-up."""
 
-    def loss_of(tokens: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(model(tokens).flatten(0, 1), targets.flatten())
-
-    forward = torch.compile(loss_of) if recipe == "torch.compile + autocast" else loss_of
-
-    def stock_step(tokens: Tensor, targets: Tensor) -> Tensor:
-        with torch.autocast(device.type, dtype) if dtype != torch.float32 else torch.enable_grad():
-            loss = forward(tokens, targets)
-        scaler.scale(loss).backward()
-        scaler.unscale_(optimizer)
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    def plain_step(tokens: Tensor, targets: Tensor) -> Tensor:
-        loss = loss_of(tokens, targets)
-        loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    return stock_step if stock else amppass.compile(plain_step, dtype=dtype)
+    speed: float
+    memory: float
+    cold: float
+    warm: float
+    # By contender, its speed in each round over the best peer's median.
+    rounds: dict[str, list[float]]
 
 
-def timed(step: Step, batch: tuple[Tensor, Tensor]) -> tuple[float, float]:
-    """The seconds that one step takes, and its loss."""
-    start = time.perf_counter()
-    loss = step(*batch).item()  # waits for the device
-    return time.perf_counter() - start, loss
+def median(timing: Timing) -> float:
+    return statistics.median(timing.milliseconds)
+
+
+def speed_ratio(timing: Timing, other: Timing) -> float:
+    """Round by round, since the machine's speed drifts."""
+    pairs = zip(timing.milliseconds, other.milliseconds, strict=True)
+    return statistics.median(theirs / ours for ours, theirs in pairs)
+
+
+def show(timings: dict[str, Timing], dtype: torch.dtype) -> None:
+    print(f"  {'':32}{'ms/step':>9}{'quartiles':>20}{'last loss':>11}")
+    for name, timing in timings.items():
+        low, middle, high = statistics.quantiles(timing.milliseconds)
+        notes = [f"{timing.kernels} kernels"] if timing.kernels else []
+        if timing.heavy_share:
+            notes.append(f"{timing.heavy_share:.0%} in matmuls, convolutions and attention")
+        if timing.narrow_share:
+            notes.append(f"{timing.narrow_share:.1%} of their FLOPs in 16 bits")
+        spread = f"{low:.4g} - {high:.4g}"
+        print(f"  {name:32}{middle:9.4g}{spread:>20}{timing.loss:11.4f}  {', '.join(notes)}")
+    losses = [timing.loss for timing in timings.values()]
+    tolerance = 0.01 if dtype == torch.float32 else 0.05
+    if not all(math.isclose(x, losses[0], rel_tol=tolerance, abs_tol=tolerance) for x in losses):
+        raise SystemExit("the contenders have not reached the same loss")
+
+
+def race(job: Job, rounds: int, caches: Path) -> Result:
+    device, rival = torch.device(job.device), recipes.WHOLE_STEP
+    peers, ours = recipes.peers(device, job.dtype), recipes.ours(device)
+    cold, warm, memory = {}, {}, {}
+    for name in (rival, "amppass"):
+        cache = caches / job.workload / name.replace(" ", "_")
+        cold[name], _ = in_new_process(cache, start_up, job, name)
+        warm[name], memory[name] = in_new_process(cache, start_up, job, name)
+        shutil.copytree(cache, caches / "all", dirs_exist_ok=True)
+    timings = in_new_process(caches / "all", interleaved, job, peers + ours, rounds)
+    show(timings, job.dtype)
+    best, own = (min(names, key=lambda name: median(timings[name])) for names in (peers, ours))
+    for name in {best, own} - set(memory):
+        _, memory[name] = in_new_process(caches / "all", start_up, job, name)
+    print(f"  peak memory: {memory[own]:.0f} MB, {best} {memory[best]:.0f} MB")
+    for label, seconds in (("cold", cold), ("warm", warm)):
+        print(f"  {label} start: {seconds['amppass']:.1f} s, {rival} {seconds[rival]:.1f} s")
+    return Result(
+        speed=min(speed_ratio(timings[own], timings[peer]) for peer in peers),
+        memory=memory[own] / memory[best],
+        cold=cold["amppass"] / cold[rival],
+        warm=warm["amppass"] / warm[rival],
+        rounds={n: [median(timings[best]) / ms for ms in t.milliseconds] for n, t in timings.items()},
+    )
+
+
+def summarize(results: dict[str, Result]) -> None:
+    print(f"\n{'amppass / peer':16}{'speed':>8}{'memory':>8}{'cold':>8}{'warm':>8}")
+    for name, result in results.items():
+        print(f"{name:16}" + "".join(f"{x:8.2f}" for x in dataclasses.astuple(result)[:4]))
+    for names in ((*workloads.LARGE, "mlp"), workloads.LARGE):
+        if results.keys() >= set(names):
+            mean = statistics.geometric_mean(results[name].speed for name in names)
+            print(f"speed, geometric mean of {', '.join(names)}: {mean:.2f}")
+
+
+def costs(job: Job, pairs: dict[str, tuple[str, str]], rounds: int, cache: Path) -> None:
+    """Each pair is amppass with something, and without it."""
+    names = list(dict.fromkeys(name for pair in pairs.values() for name in pair))
+    timings = in_new_process(cache, interleaved, job, names, rounds)
+    show(timings, torch.bfloat16)
+    for label, (dearer, cheaper) in pairs.items():
+        print(f"  {label}: {speed_ratio(timings[cheaper], timings[dearer]) - 1:+.1%}")
+
+
+def scaling(job: Job, cache: Path) -> None:
+    deep = dataclasses.replace(job, layers=10 * job.layers)
+    for unit, trace_memory in (("s", False), ("MB", True)):
+        few, many = (in_new_process(cache, rewriting, each, trace_memory) for each in (job, deep))
+        print(
+            f"capture and passes: {few:.1f} {unit} for {job.layers} layers, "
+            f"{many:.1f} {unit} for {deep.layers}, {many / few:.1f} times as much"
+        )
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--dtype", choices=DTYPES, help="default: bfloat16, or float32 where that is emulated")
+    add("--workloads", nargs="+", choices=workloads.WORKLOADS, help="default: all for the device")
+    add("--steps", type=int, default=20, help="timed rounds, in each of which every recipe runs")
+    add("--layers", type=int, default=6, help="of the gpt workload")
+    add("--chart", type=Path, help="draw the speeds into this file")
+    add("--check", action="store_true", help="instead, the cost of the check and the gate")
+    add("--emulation", action="store_true", help="instead, the cost of bfloat16 over float32")
+    add("--watch", action="store_true", help="instead, the cost of float16's overflow watch")
+    add("--scaling", action="store_true", help="instead, capture with ten times the layers")
+    add("--cache", type=Path, help="keep Inductor's cache for those four here")
+    args = parser.parse_args()
+    if args.steps < 2:
+        parser.error("--steps must be 2 or more")
+    return args
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument(
-        "--dtype",
-        choices=["bfloat16", "float16", "float32"],
-        help="default: bfloat16, or float32 on a CPU without native bfloat16",
-    )
-    parser.add_argument("--steps", type=int, default=40, help="timed steps of each recipe")
-    parser.add_argument("--layers", type=int, default=6)
-    parser.add_argument(
-        "--emulation", action="store_true", help="instead, time amppass in bfloat16 and in float32"
-    )
-    args = parser.parse_args()
-    device = torch.device(args.device)
-    native = device.type != "cpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    dtype = getattr(torch, args.dtype or ("bfloat16" if native else "float32"))
+    args = parse()
+    on_cpu = torch.device(args.device).type == "cpu"
+    is_native = not on_cpu or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    dtype = DTYPES[args.dtype or ("bfloat16" if is_native else "float32")]
+    usual = [name for name in workloads.WORKLOADS if not on_cpu or name != "gpt2"]
+    jobs = [Job(name, args.device, dtype, args.layers) for name in args.workloads or usual]
+    pairs = {label: pair for flag, (label, pair) in recipes.COSTS.items() if vars(args)[flag]}
+    results = {}
+    with tempfile.TemporaryDirectory() as folder:
+        caches = Path(folder)
+        if args.scaling:
+            return scaling(jobs[0], args.cache or caches)
+        for job in jobs:
+            print(f"\n{job.workload} in {dtype} on {job.device}", flush=True)
+            if pairs:
+                costs(job, pairs, args.steps, args.cache or caches)
+            else:
+                results[job.workload] = race(job, args.steps, caches)
+    if results:
+        summarize(results)
+    if results and args.chart:
+        from chart import draw
 
-    tokens, vocabulary = encode(python_manual())
-    batches = sample_batches(tokens.to(device), WARMUP + args.steps, BATCH, LENGTH)
-    steps, startup = {}, {}
-    contenders = {
-        name: (name, dtype) for name in ("eager autocast", "torch.compile + autocast", "amppass")
-    }
-    if args.emulation:
-        dtype = torch.bfloat16
-        contenders = {
-            "amppass in float32": ("amppass", torch.float32),
-            "amppass": ("amppass", dtype),
-        }
-    for name, (recipe, precision) in contenders.items():
-        torch.manual_seed(0)
-        model = GPT(vocabulary, LENGTH, width=384, heads=6, layers=args.layers).to(device)
-        steps[name] = make_step(model, recipe, device, precision)
-        startup[name] = sum(timed(steps[name], batch)[0] for batch in batches[:WARMUP])
-
-    # Interleaved, so that noise hits all recipes alike.
-    rounds = [
-        {name: timed(step, batch) for name, step in steps.items()} for batch in batches[WARMUP:]
-    ]
-    millions = sum(parameter.numel() for parameter in model.parameters()) / 1e6
-    print(f"GPT of {millions:.1f}M parameters, batch {BATCH} x {LENGTH}, {dtype} on {device}")
-    print(f"{'':26}{'ms/step':>9}{'quartiles':>16}{'start-up s':>12}{'last loss':>11}")
-    medians = {}
-    for name in steps:
-        low, medians[name], high = statistics.quantiles(1000 * each[name][0] for each in rounds)
-        spread, loss = f"{low:.1f} - {high:.1f}", rounds[-1][name][1]
-        print(f"{name:26}{medians[name]:9.1f}{spread:>16}{startup[name]:12.0f}{loss:11.4f}")
-    ours = medians.pop("amppass")
-    print(f"amppass runs at {min(medians.values()) / ours:.2f}x the speed of the fastest other one")
+        machine = f"{torch.get_num_threads()} CPU threads" if on_cpu else torch.cuda.get_device_name()
+        title = f"Training steps in {str(dtype).removeprefix('torch.')} on {machine}"
+        draw({name: result.rounds for name, result in results.items()}, title, args.chart)
 
 
 if __name__ == "__main__":

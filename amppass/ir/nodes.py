@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,13 @@ def dtype_of(node: Any) -> torch.dtype | None:
 
 def is_view(node: fx.Node) -> bool:
     return isinstance(node.target, _torch.OpOverload) and node.target.is_view
+
+
+def base_of(node: fx.Node) -> fx.Node:
+    """The node whose memory a view shares, or the node itself."""
+    while is_view(node) or (node.target is operator.getitem and is_view(node.all_input_nodes[0])):
+        node = node.all_input_nodes[0]
+    return node
 
 
 def is_random(node: fx.Node) -> bool:

@@ -2,51 +2,38 @@
 
 from __future__ import annotations
 
-import dataclasses
-import logging
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from amppass import _torch, ir, symbols
+from amppass import _torch, ir
 from amppass.errors import AmpError
 from amppass.ir import Program
-from amppass.lowering.aliases import with_separate_outputs
+from amppass.lowering import cuda_graphs
+from amppass.lowering.arena import Arena, Plan
+from amppass.lowering.compiler import Compiler
 from amppass.lowering.emulation import emulate_half_ops, keep_roundings
 from amppass.lowering.generators import thread_generator_states, with_generators
-from amppass.lowering.scalars import compute_scalars_once
+from amppass.lowering.sweeps import split_off_sweeps, with_sweeps
 from amppass.options import Options
 
-logger = logging.getLogger(__name__)
+_SETTINGS = {
+    # Kernels are named after the nodes of `step.graph` in them, so that a profile can be read.
+    "cpp.descriptive_names": "torch",
+    "triton.descriptive_names": "torch",
+}
 
-# Inductor takes about ten seconds for a graph of this many nodes on two cores.
-LONG_COMPILE_NODES = 300
-# Kernels are named after the nodes of `step.graph` in them, so that a profile can be read.
-_KERNEL_NAMES = {"cpp.descriptive_names": "torch", "triton.descriptive_names": "torch"}
-
-Runner = Callable[..., Sequence[Any]]
+# Takes the inputs as a list, which it may empty.
+Runner = _torch.Boxed
 
 
 def lower_eagerly(rewritten: Program) -> Runner:
     program = rewritten.copy()
     emulate_half_ops(program, fused=False)
-    return program.module().forward
-
-
-@dataclasses.dataclass
-class _Compiled:
-    run: Runner
-    # Inductor may assume more of the sizes than the trace does.
-    assumed: symbols.Symbols
-    # For each of those symbols: an input, and a dimension unless the input is an int.
-    places: list[tuple[int, int | None]]
-
-    def fits(self, inputs: Sequence[Any]) -> bool:
-        sizes = [inputs[i] if dim is None else inputs[i].shape[dim] for i, dim in self.places]
-        return self.assumed.violated(sizes) is None
+    forward = program.module().forward
+    return lambda inputs: forward(*inputs)
 
 
 class Inductor:
@@ -54,10 +41,11 @@ class Inductor:
 
     def __init__(self, options: Options, name: str, on_recompile: Callable[[str], None]) -> None:
         self._options, self._name, self._on_recompile = options, name, on_recompile
-        self._compiled: dict[str, list[_Compiled]] = {}
+        self._compiled: dict[str, Runner] = {}
+        self._arena = Arena()
 
     def _config(self) -> dict[str, Any]:
-        return _KERNEL_NAMES | _torch.inductor_config(self._options.mode, self._options.options)
+        return _SETTINGS | _torch.inductor_config(self._options.mode, self._options.options)
 
     def require_toolchain(self, program: Program) -> None:
         """Asked before the first call runs, though that call may not need Inductor yet."""
@@ -71,86 +59,40 @@ class Inductor:
         program = rewritten.copy()
         constants = _constants_to_inputs(program)
         generators = thread_generator_states(program)
-        versions = self._compiled.setdefault(_structure(program), [])
-        if not versions:
-            versions.append(self._compile(program, None))
+        structure = _structure(program)
+        if structure not in self._compiled:
+            self._compiled[structure] = self._compile(program)
+        run = with_generators(self._compiled[structure], generators)
+        return (lambda inputs: run(inputs + constants)) if constants else run
 
-        def run_any_size(*inputs: Any) -> Sequence[Any]:
-            version = next((version for version in versions if version.fits(inputs)), None)
-            if version is None:
-                self._on_recompile("the sizes have left the range that Inductor compiled for")
-                versions.append(version := self._compile(program, inputs))
-            return version.run(*inputs)
-
-        run = with_generators(run_any_size if versions[0].places else versions[0].run, generators)
-        return (lambda *inputs: run(*inputs, *constants)) if constants else run
-
-    def _compile(self, rewritten: Program, real: Sequence[Any] | None) -> _Compiled:
-        program, start = rewritten.copy(), time.perf_counter()
-        size = len(program.graph.nodes)
-        level = logging.WARNING if size > LONG_COMPILE_NODES else logging.INFO
-        logger.log(level, "amppass: compiling %s (%d nodes) with Inductor ...", self._name, size)
+    def _compile(self, program: Program) -> Runner:
+        config, written = self._config(), {write.args[0] for write in program.writes}
+        positions = [i for i, node in enumerate(program.inputs) if node in written]
+        compiler = Compiler(self._name, config, self._arena, self._on_recompile)
         emulate_half_ops(program, fused=True)
         keep_roundings(program)
-        compute_scalars_once(program)
-        inputs, assumed, places = _example_inputs(program, real)
-        try:
-            with torch.no_grad(), _torch.DisableAutocast():
-                run = _torch.inductor_compile(_labelled_module(program), inputs, self._config())
-        except Exception as error:
-            cause = str(error).strip().partition("\n")[0][:300]
-            raise AmpError(
-                f"Inductor could not compile {self._name}: {type(error).__name__}: {cause}\n"
-                'This call has changed nothing. backend="eager" runs the same graph without it.'
-            ) from error
-        logger.log(level, "amppass: compiled %s in %.0f s", self._name, time.perf_counter() - start)
-        return _Compiled(with_separate_outputs(run, rewritten.outputs), assumed, places)
+        if config.get("triton.cudagraphs") and program.device.type == "cuda":
+            run = compiler.compile(program, cuda_graphs.static_inputs(program))
+            return _bumping_versions(cuda_graphs.with_own_outputs(run), positions)
+        count, kernels = len(program.outputs), split_off_sweeps(program)
+        sweeps = [
+            (compiler.compile_for_lengths(k.program, {call.length for call in k.calls}), k)
+            for k in kernels
+        ]
+        run = with_sweeps(compiler.compile(program), sweeps, count)
+        if program.device.type == "cpu" and not program.shape_env.var_to_range:
+            run = Plan(self._arena, run)
+        return _bumping_versions(run, positions)
 
 
-def _example_inputs(
-    program: Program, real: Sequence[Any] | None
-) -> tuple[list[Any], symbols.Symbols, Any]:
-    """Fake inputs with symbols of their own: what Inductor assumes stays with its result."""
-    fresh = Program()
-    assumed, places = symbols.Symbols(fresh.shape_env), []
-    made: dict[Any, torch.SymInt] = {}
+def _bumping_versions(run: Runner, written: list[int]) -> Runner:
+    """So that autograd notices if a graph of the user's has saved one of these tensors."""
 
-    def size(old: Any, position: int, dim: int | None) -> Any:
-        if not isinstance(old, torch.SymInt) or symbols.expression(old).is_number:
-            return int(old)
-        if symbols.expression(old) not in made:
-            now = (
-                old.node.hint
-                if real is None
-                else real[position]
-                if dim is None
-                else real[position].shape[dim]
-            )
-            made[symbols.expression(old)] = assumed.new(now)
-            places.append((position, dim))
-        return made[symbols.expression(old)]
+    def run_and_bump(inputs: list[Any]) -> Sequence[Any]:
+        torch.autograd.graph.increment_version([inputs[position] for position in written])
+        return run(inputs)
 
-    def example(position: int, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return size(value, position, None)
-        if not any(isinstance(n, torch.SymInt) for n in value.shape):
-            return fresh.fake_like(value)
-        shape = [size(n, position, dim) for dim, n in enumerate(value.shape)]
-        with fresh.fake_mode:
-            return torch.empty_permuted(
-                shape, symbols.dim_order(value), dtype=value.dtype, device=value.device
-            )
-
-    return [example(i, ir.val(node)) for i, node in enumerate(program.inputs)], assumed, places
-
-
-def _labelled_module(program: Program) -> fx.GraphModule:
-    for node in program.graph.nodes:
-        del node.meta["val"]  # it belongs to the trace's symbols
-        label = "cast" if node.target is _torch.rounded else _torch.op_name(node.target).strip("_")
-        if label and node.target is not _torch.materialized and not ir.is_view(node):
-            node.meta["source_fn_stack"] = [(node.name, label)]
-    return program.module()
+    return run_and_bump
 
 
 def _constants_to_inputs(program: Program) -> list[Any]:

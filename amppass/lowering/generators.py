@@ -6,7 +6,6 @@ state to the next. So the draws are the ones that eager mode makes.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -95,11 +94,9 @@ def _replace_draw(program: Program, node: fx.Node, state: fx.Node) -> fx.Node:
     return state
 
 
-def with_generators(
-    run: Callable[..., Any], generators: list[torch.Generator]
-) -> Callable[..., Any]:
-    def run_and_advance(*inputs: Any) -> Any:
-        outputs = run(*inputs, *(generator.get_state() for generator in generators))
+def with_generators(run: _torch.Boxed, generators: list[torch.Generator]) -> _torch.Boxed:
+    def run_and_advance(inputs: list[Any]) -> Any:
+        outputs = run([*inputs, *(generator.get_state() for generator in generators)])
         for generator, state in zip(generators, outputs[-len(generators) :], strict=True):
             generator.set_state(state)
         return outputs

@@ -99,7 +99,7 @@ class Launcher:
             return None
         runner, positions = self._probe
         with torch.no_grad(), _torch.DisableAutocast(), self._random_state.preserved():
-            answers = runner(*self.inputs(fetched, state))[0].tolist()
+            answers = runner(self.inputs(fetched, state))[0].tolist()
         seen = dict(enumerate(self.assumed)) | dict(zip(positions, answers, strict=True))
         return self._corrected(list(seen.values()), known)
 
@@ -112,7 +112,7 @@ class Launcher:
             for tensor in self.trace.stale_grads:
                 tensor(call).grad = None
         with torch.no_grad(), _torch.DisableAutocast():
-            call.outputs = self._runner(*inputs)
+            call.outputs = self._runner(inputs.copy())
         for name in self._grads:
             state.companions.note_written(inputs[self._positions[name]])
         return call

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -24,17 +22,35 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._sympy.printers import PythonPrinter
 
+from amppass._torch.inductor import (
+    Boxed,
+    allocate_on_cpu,
+    has_cpp_compiler,
+    inductor_compile,
+    inductor_config,
+    with_cpu_allocator,
+)
+from amppass._torch.lowerings import materialized, rounded
+
 __all__ = [
     "SYMPY_INTERP",
+    "Boxed",
     "DataDependentOutputException",
     "FakeTensor",
     "FakeTensorMode",
     "OpOverload",
     "PythonPrinter",
     "TorchDispatchMode",
+    "allocate_on_cpu",
     "auto_functionalized",
     "enable_python_dispatcher",
+    "has_cpp_compiler",
+    "inductor_compile",
+    "inductor_config",
+    "materialized",
     "pytree",
+    "rounded",
+    "with_cpu_allocator",
 ]
 
 DisableAutocast = torch._C._DisableAutocast
@@ -42,6 +58,8 @@ DisableTorchFunction = torch._C.DisableTorchFunction
 disable_dispatch_modes = _disable_current_modes
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 current_autograd_node = torch._C._current_autograd_node
+# A view with the given sizes and strides, made without the dispatcher.
+reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 pack_sequence = torch._pack_padded_sequence
 # Whether a tensor is a wrapper of torch.func's.
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
@@ -163,87 +181,3 @@ def cpu_is_native(dtype: torch.dtype) -> bool:
     if dtype == torch.bfloat16:
         return torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return torch.ops.mkldnn._is_mkldnn_fp16_supported()
-
-
-def inductor_config(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
-    """The Inductor settings that `torch.compile` would use. Raises if it would reject them."""
-    return torch._TorchCompileInductorWrapper(mode, options, None).config
-
-
-def has_cpp_compiler(config: dict[str, Any]) -> bool:
-    from torch._inductor import config as inductor
-    from torch._inductor import cpp_builder, exc
-
-    try:
-        with inductor.patch(config):
-            cpp_builder.get_cpp_compiler()
-    except exc.InvalidCxxCompiler:
-        return False
-    return True
-
-
-@torch.library.custom_op("amppass::materialized", mutates_args=())
-def _materialized(x: torch.Tensor) -> torch.Tensor:
-    """The identity, which Inductor must store instead of inlining it."""
-    return x.clone()
-
-
-@torch.library.custom_op("amppass::rounded", mutates_args=())
-def _rounded(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """An fp32 tensor rounded to a 16-bit dtype. Inductor would drop the same pair of casts."""
-    return x.to(dtype).float()
-
-
-_materialized.register_fake(lambda x: torch.empty_like(x))
-_rounded.register_fake(lambda x, dtype: torch.empty_like(x))
-materialized, rounded = torch.ops.amppass.materialized.default, torch.ops.amppass.rounded.default
-
-
-@functools.cache
-def _register_lowerings() -> None:
-    from torch._inductor import lowering
-    from torch._inductor.virtualized import ops
-
-    @lowering.register_lowering(materialized, type_promotion_kind=None)
-    def store(x: Any) -> Any:
-        x.realize()
-        return lowering.clone(x)
-
-    @lowering.register_lowering(rounded, type_promotion_kind=None)
-    def round_trip(x: Any, dtype: torch.dtype) -> Any:
-        def by_conversion(value: Any) -> Any:
-            narrow = ops.to_dtype(value, dtype, src_dtype=torch.float32, use_compute_types=False)
-            return ops.to_dtype(narrow, torch.float32, src_dtype=dtype)
-
-        def by_addition(value: Any) -> Any:
-            """Adding a large power of two pushes the surplus bits out."""
-            info, size = torch.finfo(dtype), ops.abs(value)
-            zero, tiny, largest, shift, inf = (
-                ops.constant(n, torch.float32)
-                for n in (0, info.tiny, info.max, info.eps * 2**23, math.inf)
-            )
-            bits = ops.to_dtype_bitcast(size, torch.int32, torch.float32)
-            exponent = ops.bitwise_and(bits, ops.constant(0x7F800000, torch.int32))
-            power = ops.mul(
-                ops.maximum(ops.to_dtype_bitcast(exponent, torch.float32, torch.int32), tiny), shift
-            )
-            size = ops.where(ops.lt(power, inf), ops.sub(ops.add(size, power), power), size)
-            size = ops.where(ops.gt(size, largest), inf, size)
-            return ops.where(ops.lt(value, zero), ops.neg(size), size)
-
-        # Before 2.13, the C++ code generator turns every conversion inside a kernel into nothing.
-        converts = x.get_device().type != "cpu" or torch.__version__ >= "2.13"
-        compute = by_conversion if converts else by_addition
-        return lowering.make_pointwise(compute)(x)
-
-
-def inductor_compile(
-    module: torch.fx.GraphModule, inputs: Sequence[Any], config: dict[str, Any]
-) -> Callable[..., Any]:
-    """Compile a graph whose example inputs are fake. Inductor caches the result on disk."""
-    from torch._guards import TracingContext, detect_fake_mode, tracing
-    from torch._inductor.compile_fx import compile_fx
-
-    _register_lowerings()
-    with tracing(TracingContext(detect_fake_mode(inputs))):
-        return compile_fx(module, list(inputs), config_patches=config)  # type: ignore[return-value]

@@ -1,0 +1,156 @@
+"""Compiles one graph with Inductor, and again when its sizes leave the range compiled for."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from amppass import _torch, ir, symbols
+from amppass.errors import AmpError
+from amppass.ir import Program
+from amppass.lowering.aliases import with_separate_outputs
+from amppass.lowering.arena import Arena
+from amppass.lowering.scalars import compute_scalars_once
+
+logger = logging.getLogger(__name__)
+
+# Inductor takes about ten seconds for a graph of this many nodes on two cores.
+LONG_COMPILE_NODES = 300
+
+
+@dataclasses.dataclass
+class _Version:
+    run: _torch.Boxed
+    # Inductor may assume more of the sizes than the trace does.
+    assumed: symbols.Symbols
+    # For each of those symbols: an input, a dimension unless the input is an int, and the number
+    # by which the size there is a multiple of the symbol.
+    places: list[tuple[int, int | None, int]]
+
+    def sizes(self, inputs: Sequence[Any]) -> list[int]:
+        return [_size_at(inputs, i, dim) // factor for i, dim, factor in self.places]
+
+
+def _size_at(inputs: Sequence[Any], position: int, dim: int | None) -> int:
+    return inputs[position] if dim is None else inputs[position].shape[dim]
+
+
+@dataclasses.dataclass
+class Compiler:
+    name: str
+    config: dict[str, Any]
+    arena: Arena
+    on_recompile: Callable[[str], None]
+
+    def compile(self, program: Program, static: Sequence[int] = ()) -> _torch.Boxed:
+        versions = [self._version(program, static, None)]
+
+        def run_any_size(inputs: list[Any]) -> Sequence[Any]:
+            for version in versions:
+                sizes = version.sizes(inputs)
+                if version.assumed.violated(sizes) is None:
+                    return version.run(inputs + sizes)
+            self.on_recompile("the sizes have left the range that Inductor compiled for")
+            versions.append(version := self._version(program, static, inputs))
+            return version.run(inputs + version.sizes(inputs))
+
+        return run_any_size if versions[0].places else versions[0].run
+
+    def compile_for_lengths(self, program: Program, lengths: set[int]) -> dict[int, _torch.Boxed]:
+        """For a graph over flat tensors of one length. Nothing is left to check or to compile."""
+        versions: list[_Version] = []
+        runs = {}
+        for length in sorted(lengths, reverse=True):
+            like = [torch.empty(length, device="meta")] * len(program.inputs)
+            fitting = (v for v in versions if v.assumed.violated(v.sizes(like)) is None)
+            if not (version := next(fitting, None)):
+                versions.append(version := self._version(program, (), like))
+            runs[length] = _with_sizes(version.run, version.sizes(like))
+        return runs
+
+    def _version(
+        self, given: Program, static: Sequence[int], real: Sequence[Any] | None
+    ) -> _Version:
+        program, size, started = given.copy(), len(given.graph.nodes), []
+        level = logging.WARNING if size > LONG_COMPILE_NODES else logging.INFO
+
+        def announce() -> None:
+            logger.log(level, "amppass: compiling %s (%d nodes) with Inductor ...", self.name, size)
+            started.append(time.perf_counter())
+
+        compute_scalars_once(program)
+        inputs, assumed, places = _example_inputs(program, real)
+        try:
+            with torch.no_grad(), _torch.DisableAutocast():
+                module = _labelled_module(program)
+                run = _torch.inductor_compile(module, inputs, self.config, static, announce)
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0][:300]
+            raise AmpError(
+                f"Inductor could not compile {self.name}: {type(error).__name__}: {cause}\n"
+                'This call has changed nothing. backend="eager" runs the same graph without it.'
+            ) from error
+        for start in started:
+            seconds = time.perf_counter() - start
+            logger.log(level, "amppass: compiled %s in %.0f s", self.name, seconds)
+        run = _torch.with_cpu_allocator(run, self.arena.allocate)
+        if given.outputs:
+            run = with_separate_outputs(run, given.outputs)
+        return _Version(run, assumed, places)
+
+
+def _with_sizes(run: _torch.Boxed, sizes: list[int]) -> _torch.Boxed:
+    return lambda inputs: run(inputs + sizes)
+
+
+def _example_inputs(
+    program: Program, real: Sequence[Any] | None
+) -> tuple[list[Any], symbols.Symbols, Any]:
+    """Fake inputs with symbols of their own: what Inductor assumes stays with its result.
+
+    The symbols become the last inputs, or its cache would not keep those assumptions.
+    """
+    fresh = Program()
+    assumed, places = symbols.Symbols(fresh.shape_env), []
+    made: dict[Any, torch.SymInt] = {}
+
+    def size(old: Any, position: int, dim: int | None) -> Any:
+        if not isinstance(old, torch.SymInt) or symbols.expression(old).is_number:
+            return int(old)
+        factor, rest = symbols.expression(old).as_coeff_Mul()
+        if rest not in made:
+            now = old.node.hint if real is None else _size_at(real, position, dim)
+            made[rest] = assumed.new(now // int(factor))
+            places.append((position, dim, int(factor)))
+        return int(factor) * made[rest]
+
+    def example(position: int, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return size(value, position, None)
+        if not any(isinstance(n, torch.SymInt) for n in value.shape):
+            return fresh.fake_like(value)
+        shape = [size(n, position, dim) for dim, n in enumerate(value.shape)]
+        with fresh.fake_mode:
+            return torch.empty_permuted(
+                shape, symbols.dim_order(value), dtype=value.dtype, device=value.device
+            )
+
+    inputs = [example(i, ir.val(node)) for i, node in enumerate(program.inputs)]
+    for symbol in made.values():
+        program.add_input("size", symbol)
+    return [*inputs, *made.values()], assumed, places
+
+
+def _labelled_module(program: Program) -> fx.GraphModule:
+    for node in program.graph.nodes:
+        del node.meta["val"]  # it belongs to the trace's symbols
+        label = "cast" if node.target is _torch.rounded else _torch.op_name(node.target).strip("_")
+        if label and node.target is not _torch.materialized and not ir.is_view(node):
+            node.meta["source_fn_stack"] = [(node.name, label)]
+    return program.module()

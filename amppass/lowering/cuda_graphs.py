@@ -1,0 +1,32 @@
+"""What Inductor needs in order to replay a step as one CUDA graph.
+
+The skip is a select and the scale's schedule is arithmetic, so the graph has no branch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from amppass import _torch
+from amppass.ir import Program
+
+
+def static_inputs(program: Program) -> list[int]:
+    """The inputs that the graph uses where they lie. Any other is copied in on each call."""
+    written = {write.args[0] for write in program.writes}
+    return [
+        position
+        for position, node in enumerate(program.inputs)
+        if node.meta.get("role") == "parameter"
+        or (node in written and node.meta.get("role") != "argument")
+    ]
+
+
+def with_own_outputs(run: _torch.Boxed) -> _torch.Boxed:
+    """The next replay overwrites the graph's outputs, so the caller gets copies."""
+
+    def run_and_copy(inputs: list[Any]) -> Sequence[Any]:
+        return [output.clone() for output in run(inputs)]
+
+    return run_and_copy

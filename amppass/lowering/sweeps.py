@@ -1,0 +1,315 @@
+"""Takes the updates that many parameters have in common out of the graph.
+
+A sweep is all the elementwise work that ends in the writes of one parameter: unscale, clip, update,
+EMA and gate, with that parameter's own scalars. Sweeps that differ in their length alone share one
+small graph over flat tensors, so the update costs one compile however many parameters there are.
+
+1. The tail of the graph is what is elementwise and leads to nothing but writes and outputs.
+2. It falls into sweeps. A scalar that several of them use stays in the main graph.
+3. The main graph returns what the sweeps need, and they run after it. A sweep gets a copy of
+   whatever someone else writes before it runs.
+4. A result of a sweep, such as a clipped `.grad`, overwrites the gradient that it is made from.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from amppass import _torch, ir, symbols
+from amppass.ir import Program, aten
+
+# Fewer equal sweeps than this compile about as fast in the main graph, and launch faster there.
+MIN_SHARED = 8
+# A GPU kernel loads whole vectors only if it knows that its length is a multiple of this.
+GPU_GRANULE = 16
+
+_CONVERSIONS = (ir.cast, ir.unscale, _torch.rounded)
+_ELEMENTWISE = {*_CONVERSIONS, ir.commit, ir.follow, aten.copy_.default, aten.copy.default}
+_ELEMENTWISE |= {aten.clone.default, aten._to_copy.default, aten.zeros_like.default}
+
+
+@dataclasses.dataclass
+class Call:
+    """One sweep. A place counts through the inputs and then the outputs of the main graph."""
+
+    length: int
+    operands: list[int]
+    # The outputs of the step that it makes: the index, the place, the sizes and the strides.
+    results: list[tuple[int, int, tuple[int, ...], tuple[int, ...]]]
+
+
+@dataclasses.dataclass
+class Kernel:
+    program: Program
+    calls: list[Call]
+
+
+@dataclasses.dataclass(eq=False)
+class _Sweep:
+    nodes: list[fx.Node] = dataclasses.field(default_factory=list)
+    results: list[fx.Node] = dataclasses.field(default_factory=list)
+
+    @property
+    def operands(self) -> list[fx.Node]:
+        own = set(self.nodes)
+        return list({arg: 0 for n in self.nodes for arg in n.all_input_nodes if arg not in own})
+
+    @property
+    def targets(self) -> list[Any]:
+        return [node.args[0] for node in self.nodes if ir.is_write(node)]
+
+    @property
+    def length(self) -> int:
+        return max(ir.val(node).numel() for node in self.nodes)
+
+    @property
+    def granule(self) -> int:
+        is_whole = self.length % GPU_GRANULE == 0 and self.length > GPU_GRANULE
+        return GPU_GRANULE if is_whole and not ir.val(self.nodes[-1]).is_cpu else 1
+
+    def form(self) -> str:
+        """Equal for sweeps that one kernel can serve."""
+        places = {node: i for i, node in enumerate([*self.operands, *self.nodes])}
+        kinds = [(x.dtype, x.device, x.ndim > 0) for x in map(ir.val, places)]
+        calls = [
+            (n.target, fx.map_arg((n.args, n.kwargs), lambda a: [places[a]])) for n in self.nodes
+        ]
+        return repr((kinds, calls, [places[node] for node in self.results], self.granule))
+
+
+def split_off_sweeps(program: Program) -> list[Kernel]:
+    """Leaves the main graph in `program`, with more outputs after those that it had."""
+    tail = _find_tail(program)
+    _move_conversions_into(program, tail)
+    by_form = collections.defaultdict(list)
+    for sweep in _find_sweeps(program, tail):
+        if sweep.targets and sweep.length > 1:
+            by_form[sweep.form()].append(sweep)
+    groups = [sweeps for sweeps in by_form.values() if len(sweeps) >= MIN_SHARED]
+    handover = _Handover(program)
+    kernels = [Kernel(_flat_program(group), list(map(handover.call, group))) for group in groups]
+    handover.finish()
+    return kernels
+
+
+def _layout(value: Any) -> Any:
+    """Equal for tensors whose elements lie in the same order. None unless that is a fixed block."""
+    if not isinstance(value, Tensor) or not all(type(n) is int for n in value.shape):
+        return None
+    if not value.permute(symbols.dim_order(value)).is_contiguous():
+        return None
+    return value.shape, [s for n, s in zip(value.shape, value.stride(), strict=True) if n > 1]
+
+
+def _is_elementwise(node: fx.Node, layouts: dict[fx.Node, Any]) -> bool:
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    is_constant = node.target is aten.full.default and not node.args[0]
+    if not (is_pointwise or is_constant or node.target in _ELEMENTWISE) or ir.is_random(node):
+        return False
+    for each in (node, *node.all_input_nodes):
+        if each not in layouts:
+            layouts[each] = _layout(ir.val(each))
+        if layouts[each] is None or (ir.val(each).ndim and layouts[each] != layouts[node]):
+            return False
+    return node.kwargs.get("memory_format") in (None, torch.preserve_format)
+
+
+def _find_tail(program: Program) -> set[fx.Node]:
+    tail: set[fx.Node] = set()
+    layouts: dict[fx.Node, Any] = {}
+    for node in reversed(program.graph.nodes):
+        may_be_returned = node.target is ir.commit and ir.val(node).ndim
+        allowed = (user in tail or (may_be_returned and user.op == "output") for user in node.users)
+        if all(allowed) and _is_elementwise(node, layouts):
+            tail.add(node)
+    return tail
+
+
+def _move_conversions_into(program: Program, tail: set[fx.Node]) -> None:
+    """Have the tail widen and unscale a gradient itself, so that no wide copy is stored."""
+    for operand in sorted({arg for node in tail for arg in node.all_input_nodes} - tail):
+        chain, source = [], operand
+        while source.target in _CONVERSIONS or _is_rearrangement(source):
+            chain.append(source)
+            source = source.all_input_nodes[0]
+        conversions = [node for node in reversed(chain) if node.target in _CONVERSIONS]
+        if not conversions or ir.val(source).element_size() > ir.val(operand).element_size():
+            continue
+        users = [user for user in operand.users if user in tail]
+        with program.before(min(users)):
+            for node in filter(_is_rearrangement, reversed(chain)):
+                source = program.emit(node.target, source, *node.args[1:])
+            if _layout(ir.val(source)) == _layout(ir.val(operand)):
+                for node in conversions:
+                    source = program.emit(node.target, source, *node.args[1:])
+                    tail.add(source)
+                operand.replace_all_uses_with(source, users.__contains__)
+    program.remove_dead_code()
+
+
+def _is_rearrangement(node: fx.Node) -> bool:
+    return ir.packet(node) in (aten.t, aten.transpose, aten.permute, aten.reshape)
+
+
+def _find_sweeps(program: Program, tail: set[fx.Node]) -> list[_Sweep]:
+    leaders: dict[fx.Node, fx.Node] = {}
+
+    def leader(node: fx.Node) -> fx.Node:
+        while leaders[node] is not node:
+            leaders[node] = node = leaders[leaders[node]]
+        return node
+
+    written = {write.args[0] for write in program.writes}
+    # A step count, and what is computed from it, belongs to its parameter.
+    counts = {node for node in program.inputs if node.meta.get("role") == "optimizer"} & written
+    private = ir.descendants(program.graph, counts, stop=lambda node: node not in tail)
+    for node in reversed(program.graph.nodes):
+        if node not in tail and node not in written:
+            continue
+        users = [user for user in node.users if user.op != "output"]
+        owners = list({leader(user): 0 for user in users if user in leaders})
+        is_whole = all(user in leaders for user in users)
+        if ir.val(node).ndim or node in private:
+            leaders |= {owner: owners[0] for owner in owners}
+            owners = owners[:1]
+        if node in tail and is_whole and len(owners) <= 1:
+            leaders[node] = owners[0] if owners else node
+
+    sweeps: dict[fx.Node, _Sweep] = collections.defaultdict(_Sweep)
+    for node in filter(leaders.__contains__, program.graph.nodes):
+        sweeps[leader(node)].nodes.append(node)
+        sweeps[leader(node)].results += [node] * (program.output in node.users)
+    # A scalar can tie together tensors of different lengths.
+    return [s for s in sweeps.values() if len({ir.val(n).shape for n in s.nodes} - {()}) == 1]
+
+
+def _flat_program(sweeps: list[_Sweep]) -> Program:
+    """Its inputs are the operands of a sweep, and then the places for its results."""
+    flat, sweep = Program(), max(sweeps, key=lambda sweep: sweep.length)
+    length = sweep.granule * symbols.Symbols(flat.shape_env).new(sweep.length // sweep.granule)
+
+    def flat_input(like: fx.Node) -> fx.Node:
+        value = ir.val(like)
+        with flat.fake_mode:
+            fake = torch.empty([length][: value.ndim], dtype=value.dtype, device=value.device)
+        return flat.add_input(f"operand{len(flat.inputs)}", fake)
+
+    twins = {operand: flat_input(operand) for operand in sweep.operands}
+    for node in sweep.nodes:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), twins.__getitem__)
+        twins[node] = flat.emit(node.target, *args, **kwargs)
+    for result, donor in zip(sweep.results, _donors(sweep), strict=True):
+        flat.write(twins[donor] if donor else flat_input(result), twins[result])
+    flat.device = ir.val(sweep.nodes[-1]).device
+    return flat
+
+
+def _donors(sweep: _Sweep) -> list[fx.Node | None]:
+    """For each result, an operand that the sweep does not write and that it could overwrite."""
+    free = [node for node in sweep.operands if ir.val(node).ndim and node not in sweep.targets]
+    donors = []
+    for result in sweep.results:
+        donors.append(next((n for n in free if ir.dtype_of(n) == ir.dtype_of(result)), None))
+        free = [node for node in free if node is not donors[-1]]
+    return donors
+
+
+class _Handover:
+    """Has the main graph return what the sweeps need."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._outputs = program, program.outputs
+        self._inputs = {node: i for i, node in enumerate(program.inputs)}
+        self._shared: dict[fx.Node, int] = {}
+        self._moved: list[fx.Node] = []
+        # The memory that someone overwrites, and the memory that someone else needs.
+        self._written = {write.args[0] for write in program.writes}
+        self._taken = set(map(ir.base_of, self._outputs)) | set(self._inputs)
+
+    def call(self, sweep: _Sweep) -> Call:
+        donors, targets = _donors(sweep), sweep.targets
+        places = {
+            node: self._private(node) if node in donors else self._stable(node, targets)
+            for node in sweep.operands
+        }
+        call = Call(sweep.length, list(places.values()), [])
+        for result, donor in zip(sweep.results, donors, strict=True):
+            value = ir.val(result)
+            if not donor:
+                where = {"dtype": value.dtype, "device": value.device}
+                with self._program.before(result):
+                    home = self._program.emit(aten.empty.memory_format, [sweep.length], **where)
+                call.operands.append(self._hand_out(home))
+            place = places[donor] if donor else call.operands[-1]
+            for index in (i for i, node in enumerate(self._outputs) if node is result):
+                call.results.append((index, place, tuple(value.shape), value.stride()))
+                self._outputs[index] = self._outputs[place - len(self._inputs)]
+        self._moved += sweep.nodes
+        return call
+
+    def _stable(self, node: fx.Node, targets: list[fx.Node]) -> int:
+        is_overwritten = ir.base_of(node) in self._written
+        if node in targets or (node in self._inputs and not is_overwritten):
+            return self._inputs[node]
+        if node not in self._shared:
+            self._shared[node] = self._hand_out(node, copy=is_overwritten)
+            self._taken.add(ir.base_of(node))
+        return self._shared[node]
+
+    def _private(self, node: fx.Node) -> int:
+        base = ir.base_of(node)
+        if base in self._taken:
+            return self._hand_out(node, copy=True)
+        self._taken.add(base)
+        self._written.add(base)
+        return self._hand_out(node)
+
+    def _hand_out(self, node: fx.Node, copy: bool = False) -> int:
+        """The graph flattens it, since Inductor is free to choose another layout."""
+        emit, value = self._program.emit, ir.val(node)
+        with self._program.after(node):
+            node = emit(aten.clone.default, node) if copy else node
+            if value.ndim > 1:
+                ordered = emit(aten.permute.default, node, symbols.dim_order(value))
+                node = emit(aten.reshape.default, ordered, [-1])
+            node = emit(aten.contiguous.default, node)
+        self._outputs.append(node)
+        return len(self._inputs) + len(self._outputs) - 1
+
+    def finish(self) -> None:
+        self._program.output.args = (tuple(self._outputs),)
+        for node in sorted(self._moved, reverse=True):
+            self._program.graph.erase_node(node)
+
+
+def with_sweeps(
+    main: _torch.Boxed, kernels: list[tuple[dict[int, _torch.Boxed], Kernel]], count: int
+) -> _torch.Boxed:
+    """Run the main graph, and then each kernel as compiled for each length.
+
+    The first `count` outputs are the step's.
+    """
+    calls, results, view = [], [], _torch.reinterpret
+    for runs, kernel in kernels:
+        is_flat = [ir.val(node).ndim for node in kernel.program.inputs]
+        for call in kernel.calls:
+            operands = list(zip(call.operands, is_flat, strict=True))
+            calls.append((runs[call.length], (call.length,), operands))
+            results += call.results
+
+    def run_all(inputs: list[Any]) -> Sequence[Any]:
+        outputs = list(main(inputs.copy()))
+        values = inputs + outputs
+        for run, shape, operands in calls:
+            run([view(values[i], shape, (1,), 0) if flat else values[i] for i, flat in operands])
+        for index, place, size, strides in results:
+            outputs[index] = view(values[place], size, strides, 0)
+        return outputs[:count]
+
+    return run_all if kernels else main

@@ -1,0 +1,129 @@
+"""The measurements. Each runs in a process of its own, with the Inductor cache that it is given."""
+
+import dataclasses
+import multiprocessing
+import os
+import resource
+import sys
+import time
+import tracemalloc
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import recipes
+import torch
+import workloads
+
+import amppass
+
+T = TypeVar("T")
+# The call that creates the optimizer's state, the one that compiles, and one that is steady.
+STARTUP_CALLS = 3
+HEAVY_OPS = ("mm", "convolution", "attention")
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    workload: str
+    device: str
+    dtype: torch.dtype
+    layers: int
+
+
+@dataclasses.dataclass
+class Timing:
+    milliseconds: list[float] = dataclasses.field(default_factory=list)
+    loss: float = float("nan")
+    # The shares of its time in matmuls, convolutions and attention, and of their FLOPs in 16 bits.
+    heavy_share: float | None = None
+    narrow_share: float | None = None
+    kernels: int | None = None
+
+
+def in_new_process(cache: Path, function: Callable[..., T], *args: Any) -> T:
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+class Contender:
+    def __init__(self, job: Job, name: str) -> None:
+        self.workload = workloads.build(job.workload, torch.device(job.device), job.layers)
+        self.step, self._calls = recipes.make_step(self.workload, name, job.dtype), 0
+
+    def run(self, count: int) -> tuple[float, float]:
+        """The seconds that so many steps take, and the last loss."""
+        batches, start = self.workload.batches, time.perf_counter()
+        for _ in range(count):
+            loss = self.step(*batches[self._calls % len(batches)])
+            self._calls += 1
+        value = loss.item()  # waits for the device
+        return time.perf_counter() - start, value
+
+
+def start_up(job: Job, name: str) -> tuple[float, float]:
+    """The seconds up to the end of the first steady call, and the peak memory in MB."""
+    contender = Contender(job, name)
+    seconds, _ = contender.run(STARTUP_CALLS)
+    contender.run(3)
+    if job.device != "cpu":
+        return seconds, torch.cuda.max_memory_allocated() / 1e6
+    unit = 1 if sys.platform == "darwin" else 1024
+    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+
+def interleaved(job: Job, names: list[str], rounds: int) -> dict[str, Timing]:
+    """Noise hits all contenders alike, and each follows every other in turn."""
+    contenders = {name: Contender(job, name) for name in names}
+    timings = {name: Timing() for name in names}
+    for contender in contenders.values():
+        contender.run(STARTUP_CALLS + 1)
+    for index in range(rounds):
+        for name in names[:: -1 if index % 2 else 1]:
+            count = contenders[name].workload.burst if job.device == "cpu" else 20
+            seconds, timings[name].loss = contenders[name].run(count)
+            timings[name].milliseconds.append(1000 * seconds / count)
+    for name, contender in contenders.items():
+        if name.startswith("amppass"):
+            timings[name].narrow_share = contender.step.explain().share_in_16_bits  # type: ignore[attr-defined]
+        if name == "amppass" or job.device != "cpu":
+            _profile(contender, timings[name], job.device)
+    return timings
+
+
+def _profile(contender: Contender, timing: Timing, device: str, count: int = 3) -> None:
+    with torch.profiler.profile() as profile:
+        seconds, _ = contender.run(count)
+
+    def is_heavy(event: Any) -> bool:
+        return event.name.startswith("aten::") and any(op in event.name for op in HEAVY_OPS)
+
+    def is_outermost(event: Any) -> bool:
+        return not event.cpu_parent or (not is_heavy(event.cpu_parent) and is_outermost(event.cpu_parent))
+
+    heavy = [event for event in profile.events() if is_heavy(event) and is_outermost(event)]
+    spent = sum(e.cpu_time_total if device == "cpu" else e.device_time_total for e in heavy)
+    timing.heavy_share = spent / 1e6 / seconds
+    if device != "cpu":
+        on_device = torch.autograd.DeviceType.CUDA
+        timing.kernels = sum(event.device_type == on_device for event in profile.events()) // count
+
+
+def rewriting(job: Job, trace_memory: bool) -> float:
+    """The seconds that capture and the passes take, or their peak of Python memory in MB."""
+
+    def prepared(layers: int) -> Callable[[], object]:
+        workload = workloads.build("gpt", torch.device(job.device), layers)
+        step = recipes.plain_step(workload)
+        step(*workload.batches[0])  # creates the optimizer's state
+        return lambda: amppass.rewrite(step, *workload.batches[0], dtype=job.dtype)
+
+    prepared(1)()  # pays for the imports
+    rewrite = prepared(job.layers)
+    if trace_memory:
+        tracemalloc.start()
+    start = time.perf_counter()
+    rewrite()
+    return tracemalloc.get_traced_memory()[1] / 1e6 if trace_memory else time.perf_counter() - start

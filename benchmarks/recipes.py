@@ -1,0 +1,111 @@
+"""The contenders: amppass on the plain step, and the stock recipes as an expert would write them."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
+from workloads import Workload
+
+import amppass
+
+Step = Callable[..., Tensor]
+WHOLE_STEP = "compile step"
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "": {},
+    "reduce-overhead": {"mode": "reduce-overhead"},
+    "unchecked": {"skip_nonfinite": False},
+    "float32": {"dtype": torch.float32},
+    "bfloat16": {"dtype": torch.bfloat16},
+    "float16": {"dtype": torch.float16, "loss_scale": 256.0},
+    "float16 unchecked": {"dtype": torch.float16, "loss_scale": 256.0, "skip_nonfinite": False},
+}
+# By flag: what costs something, and the contenders with and without it.
+COSTS = {
+    "check": ("the check and the gate", ("amppass", "amppass, unchecked")),
+    "emulation": ("bfloat16 over float32", ("amppass, bfloat16", "amppass, float32")),
+    "watch": (
+        "the overflow watch, the check and the gate",
+        ("amppass, float16", "amppass, float16 unchecked"),
+    ),
+}
+
+
+def peers(device: torch.device, dtype: torch.dtype) -> list[str]:
+    names = ["eager fp32", *["eager autocast"] * (dtype != torch.float32), "compile model"]
+    graphed = ["compile model, reduce-overhead", "compile step, reduce-overhead"]
+    return [*names, WHOLE_STEP, *graphed * (device.type == "cuda")]
+
+
+def ours(device: torch.device) -> list[str]:
+    return ["amppass", *["amppass, reduce-overhead"] * (device.type == "cuda")]
+
+
+def make_step(workload: Workload, contender: str, dtype: torch.dtype, **options: Any) -> Step:
+    """The workload's model becomes this contender's own."""
+    recipe, _, mode = contender.partition(", ")
+    if recipe == "amppass":
+        return amppass.compile(plain_step(workload), **{"dtype": dtype} | _OPTIONS[mode] | options)
+    return stock_step(workload, recipe, mode, torch.float32 if recipe == "eager fp32" else dtype)
+
+
+def averager(workload: Workload) -> Callable[[], None]:
+    if not workload.has_ema:
+        return lambda: None
+    weights = list(workload.model.parameters())
+    averages = list(copy.deepcopy(workload.model).requires_grad_(False).parameters())
+    update = get_ema_multi_avg_fn(0.999)
+    return lambda: update(averages, weights, None)
+
+
+def plain_step(workload: Workload) -> Step:
+    """What a user of amppass writes: no tuning at all."""
+    model, average = workload.model, averager(workload)
+    optimizer = workload.optimizer(model.parameters())
+    loss_of, clips = workload.loss, workload.clips
+
+    def train_step(*batch: Tensor) -> Tensor:
+        loss = loss_of(model, *batch)
+        loss.backward()
+        if clips:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        average()
+        return loss.detach()
+
+    return train_step
+
+
+def stock_step(workload: Workload, recipe: str, mode: str, dtype: torch.dtype) -> Step:
+    model, device = workload.model, workload.batches[0][0].device.type
+    if workload.channels_last:
+        model.to(memory_format=torch.channels_last)
+        workload.batches = [
+            (x.contiguous(memory_format=torch.channels_last), y) for x, y in workload.batches
+        ]
+    optimizer = workload.optimizer(model.parameters(), **{workload.fastest: True})
+    average, parameters = averager(workload), list(model.parameters())
+    scaler = torch.amp.GradScaler(device, enabled=dtype == torch.float16)
+    loss_of, clips, mixed = workload.loss, workload.clips, dtype != torch.float32
+    if recipe == "compile model":
+        loss_of = torch.compile(loss_of, mode=mode or None, dynamic=False)
+
+    def train_step(*batch: Tensor) -> Tensor:
+        with torch.autocast(device, dtype if mixed else torch.bfloat16, enabled=mixed):
+            loss = loss_of(model, *batch)
+        scaler.scale(loss).backward()
+        if clips:
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        average()
+        return loss.detach()
+
+    if recipe == WHOLE_STEP:
+        return torch.compile(train_step, mode=mode or None, dynamic=False)
+    return train_step

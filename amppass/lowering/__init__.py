@@ -13,9 +13,11 @@ from amppass.errors import AmpError
 from amppass.ir import Program
 from amppass.lowering import cuda_graphs
 from amppass.lowering.arena import Arena, Plan
+from amppass.lowering.attention import unfuse_short_attention
 from amppass.lowering.compiler import Compiler
 from amppass.lowering.emulation import emulate_half_ops, keep_roundings
 from amppass.lowering.generators import thread_generator_states, with_generators
+from amppass.lowering.reductions import share_reductions
 from amppass.lowering.sweeps import split_off_sweeps, with_sweeps
 from amppass.options import Options
 
@@ -57,6 +59,7 @@ class Inductor:
 
     def lower(self, rewritten: Program) -> Runner:
         program = rewritten.copy()
+        share_reductions(program)
         constants = _constants_to_inputs(program)
         generators = thread_generator_states(program)
         structure = _structure(program)
@@ -69,6 +72,7 @@ class Inductor:
         config, written = self._config(), {write.args[0] for write in program.writes}
         positions = [i for i, node in enumerate(program.inputs) if node in written]
         compiler = Compiler(self._name, config, self._arena, self._on_recompile)
+        unfuse_short_attention(program)
         emulate_half_ops(program, fused=True)
         keep_roundings(program)
         if config.get("triton.cudagraphs") and program.device.type == "cuda":

@@ -151,6 +151,7 @@ def _labelled_module(program: Program) -> fx.GraphModule:
     for node in program.graph.nodes:
         del node.meta["val"]  # it belongs to the trace's symbols
         label = "cast" if node.target is _torch.rounded else _torch.op_name(node.target).strip("_")
+        label = node.meta.get("label", label)
         if label and node.target is not _torch.materialized and not ir.is_view(node):
             node.meta["source_fn_stack"] = [(node.name, label)]
     return program.module()

@@ -1,11 +1,14 @@
 """Runs 16-bit matmuls as round, fp32 op, round, on a CPU that has no instructions for them.
 
 Torch's own kernels for such a CPU are ten to thirty times slower than fp32. The result is what a
-native kernel gives, since that accumulates in fp32 too.
+native kernel gives, since that accumulates in fp32 too. Torch's fused attention is fastest in fp32
+on every CPU, so it always runs this way.
 """
 
 from __future__ import annotations
 
+import functools
+import warnings
 from typing import Any
 
 import torch
@@ -14,19 +17,46 @@ from torch import fx
 from amppass import _torch, ir
 from amppass.ir import Program, aten
 
-_EMULATED = {
-    *ir.MATMULS,
-    *ir.CONVOLUTIONS,
+_ATTENTION = {
     aten._scaled_dot_product_flash_attention_for_cpu,
     aten._scaled_dot_product_flash_attention_for_cpu_backward,
 }
+_EMULATED = {*ir.MATMULS, *ir.CONVOLUTIONS, *_ATTENTION}
 
 
 def _needs_emulation(node: fx.Node) -> bool:
     if ir.packet(node) not in _EMULATED:
         return False
     first = ir.val(node.args[0])
-    return first.is_cpu and first.dtype in ir.HALF_DTYPES and not _torch.cpu_is_native(first.dtype)
+    if not first.is_cpu or first.dtype not in ir.HALF_DTYPES:
+        return False
+    return ir.packet(node) in _ATTENTION or not _torch.cpu_is_native(first.dtype)
+
+
+def warn_if_emulated(program: Program) -> None:
+    """Once per process and dtype."""
+    heavy = (node for node in program.nodes if ir.packet(node) in ir.MATMULS | ir.CONVOLUTIONS)
+    for value in (ir.val(node.args[0]) for node in heavy):
+        if value.dtype in ir.HALF_DTYPES and not _is_native(value.device, value.dtype):
+            _warn_once(value.device.type, value.dtype)
+
+
+@functools.cache
+def _warn_once(device_type: str, dtype: torch.dtype) -> None:
+    warnings.warn(
+        f"This {'CPU' if device_type == 'cpu' else 'GPU'} has no instructions for {dtype}, so it is "
+        "emulated: the results are those of 16 bits, but nothing is faster than in float32.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
+def _is_native(device: torch.device, dtype: torch.dtype) -> bool:
+    if device.type == "cpu":
+        return _torch.cpu_is_native(dtype)
+    if device.type != "cuda" or dtype != torch.bfloat16 or torch.version.hip:
+        return True
+    return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _converts(node: Any) -> bool:

@@ -102,9 +102,13 @@ def _layout(value: Any) -> Any:
     """Equal for tensors whose elements lie in the same order. None unless that is a fixed block."""
     if not isinstance(value, Tensor) or not all(type(n) is int for n in value.shape):
         return None
-    if not value.permute(symbols.dim_order(value)).is_contiguous():
-        return None
-    return value.shape, [s for n, s in zip(value.shape, value.stride(), strict=True) if n > 1]
+    dims = [(s, n) for n, s in zip(value.shape, value.stride(), strict=True) if n > 1]
+    block = 1
+    for stride, size in sorted(dims):
+        if stride != block:
+            return None
+        block *= size
+    return value.shape, dims
 
 
 def _is_elementwise(node: fx.Node, layouts: dict[fx.Node, Any]) -> bool:

@@ -13,6 +13,7 @@ from amppass import _torch, ir, pipeline
 from amppass.capture import Call, Effect, Miss, Trace, When
 from amppass.errors import AmpError
 from amppass.lowering import Inductor, Runner, lower_eagerly
+from amppass.lowering.emulation import warn_if_emulated
 from amppass.options import Options
 from amppass.randomness import RandomState
 from amppass.runtime.state import State, send
@@ -55,6 +56,7 @@ class Launcher:
     def lower(self, inductor: Inductor | None) -> None:
         if self._runner:
             return
+        warn_if_emulated(self.program)
         # A graph that creates optimizer state, or ends in an error, is not worth a compile.
         runs_once = self.trace.raises or self.trace.creates_optimizer_state
         lower = inductor.lower if inductor and not runs_once else lower_eagerly

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
+import torch
 from torch import fx
 
 from amppass.ir import Program
@@ -14,6 +15,7 @@ from amppass.passes import window
 from amppass.passes.all_reduce import insert_all_reduces, mark_gradients
 from amppass.passes.assumptions import branch_probe, check_assumptions
 from amppass.passes.attention import choose_attention_kernels
+from amppass.passes.blame import find_culprit
 from amppass.passes.cast import insert_casts
 from amppass.passes.cleanup import clean_up
 from amppass.passes.finite_check import insert_finite_checks
@@ -23,17 +25,22 @@ from amppass.passes.scale import scale_seeds
 from amppass.passes.unscale import sink_unscales
 from amppass.passes.update_scale import insert_scale_update
 from amppass.passes.verdict import settle_flag
+from amppass.passes.watch import watch_forward
+from amppass.passes.widen import widen_sites
 from amppass.verify import Verifier
 
-__all__ = ["Traces", "branch_probe", "rewrite"]
+__all__ = ["Traces", "branch_probe", "passes_for", "rewrite"]
 
-Pass = Callable[[Program], None]
+Passes = dict[str, Callable[[Program], None] | None]
 
 
-def passes_for(program: Program, options: Options, accumulates: bool) -> dict[str, Pass | None]:
+def passes_for(
+    program: Program, options: Options, accumulates: bool, widened: frozenset[str]
+) -> Passes:
     """Each pass by name, with None for one that these options leave out.
 
-    `accumulates` asks for the graph of a call that is not the last of its window.
+    `accumulates` asks for the graph of a call that is not the last of its window. `widened` are the
+    sites that have overflowed fp16.
     """
     dtype, group, steps = (
         options.dtype_on(program.device),
@@ -41,18 +48,22 @@ def passes_for(program: Program, options: Options, accumulates: bool) -> dict[st
         options.accumulation_steps,
     )
     scale, checks = options.scale_for(dtype), options.skip_nonfinite
+    is_fp16 = dtype == torch.float16
     return {
         "capture": Program.remove_dead_code,
         "masters": add_masters,
+        "widen": partial(widen_sites, sites=widened) if is_fp16 else None,
         "cast": partial(insert_casts, dtype=dtype),
         "scale": scale_seeds if scale else None,
         "unscale": sink_unscales if scale or checks else None,
         "average": group and partial(mark_gradients, group=group.group_name, ranks=group.size()),
         "finite_check": insert_finite_checks if checks else None,
+        "watch": watch_forward if checks and is_fp16 else None,
+        "blame": find_culprit if checks else None,
         "window": partial(window.split, steps=steps, accumulates=accumulates)
         if steps > 1
         else None,
-        "verdict": partial(settle_flag, in_window=steps > 1),
+        "verdict": partial(settle_flag, in_window=steps > 1, watches=is_fp16),
         "gate": gate_writes if checks else None,
         "update_scale": insert_scale_update if isinstance(scale, DynamicScale) else None,
         "assumptions": check_assumptions if program.assumptions else None,
@@ -62,9 +73,12 @@ def passes_for(program: Program, options: Options, accumulates: bool) -> dict[st
     }
 
 
-def rewrite(captured: Program, options: Options, accumulates: bool) -> Program:
+def rewrite(captured: Program, passes: Passes, before: str | None = None) -> Program:
+    """A copy that has been through the passes, or through those in front of the one named."""
     program, verifier = captured.copy(), Verifier()
-    for name, run in passes_for(program, options, accumulates).items():
+    for name, run in passes.items():
+        if name == before:
+            break
         if run:
             run(program)
             verifier.check(program, f"the {name} pass")
@@ -74,8 +88,8 @@ def rewrite(captured: Program, options: Options, accumulates: bool) -> Program:
 class Traces(Mapping[str, fx.GraphModule]):
     """The graph as captured and after each pass. Few look, so the passes are run again for it."""
 
-    def __init__(self, captured: Program, options: Options, accumulates: bool) -> None:
-        self._captured, self._passes = captured, passes_for(captured, options, accumulates)
+    def __init__(self, captured: Program, passes: Passes) -> None:
+        self._captured, self._passes = captured, passes
 
     @functools.cached_property
     def _modules(self) -> dict[str, fx.GraphModule]:

@@ -69,17 +69,11 @@ def branch_probe(program: Program) -> tuple[Program, list[int]] | None:
     if not own:
         return None
     probe = program.copy()
-    for write in probe.writes:
-        probe.graph.erase_node(write)
     for node in _exchanges(probe):
         if "syncs_buffers" in node.meta:
             probe.bypass(node)
     with probe.epilogue():
         answers = [probe.convert(probe.assumptions[i][0], device=probe.device) for i in own]
-        probe.output.args = ((probe.emit(aten.stack.default, answers),),)
-    needed = ir.ancestors(probe.output)
-    for node in reversed(probe.nodes):
-        if node not in needed and node.op != "placeholder":
-            probe.graph.erase_node(node)
-    probe.assumptions, probe.finite, probe.loss = [], None, None
+        stacked = probe.emit(aten.stack.default, answers)
+    probe.reduce_to([stacked])
     return probe, own

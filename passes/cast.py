@@ -24,8 +24,6 @@ from amppass import ir
 from amppass.ir import Program, aten
 from amppass.passes.flow import gradient_flow
 
-# Each with the position of its mask.
-_ATTENTION: dict[Any, int] = {ir.attention: 3, ir.attention_backward: 5}
 # Views that keep every element, so that casting under them costs nothing extra.
 _WHOLE_VIEWS = {aten.t, aten.transpose, aten.permute, aten.reshape, aten.expand}
 _WHOLE_VIEWS |= {aten.squeeze, aten.unsqueeze}
@@ -38,7 +36,7 @@ def insert_casts(program: Program, dtype: torch.dtype) -> None:
         return
     caster, flow = _Caster(program, dtype), gradient_flow(program)
     for node in program.nodes:
-        if ir.packet(node) in ir.MATMULS | ir.CONVOLUTIONS or node.target in _ATTENTION:
+        if ir.is_heavy(node):
             reason = _reason_to_keep(node, dtype, flow)
             node.meta["precision"] = reason or f"{dtype}: it is a matmul, convolution or attention"
             if reason is None:
@@ -68,7 +66,7 @@ class _Caster:
         program = self._program
         if ir.packet(node) in _WITHOUT_ADDEND and ir.val(node.args[0]).ndim > 1:
             node = self._split_off_addend(node, flow)
-        mask = _ATTENTION.get(node.target)
+        mask, node.meta["narrowed"] = ir.MASK_POSITIONS.get(node.target), True
         with program.before(node):
             node.args = tuple(
                 (self._narrow_mask if position == mask else self._narrow)(arg)
@@ -89,7 +87,7 @@ class _Caster:
             alpha, beta = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
             term = term if alpha == 1 else program.emit(aten.mul.Tensor, term, alpha)
             total = program.emit(aten.add.Tensor, term, addend, alpha=beta) if beta else term
-        product.meta["precision"] = node.meta["precision"]
+        product.meta |= {key: node.meta[key] for key in ("precision", "site") if key in node.meta}
         flow.update([product, total] if node in flow else [])
         node.replace_all_uses_with(total)
         return product

@@ -1,6 +1,7 @@
 """Takes one step of a dynamic loss scale's schedule, on the device.
 
-The schedule's numbers are an input, so that loading a checkpoint compiles nothing.
+The schedule's numbers are an input, so that loading a checkpoint compiles nothing. After an overflow
+in the forward, which the scale has no part in, the schedule stands still.
 
     (nothing)      ->      copy_(loss_scale, update_scale(finite, loss_scale, ...)[0])
 """
@@ -22,5 +23,8 @@ def insert_scale_update(program: Program) -> None:
     with program.epilogue():
         update = program.emit(ir.update_scale, program.finite, *state, schedule)
         updated = [program.item(update, index) for index in range(len(state))]
+        if program.fits:
+            pairs = zip(updated, state, strict=True)
+            updated = [program.emit(ir.commit, program.fits, new, old) for new, old in pairs]
     for target, value in zip(state, updated, strict=True):
         program.write(target, value)

@@ -4,7 +4,10 @@
    overflow forward to the call that updates.
 2. That call is skipped if any call before it overflowed, on any rank.
 3. It counts the skips in a row, and keeps the longest run for the host to look at now and then.
-4. The loss and whether the call was skipped become the last outputs.
+4. An overflow in the forward skips too. It travels as a flag of its own, since it must not back
+   off the loss scale.
+5. The loss, whether the call was skipped, and the findings become the last outputs. Those are this
+   call's culprit, whether the verdict is clean, and whether it is free of such an overflow.
 
     finite      ->      finite = all_reduce(finite & carried, "min"); copy_(carried, True)
 """
@@ -18,28 +21,42 @@ from amppass import ir
 from amppass.ir import Program, aten
 
 
-def settle_flag(program: Program, in_window: bool) -> None:
+def settle_flag(program: Program, in_window: bool, watches: bool) -> None:
     program.defers_verdict = program.only_accumulates or _is_under_no_sync(program)
     if program.loss:
         program.report("loss", program.loss)
     if program.finite is None:
         return
-    emit, finite = program.emit, program.finite
-    carried = program.state_input("carried", torch.bool) if in_window or program.groups else None
+    emit, flags = program.emit, {"carried": program.finite}
+    is_carried = in_window or bool(program.groups)
     # After the gradients are sent, so that all ranks send in one order whatever their graphs.
-    with program.after(max([finite, *program.find(ir.average)])):
-        if carried:
-            finite = emit(aten.logical_and.default, finite, carried)
+    with program.after(max([program.culprit or program.finite, *program.find(ir.average)])):
+        if watches:  # also where nothing is watched, since another call or rank may have overflowed
+            flags["carried_fit"] = _fits(program)
+        carried = {name: program.state_input(name, torch.bool) for name in flags if is_carried}
+        flags |= {name: emit(aten.logical_and.default, flags[name], carried[name]) for name in carried}
         for group in () if program.defers_verdict else program.groups:
-            finite = ir.agree(program, finite, group)
+            agreed = ir.agree(program, emit(aten.stack.default, list(flags.values())), group)
+            flags = {name: emit(aten.select.int, agreed, 0, i) for i, name in enumerate(flags)}
+        fresh = program.scalar(True, torch.bool, program.device)
+        for name, state in carried.items():
+            program.write(state, flags[name] if program.defers_verdict else fresh)
+        finite, program.fits = flags["carried"], flags.get("carried_fit")
+        finite = emit(aten.logical_and.default, finite, program.fits) if program.fits else finite
         program.report("skipped", emit(aten.logical_not.default, finite))
-        if carried:
-            fresh = program.scalar(True, torch.bool, program.device)
-            program.write(carried, finite if program.defers_verdict else fresh)
+        found = [program.culprit, finite, program.fits or fresh]
+        found = [program.convert(node, dtype=torch.int64) for node in filter(None, found)]
+        program.report("findings", emit(aten.stack.default, found))
     if not program.defers_verdict:
         program.finite = finite
         _count_skips(program, finite)
     program.rename(program.finite, "finite")
+
+
+def _fits(program: Program) -> fx.Node:
+    if program.overflowed is None:
+        return program.scalar(True, torch.bool, program.device)
+    return program.emit(aten.logical_not.default, program.emit(aten.any.default, program.overflowed))
 
 
 def _is_under_no_sync(program: Program) -> bool:

@@ -120,6 +120,10 @@ def ddp_is_customized(ddp: Any) -> bool:
     return bool(ddp._comm_hooks or ddp._join_config.enable or ddp.mixed_precision)
 
 
+def process_group(name: Any) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
 def is_composite(op: OpOverload) -> bool:
     return op._can_decompose()
 

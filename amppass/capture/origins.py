@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,8 @@ class Origin:
     in_optimizer: bool = False
     # The op belongs to a derivative formula, with no code of the program above the engine.
     in_formula: bool = False
+    # Stands for an op of the forward, and is the same for the ops of its derivative.
+    forward_op: int = dataclasses.field(default_factory=itertools.count().__next__)
 
 
 class Origins:
@@ -60,7 +63,8 @@ class Origins:
             # Autograd makes an op's backward node just before the op is dispatched.
             self._by_autograd_node.setdefault(_torch.newest_autograd_node(), origin)
         named = ((self.keep.name(module), type(module)) for module in origin.modules)
-        meta = {"stack_trace": origin.lines, "nn_module_stack": {pair[0]: pair for pair in named}}
+        meta: dict[str, Any] = {"stack_trace": origin.lines, "nn_module_stack": {pair[0]: pair for pair in named}}
+        meta["forward_op"] = origin.forward_op
         return meta | {"keep_fp32": origin.fp32_reason} if origin.fp32_reason else meta
 
     def _from_frames(self, in_backward: bool) -> Origin:
@@ -93,6 +97,8 @@ class Origins:
             return
         if origin.in_formula:
             origin.lines = forward.lines
+        if not origin.recomputed:
+            origin.forward_op = forward.forward_op
         if origin.recomputed:
             origin.modules = forward.checkpoint_callers + origin.modules
         else:

@@ -2,17 +2,22 @@
 
 from amppass.ir.nodes import (
     CONVOLUTIONS,
+    MASK_POSITIONS,
     MATMULS,
     ancestors,
     attention_of,
     base_of,
     descendants,
     dtype_of,
+    factors,
     group_of,
     is_collective,
+    is_heavy,
     is_random,
     is_view,
     is_write,
+    line_of,
+    module_of,
     packet,
     val,
 )
@@ -29,13 +34,14 @@ from amppass.ir.ops import (
     finite_check,
     follow,
     gradient,
+    overflow_check,
     propose,
     scale,
     seed,
     unscale,
     update_scale,
 )
-from amppass.ir.program import ORIGIN_KEYS, Program, agree
+from amppass.ir.program import ORIGIN_KEYS, Program, Suspect, agree, first_true
 
 __all__ = [
     "CONVOLUTIONS",
@@ -72,4 +78,13 @@ __all__ = [
     "unscale",
     "update_scale",
     "val",
+    "MASK_POSITIONS",
+    "factors",
+    "is_heavy",
+    "line_of",
+    "module_of",
+    "overflow_check",
+    "Suspect",
+    "first_true",
+
 ]

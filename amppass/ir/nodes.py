@@ -10,10 +10,11 @@ import torch
 from torch import fx
 
 from amppass import _torch
-from amppass.ir.ops import aten, attention, bernoulli, cast
+from amppass.ir.ops import aten, attention, attention_backward, bernoulli, cast
 
 MATMULS = frozenset({aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.addbmm, aten.mv, aten.addmv})
 CONVOLUTIONS = frozenset({aten.convolution, aten.convolution_backward})
+MASK_POSITIONS: dict[Any, int] = {attention: 3, attention_backward: 5}
 
 
 def packet(node: fx.Node) -> Any:
@@ -28,6 +29,31 @@ def val(node: Any) -> Any:
 def dtype_of(node: Any) -> torch.dtype | None:
     """The dtype of a node that holds one tensor, and None for anything else."""
     return getattr(node.meta["val"], "dtype", None) if isinstance(node, fx.Node) else None
+
+
+def is_heavy(node: fx.Node) -> bool:
+    """Whether it is a matmul, a convolution or an attention: one that 16 bits speed up."""
+    op = packet(node)
+    return op in MATMULS or op in CONVOLUTIONS or node.target in MASK_POSITIONS
+
+
+def factors(heavy: fx.Node) -> list[fx.Node]:
+    """The tensors that a heavy op takes, short of its mask."""
+    mask = MASK_POSITIONS.get(heavy.target)
+    given = (arg for position, arg in enumerate(heavy.args) if position != mask)
+    return [arg for arg in given if isinstance(arg, fx.Node) and dtype_of(arg)]
+
+
+def module_of(node: fx.Node) -> str:
+    """The name of the innermost module that the node comes from. Empty outside a submodule."""
+    return next(reversed(node.meta.get("nn_module_stack", {})), "")
+
+
+def line_of(node: fx.Node) -> str:
+    """The innermost line of the program that the node comes from, on one line."""
+    entry = node.meta.get("stack_trace", "").rpartition('  File "')
+    place, _, source = (entry[1] + entry[2]).strip().partition("\n")
+    return f"{place}: {source.strip()}" if source.strip() else place
 
 
 def is_view(node: fx.Node) -> bool:

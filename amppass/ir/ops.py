@@ -16,6 +16,8 @@ from amppass import _torch
 
 aten, collectives = torch.ops.aten, torch.ops._c10d_functional
 HALF_DTYPES = (torch.float16, torch.bfloat16)
+# The least number that fp16 rounds to infinity.
+FP16_OVERFLOW = 65520.0
 
 _library = torch.library.Library("amppass", "DEF")
 
@@ -128,6 +130,17 @@ def finite_check(x: Tensor) -> Tensor:
     # The sum of x - x cannot overflow, and it vectorizes better than `all`. It need not be exactly
     # 0: a GPU compiler may fuse the multiply that made x into the subtraction.
     return (real - real).sum().isfinite()
+
+
+@_op("(Tensor x, bool is_result) -> Tensor")
+def overflow_check(x: Tensor, is_result: bool) -> Tensor:
+    """Zero if no element is too large for fp16, and else positive.
+
+    It is infinite if an element is, unless that is a result which has been rounded already.
+    """
+    size = x.float().abs()
+    # Scaled down, so that a sum of finite elements is finite.
+    return torch.where(size >= FP16_OVERFLOW, 1.0 if is_result else size * 2.0**-64, 0.0).sum()
 
 
 @_op("(Tensor flag, Tensor new, Tensor old) -> Tensor")

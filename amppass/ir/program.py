@@ -8,21 +8,41 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import operator
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from amppass import _torch, symbols
-from amppass.ir.nodes import dtype_of, is_collective, is_random, is_write, val
+from amppass.ir.nodes import ancestors, dtype_of, is_collective, is_random, is_write, line_of, module_of, val
 from amppass.ir.ops import aten, average, collectives
 
 # What a node says of the user's code. An inserted node takes it over from the node it serves.
 ORIGIN_KEYS = ("stack_trace", "nn_module_stack")
+# The attributes of a program that hold a node, and those that hold none.
+_HELD = ("finite", "loss", "overflowed", "fits", "culprit")
+_PLAIN = "device constants reports groups only_accumulates left_out defers_verdict".split()
+_PLAIN += ["new_masters", "suspects"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Suspect:
+    """Something that may be the first in a call to be not finite."""
+
+    kind: Literal["overflow", "input", "loss", "gradient"]
+    name: str
+    # The innermost entry of its stack trace.
+    where: str
+    sites: tuple[str, ...] = ()
+
+    @classmethod
+    def at(cls, node: fx.Node, kind: Any, name: str = "", sites: tuple[str, ...] = ()) -> Suspect:
+        return cls(kind, name or module_of(node), line_of(node), sites)
 
 
 class Program:
@@ -44,6 +64,13 @@ class Program:
         self.assumptions: list[tuple[fx.Node, int]] = []
         # The 0-d bool node that says every gradient is finite, once a pass has made it.
         self.finite: fx.Node | None = None
+        # In fp16: for each value that is watched, whether it is the one that overflowed. Then, in
+        # the end, the 0-d node that says that none did, in any call of the window and on any rank.
+        self.overflowed: fx.Node | None = None
+        self.fits: fx.Node | None = None
+        # The place among the suspects of the first that is not finite in this call, or -1.
+        self.culprit: fx.Node | None = None
+        self.suspects: list[Suspect] = []
         # The mean of the first backward pass's root.
         self.loss: fx.Node | None = None
         # The process groups that gradients are averaged over, by name, with their sizes.
@@ -265,16 +292,26 @@ class Program:
     def remove_dead_code(self) -> None:
         def is_needed(node: fx.Node) -> bool:
             checks_something = val(node) is None  # asserts, and the output itself
-            kept = node in (self.finite, self.loss) or node in assumed or node.op == "placeholder"
+            kept = node in held or node.op == "placeholder"
             acts = (
                 is_write(node) or is_random(node) or is_collective(node) or node.target is average
             )
             return kept or checks_something or acts
 
-        assumed = {node for node, _ in self.assumptions}
+        held = {node for node, _ in self.assumptions} | {getattr(self, name) for name in _HELD}
         for node in reversed(self.graph.nodes):
             if not node.users and (node.target is operator.getitem or not is_needed(node)):
                 self.graph.erase_node(node)
+
+    def reduce_to(self, outputs: list[fx.Node]) -> None:
+        """Make this a graph with the same inputs that computes these and does nothing else."""
+        self.output.args = (tuple(outputs),)
+        needed = ancestors(self.output)
+        for node in reversed(self.graph.nodes):
+            if node not in needed and node.op != "placeholder":
+                self.graph.erase_node(node)
+        self.assumptions, self.reports = [], {}
+        vars(self).update(dict.fromkeys(_HELD))
 
     def copy(self) -> Program:
         twin = Program(self.fake_mode)
@@ -282,16 +319,12 @@ class Program:
         with twin.graph.inserting_before(twin.output):
             twin.output.args = (twin.graph.graph_copy(self.graph, twins),)
         twin.output.meta.update(self.output.meta)
-        plain = (
-            "device constants reports groups only_accumulates left_out defers_verdict new_masters"
-        )
-        for name in plain.split():
+        for name in _PLAIN:
             setattr(twin, name, copy.copy(getattr(self, name)))
         twin.state = {name: twins[node] for name, node in self.state.items()}
         twin.assumptions = [(twins[node], assumed) for node, assumed in self.assumptions]
-        twin.finite = self.finite and twins[self.finite]
-        twin.loss = self.loss and twins[self.loss]
-        twin._last_input = self._last_input and twins[self._last_input]
+        for name in (*_HELD, "_last_input"):
+            setattr(twin, name, twins.get(getattr(self, name)))
         return twin
 
     def module(self) -> fx.GraphModule:
@@ -299,11 +332,18 @@ class Program:
         return fx.GraphModule(self.constants, self.graph, "TrainStep")
 
 
-def agree(program: Program, flag: fx.Node, group: str) -> fx.Node:
-    """A flag that is set if it is set on every rank."""
-    vote = program.emit(aten.reshape.default, program.convert(flag, dtype=torch.int32), [1])
-    sent = program.emit(collectives.all_reduce.default, vote, "min", group)
-    least = program.emit(
-        aten.reshape.default, program.emit(collectives.wait_tensor.default, sent), []
-    )
+def agree(program: Program, flags: fx.Node, group: str) -> fx.Node:
+    """Each flag, set if it is set on every rank."""
+    votes = program.emit(aten.reshape.default, program.convert(flags, dtype=torch.int32), [-1])
+    sent = program.emit(collectives.all_reduce.default, votes, "min", group)
+    least = program.emit(collectives.wait_tensor.default, sent)
+    least = program.emit(aten.reshape.default, least, list(val(flags).shape))
     return program.convert(least, dtype=torch.bool)
+
+
+def first_true(program: Program, flags: fx.Node) -> fx.Node:
+    """The place of the first flag that is set, or the number of flags if none is."""
+    count = len(val(flags))
+    places = program.emit(aten.arange.default, count, device=val(flags).device)
+    unset = program.emit(aten.logical_not.default, flags)
+    return program.emit(aten.min.default, program.emit(aten.masked_fill.Scalar, places, unset, count))

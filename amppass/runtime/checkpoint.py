@@ -14,7 +14,7 @@ from amppass.errors import AmpError
 from amppass.options import DynamicScale, is_count, require, require_scale
 from amppass.runtime.state import State
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FACTORS = ("growth_factor", "backoff_factor", "growth_interval")
 _SCALER_KEYS = ("scale", *_FACTORS, "_growth_tracker")
 _OWN_KEYS = (
@@ -24,8 +24,9 @@ _OWN_KEYS = (
     "consecutive_skips",
     "masters",
     "window",
+    "widened",
 )
-_WINDOW_KEYS = ("steps", "position", "finite", "loss_sum", "sums")
+_WINDOW_KEYS = ("steps", "position", "finite", "fits", "loss_sum", "sums")
 _SCALINGS = ("dynamic", "fixed", "none")
 
 
@@ -43,10 +44,21 @@ def save(state: State, steps: int) -> dict[str, Any]:
             "steps": steps,
             "position": state.position,
             "finite": state.read("carried"),
+            "fits": state.read("carried_fit"),
             "loss_sum": state.read("loss_sum"),
             "sums": {name: state.companions.sums[name].clone() for name in sorted(state.open_sums)},
         },
+        "widened": sorted(state.widened),
     }
+
+
+def migrated(saved: Any) -> Any:
+    """A dict of an earlier format in today's. Anything else is left for `validate` to judge."""
+    if not isinstance(saved, Mapping) or not is_count(version := saved.get("format_version"), 1) or version > 1:
+        return saved
+    window = saved.get("window")
+    added = {"window": {**window, "fits": True}} if isinstance(window, Mapping) else {}
+    return {**saved, **added, "format_version": 2, "widened": []}
 
 
 @contextlib.contextmanager
@@ -85,6 +97,9 @@ def validate(saved: Any, steps: int) -> None:
     if is_ours:
         require(saved["scaling"] in _SCALINGS, "scaling", saved["scaling"], f"one of {_SCALINGS}")
         _validate_window(saved["window"], steps)
+        sites = saved["widened"]
+        are_names = isinstance(sites, list) and all(isinstance(site, str) for site in sites)
+        require(are_names, "widened", sites, "a list of strings")
         for name, table in (("masters", saved["masters"]), ("sums", saved["window"]["sums"])):
             entries = table.items() if isinstance(table, Mapping) else [(None, None)]
             if not all(isinstance(key, str) and _is_wide(value) for key, value in entries):
@@ -106,7 +121,8 @@ def _validate_window(window: Any, steps: int) -> None:
         position,
         f"below {size}",
     )
-    require(isinstance(window["finite"], bool), "the window's finite", window["finite"], "a bool")
+    for name in ("finite", "fits"):
+        require(isinstance(window[name], bool), f"the window's {name}", window[name], "a bool")
     require(
         isinstance(window["loss_sum"], float),
         "the window's loss_sum",
@@ -132,10 +148,11 @@ def restore(saved: Mapping[str, Any], state: State) -> None:
         state.assign(loss_scale=saved["scale"])
     if "format_version" in saved:
         window, skips = saved["window"], saved["consecutive_skips"]
-        state.position = window["position"]
+        state.position, state.widened = window["position"], frozenset(saved["widened"])
         restore_tensors(saved, state)
         state.assign(skips=skips, longest_skips=skips, carried=window["finite"])
         state.assign(loss_sum=window["loss_sum"], loss_count=state.position)
+        state.assign(carried_fit=window["fits"])
 
 
 def restore_tensors(saved: Mapping[str, Any], state: State) -> None:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx
@@ -18,12 +17,15 @@ from amppass.options import Options
 from amppass.randomness import RandomState
 from amppass.runtime.state import State, send
 
+T = TypeVar("T")
+
 
 class Launcher:
-    def __init__(self, trace: Trace, options: Options, accumulates: bool) -> None:
+    def __init__(self, trace: Trace, options: Options, accumulates: bool, widened: frozenset[str]) -> None:
         self.trace = trace
-        self.program = program = pipeline.rewrite(trace.program, options, accumulates)
-        self.traces = pipeline.Traces(trace.program, options, accumulates)
+        self._passes = pipeline.passes_for(trace.program, options, accumulates, widened)
+        self.program = program = pipeline.rewrite(trace.program, self._passes)
+        self.traces = pipeline.Traces(trace.program, self._passes)
         self._random_state = RandomState(program)
         self.assumed = [value for _, value in program.assumptions]
         self._runner: Runner | None = None
@@ -34,6 +36,7 @@ class Launcher:
         grads = {n.meta["source"] for n in program.inputs if n.meta.get("role") == "grad"}
         self._grads = {name for name in grads if ("master", name) in program.state}
         self.sums = frozenset(key[1] for key in program.state if key[0] == "sum")
+        self._effects = [(effect, self._leaves_out(effect)) for effect in trace.effects]
         self._draws: list[Tensor] = []
         self._module: fx.GraphModule | None = None
 
@@ -119,6 +122,15 @@ class Launcher:
             state.companions.note_written(inputs[self._positions[name]])
         return call
 
+    def replay(
+        self, cut: Callable[[ir.Program], T], fetched: Sequence[Any], state: State
+    ) -> tuple[T, list[Any]]:
+        """Run a part of a call again in fp32. Returns what `cut` does, and the part's outputs."""
+        part = pipeline.rewrite(self.trace.program, self._passes, before="cast")
+        found, inputs = cut(part), self.inputs(fetched, state)[: len(part.inputs)]
+        with torch.no_grad(), _torch.DisableAutocast(), self._random_state.preserved():
+            return found, [output.tolist() for output in lower_eagerly(part)(inputs)]
+
     def rewind_draws(self) -> None:
         self._random_state.restore(self._draws)
 
@@ -141,10 +153,12 @@ class Launcher:
 
     def apply_effects(self, call: Call, state: State) -> None:
         """Do to the user's Python objects what the step does."""
-        program = self.program
-        was_skipped = functools.cache(lambda: bool(self.report(call, "skipped")))
-        for planned in self.trace.effects:
-            effect = planned if self._happens(planned, call, was_skipped) else planned.instead
+        program, was_skipped = self.program, None
+        for planned, is_left_out in self._effects:
+            if not is_left_out and planned.when is not When.ALWAYS and was_skipped is None:
+                was_skipped = bool(self.report(call, "skipped"))
+            is_withheld = is_left_out or (was_skipped and not _survives_a_skip(planned, call))
+            effect = planned.instead if is_withheld else planned
             if effect:
                 effect.function(*[build(call) for build in effect.args])
         for index, (master, name) in program.new_masters.items():
@@ -153,12 +167,14 @@ class Launcher:
                 if name:
                     state.companions.note_replaced(name, call.outputs[index])
 
-    def _happens(self, effect: Effect, call: Call, was_skipped: Callable[[], bool]) -> bool:
-        if not self.program.left_out.isdisjoint(effect.outputs):
-            return False
+    def _leaves_out(self, effect: Effect) -> bool:
+        """Whether it belongs to an update that this graph, in mid-window, does not make."""
         if effect.when is When.APPLIED and self.program.only_accumulates:
-            return False
-        if effect.when is When.ALWAYS or not was_skipped():
             return True
-        stored = (call.outputs[index] for index in effect.outputs)
-        return effect.when is When.UNSPOILED and all(x.isfinite().all() for x in stored)
+        return not self.program.left_out.isdisjoint(effect.outputs)
+
+
+def _survives_a_skip(effect: Effect, call: Call) -> bool:
+    if effect.when is When.UNSPOILED:
+        return all(call.outputs[index].isfinite().all() for index in effect.outputs)
+    return effect.when is When.ALWAYS

@@ -15,6 +15,7 @@ from amppass.lowering import Inductor
 from amppass.options import Options
 from amppass.runtime import checkpoint, fit
 from amppass.runtime.launch import Launcher
+from amppass.runtime.skips import Skips
 from amppass.runtime.stall import StallWatch
 from amppass.runtime.state import State, scaling_of
 from amppass.runtime.variants import Variant, Variants
@@ -41,6 +42,7 @@ class Runner:
             else None
         )
         self._stall = StallWatch(options.max_consecutive_skips)
+        self.skips = Skips(name, self._state)
         self._scale_chosen = False
         # A loaded state dict that no call has matched with its model yet, and the one before it.
         self._unconfirmed: tuple[Mapping[str, Any], Mapping[str, Any]] | None = None
@@ -83,6 +85,8 @@ class Runner:
         for _ in range(self.options.retries * can_back_off):
             if not launcher.report(call, "skipped"):
                 break
+            self.skips.catch_up()
+            self.skips.count -= 1
             launcher.rewind_draws()
             state.assign(**counts)  # they count calls, not attempts
             launcher, call = self._attempt(function, request)
@@ -108,6 +112,8 @@ class Runner:
                 else:
                     answers = launcher.wrong_guess(call, trusted)
                     if answers is None:
+                        if (findings := launcher.report(call, "findings")) is not None:
+                            self.skips.after_call(self.variants.calls, launcher, fetched, findings)
                         return launcher, call
                     launcher.rewind_draws()
                 trusted = len(answers) or trusted
@@ -128,7 +134,7 @@ class Runner:
         self._confirm_checkpoint()
         if not self._is_ready:
             self._first_trace(variant)
-        launcher = variant.launcher(accumulates=variant.trains and state.position < steps - 1)
+        launcher = variant.launcher(variant.trains and state.position < steps - 1, state.widened)
         if (
             variant.trains
             and not launcher.program.only_accumulates
@@ -138,7 +144,7 @@ class Runner:
             variant, fetched = self.variants.find(
                 function, dataclasses.replace(request, absent=absent)
             )
-            launcher = variant.launcher(accumulates=False)
+            launcher = variant.launcher(False, state.widened)
             if not state.open_sums <= launcher.sums:
                 raise AmpError(
                     f"The last call of this window makes no gradient to which the sum of "
@@ -160,6 +166,7 @@ class Runner:
         return checkpoint.save(self.state, self.options.accumulation_steps)
 
     def load(self, function: Any, saved: Mapping[str, Any]) -> None:
+        saved = checkpoint.migrated(saved)
         with checkpoint.refusing():
             checkpoint.validate(saved, self.options.accumulation_steps)
             if self.variants.trace_count:
@@ -169,6 +176,7 @@ class Runner:
         before = self._unconfirmed[1] if self._unconfirmed else self.save()
         checkpoint.restore(saved, self.state)
         self._stall.forget()
+        self.skips.forget()
         self._unconfirmed = saved, before
 
     def _confirm_checkpoint(self) -> None:

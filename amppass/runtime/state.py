@@ -18,6 +18,7 @@ _COUNTERS: dict[str, Any] = {
     "skips": 0,
     "longest_skips": 0,
     "carried": True,
+    "carried_fit": True,
     "loss_sum": 0.0,
     "loss_count": 0.0,
 }
@@ -26,6 +27,7 @@ _DTYPES = {
     "loss_sum": torch.float32,
     "loss_count": torch.float32,
     "carried": torch.bool,
+    "carried_fit": torch.bool,
     "schedule": torch.float64,
 }
 
@@ -38,6 +40,8 @@ class State:
         self.position = 0
         # The names of the sums that those calls have added to.
         self.open_sums: frozenset[str] = frozenset()
+        # The sites that have overflowed fp16, and now run in fp32.
+        self.widened: frozenset[str] = frozenset()
         self.scaling = "none"
         self.schedule = DynamicScale()
         self._tensors: dict[str, Tensor] = {}

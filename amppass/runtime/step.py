@@ -171,4 +171,4 @@ def rewritten_graph(step: Step[..., Any], args: tuple[Any, ...]) -> fx.GraphModu
     if variant.trace.raises:
         raise variant.trace.raises
     runner.choose_scale(variant.trace.program.device)
-    return variant.launcher(accumulates=False).module(step.__wrapped__, runner.state)
+    return variant.launcher(False, runner.state.widened).module(step.__wrapped__, runner.state)

@@ -32,15 +32,18 @@ class Variant:
     options: Options
     absent: frozenset[str]
     _launchers: dict[bool, Launcher] = dataclasses.field(default_factory=dict)
+    _widened: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         self.assumed = [value for _, value in self.trace.program.assumptions]
         # A call with no backward pass, such as an evaluation, leaves an open window as it is.
         self.trains = any("parameter" in node.meta for node in self.trace.program.find(ir.gradient))
 
-    def launcher(self, accumulates: bool) -> Launcher:
+    def launcher(self, accumulates: bool, widened: frozenset[str]) -> Launcher:
+        if widened != self._widened:
+            self._launchers, self._widened = {}, widened
         if accumulates not in self._launchers:
-            self._launchers[accumulates] = Launcher(self.trace, self.options, accumulates)
+            self._launchers[accumulates] = Launcher(self.trace, self.options, accumulates, widened)
         return self._launchers[accumulates]
 
 

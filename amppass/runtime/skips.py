@@ -1,0 +1,152 @@
+"""Learns why calls were skipped, and widens what overflowed fp16, without waiting for the device."""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import dataclasses
+import functools
+import logging
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amppass import _torch, ir
+from amppass.ir import Suspect
+from amppass.passes import probes
+from amppass.runtime.launch import Launcher
+from amppass.runtime.state import State
+
+logger = logging.getLogger(__name__)
+
+# A GPU's findings are read this many calls later, when it has long moved on. The number is fixed,
+# so that all ranks act in the same call and a run can be repeated.
+GPU_LAG = 3
+_Findings = ctypes.c_int64 * 3
+
+
+@dataclasses.dataclass
+class _Letter:
+    """The findings of one call on their way to the host, and what it takes to repeat the call."""
+
+    findings: Tensor
+    arrival: torch.cuda.Event | None
+    number: int
+    launcher: Launcher
+    fetched: Sequence[Any]
+
+
+class Skips:
+    def __init__(self, name: str, state: State) -> None:
+        self._name, self._state = name, state
+        self._under_way: collections.deque[_Letter] = collections.deque()
+        self.count = 0
+        self._last: Callable[[], str | None] = lambda: None
+
+    def after_call(
+        self, number: int, launcher: Launcher, fetched: Sequence[Any], findings: Tensor
+    ) -> None:
+        arrival = None
+        if not findings.is_cpu:
+            device, findings = findings.device, findings.to("cpu", non_blocking=findings.is_cuda)
+            if device.type == "cuda":
+                arrival = torch.cuda.current_stream(device).record_event()
+        self._under_way.append(_Letter(findings, arrival, number, launcher, fetched))
+        self.catch_up(GPU_LAG if arrival else 0)
+
+    def catch_up(self, lag: int = 0) -> None:
+        """Every rank must call this at the same point."""
+        while len(self._under_way) > lag:
+            letter = self._under_way.popleft()
+            culprit, is_clean, fits = _read(letter)
+            is_verdict = not letter.launcher.program.defers_verdict
+            self.count += is_verdict and not is_clean
+            if describe := self._describer(letter):
+                self._last = describe
+            if culprit >= 0 and (suspect := letter.launcher.program.suspects[culprit]).sites:
+                self._widen(letter, suspect)
+            if is_verdict and not fits:
+                self._agree(letter.launcher.program)
+
+    def forget(self) -> None:
+        self._under_way.clear()
+
+    def summary(self) -> tuple[int, str | None]:
+        """How many updates were skipped, and why the last was. This waits for the device."""
+        count, describe = self.count, self._last
+        for letter in self._under_way:
+            count += not (letter.launcher.program.defers_verdict or _read(letter)[1])
+            describe = self._describer(letter) or describe
+        return count, describe()
+
+    def _describer(self, letter: _Letter) -> Callable[[], str] | None:
+        culprit, is_clean, _ = _read(letter)
+        program, start = letter.launcher.program, f"call {letter.number}: "
+        if culprit < 0:
+            is_foreign = not is_clean and program.groups and not letter.launcher.sums
+            return (lambda: f"{start}another rank found a value that is not finite") if is_foreign else None
+        suspect = program.suspects[culprit]
+        if suspect.kind == "loss":
+            return functools.cache(lambda: start + self._trace_back(letter, suspect))
+        return functools.partial(str, start + _describe(suspect))
+
+    def _trace_back(self, letter: _Letter, loss: Suspect) -> str:
+        nodes, answers = letter.launcher.replay(probes.origin_probe, letter.fetched, self._state)
+        node = probes.first_spoiled(nodes, answers)
+        if node is None:
+            return f"a forward node made the loss not finite, but does not when it is run again ({loss.where})"
+        if node.op == "placeholder":
+            return _describe(Suspect.at(node, "input", node.meta.get("source", node.name)))
+        place = f" in {ir.module_of(node)}" if ir.module_of(node) else ""
+        return f"the forward node {node.name}{place} was first to be not finite ({ir.line_of(node)})"
+
+    def _widen(self, letter: _Letter, first: Suspect) -> None:
+        """The first overflow hides those behind it. A forward in fp32 shows them all."""
+        state, suspects = self._state, letter.launcher.program.suspects
+        if state.widened.issuperset(first.sites):
+            return
+        watched = {site for suspect in suspects for site in suspect.sites}
+        probe = functools.partial(probes.overflow_probe, sites=watched)
+        try:
+            ops, excesses = letter.launcher.replay(probe, letter.fetched, state)
+        except torch.OutOfMemoryError:  # the others will show themselves one by one
+            ops, excesses = [], []
+        found = [first] + [
+            Suspect.at(op, "overflow", sites=(op.meta["site"],))
+            for op, excess in zip(ops, excesses, strict=True)
+            if 0 < excess < math.inf
+        ]
+        fresh = (suspect for suspect in found if not state.widened.issuperset(suspect.sites))
+        for name, where in dict.fromkeys((suspect.name, suspect.where) for suspect in fresh):
+            logger.warning(
+                "amppass: %s overflowed float16 in %s, and runs in float32 from now on (%s)",
+                *(name or "an op", self._name, where),
+            )
+        state.widened = state.widened.union(*(suspect.sites for suspect in found))
+
+    def _agree(self, program: ir.Program) -> None:
+        for name, size in program.groups.items():
+            gathered: list[Any] = [None] * size
+            group = _torch.process_group(name)
+            torch.distributed.all_gather_object(gathered, sorted(self._state.widened), group)
+            self._state.widened = self._state.widened.union(*gathered)
+
+
+def _read(letter: _Letter) -> list[int]:
+    if letter.arrival and not letter.arrival.query():
+        letter.arrival.synchronize()
+    return _Findings.from_address(letter.findings.data_ptr())[:]  # cheaper than any tensor op
+
+
+def _describe(suspect: Suspect) -> str:
+    if suspect.kind == "input":
+        return f"the input {suspect.name} was not finite"
+    if suspect.kind == "overflow":
+        place = f" in {suspect.name}" if suspect.name else ""
+        return f"a forward node{place} overflowed float16 ({suspect.where})"
+    if suspect.name:
+        return f"the gradient of {suspect.name} was first to be not finite"
+    return f"a gradient was first to be not finite ({suspect.where})"

@@ -1,0 +1,63 @@
+"""Works out, on the device, what was first to be not finite in this call.
+
+The suspects are, in this order: each watched value of the forward, each floating-point argument,
+the loss, and each gradient. An argument may hold minus infinity, as masks do.
+
+    finite = all(checks)      ->      culprit = first(cat(overflowed, ~arguments, ~loss, ~checks))
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import fx
+
+from amppass import ir
+from amppass.ir import Program, Suspect, aten
+
+
+def find_culprit(program: Program) -> None:
+    if program.finite is None:
+        return
+    emit, suspects, flags = program.emit, program.suspects, []
+    checks: Any = program.finite.args[0]
+    if program.overflowed:
+        flags.append(program.overflowed)
+        for check in sorted(program.find(ir.overflow_check)):
+            suspects.append(Suspect.at(check, "overflow", sites=tuple(check.meta["sites"])))
+    with program.after(max(filter(None, (program.finite, program.overflowed, program.loss)))):
+        spoiled = []
+        for argument in _arguments(program):
+            spoiled.append(emit(aten.any.default, _is_spoiled(program, argument)))
+            suspects.append(Suspect.at(argument, "input", name=argument.meta["source"]))
+        if program.loss:
+            spoiled.append(emit(aten.logical_not.default, emit(aten.isfinite.default, program.loss)))
+            suspects.append(Suspect.at(program.loss, "loss"))
+        if spoiled:
+            moved = [program.convert(flag, device=program.device) for flag in spoiled]
+            flags.append(emit(aten.stack.default, moved))
+        flags.append(emit(aten.logical_not.default, checks))
+        for gradient in sorted(program.find(ir.gradient)):
+            suspects.append(Suspect.at(gradient, "gradient", name=gradient.meta.get("parameter", "")))
+        first = ir.first_true(program, emit(aten.cat.default, flags))
+        is_clean = program.finite
+        if program.overflowed:
+            fits = emit(aten.logical_not.default, emit(aten.any.default, program.overflowed))
+            is_clean = emit(aten.logical_and.default, is_clean, fits)
+        program.culprit = emit(aten.masked_fill.Scalar, first, is_clean, -1)
+    program.rename(program.culprit, "culprit")
+
+
+def _arguments(program: Program) -> list[fx.Node]:
+    needed = ir.ancestors(*program.find(ir.gradient))
+    return [
+        node
+        for node in program.inputs
+        if node in needed and node.meta.get("role") == "argument" and ir.val(node).is_floating_point()
+    ]
+
+
+def _is_spoiled(program: Program, node: fx.Node) -> fx.Node:
+    return program.emit(aten.logical_not.default, program.emit(aten.lt.Scalar, node, math.inf))

@@ -1,0 +1,71 @@
+"""Notices when a value of the forward does not fit into fp16.
+
+Such an overflow can leave every gradient finite and wrong, and no loss scale cures it.
+
+1. Each operand that is narrowed is checked, and each result, unless its range is known to fit.
+2. Only the first check that fails counts. If the value there was infinite in fp32 already, the
+   fault is not fp16's. A NaN fails no check.
+3. Left alone: gradients, and what no gradient depends on.
+
+    y = mm(cast(x, f16), w)      ->      overflowed = first(overflow_check(x), overflow_check(y))
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import fx
+
+from amppass import ir
+from amppass.ir import Program, aten
+from amppass.passes.flow import gradient_flow
+
+
+def watch_forward(program: Program) -> None:
+    if program.finite is None:
+        return
+    emit, checks = program.emit, []
+    for value, (is_result, ops) in sorted(_watched(program).items()):
+        with program.before(value.next if value.op != "placeholder" else ops[0], like=ops[0]):
+            check = emit(ir.overflow_check, value, is_result)
+            checks.append(program.convert(check, device=program.device))
+        check.meta["sites"] = sorted({op.meta["site"] for op in ops})
+    if not checks:
+        return
+    with program.after(max(checks)):
+        excess = emit(aten.stack.default, sorted(checks))
+        failed = emit(aten.gt.Scalar, excess, 0)
+        first = ir.first_true(program, failed)
+        is_first = emit(aten.eq.Tensor, emit(aten.arange.default, len(checks), device=program.device), first)
+        is_ours = emit(aten.logical_and.default, is_first, emit(aten.lt.Scalar, excess, math.inf))
+        program.overflowed = emit(aten.logical_and.default, is_ours, failed)
+    program.rename(program.overflowed, "overflowed")
+
+
+def _watched(program: Program) -> dict[fx.Node, tuple[bool, list[fx.Node]]]:
+    """The values, each with whether it is a result, and the ops that it belongs to."""
+    flow, needed = gradient_flow(program), ir.ancestors(*program.find(ir.gradient))
+    watched: dict[fx.Node, tuple[bool, list[fx.Node]]] = {}
+    for op in program.graph.nodes:
+        if op not in needed or not op.meta.get("narrowed"):
+            continue
+        for source in map(_narrowed_from, ir.factors(op)):
+            if source and source not in flow and not _is_known_to_fit(source):
+                watched.setdefault(source, (False, []))[1].append(op)
+        is_average = op.target is ir.attention  # of values that have been checked
+        if op not in flow and not is_average and not _is_known_to_fit(op):
+            watched[op] = True, [op]
+    return watched
+
+
+def _narrowed_from(operand: Any) -> fx.Node | None:
+    """None if it is the result of another op, which is watched there."""
+    while ir.is_view(operand) or operand.target is aten.clone.default:
+        operand = operand.args[0]
+    return operand.args[0] if operand.target is ir.cast else None
+
+
+def _is_known_to_fit(node: fx.Node) -> bool:
+    return max(map(abs, node.meta.get("range", [math.inf]))) <= torch.finfo(torch.float16).max

@@ -49,6 +49,11 @@ def known_equal(a: Any, b: Any) -> bool:
     return statically_known_true(sym_eq(a, b))
 
 
+def hint(size: Any) -> int:
+    """A size as it was in the traced call, or 1 if it depends on data. Asking adds no guard."""
+    return (size.node.hint or 1) if isinstance(size, torch.SymInt) else size
+
+
 def dim_order(tensor: torch.Tensor) -> list[int]:
     """The dimensions from the outermost in memory to the innermost."""
     strides = [s.node.hint if isinstance(s, torch.SymInt) else s for s in tensor.stride()]

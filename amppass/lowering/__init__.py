@@ -17,6 +17,7 @@ from amppass.lowering.attention import unfuse_short_attention
 from amppass.lowering.compiler import Compiler
 from amppass.lowering.emulation import emulate_half_ops, keep_roundings
 from amppass.lowering.generators import thread_generator_states, with_generators
+from amppass.lowering.layouts import layout_settings
 from amppass.lowering.reductions import share_reductions
 from amppass.lowering.sweeps import split_off_sweeps, with_sweeps
 from amppass.options import Options
@@ -69,12 +70,13 @@ class Inductor:
         return (lambda inputs: run(inputs + constants)) if constants else run
 
     def _compile(self, program: Program) -> Runner:
-        config, written = self._config(), {write.args[0] for write in program.writes}
+        written = {write.args[0] for write in program.writes}
         positions = [i for i, node in enumerate(program.inputs) if node in written]
-        compiler = Compiler(self._name, config, self._arena, self._on_recompile)
         unfuse_short_attention(program)
         emulate_half_ops(program, fused=True)
         keep_roundings(program)
+        config = layout_settings(program) | self._config()
+        compiler = Compiler(self._name, config, self._arena, self._on_recompile)
         if config.get("triton.cudagraphs") and program.device.type == "cuda":
             run = compiler.compile(program, cuda_graphs.static_inputs(program))
             return _bumping_versions(cuda_graphs.with_own_outputs(run), positions)

@@ -35,6 +35,7 @@ def share_reductions(program: Program) -> None:
         gradient = check.all_input_nodes[0]
         norms = [node for node in gradient.users if _is_euclidean_norm(node) and node > check]
         with program.before(check):
+            program.origin["label"] = "finite_check_norm" if norms else "finite_check"
             is_finite = emit(aten.lt.Scalar, emit(aten.abs.default, gradient), math.inf)
             if norms:
                 spoiled = emit(aten.neg.default, emit(aten.abs.default, gradient))
@@ -44,7 +45,6 @@ def share_reductions(program: Program) -> None:
                     program.scalar(n, torch.float32, program.device) for n in (-1, 0)
                 )
             total = emit(aten.sum.default, emit(aten.where.self, is_finite, squares, spoiled))
-        total.meta["label"] = "finite_check_norm" if norms else "finite_check"
         sums[total] = check, norms
     if not sums:
         return

@@ -30,29 +30,36 @@ class Verifier:
     """Remembers the calls that it has found well typed, since most survive a pass."""
 
     def __init__(self) -> None:
-        self._well_typed: set[str] = set()
+        self._well_typed: dict[fx.Node, tuple[Any, ...]] = {}
+        self._types: dict[int, tuple[Any, Any]] = {}
         self._stage = ""
 
     def check(self, program: Program, stage: str) -> None:
         self._stage = stage
         degrees, written = Degrees(), set[Any]()
         types: dict[fx.Node, Any] = {}
+        has_scale = bool(program.find(ir.scale) or program.find(ir.unscale))
         for node in program.graph.nodes:
             if "val" not in node.meta or "stack_trace" not in node.meta:
                 self._fail(node, "has no value or no source line")
             if not all(arg in types for arg in node.all_input_nodes):
                 self._fail(node, "uses a node that comes after it")
-            types[node] = _type(ir.val(node))
+            types[node] = self._type_of(ir.val(node))
             if ir.is_write(node):
                 self._check_write(node, types, written)
             elif node.op == "call_function":
                 if written:
                     self._fail(node, "comes after a write")
                 self._check_call(program, node, types)
-            degree = degrees.derive(node)
+            degree = degrees.derive(node) if has_scale else 0
             if degree is None or degree < 0:
                 self._fail(node, "is given a scaled value, or unscales a true one")
             degrees[node] = degree
+
+    def _type_of(self, value: Any) -> Any:
+        if id(value) not in self._types:
+            self._types[id(value)] = value, _type(value)
+        return self._types[id(value)][1]
 
     def _check_write(self, node: fx.Node, types: dict[Any, Any], written: set[Any]) -> None:
         target: Any = node.args[0]
@@ -63,8 +70,16 @@ class Verifier:
         written.add(target)
 
     def _check_call(self, program: Program, node: fx.Node, types: dict[Any, Any]) -> None:
-        call = repr((node.target, fx.map_arg((node.args, node.kwargs), types.get), types[node]))
-        if call in self._well_typed:
+        # A pass that changes a call gives it new arguments, or its inputs new values.
+        parts = (
+            node.target,
+            node.args,
+            node.kwargs,
+            ir.val(node),
+            *map(ir.val, node.all_input_nodes),
+        )
+        known = self._well_typed.get(node, ())
+        if len(known) == len(parts) and all(map(operator.is_, known, parts)):
             return
         if isinstance(node.target, _torch.OpOverload) and _torch.schema(node.target).is_mutable:
             self._fail(node, "mutates its arguments")
@@ -76,10 +91,10 @@ class Verifier:
         elif torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ()):
             expected = types[node]  # evaluating it again would give new symbols
         else:
-            expected = _type(program.evaluate(node.target, node.args, node.kwargs))
+            expected = self._type_of(program.evaluate(node.target, node.args, node.kwargs))
         if expected != types[node]:
             self._fail(node, f"claims to be {types[node]}, but is {expected}")
-        self._well_typed.add(call)
+        self._well_typed[node] = parts
 
     def _fail(self, node: fx.Node, problem: str) -> NoReturn:
         raise AmpError(

@@ -101,7 +101,9 @@ def _profile(contender: Contender, timing: Timing, device: str, count: int = 3) 
         return event.name.startswith("aten::") and any(op in event.name for op in HEAVY_OPS)
 
     def is_outermost(event: Any) -> bool:
-        return not event.cpu_parent or (not is_heavy(event.cpu_parent) and is_outermost(event.cpu_parent))
+        return not event.cpu_parent or (
+            not is_heavy(event.cpu_parent) and is_outermost(event.cpu_parent)
+        )
 
     heavy = [event for event in profile.events() if is_heavy(event) and is_outermost(event)]
     spent = sum(e.cpu_time_total if device == "cpu" else e.device_time_total for e in heavy)

@@ -77,7 +77,9 @@ def race(job: Job, rounds: int, caches: Path) -> Result:
         memory=memory[own] / memory[best],
         cold=cold["amppass"] / cold[rival],
         warm=warm["amppass"] / warm[rival],
-        rounds={n: [median(timings[best]) / ms for ms in t.milliseconds] for n, t in timings.items()},
+        rounds={
+            n: [median(timings[best]) / ms for ms in t.milliseconds] for n, t in timings.items()
+        },
     )
 
 
@@ -154,7 +156,9 @@ def main() -> None:
     if results and args.chart:
         from chart import draw
 
-        machine = f"{torch.get_num_threads()} CPU threads" if on_cpu else torch.cuda.get_device_name()
+        machine = (
+            f"{torch.get_num_threads()} CPU threads" if on_cpu else torch.cuda.get_device_name()
+        )
         title = f"Training steps in {str(dtype).removeprefix('torch.')} on {machine}"
         draw({name: result.rounds for name, result in results.items()}, title, args.chart)
 

@@ -33,14 +33,18 @@ def find_culprit(program: Program) -> None:
             spoiled.append(emit(aten.any.default, _is_spoiled(program, argument)))
             suspects.append(Suspect.at(argument, "input", name=argument.meta["source"]))
         if program.loss:
-            spoiled.append(emit(aten.logical_not.default, emit(aten.isfinite.default, program.loss)))
+            spoiled.append(
+                emit(aten.logical_not.default, emit(aten.isfinite.default, program.loss))
+            )
             suspects.append(Suspect.at(program.loss, "loss"))
         if spoiled:
             moved = [program.convert(flag, device=program.device) for flag in spoiled]
             flags.append(emit(aten.stack.default, moved))
         flags.append(emit(aten.logical_not.default, checks))
         for gradient in sorted(program.find(ir.gradient)):
-            suspects.append(Suspect.at(gradient, "gradient", name=gradient.meta.get("parameter", "")))
+            suspects.append(
+                Suspect.at(gradient, "gradient", name=gradient.meta.get("parameter", ""))
+            )
         first = ir.first_true(program, emit(aten.cat.default, flags))
         is_clean = program.finite
         if program.overflowed:
@@ -55,7 +59,9 @@ def _arguments(program: Program) -> list[fx.Node]:
     return [
         node
         for node in program.inputs
-        if node in needed and node.meta.get("role") == "argument" and ir.val(node).is_floating_point()
+        if node in needed
+        and node.meta.get("role") == "argument"
+        and ir.val(node).is_floating_point()
     ]
 
 

@@ -34,7 +34,9 @@ def settle_flag(program: Program, in_window: bool, watches: bool) -> None:
         if watches:  # also where nothing is watched, since another call or rank may have overflowed
             flags["carried_fit"] = _fits(program)
         carried = {name: program.state_input(name, torch.bool) for name in flags if is_carried}
-        flags |= {name: emit(aten.logical_and.default, flags[name], carried[name]) for name in carried}
+        flags |= {
+            name: emit(aten.logical_and.default, flags[name], carried[name]) for name in carried
+        }
         for group in () if program.defers_verdict else program.groups:
             agreed = ir.agree(program, emit(aten.stack.default, list(flags.values())), group)
             flags = {name: emit(aten.select.int, agreed, 0, i) for i, name in enumerate(flags)}
@@ -56,7 +58,9 @@ def settle_flag(program: Program, in_window: bool, watches: bool) -> None:
 def _fits(program: Program) -> fx.Node:
     if program.overflowed is None:
         return program.scalar(True, torch.bool, program.device)
-    return program.emit(aten.logical_not.default, program.emit(aten.any.default, program.overflowed))
+    return program.emit(
+        aten.logical_not.default, program.emit(aten.any.default, program.overflowed)
+    )
 
 
 def _is_under_no_sync(program: Program) -> bool:

@@ -38,7 +38,9 @@ def watch_forward(program: Program) -> None:
         excess = emit(aten.stack.default, sorted(checks))
         failed = emit(aten.gt.Scalar, excess, 0)
         first = ir.first_true(program, failed)
-        is_first = emit(aten.eq.Tensor, emit(aten.arange.default, len(checks), device=program.device), first)
+        is_first = emit(
+            aten.eq.Tensor, emit(aten.arange.default, len(checks), device=program.device), first
+        )
         is_ours = emit(aten.logical_and.default, is_first, emit(aten.lt.Scalar, excess, math.inf))
         program.overflowed = emit(aten.logical_and.default, is_ours, failed)
     program.rename(program.overflowed, "overflowed")

@@ -63,7 +63,10 @@ class Origins:
             # Autograd makes an op's backward node just before the op is dispatched.
             self._by_autograd_node.setdefault(_torch.newest_autograd_node(), origin)
         named = ((self.keep.name(module), type(module)) for module in origin.modules)
-        meta: dict[str, Any] = {"stack_trace": origin.lines, "nn_module_stack": {pair[0]: pair for pair in named}}
+        meta: dict[str, Any] = {
+            "stack_trace": origin.lines,
+            "nn_module_stack": {pair[0]: pair for pair in named},
+        }
         meta["forward_op"] = origin.forward_op
         return meta | {"keep_fp32": origin.fp32_reason} if origin.fp32_reason else meta
 

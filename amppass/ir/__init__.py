@@ -86,5 +86,4 @@ __all__ = [
     "overflow_check",
     "Suspect",
     "first_true",
-
 ]

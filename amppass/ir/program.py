@@ -19,7 +19,16 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from amppass import _torch, symbols
-from amppass.ir.nodes import ancestors, dtype_of, is_collective, is_random, is_write, line_of, module_of, val
+from amppass.ir.nodes import (
+    ancestors,
+    dtype_of,
+    is_collective,
+    is_random,
+    is_write,
+    line_of,
+    module_of,
+    val,
+)
 from amppass.ir.ops import aten, average, collectives
 
 # What a node says of the user's code. An inserted node takes it over from the node it serves.
@@ -82,6 +91,7 @@ class Program:
         self.defers_verdict = False
         # By output: the output that is its master, and the name of the tensor that it replaces.
         self.new_masters: dict[int, tuple[int, str | None]] = {}
+        self._results: dict[Any, Any] = {}
         self._sizes: dict[Any, fx.Node] = {}
         # The meta that the next nodes get.
         self.origin: dict[str, Any] = {}
@@ -140,10 +150,21 @@ class Program:
             yield
 
     def evaluate(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """The fake result of an op on nodes."""
+        """The fake result of an op on nodes. Equal calls share one, so it must not be changed."""
+        symbols_known = self.shape_env.var_to_range
+        key = (
+            None
+            if symbols_known
+            else (op, torch.get_default_dtype(), _kind((args, *kwargs.items())))
+        )
+        if key in self._results:
+            return self._results[key]
         fake_args, fake_kwargs = fx.map_arg((args, kwargs), val)
         with self.faking(), torch.no_grad(), self.shape_env.ignore_fresh_unbacked_symbols():
-            return op(*fake_args, **fake_kwargs)
+            result = op(*fake_args, **fake_kwargs)
+        if not symbols_known:
+            self._results[key] = result
+        return result
 
     def emit(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
         return self.add(op, args, kwargs, self.evaluate(op, args, kwargs))
@@ -315,6 +336,7 @@ class Program:
 
     def copy(self) -> Program:
         twin = Program(self.fake_mode)
+        twin._results = self._results
         twins: dict[fx.Node, fx.Node] = {}
         with twin.graph.inserting_before(twin.output):
             twin.output.args = (twin.graph.graph_copy(self.graph, twins),)
@@ -332,6 +354,18 @@ class Program:
         return fx.GraphModule(self.constants, self.graph, "TrainStep")
 
 
+def _kind(arg: Any) -> Any:
+    """All of an argument that a fake result can depend on."""
+    if isinstance(arg, fx.Node):
+        arg = val(arg)
+    if isinstance(arg, (list, tuple)):
+        return tuple(map(_kind, arg))
+    if isinstance(arg, Tensor):
+        place = (arg.stride(), arg.storage_offset()) if arg.layout == torch.strided else id(arg)
+        return arg.dtype, arg.fake_device, arg.shape, place, arg.is_conj(), arg.is_neg()  # type: ignore[attr-defined]
+    return type(arg), arg
+
+
 def agree(program: Program, flags: fx.Node, group: str) -> fx.Node:
     """Each flag, set if it is set on every rank."""
     votes = program.emit(aten.reshape.default, program.convert(flags, dtype=torch.int32), [-1])
@@ -346,4 +380,6 @@ def first_true(program: Program, flags: fx.Node) -> fx.Node:
     count = len(val(flags))
     places = program.emit(aten.arange.default, count, device=val(flags).device)
     unset = program.emit(aten.logical_not.default, flags)
-    return program.emit(aten.min.default, program.emit(aten.masked_fill.Scalar, places, unset, count))
+    return program.emit(
+        aten.min.default, program.emit(aten.masked_fill.Scalar, places, unset, count)
+    )

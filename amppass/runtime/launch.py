@@ -21,7 +21,9 @@ T = TypeVar("T")
 
 
 class Launcher:
-    def __init__(self, trace: Trace, options: Options, accumulates: bool, widened: frozenset[str]) -> None:
+    def __init__(
+        self, trace: Trace, options: Options, accumulates: bool, widened: frozenset[str]
+    ) -> None:
         self.trace = trace
         self._passes = pipeline.passes_for(trace.program, options, accumulates, widened)
         self.program = program = pipeline.rewrite(trace.program, self._passes)

@@ -87,7 +87,11 @@ class Skips:
         program, start = letter.launcher.program, f"call {letter.number}: "
         if culprit < 0:
             is_foreign = not is_clean and program.groups and not letter.launcher.sums
-            return (lambda: f"{start}another rank found a value that is not finite") if is_foreign else None
+            return (
+                (lambda: f"{start}another rank found a value that is not finite")
+                if is_foreign
+                else None
+            )
         suspect = program.suspects[culprit]
         if suspect.kind == "loss":
             return functools.cache(lambda: start + self._trace_back(letter, suspect))
@@ -101,7 +105,9 @@ class Skips:
         if node.op == "placeholder":
             return _describe(Suspect.at(node, "input", node.meta.get("source", node.name)))
         place = f" in {ir.module_of(node)}" if ir.module_of(node) else ""
-        return f"the forward node {node.name}{place} was first to be not finite ({ir.line_of(node)})"
+        return (
+            f"the forward node {node.name}{place} was first to be not finite ({ir.line_of(node)})"
+        )
 
     def _widen(self, letter: _Letter, first: Suspect) -> None:
         """The first overflow hides those behind it. A forward in fp32 shows them all."""

@@ -30,7 +30,7 @@ from amppass._torch.inductor import (
     inductor_config,
     with_cpu_allocator,
 )
-from amppass._torch.lowerings import materialized, rounded
+from amppass._torch.lowerings import copy_after, materialized, rounded
 
 __all__ = [
     "SYMPY_INTERP",
@@ -43,6 +43,7 @@ __all__ = [
     "TorchDispatchMode",
     "allocate_on_cpu",
     "auto_functionalized",
+    "copy_after",
     "enable_python_dispatcher",
     "has_cpp_compiler",
     "inductor_compile",

@@ -21,9 +21,17 @@ def _rounded(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return x.to(dtype).float()
 
 
+@torch.library.custom_op("amppass::copy_after", mutates_args=(), tags=(torch.Tag.flexible_layout,))
+def _copy_after(x: torch.Tensor, earlier: torch.Tensor) -> torch.Tensor:
+    """A copy that Inductor can neither fuse nor move in front of `earlier`."""
+    return x.clone()
+
+
+_copy_after.register_fake(lambda x, earlier: x.clone())
 _materialized.register_fake(lambda x: torch.empty_like(x))
 _rounded.register_fake(lambda x, dtype: torch.empty_like(x))
 materialized, rounded = torch.ops.amppass.materialized.default, torch.ops.amppass.rounded.default
+copy_after = torch.ops.amppass.copy_after.default
 
 
 @functools.cache

@@ -68,6 +68,7 @@ class Origins:
             "nn_module_stack": {pair[0]: pair for pair in named},
         }
         meta["forward_op"] = origin.forward_op
+        meta |= {"recomputed": True} if origin.recomputed else {}
         return meta | {"keep_fp32": origin.fp32_reason} if origin.fp32_reason else meta
 
     def _from_frames(self, in_backward: bool) -> Origin:

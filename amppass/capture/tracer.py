@@ -248,7 +248,7 @@ class Tracer:
     def _finish(self, result: Any, failure: BaseException | None) -> Trace:
         program, guards, effects = self.program, self.guards, self.effects
         self.templates.where = self.definition
-        program.origin = {key: program.output.meta[key] for key in ir.ORIGIN_KEYS}
+        program.origin = {"stack_trace": self.definition, "nn_module_stack": {}}
         with self.paused():
             returned = failures.raising(self, failure) if failure else self.templates.plan(result)
             effects.finish()

@@ -32,7 +32,7 @@ from amppass.ir.nodes import (
 from amppass.ir.ops import aten, average, collectives
 
 # What a node says of the user's code. An inserted node takes it over from the node it serves.
-ORIGIN_KEYS = ("stack_trace", "nn_module_stack")
+ORIGIN_KEYS = ("stack_trace", "nn_module_stack", "recomputed")
 # The attributes of a program that hold a node, and those that hold none.
 _HELD = ("finite", "loss", "overflowed", "fits", "culprit")
 _PLAIN = "device constants reports groups only_accumulates left_out defers_verdict".split()

@@ -18,7 +18,9 @@ from amppass.lowering.compiler import Compiler
 from amppass.lowering.emulation import emulate_half_ops, keep_roundings
 from amppass.lowering.generators import thread_generator_states, with_generators
 from amppass.lowering.layouts import layout_settings
+from amppass.lowering.recomputation import pin_recomputation
 from amppass.lowering.reductions import share_reductions
+from amppass.lowering.storage import read_narrow_copies, store_masks_as_bools
 from amppass.lowering.sweeps import split_off_sweeps, with_sweeps
 from amppass.options import Options
 
@@ -75,6 +77,9 @@ class Inductor:
         unfuse_short_attention(program)
         emulate_half_ops(program, fused=True)
         keep_roundings(program)
+        read_narrow_copies(program)
+        pin_recomputation(program)
+        store_masks_as_bools(program)
         config = layout_settings(program) | self._config()
         compiler = Compiler(self._name, config, self._arena, self._on_recompile)
         if config.get("triton.cudagraphs") and program.device.type == "cuda":

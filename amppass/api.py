@@ -10,7 +10,8 @@ from torch import fx
 
 from amppass.capture import Host
 from amppass.options import LossScale, Options
-from amppass.runtime.step import Step, rewritten_graph
+from amppass.report import Comparison
+from amppass.runtime.step import Step, compared, rewritten_graph
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -116,6 +117,20 @@ def compile(
 def rewrite(fn: Callable[..., Any], *args: Any, **options: Any) -> fx.GraphModule:
     """The graph that `compile(fn, **options)` would run for `fn(*args)`. Nothing is trained."""
     return rewritten_graph(compile(fn, **options), args)
+
+
+def compare(step: Step[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Comparison:
+    """Run `step(*args, **kwargs)` in fp32 and in mixed precision, and commit nothing.
+
+    Returns a row for each parameter, the worst first: its `parameter` name, its gradient's
+    `relative_error`, the share of it that is lost to `underflow`, and its `norm` in fp32.
+    """
+    if not isinstance(step, Step):
+        raise TypeError(
+            "amppass.compare takes a step that amppass.compile has returned, as in "
+            f"compare(train_step, x, y), not a {type(step).__name__}"
+        )
+    return compared(step, args, kwargs)
 
 
 def host(fn: Callable[P, R]) -> Callable[P, R]:

@@ -26,6 +26,7 @@ def test_the_public_names():
         "AmpError",
         "CaptureError",
         "DynamicScale",
+        "compare",
         "compile",
         "host",
         "rewrite",

@@ -16,6 +16,8 @@ from torch import Tensor, fx
 from amppass.capture import Request, running_tracer
 from amppass.errors import AmpError
 from amppass.options import Options, require_scale
+from amppass.report import Comparison, Explanation, Facts
+from amppass.runtime.compare import compare_gradients
 from amppass.runtime.runner import Outcome, Runner
 from amppass.runtime.state import State
 
@@ -97,6 +99,29 @@ class Step(Generic[P, R]):
             consecutive_skips=tensors["skips"].clone(),
         )
 
+    def explain(self) -> Explanation:
+        """A report of what was decided and why. This waits for the device."""
+        runner = self._runner
+        launcher = runner.last.launcher if runner.last else None
+        program = launcher.program if launcher else None
+        facts = Facts(
+            name=runner.name,
+            graph=program.graph if program else None,
+            dtype=runner.options.dtype_on(program.device) if program else None,
+            device=program.device if program else None,
+            traces=launcher.traces if launcher else {},
+            only_accumulates=bool(program and program.only_accumulates),
+            calls=runner.variants.calls,
+            trace_count=self.trace_count,
+            retraces=tuple(runner.variants.retraces),
+            retrace_count=runner.variants.retrace_count,
+            scaling=runner.state.scaling,
+            scale=self.get_scale(),
+            skips_nonfinite=runner.options.skip_nonfinite,
+            consecutive_skips=runner.state.read("skips"),
+        )
+        return Explanation(facts)
+
     def get_scale(self) -> float:
         """The loss scale, or 1.0 if there is none. This waits for the device."""
         state = self._runner.state
@@ -163,6 +188,10 @@ def _bind(owner: type, name: str, instance: Any) -> Step[..., Any]:
     bound = Step(types.MethodType(unbound.__wrapped__, instance), unbound._runner.options)
     bound._member = owner, name
     return bound
+
+
+def compared(step: Step[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Comparison:
+    return compare_gradients(step._runner, step.__wrapped__, Request(args, kwargs))
 
 
 def rewritten_graph(step: Step[..., Any], args: tuple[Any, ...]) -> fx.GraphModule:

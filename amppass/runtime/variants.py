@@ -16,6 +16,7 @@ from amppass import ir
 from amppass.capture import History, Miss, Request, Trace, capture
 from amppass.errors import AmpError
 from amppass.options import Options
+from amppass.report import Retrace
 from amppass.runtime.companions import Companions
 from amppass.runtime.launch import Launcher
 
@@ -58,7 +59,8 @@ class Variants:
         self._variants: list[Variant] = []  # the most recently used first
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._recent: collections.deque[int] = collections.deque()
-        self.calls = self.trace_count = 0
+        self.retraces: collections.deque[Retrace] = collections.deque(maxlen=TRACE_LIMIT)
+        self.calls = self.trace_count = self.retrace_count = 0
 
     def find(self, function: Any, request: Request) -> tuple[Variant, Sequence[Any]]:
         """A variant that fits, and what its guards have fetched."""
@@ -96,6 +98,8 @@ class Variants:
                 "or move the code that reads it out of the step or into an amppass.host function."
             )
         recent.append(self.calls)
+        self.retraces.append(Retrace(self.calls, cause))
+        self.retrace_count += 1
         logger.info("amppass: tracing %s again, because %s", self._name, cause)
         if len(recent) in _WARN_AT:
             message = (

@@ -1,0 +1,7 @@
+"""What `step.explain()` and `amppass.compare` return, as text and as pictures."""
+
+from amppass.report.comparison import Comparison, Row
+from amppass.report.explanation import Explanation
+from amppass.report.facts import Facts, Retrace
+
+__all__ = ["Comparison", "Explanation", "Facts", "Retrace", "Row"]

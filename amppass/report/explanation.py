@@ -1,0 +1,123 @@
+"""The report on a step: what was decided, and why."""
+
+from __future__ import annotations
+
+import collections
+import math
+import os
+from pathlib import Path
+
+from torch import fx
+
+from amppass.errors import AmpError
+from amppass.report.decisions import decisions_in, folded, runs
+from amppass.report.document import Section, Table, as_html, as_text, counted, percent
+from amppass.report.facts import Facts
+from amppass.report.nodes import dtype_name, is_inserted, op_label
+from amppass.report.page import page
+
+
+class Explanation:
+    """A step as it was when `explain()` was called. Print it, show it in a notebook, or save it."""
+
+    def __init__(self, facts: Facts) -> None:
+        self._facts = facts
+        self._decisions = decisions_in(facts.graph, facts.dtype) if facts.graph else []
+        self._flops = sum(decision.flops for decision in self._decisions)
+
+    @property
+    def share_in_16_bits(self) -> float:
+        """Of the FLOPs of matmuls, convolutions and attention. NaN if there are none yet."""
+        narrow = sum(decision.flops for decision in self._decisions if decision.is_narrow)
+        return narrow / self._flops if self._flops else math.nan
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained HTML page: this report, and the graph after each pass."""
+        facts = self._facts
+        if facts.graph is None:
+            raise AmpError(f"{facts.name} has no graph to draw yet. Call it once.")
+        target = Path(path)
+        target.write_text(page(facts.name, self._repr_html_(), facts.traces), encoding="utf-8")
+
+    def __repr__(self) -> str:
+        return as_text(self._sections())
+
+    def _repr_html_(self) -> str:
+        return as_html(self._sections())
+
+    def _sections(self) -> list[Section]:
+        facts = self._facts
+        if facts.graph is None:
+            sections = [Section(facts.name, ["It has not run yet, so it has no graph."])]
+        else:
+            sections = [self._summary(facts.graph), self._modules(), _inserted(facts.graph)]
+        sections += [Section("Widened at run time", facts.widened), _traces(facts), _skips(facts)]
+        return [section for section in sections if section.parts]
+
+    def _summary(self, graph: fx.Graph) -> Section:
+        facts = self._facts
+        parts = [
+            f"{percent(self.share_in_16_bits)} of the FLOPs of matmuls, convolutions and attention "
+            "run in 16 bits."
+            if self._flops
+            else "It has no matmul, convolution or attention."
+        ]
+        if facts.only_accumulates:
+            parts.append("The last call only accumulated gradients, so its graph has no update.")
+        size = counted(len(graph.nodes), "node")
+        return Section(f"{facts.name}: {dtype_name(facts.dtype)} on {facts.device}, {size}", parts)
+
+    def _modules(self) -> Section:
+        dtypes = {decision.dtype for decision in self._decisions}
+        if dtypes == {self._facts.dtype} and not self._decisions[0].is_narrow:
+            return Section("Modules", ["All are in float32, which is the step's dtype."])
+        rows = [
+            (
+                each.module or "(no module)",
+                dtype_name(each.dtype),
+                percent(each.flops / (self._flops or 1)),
+                f"{each.reason} ({each.line})" if each.line else each.reason,
+            )
+            for each in folded(self._decisions)
+        ]
+        table = Table(("module", "dtype", "FLOPs", "reason"), rows, numeric=[2])
+        return Section("Modules", [table] if rows else [])
+
+
+def _inserted(graph: fx.Graph) -> Section:
+    counts = collections.Counter(map(op_label, filter(is_inserted, graph.nodes)))
+    listed = ", ".join(f"{count:,} {kind}" for kind, count in counts.most_common())
+    return Section("Inserted nodes", [listed or "None."])
+
+
+def _traces(facts: Facts) -> Section:
+    if not (facts.calls or facts.trace_count):
+        return Section("Traces", [])
+    parts: list[str | Table] = [
+        f"{counted(facts.trace_count, 'trace')} in {counted(facts.calls, 'call')}."
+    ]
+    if facts.retrace_count > len(facts.retraces):
+        parts.append(f"These are the last {len(facts.retraces)} of {facts.retrace_count} retraces.")
+    calls_by_cause = collections.defaultdict(list)
+    for call, cause in facts.retraces:
+        calls_by_cause[" ".join(cause.split())].append(call)
+    rows = [(runs(calls), cause) for cause, calls in calls_by_cause.items()]
+    parts += [Table(("call", "traced again because"), rows)] if rows else []
+    return Section("Traces", parts)
+
+
+def _skips(facts: Facts) -> Section:
+    parts = [
+        "There is no loss scale."
+        if facts.scaling == "none"
+        else f"The loss scale is {facts.scale:.10g} ({facts.scaling})."
+    ]
+    if not facts.skips_nonfinite:
+        parts.append("No call is skipped, since skip_nonfinite is False.")
+    elif facts.skipped_calls:
+        parts.append(f"Skipped: {facts.skipped_calls:,} of {counted(facts.calls, 'call')}.")
+    elif facts.calls and not facts.consecutive_skips:
+        parts.append("No call has been skipped.")
+    if facts.consecutive_skips:
+        parts.append(f"Skips in a row, up to now: {facts.consecutive_skips:,}.")
+    return Section("Loss scale and skips", parts + ([facts.last_skip] if facts.last_skip else []))

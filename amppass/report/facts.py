@@ -1,0 +1,44 @@
+"""All that a report knows of a step."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+
+class Retrace(NamedTuple):
+    call: int
+    cause: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Facts:
+    name: str
+    # The graph of the last call, and its dtype and device. None before the first call.
+    graph: fx.Graph | None = None
+    dtype: torch.dtype | None = None
+    device: torch.device | None = None
+    traces: Mapping[str, fx.GraphModule] = dataclasses.field(default_factory=dict)
+    # The last call was not the last of its window, so its graph has no update.
+    only_accumulates: bool = False
+
+    calls: int = 0
+    trace_count: int = 0
+    # The latest retraces, and how many there were in all.
+    retraces: tuple[Retrace, ...] = ()
+    retrace_count: int = 0
+
+    # "dynamic", "fixed" or "none".
+    scaling: str = "none"
+    scale: float = 1.0
+    skips_nonfinite: bool = True
+    consecutive_skips: int = 0
+    skipped_calls: int = 0
+    # A sentence on what was first to be non-finite.
+    last_skip: str | None = None
+    # A line for each layer that was widened at run time.
+    widened: tuple[str, ...] = ()

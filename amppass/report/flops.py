@@ -1,0 +1,53 @@
+"""The FLOPs of matmuls, convolutions and attention, counted as `FlopCounterMode` counts them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils import flop_counter
+
+from amppass import _torch, ir
+
+
+def flops_of(node: fx.Node) -> int | None:
+    """None for a node of another kind."""
+    if ir.packet(node) in ir.MATMULS:
+        left, right = map(_shape, node.args[-2:])
+        return 2 * math.prod(left) * (right[-1] if len(right) > 1 else 1)
+    if ir.packet(node) in ir.CONVOLUTIONS:
+        args, out = _torch.pytree.tree_map(_concrete, (fx.map_arg(node.args, ir.val), ir.val(node)))
+        return flop_counter.flop_registry[ir.packet(node)](*args, out_val=out)
+    name = _torch.op_name(node.target)
+    if name.startswith("_scaled_dot_product"):
+        return _attention_flops(node, is_backward="backward" in name)
+    return None
+
+
+def _attention_flops(node: fx.Node, is_backward: bool) -> int:
+    query, key, value = map(_shape, node.args[is_backward : is_backward + 3])
+    # A shared head of keys is multiplied once for each of its heads of queries.
+    key, value = ((*query[:-2], *shape[-2:]) for shape in (key, value))
+    if is_backward:
+        return flop_counter.sdpa_backward_flop_count((*query[:-1], value[-1]), query, key, value)
+    return flop_counter.sdpa_flop_count(query, key, value)
+
+
+def _shape(node: Any) -> torch.Size:
+    return _concrete(ir.val(node))
+
+
+def _concrete(value: Any) -> Any:
+    """A tensor's shape, or a size, in plain ints. Unlike `int()`, this adds no guard."""
+    if isinstance(value, torch.Tensor):
+        return torch.Size(map(_concrete, value.shape))
+    if not isinstance(value, torch.SymInt):
+        return value
+    size = value.node
+    if size.hint is not None:
+        return int(size.hint)
+    # It depends on data, as the number of tokens that an expert gets does.
+    bounds = size.shape_env.bound_sympy(size.expr)
+    return int(bounds.upper) if bounds.upper < 2**31 else int(max(bounds.lower, 1))

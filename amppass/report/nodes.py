@@ -1,0 +1,50 @@
+"""How a report describes a node."""
+
+from __future__ import annotations
+
+import os
+import re
+
+import torch
+from torch import fx
+
+from amppass import _torch
+
+_FRAME = re.compile(r'^  File "(.*)", line (\d+), in .*\n    (.*)$', re.MULTILINE)
+
+
+def dtype_name(dtype: torch.dtype | None) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def op_label(node: fx.Node) -> str:
+    """`addmm` for a call, and the name of an input."""
+    if node.op != "call_function":
+        return node.meta.get("source", node.name)
+    return _torch.op_name(node.target) or getattr(node.target, "__name__", str(node.target))
+
+
+def is_inserted(node: fx.Node) -> bool:
+    return getattr(node.target, "namespace", None) == "amppass"
+
+
+def tensors_of(node: fx.Node) -> list[torch.Tensor]:
+    values = _torch.pytree.tree_leaves(node.meta.get("val"))
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def module_of(node: fx.Node) -> str:
+    """The innermost module, under the name of the outermost, which tells two models apart."""
+    names = list(node.meta.get("nn_module_stack") or ())
+    if len(names) < 2 or names[-1].startswith(f"{names[0]}."):
+        return names[-1] if names else ""
+    return f"{names[0]}.{names[-1]}"
+
+
+def source_line(node: fx.Node) -> tuple[str, str]:
+    """The innermost line of the user's program: `model.py:12`, and its code."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    if not frames:
+        return "", ""
+    path, line, code = frames[-1]
+    return f"{os.path.basename(path)}:{line}", code

@@ -1,0 +1,105 @@
+"""Where each node is folded away: under its phase, and then its module or its parameter.
+
+    ("forward", "model", "blocks", "0", "qkv")      ("update", "model", "head", "weight")
+
+A node keeps its place from pass to pass, so the markers that tell the phases may go.
+"""
+
+from __future__ import annotations
+
+from torch import fx
+
+from amppass import ir
+from amppass.report.nodes import module_of
+
+Place = tuple[str, ...]
+
+
+class Places:
+    """Give it the graphs of one step in the order of the passes."""
+
+    def __init__(self) -> None:
+        self._by_name: dict[str, Place] = {}
+        # By node name: the parameter whose gradient, state or new value it holds.
+        self._owners: dict[str, str] = {}
+
+    def of(self, graph: fx.Graph) -> dict[fx.Node, Place]:
+        """All nodes but the output, in the graph's order."""
+        self._note_owners(graph)
+        calls = [node for node in graph.nodes if node.op == "call_function"]
+        phases = self._inherited_phases(calls) if self._by_name else _marked_phases(calls)
+        for node, phase in zip(calls, phases, strict=True):
+            if node.name not in self._by_name:
+                self._by_name[node.name] = self._place(node, phase)
+        places = {node: self._by_name[node.name] for node in calls}
+        return {
+            node: places[node] if node in places else _beside_first_user(node, places)
+            for node in graph.nodes
+            if node.op != "output" and (node in places or node.users)
+        }
+
+    def _note_owners(self, graph: fx.Graph) -> None:
+        for node in graph.nodes:
+            role, source = node.meta.get("role"), node.meta.get("source", "")
+            if role in ("grad", "optimizer"):
+                self._owners[node.name] = source.rpartition(".")[0]
+            elif owner := source if role == "parameter" else node.meta.get("parameter"):
+                self._owners[node.name] = owner
+
+    def _inherited_phases(self, calls: list[fx.Node]) -> list[str]:
+        """A node that a pass has added is in the phase of the node before it."""
+        phases, phase = [], "forward"
+        for node in calls:
+            phase = self._by_name.get(node.name, (phase,))[0]
+            phases.append(phase)
+        return phases
+
+    def _place(self, node: fx.Node, phase: str) -> Place:
+        module = module_of(node)
+        if phase == "forward" or (phase == "backward" and module):
+            return _under(phase, module)
+        if node.name not in self._owners and (source := self._owned_input(node)):
+            self._owners[node.name] = self._owners[source.name]
+        if phase == "update" or node.name not in self._owners:
+            return _under(phase, self._owners.get(node.name, ""))
+        # A gradient, and what follows it, stays with the module that has made it.
+        made_in = (self._by_name.get(arg.name, ()) for arg in node.all_input_nodes)
+        return next((place for place in made_in if place[:1] == (phase,)), (phase,))
+
+    def _owned_input(self, node: fx.Node) -> fx.Node | None:
+        """An op on a list, such as the stack of all the norms, belongs to no one parameter."""
+        if node.args and isinstance(node.args[0], (list, tuple)):
+            return None
+        return next((arg for arg in node.all_input_nodes if arg.name in self._owners), None)
+
+
+def _marked_phases(calls: list[fx.Node]) -> list[str]:
+    """A backward pass runs from its seed to its last gradient. An update runs up to a module."""
+    last_gradients, last = set(), None
+    for node in calls:
+        if node.target is ir.seed:
+            last_gradients.add(last)
+        last = node if node.target is ir.gradient else last
+    last_gradients.add(last)
+    phases, phase = [], "forward"
+    for node in calls:
+        if node.target is ir.seed:
+            phase = "backward"
+        elif phase == "update" and module_of(node) and not _stores(node):
+            phase = "forward"
+        phases.append("update" if _stores(node) else phase)
+        phase = "update" if node in last_gradients else phase
+    return phases
+
+
+def _stores(node: fx.Node) -> bool:
+    return node.target is ir.propose or ir.is_write(node)
+
+
+def _under(phase: str, name: str) -> Place:
+    return (phase, *name.split(".")) if name else (phase,)
+
+
+def _beside_first_user(node: fx.Node, places: dict[fx.Node, Place]) -> Place:
+    """The step's arguments stand outside all phases."""
+    return () if node.meta.get("role") == "argument" else places.get(min(node.users), ())

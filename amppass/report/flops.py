@@ -29,7 +29,7 @@ def flops_of(node: fx.Node) -> int | None:
 def _attention_flops(node: fx.Node, is_backward: bool) -> int:
     query, key, value = map(_shape, node.args[is_backward : is_backward + 3])
     # A shared head of keys is multiplied once for each of its heads of queries.
-    key, value = ((*query[:-2], *shape[-2:]) for shape in (key, value))
+    key, value = (query[:-2] + shape[-2:] for shape in (key, value))
     if is_backward:
         return flop_counter.sdpa_backward_flop_count((*query[:-1], value[-1]), query, key, value)
     return flop_counter.sdpa_flop_count(query, key, value)

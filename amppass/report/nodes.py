@@ -29,8 +29,9 @@ def is_inserted(node: fx.Node) -> bool:
 
 
 def tensors_of(node: fx.Node) -> list[torch.Tensor]:
-    values = _torch.pytree.tree_leaves(node.meta.get("val"))
-    return [value for value in values if isinstance(value, torch.Tensor)]
+    value = node.meta.get("val")
+    values = value if isinstance(value, (tuple, list)) else [value]
+    return [each for each in values if isinstance(each, torch.Tensor)]
 
 
 def module_of(node: fx.Node) -> str:

@@ -46,15 +46,15 @@ function show() {
 
 function showPasses(current, place) {
   byId("passes").replaceChildren();
-  passes.forEach((pass, index) => {
-    const isIdle = index > 0 && !pass.new && pass.nodes === passes[index - 1].nodes;
+  passes.forEach((pass) => {
+    const added = pass.newNodes.length;
     const attributes = {
-      class: isIdle ? "idle" : "",
-      title: `${pass.nodes} nodes, ${pass.new} of them new`,
+      class: pass.isIdle ? "idle" : "",
+      title: `${pass.nodes} nodes, ${added} of them new`,
       "aria-current": pass === current,
     };
     const button = add(byId("passes"), "button", attributes, pass.name);
-    if (pass.new) add(button, "small", {}, `+${pass.new}`);
+    if (added) add(button, "small", {}, `+${added}`);
     button.onclick = () => go(pass, place);
   });
 }
@@ -90,15 +90,23 @@ function draw(pass, view) {
     add(frame, "text", { x: x + 8, y: y + 16 }, title);
     onActivate(frame, () => go(pass, place));
   });
-  const arrows = layout.arrows.map(([tail, head, d]) => ({
-    ends: [tail, head],
-    path: add(drawing, "path", { class: "arrow", d }),
-  }));
+  // Nearly every node feeds a later phase, so those arrows stay in the background.
+  const isInOtherPhase = (index) => {
+    const [kind, , , { place }] = shared[view.boxes[index]];
+    return kind === "neighbour" && view.place.length > 1 && place[0] !== view.place[0];
+  };
+  const arrows = layout.arrows.map(([tail, head, d]) => {
+    const ends = [tail, head];
+    const classes = ends.some(isInOtherPhase) ? "arrow distant" : "arrow";
+    return { ends, path: add(drawing, "path", { class: classes, d }) };
+  });
   const light = (index) =>
     arrows.forEach(({ ends, path }) => path.classList.toggle("lit", ends.includes(index)));
+  const marked = new Set([...pass.newNodes, ...pass.changedGroups.map((p) => JSON.stringify(p))]);
   view.boxes.forEach((label, index) => {
-    const rest = shared[label][3];
-    const box = drawBox(drawing, shared[label], layout.boxes[index]);
+    const [kind, , , rest] = shared[label];
+    const isNew = kind !== "neighbour" && marked.has(rest.name ?? JSON.stringify(rest.place));
+    const box = drawBox(drawing, shared[label], layout.boxes[index], isNew);
     box.onmouseenter = () => light(index);
     box.onmouseleave = () => light(null);
     onActivate(box, () => (rest.place ? go(pass, rest.place) : showDetails(box, rest)));
@@ -109,7 +117,7 @@ function draw(pass, view) {
   byId("canvas").scrollTo((size[0] * zoom - byId("canvas").clientWidth) / 2, 0);
 }
 
-function drawBox(parent, [kind, title, note, rest], [x, y, width, height]) {
+function drawBox(parent, [kind, title, note, rest], [x, y, width, height], isNew) {
   const classes = ["box", kind, rest.colour, rest.inserted && "inserted", rest.input && "input"];
   const box = add(parent, "g", {
     class: classes.filter(Boolean).join(" "),
@@ -122,7 +130,7 @@ function drawBox(parent, [kind, title, note, rest], [x, y, width, height]) {
   add(box, "text", { class: "title", x: width / 2, y: 16 }, title);
   add(box, "text", { class: "note", x: width / 2, y: title ? 29 : 14 }, note);
   if (rest.colours) drawShares(box, rest.colours, width);
-  if (rest.new) add(box, "circle", { class: "dot", cx: width - 3, cy: 3, r: 5 });
+  if (isNew) add(box, "circle", { class: "dot", cx: width - 3, cy: 3, r: 5 });
   return box;
 }
 

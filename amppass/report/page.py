@@ -68,23 +68,34 @@ def page(name: str, report: str, traces: Mapping[str, fx.GraphModule]) -> str:
 
 def _data(traces: Mapping[str, fx.GraphModule]) -> dict[str, Any]:
     layouts, shared, places = Layouts(), _Shared(), Places()
-    passes, earlier = [], None
+    passes: list[dict[str, Any]] = []
+    earlier_code, earlier_names = None, None
     for name, module in traces.items():
-        nodes = module.graph.nodes
-        new = {node for node in nodes if earlier is not None and node.name not in earlier}
-        pictures = _Pictures(Groups(places.of(module.graph)), new, layouts, shared)
-        passes.append({"name": name, "nodes": len(nodes), "new": len(new), "views": pictures.all()})
-        earlier = {node.name for node in nodes}
+        nodes, is_idle = module.graph.nodes, module.code == earlier_code
+        if not is_idle:
+            groups = Groups(places.of(module.graph))
+            views = _Pictures(groups, layouts, shared).all()
+        new = {node for node in nodes if earlier_names and node.name not in earlier_names}
+        changed = [place for place, inside in groups.members.items() if not new.isdisjoint(inside)]
+        passes.append(
+            {
+                "name": name,
+                "isIdle": is_idle,
+                "nodes": len(nodes),
+                "newNodes": sorted(node.name for node in new),
+                "changedGroups": changed,
+                "views": views,
+            }
+        )
+        earlier_code, earlier_names = module.code, {node.name for node in nodes}
     return {"passes": passes, "layouts": layouts.all, "shared": shared.all}
 
 
 class _Pictures:
-    """The views of the graph after one pass. `new` are the nodes that this pass has added."""
+    """The views of the graph after one pass."""
 
-    def __init__(
-        self, groups: Groups, new: set[fx.Node], layouts: Layouts, shared: _Shared
-    ) -> None:
-        self._groups, self._new, self._layouts, self._shared = groups, new, layouts, shared
+    def __init__(self, groups: Groups, layouts: Layouts, shared: _Shared) -> None:
+        self._groups, self._layouts, self._shared = groups, layouts, shared
         self._nodes = {node: self._node_label(node) for node in groups.members[()]}
 
     def all(self) -> list[int]:
@@ -115,8 +126,7 @@ class _Pictures:
         colours = collections.Counter(self._nodes[node].rest["colour"] for node in members)
         inserted = sum(self._nodes[node].rest["inserted"] for node in members)
         note = f"{counted(len(members), 'node')}, {inserted:,} inserted"
-        rest = {"place": box, "colours": colours, "new": not self._new.isdisjoint(members)}
-        return Label("group", f"+ {_title(box, here)}", note, rest)
+        return Label("group", f"+ {_title(box, here)}", note, {"place": box, "colours": colours})
 
     def _node_label(self, node: fx.Node) -> Label:
         results = tensors_of(node)
@@ -135,7 +145,6 @@ class _Pictures:
             "colour": dtype if dtype in _COLOURED else "other",
             "inserted": is_inserted(node),
             "input": node.op != "call_function",
-            "new": node in self._new,
             "details": {key: self._shared.index(text) for key, text in details.items() if text},
         }
         return Label("node", _shortened(op_label(node)), _shortened("".join(types[:1])), rest)

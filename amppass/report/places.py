@@ -28,9 +28,11 @@ class Places:
         self._note_owners(graph)
         calls = [node for node in graph.nodes if node.op == "call_function"]
         phases = self._inherited_phases(calls) if self._by_name else _marked_phases(calls)
-        for node, phase in zip(calls, phases, strict=True):
-            if node.name not in self._by_name:
-                self._by_name[node.name] = self._place(node, phase)
+        new = {n: p for n, p in zip(calls, phases, strict=True) if n.name not in self._by_name}
+        for node, phase in new.items():
+            self._by_name[node.name] = self._place(node, phase)
+        for node in reversed(new):
+            self._follow_users(node)
         places = {node: self._by_name[node.name] for node in calls}
         return {
             node: places[node] if node in places else _beside_first_user(node, places)
@@ -66,6 +68,12 @@ class Places:
         made_in = (self._by_name.get(arg.name, ()) for arg in node.all_input_nodes)
         return next((place for place in made_in if place[:1] == (phase,)), (phase,))
 
+    def _follow_users(self, node: fx.Node) -> None:
+        """A part of the update that serves just one parameter, such as its zeros, goes there."""
+        served = {self._by_name.get(user.name, ()) for user in node.users} - {()}
+        if self._by_name[node.name] == ("update",) and len(served) == 1:
+            self._by_name[node.name] = next((p for p in served if p[0] == "update"), ("update",))
+
     def _owned_input(self, node: fx.Node) -> fx.Node | None:
         """An op on a list, such as the stack of all the norms, belongs to no one parameter."""
         if node.args and isinstance(node.args[0], (list, tuple)):
@@ -75,7 +83,7 @@ class Places:
 
 def _marked_phases(calls: list[fx.Node]) -> list[str]:
     """A backward pass runs from its seed to its last gradient. An update runs up to a module."""
-    last_gradients, last = set(), None
+    last_gradients, last = set[fx.Node | None](), None
     for node in calls:
         if node.target is ir.seed:
             last_gradients.add(last)

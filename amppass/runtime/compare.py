@@ -93,7 +93,8 @@ class _DryRun:
             raise AmpError(f"Something changed while {name} was being traced: {fetched}.")
         inputs = [fetched[index] for index in trace.inputs]
         for position, device in trace.numbers.items():
-            inputs[position] = torch.tensor(inputs[position], dtype=torch.float64, device=device)
+            number = float(inputs[position])
+            inputs[position] = torch.tensor(number, dtype=torch.float64, device=device)
         stored = {n.meta.get("source"): x for n, x in zip(program.inputs, inputs, strict=False)}
         for key, node in program.state.items():
             if not node.users:

@@ -179,6 +179,14 @@ def test_each_precision_takes_its_own_branch():
     assert list(by_name(amppass.compare(step, torch.tensor([[0.5]])))) == ["model.2.weight"]
 
 
+def test_a_layer_that_the_step_has_widened_stays_wide():
+    step, x = weighted_sum(loss_scale=1.0), torch.tensor([[1e5]])
+    assert amppass.compare(step, x, torch.ones(4))[0].relative_error == math.inf
+    assert not step.trace_count
+    step(x, torch.ones(4))
+    assert amppass.compare(step, x, torch.ones(4))[0].relative_error == 0
+
+
 def test_a_sparse_gradient():
     model, opt = sgd(nn.Sequential(nn.Embedding(9, 8, sparse=True), nn.Linear(8, 4)))
     x, y = torch.tensor([1, 5, 7]), torch.randn(3, 4)

@@ -70,7 +70,7 @@ class _DryRun:
         """Each precision takes the branches that its own values lead to."""
         trace, trusted = self._trace, 0
         while True:
-            program = _rewritten(trace.program, options)
+            program = _rewritten(trace.program, options, self._runner.state.widened)
             names = _return_gradients(program, trusted)
             inputs = self._inputs(trace, program)
             try:
@@ -113,14 +113,14 @@ class _DryRun:
         return companions.master(stored, like, is_grad=False)
 
 
-def _rewritten(captured: ir.Program, options: Options) -> ir.Program:
+def _rewritten(captured: ir.Program, options: Options, widened: frozenset[str]) -> ir.Program:
     """After the passes that shape a gradient, and with kernels for attention."""
     program = captured.copy()
     _keep_to_this_rank(program)
     for node in filter(ir.is_random, program.find(ir.attention)):
         # Each dtype would get another fused kernel, and each of those draws its own way.
         node.meta["attention_backends"] = [SDPBackend.MATH]
-    passes = pipeline.passes_for(program, options, accumulates=False)
+    passes = pipeline.passes_for(program, options, accumulates=False, widened=widened)
     for name in [*list(passes)[: list(passes).index("unscale") + 1], "attention"]:
         if run := passes[name]:
             run(program)

@@ -113,7 +113,8 @@ def test_rewrite_trains_nothing_and_its_graph_can_be_called():
     graph = amppass.rewrite(textbook(model, opt), *data, dtype=torch.float32)
     assert_same(state_of(model, opt), before)
     assert all(p.grad is None for p in model.parameters())
-    loss, *_, skipped = graph(*graph.inputs_for(*data))
+    outputs = graph(*graph.inputs_for(*data))
+    loss, skipped = outputs[0], outputs[graph.meta["reports"]["skipped"]]
     assert_same((loss, state_of(model)), (textbook(*twin)(*data), state_of(twin[0])))
     assert not skipped
     with pytest.raises(amppass.AmpError, match="does not fit"):

@@ -1,4 +1,4 @@
-"""The contenders: amppass on the plain step, and the stock recipes as an expert would write them."""
+"""The contenders: amppass on the plain step, and the stock recipes as an expert writes them."""
 
 import copy
 from collections.abc import Callable

@@ -36,7 +36,7 @@ def gradient_flow(program: Program) -> set[fx.Node]:
     flow: set[fx.Node] = set()
     for node in program.graph.nodes:
         ends = node.target is ir.gradient
-        if node.target is ir.seed or not (ends or flow.isdisjoint(value_inputs(node))):
+        if node.target in (ir.seed, ir.scale) or not (ends or flow.isdisjoint(value_inputs(node))):
             flow.add(node)
     return flow
 

@@ -1,7 +1,7 @@
 """Takes one step of a dynamic loss scale's schedule, on the device.
 
-The schedule's numbers are an input, so that loading a checkpoint compiles nothing. After an overflow
-in the forward, which the scale has no part in, the schedule stands still.
+The schedule's numbers are an input, so that loading a checkpoint compiles nothing.
+After an overflow in the forward, which the scale has no part in, the schedule stands still.
 
     (nothing)      ->      copy_(loss_scale, update_scale(finite, loss_scale, ...)[0])
 """

@@ -4,7 +4,7 @@
    and which of that module's such ops it is. A site outlasts a retrace and a restart.
 2. The ops of its derivative share its site, since they read the same operands.
 
-    y = mm(x, w)   # site "mlp.down#0"      ->      y = mm(x, w)   # keep_fp32
+    y = mm(x, w)   # site "mlp.down#1"      ->      y = mm(x, w)   # keep_fp32
 """
 
 from __future__ import annotations
@@ -23,9 +23,9 @@ def widen_sites(program: Program, sites: frozenset[str]) -> None:
         forward = node.meta.get("forward_op")
         site = by_forward.get(forward) if node in flow else None
         if site is None:
-            module = ir.module_of(node)
-            site = f"{module}#{counts[module]}"
+            module = next(reversed(node.meta["nn_module_stack"]), "")
             counts[module] += 1
+            site = f"{module}#{counts[module]}"
             by_forward.setdefault(node if forward is None else forward, site)
         node.meta["site"] = site
         if site in sites:

@@ -103,7 +103,12 @@ def _hardware():
         stack.enter_context(mock.patch.object(torch, "tensor", constant))
         need_real_tensors = {"pattern_matcher": False, "joint_graph_constant_folding": False}
         stack.enter_context(
-            config.patch(fx_graph_cache=False, compile_threads=1, **need_real_tensors)
+            config.patch(
+                fx_graph_cache=False,
+                compile_threads=1,
+                use_static_cuda_launcher=False,
+                **need_real_tensors,
+            )
         )
         yield
 
@@ -143,10 +148,12 @@ def emit(function, *args, **options):
 
 
 def compile_ahead(name, source):
-    """The PTX and the binary of one kernel, for sm_90."""
+    """Compile one kernel to a binary for sm_90. Returns its PTX."""
     from torch._inductor.codecache import PyCodeCache
     from torch._inductor.runtime import triton_helpers
 
     with _hardware(), mock.patch.object(triton_helpers, "set_driver_to_gpu"):
         kernel = getattr(PyCodeCache.load(source), name)
-        return kernel._precompile_config(kernel.configs[0]).kernel
+        compiled = kernel._precompile_config(kernel.configs[0]).kernel
+    assert compiled.asm["cubin"]
+    return compiled.asm["ptx"]

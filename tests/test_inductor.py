@@ -26,7 +26,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import amppass
-from amppass import _torch, lowering
+from amppass import _torch
+from amppass.lowering import compiler
 
 
 class HostReads(TorchDispatchMode):
@@ -49,7 +50,8 @@ def kernels_run(call):
 
 
 def test_adamw_in_fp16(caplog, monkeypatch):
-    monkeypatch.setattr(lowering, "LONG_COMPILE_NODES", 10)
+    monkeypatch.setattr(compiler, "LONG_COMPILE_NODES", 10)
+    monkeypatch.setattr(torch._inductor.config, "fx_graph_cache", False)
     model = mlp()
     twin, start = copy.deepcopy(model), weights(model)
     opt, twin_opt = (torch.optim.AdamW(m.parameters(), lr=0.01, eps=0.01) for m in (model, twin))

@@ -59,7 +59,9 @@ def test_every_nth_call_updates_from_the_mean(backend):
 def test_the_accumulating_graph_is_compiled_once(monkeypatch):
     compiled = []
     monkeypatch.setattr(
-        _torch, "inductor_compile", lambda graph, *_: compiled.append(graph) or graph
+        _torch,
+        "inductor_compile",
+        lambda graph, *_: compiled.append(graph) or (lambda x: graph(*x)),
     )
     step = amppass.compile(textbook(*sgd(momentum=0.9)), accumulation_steps=2)
     for _ in range(6):

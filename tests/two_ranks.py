@@ -241,6 +241,24 @@ def a_rank_that_retraces_or_branches_alone_hangs_nobody(rank):
 
 
 @scenario
+def an_overflow_on_one_rank_widens_both(rank):
+    for steps in (1, 2):
+        model, opt = sgd(nn.Sequential(nn.Linear(8, 4), nn.Tanh(), nn.Linear(4, 4)))
+        scale = amppass.DynamicScale(16.0)
+        step = grouped(textbook(model, opt), dtype=FP16, loss_scale=scale, accumulation_steps=steps)
+        (x, y), before = batch(), state_of(model)
+        for call in range(steps):
+            step(x * 1e5 if rank == 1 and call == 0 else x, y)
+        assert step.skipped and step.get_scale() == 16
+        assert_same(state_of(model), before)
+        assert step.state_dict()["widened"] == ["0#1"]
+        for _ in range(steps):
+            step(x * 1e5, y)
+        assert not step.skipped
+        assert_ranks_agree(model.state_dict())
+
+
+@scenario
 def sharding_is_refused_by_name(rank):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard

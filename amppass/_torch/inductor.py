@@ -72,7 +72,8 @@ def _compile(
     results = []
 
     def compile_inner(*args: Any, **kwargs: Any) -> Any:
-        results.append(compile_fx_inner(*args, **kwargs | {"static_input_idxs": list(static)}))
+        kwargs["static_input_idxs"] = list(static)
+        results.append(compile_fx_inner(*args, **kwargs))
         return results[0]
 
     with functorch.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):

@@ -45,8 +45,11 @@ def factors(heavy: fx.Node) -> list[fx.Node]:
 
 
 def module_of(node: fx.Node) -> str:
-    """The name of the innermost module that the node comes from. Empty outside a submodule."""
-    return next(reversed(node.meta.get("nn_module_stack", {})), "")
+    """The innermost module, under the name of the outermost, which tells two models apart."""
+    names = list(node.meta.get("nn_module_stack") or ())
+    if len(names) < 2 or names[-1].startswith(f"{names[0]}."):
+        return names[-1] if names else ""
+    return f"{names[0]}.{names[-1]}"
 
 
 def line_of(node: fx.Node) -> str:

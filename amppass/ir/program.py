@@ -11,7 +11,7 @@ import copy
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import torch
@@ -324,10 +324,10 @@ class Program:
             if not node.users and (node.target is operator.getitem or not is_needed(node)):
                 self.graph.erase_node(node)
 
-    def reduce_to(self, outputs: list[fx.Node]) -> None:
-        """Make this a graph with the same inputs that computes these and does nothing else."""
+    def reduce_to(self, outputs: list[fx.Node], also: Sequence[fx.Node] = ()) -> None:
+        """Make this a graph with the same inputs that returns these, and runs nothing else."""
         self.output.args = (tuple(outputs),)
-        needed = ancestors(self.output)
+        needed = ancestors(self.output, *also)
         for node in reversed(self.graph.nodes):
             if node not in needed and node.op != "placeholder":
                 self.graph.erase_node(node)

@@ -44,8 +44,8 @@ def warn_if_emulated(program: Program) -> None:
 @functools.cache
 def _warn_once(device_type: str, dtype: torch.dtype) -> None:
     warnings.warn(
-        f"This {'CPU' if device_type == 'cpu' else 'GPU'} has no instructions for {dtype}, so it is "
-        "emulated: the results are those of 16 bits, but nothing is faster than in float32.",
+        f"This {'CPU' if device_type == 'cpu' else 'GPU'} has no instructions for {dtype}, so it "
+        "is emulated: the results are those of 16 bits, but nothing is faster than in float32.",
         RuntimeWarning,
         stacklevel=2,
     )

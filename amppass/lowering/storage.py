@@ -4,7 +4,7 @@
    exists anyway, as the operand of a matmul or a convolution. Two readers can do with it: the sum
    that makes a bias's gradient from the very values that make its weight's, and ReLU's derivative,
    which needs only a sign, and then lets go of what the ReLU was computed from.
-2. A dropout mask is stored as bools. Inductor would keep the random numbers, at four times the size.
+2. A dropout mask is stored as bools. Inductor would keep the random numbers, four times as large.
 
     sum(g), mm(cast(g, f16), x)      ->      h = cast(g, f16); sum(cast(h, f32)), mm(h, x)
 """

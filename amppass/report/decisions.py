@@ -14,7 +14,7 @@ from torch import fx
 
 from amppass import ir
 from amppass.report.flops import flops_of
-from amppass.report.nodes import module_of, source_line, tensors_of
+from amppass.report.nodes import source_line, tensors_of
 
 # The number that ends a part of a module's name, as in `blocks.3.fc1`.
 _NUMBER = re.compile(r"([1-9]\d*|0)(?=\.|$)")
@@ -53,12 +53,12 @@ def decisions_in(graph: fx.Graph, step_dtype: torch.dtype | None) -> list[Decisi
         reason = node.meta.get("precision") or reasons.get(_origin(node, dtype))
         reason = _VERDICT.sub("", reason) if reason else _unstated_reason(dtype, step_dtype)
         line = "" if dtype in ir.HALF_DTYPES else source_line(node)[0]
-        totals[Decision(module_of(node), dtype, reason, line)] += flops
+        totals[Decision(ir.module_of(node), dtype, reason, line)] += flops
     return [dataclasses.replace(decision, flops=flops) for decision, flops in totals.items()]
 
 
 def _origin(node: fx.Node, dtype: torch.dtype | None) -> tuple[Any, ...]:
-    return module_of(node), node.meta.get("stack_trace"), dtype
+    return ir.module_of(node), node.meta.get("stack_trace"), dtype
 
 
 def _unstated_reason(dtype: torch.dtype | None, step_dtype: torch.dtype | None) -> str:

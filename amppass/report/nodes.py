@@ -34,14 +34,6 @@ def tensors_of(node: fx.Node) -> list[torch.Tensor]:
     return [each for each in values if isinstance(each, torch.Tensor)]
 
 
-def module_of(node: fx.Node) -> str:
-    """The innermost module, under the name of the outermost, which tells two models apart."""
-    names = list(node.meta.get("nn_module_stack") or ())
-    if len(names) < 2 or names[-1].startswith(f"{names[0]}."):
-        return names[-1] if names else ""
-    return f"{names[0]}.{names[-1]}"
-
-
 def source_line(node: fx.Node) -> tuple[str, str]:
     """The innermost line of the user's program: `model.py:12`, and its code."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")

@@ -10,7 +10,6 @@ from __future__ import annotations
 from torch import fx
 
 from amppass import ir
-from amppass.report.nodes import module_of
 
 Place = tuple[str, ...]
 
@@ -57,7 +56,7 @@ class Places:
         return phases
 
     def _place(self, node: fx.Node, phase: str) -> Place:
-        module = module_of(node)
+        module = ir.module_of(node)
         if phase == "forward" or (phase == "backward" and module):
             return _under(phase, module)
         if node.name not in self._owners and (source := self._owned_input(node)):
@@ -93,7 +92,7 @@ def _marked_phases(calls: list[fx.Node]) -> list[str]:
     for node in calls:
         if node.target is ir.seed:
             phase = "backward"
-        elif phase == "update" and module_of(node) and not _stores(node):
+        elif phase == "update" and ir.module_of(node) and not _stores(node):
             phase = "forward"
         phases.append("update" if _stores(node) else phase)
         phase = "update" if node in last_gradients else phase

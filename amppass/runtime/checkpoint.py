@@ -54,11 +54,7 @@ def save(state: State, steps: int) -> dict[str, Any]:
 
 def migrated(saved: Any) -> Any:
     """A dict of an earlier format in today's. Anything else is left for `validate` to judge."""
-    if (
-        not isinstance(saved, Mapping)
-        or not is_count(version := saved.get("format_version"), 1)
-        or version > 1
-    ):
+    if not isinstance(saved, Mapping) or saved.get("format_version") != 1:
         return saved
     window = saved.get("window")
     added = {"window": {**window, "fits": True}} if isinstance(window, Mapping) else {}

@@ -141,20 +141,15 @@ def _keep_to_this_rank(program: ir.Program) -> None:
 def _return_gradients(program: ir.Program, trusted: int) -> list[str]:
     """Cut the graph down to its parameters' gradients. Returns the parameter of each output."""
     gradients = sorted(node for node in program.find(ir.gradient) if "parameter" in node.meta)
-    program.output.args = (tuple(gradients),)
     end = max(gradients, default=program.output)
     # A draw that no gradient needs still moves the generator for those that follow it.
-    needed = [program.output, *(n for n in program.nodes if ir.is_random(n) and n < end)]
+    needed = [node for node in program.nodes if ir.is_random(node) and node < end]
     answers = [answer for _, answer in program.assumptions]
     for index, (node, _) in enumerate(program.assumptions):
         if index >= trusted and node < end:
             with program.after(node):
                 needed.append(program.add(_check_branch, (node, answers[: index + 1]), {}, None))
-    kept = ir.ancestors(*needed)
-    for node in reversed(program.nodes):
-        if node not in kept and node.op != "placeholder":
-            program.graph.erase_node(node)
-    program.assumptions, program.finite, program.loss = [], None, None
+    program.reduce_to(gradients, needed)
     return [node.meta["parameter"] for node in gradients]
 
 

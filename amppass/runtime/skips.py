@@ -1,4 +1,4 @@
-"""Learns why calls were skipped, and widens what overflowed fp16, without waiting for the device."""
+"""Learns why calls were skipped, and widens what overflowed fp16. A clean call never waits."""
 
 from __future__ import annotations
 
@@ -101,7 +101,7 @@ class Skips:
         nodes, answers = letter.launcher.replay(probes.origin_probe, letter.fetched, self._state)
         node = probes.first_spoiled(nodes, answers)
         if node is None:
-            return f"a forward node made the loss not finite, but does not when it is run again ({loss.where})"
+            return f"a forward node made the loss not finite, but not when rerun ({loss.where})"
         if node.op == "placeholder":
             return _describe(Suspect.at(node, "input", node.meta.get("source", node.name)))
         place = f" in {ir.module_of(node)}" if ir.module_of(node) else ""
@@ -139,6 +139,11 @@ class Skips:
             group = _torch.process_group(name)
             torch.distributed.all_gather_object(gathered, sorted(self._state.widened), group)
             self._state.widened = self._state.widened.union(*gathered)
+
+
+def describe_site(site: str) -> str:
+    module, _, count = site.rpartition("#")
+    return f"{module or 'the step'}: matmul, convolution or attention number {count}"
 
 
 def _read(letter: _Letter) -> list[int]:

@@ -19,6 +19,7 @@ from amppass.options import Options, require_scale
 from amppass.report import Comparison, Explanation, Facts
 from amppass.runtime.compare import compare_gradients
 from amppass.runtime.runner import Outcome, Runner
+from amppass.runtime.skips import describe_site
 from amppass.runtime.state import State
 
 P = ParamSpec("P")
@@ -104,6 +105,7 @@ class Step(Generic[P, R]):
         runner = self._runner
         launcher = runner.last.launcher if runner.last else None
         program = launcher.program if launcher else None
+        skipped_calls, last_skip = runner.skips.summary()
         facts = Facts(
             name=runner.name,
             graph=program.graph if program else None,
@@ -119,6 +121,9 @@ class Step(Generic[P, R]):
             scale=self.get_scale(),
             skips_nonfinite=runner.options.skip_nonfinite,
             consecutive_skips=runner.state.read("skips"),
+            skipped_calls=skipped_calls,
+            last_skip=last_skip and f"The last skip was in {last_skip}.",
+            widened=tuple(map(describe_site, sorted(runner.state.widened))),
         )
         return Explanation(facts)
 

@@ -1,0 +1,268 @@
+"""What makes a compiled step fast and small must not change what it computes."""
+
+import copy
+import logging
+import random
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import (
+    BF16,
+    FP16,
+    FP32,
+    assert_same,
+    batch,
+    both_ways,
+    changes,
+    eager,
+    mlp,
+    nan_batch,
+    nodes,
+    sgd,
+    state_of,
+    textbook,
+    weights,
+)
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import amppass
+from amppass import _torch
+from amppass.lowering import arena, emulation, sweeps
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """The graphs that Inductor would get. They run op by op instead, which is quick."""
+    given = []
+
+    def interpret(module, *_):
+        given.append(module)
+        return lambda inputs: module(*inputs)
+
+    monkeypatch.setattr(_torch, "inductor_compile", interpret)
+    return given
+
+
+def deep(layers=5, width=8):
+    return nn.Sequential(
+        *(nn.Linear(8 if i == 0 else width, width) for i in range(layers - 1)), nn.Linear(width, 4)
+    )
+
+
+def clipped_with_ema(make_optimizer, wrap, clears_first=True):
+    model = nn.Sequential(nn.Unflatten(1, (2, 2, 2)), nn.Conv2d(2, 2, 3, padding=1), nn.Flatten())
+    model = nn.Sequential(model.to(memory_format=torch.channels_last), deep(width=7))
+    ema, opt = weights(model), make_optimizer(model.parameters(), lr=0.01)
+
+    @wrap
+    def step(x, y):
+        if clears_first:
+            opt.zero_grad()
+        F.mse_loss(model(x), y).backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        opt.step()
+        with torch.no_grad():
+            for average, weight in zip(ema, model.parameters(), strict=True):
+                average.lerp_(weight, 0.1)
+        if not clears_first:
+            opt.zero_grad()
+        return norm
+
+    return step, lambda: (
+        [*weights(model), *ema],
+        [p.grad for p in model.parameters()],
+        state_of(opt),
+    )
+
+
+@pytest.mark.parametrize("clears_first", [True, False])
+@pytest.mark.parametrize("name", ["AdamW", "NAdam", "RMSprop", "Adagrad", "Adafactor", "SGD"])
+def test_shared_sweeps_give_the_plain_update(name, clears_first, graphs):
+    def scenario(wrap):
+        step, observe = clipped_with_ema(getattr(torch.optim, name), wrap, clears_first)
+        return [step(*batch()) for _ in range(3)], observe()
+
+    both_ways(scenario, backend="inductor")
+    assert len(graphs) == 2 or name == "Adafactor"
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(FP32, 1e-4), (FP16, 0.02)])
+def test_one_compiled_kernel_updates_every_parameter_and_skips(dtype, tolerance):
+    def momentum(parameters, lr):
+        return torch.optim.SGD(parameters, lr=lr, momentum=0.9)
+
+    def compiled(step):
+        scale = amppass.DynamicScale(256.0, growth_interval=1)
+        profile = {"cpp.enable_kernel_profile": True}
+        return amppass.compile(step, dtype=dtype, loss_scale=scale, options=profile)
+
+    runs, data = [], [batch() for _ in range(5)]
+    for wrap in (lambda step: step, compiled):
+        torch.manual_seed(0)
+        step, observe = clipped_with_ema(momentum, wrap)
+        earlier = [(step(*each), observe()[1]) for each in data]
+        runs.append((earlier, observe()))
+    assert_same(runs[1], runs[0], tolerance)
+
+    before = observe()[0]
+    with torch.profiler.profile() as profile:
+        norm = step(*nan_batch())
+    updates = [event.name for event in profile.events() if "lerp" in event.name]
+    assert len(updates) == 12 and len(set(updates)) == 1
+    assert norm.isnan() and step.skipped and not any(grad.any() for grad in observe()[1])
+    assert_same(observe()[0], before)
+
+
+def test_a_sweep_reads_what_another_overwrites_as_it_was(graphs, monkeypatch):
+    monkeypatch.setattr(sweeps, "MIN_SHARED", 1)
+
+    def scenario(wrap):
+        a, b, c, count = (torch.randn(shape) for shape in [(4, 4)] * 3 + [()])
+
+        @wrap
+        def step():
+            old_a, old_b, before = a.t().clone(), b.t().clone(), count.clone()
+            count.add_(1)
+            a.add_(old_b.contiguous() * before), b.add_(old_a.contiguous())
+            c.add_(c.view(-1).view(4, 4) * count)
+
+        step(), step(), step()
+        return a, b, c
+
+    both_ways(scenario, backend="inductor")
+    assert len(graphs) > 1
+
+
+@pytest.mark.parametrize(
+    ("gradient", "norm", "skips"),
+    [(3.0, 6.0, False), (1e30, torch.inf, False), (torch.inf, torch.inf, True)],
+)
+def test_the_norm_and_the_check_keep_their_meanings_in_one_sum(gradient, norm, skips, graphs):
+    weight = nn.Parameter(torch.zeros(4))
+
+    @amppass.compile(dtype=FP32)
+    def step(x):
+        weight.grad = None
+        weight.backward(x)
+        return nn.utils.clip_grad_norm_([weight], 1.0)
+
+    assert step(torch.full((4,), gradient)) == norm and step.skipped == skips
+    # The one norm that is left is that of the norms.
+    assert [len(nodes(graphs[0], name)) for name in ("sum", "linalg_vector_norm")] == [1, 1]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_lives_that_overlap_get_memory_that_does_not(seed):
+    rng = random.Random(seed)
+    lives = [
+        arena.Life(None, 64 * rng.randint(1, 9), born, born + rng.randint(1, 12))
+        for born in range(40)
+    ]
+    size = arena.assign_offsets(lives)
+    for now in range(40):
+        spans = sorted((x.offset, x.offset + x.size) for x in lives if x.born <= now < x.dies)
+        assert all(end <= start for (_, end), (start, _) in zip(spans, spans[1:], strict=False))
+        assert spans[-1][1] <= size < sum(life.size for life in lives)
+
+
+def peak_bytes(call):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    sizes = torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())])
+    return sizes.cumsum(0).max()
+
+
+def test_a_checkpoint_saves_memory_and_later_calls_allocate_nothing_large():
+    blocks = nn.ModuleList(
+        nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 8))
+        for _ in range(6)
+    )
+    x, peaks, gradients = torch.randn(1024, 8), [], []
+    for run in (
+        lambda block, h: block(h),
+        lambda block, h: checkpoint(block, h, use_reentrant=False),
+    ):
+
+        @amppass.compile(dtype=FP32)
+        def step(h, run=run):
+            blocks.zero_grad()
+            for block in blocks:
+                h = h + run(block, h)
+            h.square().mean().backward()
+
+        launcher, _ = step._runner.prepare(step.__wrapped__, amppass.capture.Request((x,), {}))
+        launcher.lower(step._runner._inductor)
+        peaks.append(peak_bytes(lambda step=step: step(x)))
+        assert peak_bytes(lambda step=step: step(x)) < 0.1 * peaks[-1]
+        gradients.append([p.grad for p in blocks.parameters()])
+    assert peaks[1] < 0.45 * peaks[0]
+    assert_same(*gradients, 1e-5)
+
+
+def test_a_second_step_loads_the_first_one_s_compile_and_its_assumptions(caplog):
+    def scenario(wrap):
+        model, opt = sgd()
+        step = wrap(textbook(model, opt))
+        return [step(*batch(size)) for size in (3, 5, 5000, 2)], weights(model)
+
+    both_ways(scenario, backend="inductor")
+    with caplog.at_level(logging.INFO, "amppass"):
+        caplog.clear()
+        both_ways(scenario, backend="inductor")
+    assert not any("compiling" in message for message in caplog.messages)
+
+
+def test_autograd_notices_that_a_compiled_step_has_changed_a_weight(graphs):
+    model, opt = sgd()
+    stale = model(batch()[0]).sum()
+    amppass.compile(textbook(model, opt), dtype=FP32)(*batch())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
+@pytest.mark.parametrize("masking", ["none", "causal", "a whole row"])
+def test_short_attention_runs_as_matmuls_where_bf16_is_native(masking, graphs, monkeypatch):
+    monkeypatch.setattr(_torch, "cpu_is_native", lambda _: True)
+    mask = torch.arange(6)[:, None].expand(6, 9) > 0 if masking == "a whole row" else None
+
+    def scenario(wrap):
+        q, kv = (
+            torch.randn(2, 3, 6, 8).requires_grad_(),
+            torch.randn(2, 2, 3, 9, 8).requires_grad_(),
+        )
+
+        @wrap
+        def step():
+            out = F.scaled_dot_product_attention(q, *kv, mask, is_causal=masking == "causal")
+            return out.detach(), torch.autograd.grad(out.sin().sum(), (q, kv))
+
+        return step()
+
+    both_ways(scenario, 0.02, dtype=BF16, backend="inductor")
+    assert "flash_attention" not in graphs[0].code
+
+
+def test_the_backward_of_a_relu_layer_reads_16_bits_alone(graphs, monkeypatch):
+    monkeypatch.setattr(_torch, "cpu_is_native", lambda _: True)
+    model, data = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4)), batch()
+    twin, start = copy.deepcopy(model), weights(model)
+    amppass.compile(textbook(*sgd(model)), dtype=BF16)(*data), textbook(*sgd(twin))(*data)
+    assert_same(changes(model, start), changes(twin, start), 0.06)
+    for op in (torch.ops.aten.relu.default, torch.ops.aten.threshold_backward.default):
+        [node] = graphs[0].graph.find_nodes(op="call_function", target=op)
+        assert [user.target for user in node.users] == [torch.ops.amppass.cast.default]
+
+
+def test_emulation_warns_once(monkeypatch):
+    emulation._warn_once.cache_clear()
+    monkeypatch.setattr(_torch, "cpu_is_native", lambda dtype: dtype == BF16)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for dtype in (FP32, BF16, FP16, FP16):
+            eager(textbook(*sgd(mlp())), dtype=dtype)(*batch())
+    [message] = [str(each.message) for each in caught if "emulated" in str(each.message)]
+    assert "torch.float16" in message

@@ -91,6 +91,7 @@ def _hardware():
         (torch.cuda, "get_device_properties", H100),
         (torch.cuda, "get_device_capability", (9, 0)),
         (torch.cuda, "current_device", 0),
+        (CudaInterface, "is_bf16_supported", True),
         (CudaInterface, "get_device_properties", H100),
         (CudaInterface, "current_device", 0),
         (CudaInterface.Worker, "get_device_properties", H100),

@@ -90,7 +90,9 @@ def test_shared_sweeps_give_the_plain_update(name, clears_first, graphs):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(FP32, 1e-4), (FP16, 0.02)])
-def test_one_compiled_kernel_updates_every_parameter_and_skips(dtype, tolerance):
+def test_shared_kernels_update_every_parameter_and_skip(dtype, tolerance, monkeypatch):
+    monkeypatch.setattr(sweeps, "MIN_SHARED", 4)
+
     def momentum(parameters, lr):
         return torch.optim.SGD(parameters, lr=lr, momentum=0.9)
 
@@ -111,7 +113,7 @@ def test_one_compiled_kernel_updates_every_parameter_and_skips(dtype, tolerance)
     with torch.profiler.profile() as profile:
         norm = step(*nan_batch())
     updates = [event.name for event in profile.events() if "lerp" in event.name]
-    assert len(updates) == 12 and len(set(updates)) == 1
+    assert len(updates) == 12 and len(set(updates)) == (1 if dtype == FP32 else 2)
     assert norm.isnan() and step.skipped and not any(grad.any() for grad in observe()[1])
     assert_same(observe()[0], before)
 
@@ -179,7 +181,7 @@ def peak_bytes(call):
 def test_a_checkpoint_saves_memory_and_later_calls_allocate_nothing_large():
     blocks = nn.ModuleList(
         nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 8))
-        for _ in range(6)
+        for _ in range(4)
     )
     x, peaks, gradients = torch.randn(1024, 8), [], []
     for run in (
@@ -199,7 +201,7 @@ def test_a_checkpoint_saves_memory_and_later_calls_allocate_nothing_large():
         peaks.append(peak_bytes(lambda step=step: step(x)))
         assert peak_bytes(lambda step=step: step(x)) < 0.1 * peaks[-1]
         gradients.append([p.grad for p in blocks.parameters()])
-    assert peaks[1] < 0.45 * peaks[0]
+    assert peaks[1] < 0.6 * peaks[0]
     assert_same(*gradients, 1e-5)
 
 

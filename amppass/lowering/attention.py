@@ -36,6 +36,10 @@ def unfuse_short_attention(program: Program) -> None:
                 for item in backward.users:
                     item.replace_all_uses_with(gradients[item.args[1]])  # type: ignore[index]
             items[0].replace_all_uses_with(attention.out)
+            # These ops count as random, so they would not go as dead code.
+            for node in (*backwards, forward):
+                for each in (*node.users, node):
+                    program.graph.erase_node(each)
     program.remove_dead_code()
 
 

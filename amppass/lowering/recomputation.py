@@ -21,7 +21,7 @@ def pin_recomputation(program: Program) -> None:
     for node in program.nodes:
         if "recomputed" not in node.meta:
             if ir.is_heavy(node) or "_scaled_dot_product" in _torch.op_name(node.target):
-                anchor, copies = (node if ir.dtype_of(node) else min(node.users)), {}
+                anchor, copies = (node if ir.dtype_of(node) else min(node.users, default=anchor)), {}
             continue
         for arg in node.all_input_nodes if anchor else ():
             if (

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import fx
 
-from amppass.ir import Program
+from amppass.ir import HALF_DTYPES, Program
 from amppass.options import DynamicScale, Options
 from amppass.passes import window
 from amppass.passes.all_reduce import insert_all_reduces, mark_gradients
@@ -18,9 +18,11 @@ from amppass.passes.attention import choose_attention_kernels
 from amppass.passes.blame import find_culprit
 from amppass.passes.cast import insert_casts
 from amppass.passes.cleanup import clean_up
+from amppass.passes.dataflow import keep_sensitive_ops
 from amppass.passes.finite_check import insert_finite_checks
 from amppass.passes.gate import gate_writes
 from amppass.passes.masters import add_masters
+from amppass.passes.ranges import find_ranges
 from amppass.passes.scale import scale_seeds
 from amppass.passes.unscale import sink_unscales
 from amppass.passes.update_scale import insert_scale_update
@@ -53,6 +55,8 @@ def passes_for(
         "capture": Program.remove_dead_code,
         "masters": add_masters,
         "widen": partial(widen_sites, sites=widened) if is_fp16 else None,
+        "ranges": partial(find_ranges, dtype=dtype) if dtype in HALF_DTYPES else None,
+        "dataflow": keep_sensitive_ops if dtype in HALF_DTYPES else None,
         "cast": partial(insert_casts, dtype=dtype),
         "scale": scale_seeds if scale else None,
         "unscale": sink_unscales if scale or checks else None,

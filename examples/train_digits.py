@@ -4,22 +4,16 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from sklearn.datasets import load_digits
+from digits import HELD_OUT, conv_net, digit_batches
 from torch import Tensor, nn
 from training import DEVICE, compare, parse_steps, train
 
 import amppass
 
-HELD_OUT = 300
-
 
 def make_step() -> tuple[Callable[[Tensor, Tensor], Tensor], nn.Module]:
     torch.manual_seed(0)
-    model = nn.Sequential(
-        *(nn.Conv2d(1, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16), nn.ReLU()),
-        *(nn.Conv2d(16, 32, 3, padding=1, bias=False), nn.BatchNorm2d(32), nn.ReLU()),
-        *(nn.MaxPool2d(2), nn.Flatten(), nn.Linear(32 * 4 * 4, 10)),
-    ).to(DEVICE)
+    model = conv_net().to(DEVICE)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
 
     def train_step(images: Tensor, labels: Tensor) -> Tensor:
@@ -34,18 +28,14 @@ def make_step() -> tuple[Callable[[Tensor, Tensor], Tensor], nn.Module]:
 
 def main() -> None:
     steps = parse_steps(__doc__, default=300)
-    digits = load_digits()
-    images = torch.tensor(digits.images / 16, dtype=torch.float32, device=DEVICE).unsqueeze(1)
-    labels = torch.tensor(digits.target, device=DEVICE)
-    picks = torch.randint(HELD_OUT, len(images), (steps, 64), generator=torch.manual_seed(0))
-    batches = [(images[pick], labels[pick]) for pick in picks.to(DEVICE)]
+    batches, (images, labels) = digit_batches(steps, size=64, device=DEVICE)
 
     train_step, model = make_step()
     mixed = train("amppass fp16", amppass.compile(train_step, dtype=torch.float16), batches)
     plain = train("plain fp32", make_step()[0], batches)
 
     with torch.no_grad():  # the model is still an ordinary fp32 module
-        right = model.eval()(images[:HELD_OUT]).argmax(1) == labels[:HELD_OUT]
+        right = model.eval()(images).argmax(1) == labels
     print(f"\naccuracy on {HELD_OUT} held-out digits: {right.float().mean():.1%}")
     compare(mixed, plain)
 

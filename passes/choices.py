@@ -11,7 +11,7 @@ from torch import fx
 from amppass import _torch, ir
 from amppass.ir import Program
 from amppass.passes.flow import gradient_flow, value_inputs
-from amppass.passes.operands import PRODUCTS, is_plain_view, ops, under_views
+from amppass.passes.operands import is_plain_view, ops, under_views
 
 _CHOICES = ops("topk sort argsort argmax argmin kthvalue")
 # These are pooling, unless the step asks which element won.
@@ -55,7 +55,7 @@ class _Influence:
         seeds = [seed.all_input_nodes[0] for seed in program.find(ir.seed)]
         roots = [root for seed in seeds for root in seed.all_input_nodes]
         if not seeds:  # with no loss to go by, a choice matters if the model goes on from it
-            roots = [node for node in program.graph.nodes if ir.packet(node) in PRODUCTS]
+            roots = [node for node in program.graph.nodes if ir.is_heavy(node)]
         self._on_loss = _sources([*roots, *filter(None, [program.loss])])
         self._on_training = self._on_loss | _sources(program.find(ir.gradient))
 
@@ -102,9 +102,9 @@ def _nearest_products(choice: fx.Node, order: dict[fx.Node, int]) -> Iterator[fx
         _, node = heapq.heappop(pending)  # after all that uses it
         is_wanted, inputs = node in wanted, value_inputs(node)
         wanted.discard(node)
-        if is_wanted and ir.packet(node) in PRODUCTS:
+        if is_wanted and ir.is_heavy(node):
             yield node
-        if not is_wanted or ir.packet(node) in PRODUCTS or node.target is ir.gradient:
+        if not is_wanted or ir.is_heavy(node) or node.target is ir.gradient:
             hidden.update(inputs)
             wanted.difference_update(inputs)
         else:

@@ -10,13 +10,6 @@ from torch import fx
 from amppass import _torch, ir
 from amppass.ir import aten
 
-# The ops that the cast pass narrows.
-PRODUCTS = (
-    ir.MATMULS
-    | ir.CONVOLUTIONS
-    | {ir.attention.overloadpacket, ir.attention_backward.overloadpacket}
-)
-
 
 def ops(names: str) -> frozenset[Any]:
     return frozenset(getattr(aten, name) for name in names.split())

@@ -23,6 +23,7 @@ _NARROWING = 2 * torch.finfo(torch.bfloat16).eps
 _ACTIVATION_LIMIT = 10.0
 # The rounding of an exponent costs more, the larger the logarithm of the result is.
 _EXPONENT_ERROR = 128 * iv.EPS
+_LARGEST_INT64 = math.nextafter(2.0**63, 0)
 _ZERO, _ONE = iv.number(0.0), iv.number(1.0)
 
 
@@ -74,7 +75,11 @@ def _arange(call: Call) -> Range:
         return UNKNOWN
     if is_whole and isinstance(call.args["end"], int):
         end = iv.number(call.args["end"] - math.copysign(1, step))
-    return _between(start, end)
+    found = _between(start, end)
+    if ir.dtype_of(call.node) != torch.int64:
+        return found
+    # A size has no upper bound, but a count up to it does not wrap around.
+    return iv.minimum(found, iv.within(_LARGEST_INT64, _LARGEST_INT64))
 
 
 def _spaced(call: Call) -> Range:

@@ -25,7 +25,7 @@ from amppass import ir
 from amppass.ir import Program, aten
 from amppass.passes import intervals as iv
 from amppass.passes.intervals import UNKNOWN, Interval, Range
-from amppass.passes.operands import PRODUCTS, factors, is_plain_view
+from amppass.passes.operands import factors, is_plain_view
 from amppass.passes.range_rules import RULES, Call, product_range, size_range
 
 
@@ -36,7 +36,7 @@ def find_ranges(program: Program, dtype: torch.dtype) -> None:
         ranges.derive(node)
         if (bounds := ranges.of(node).bounds) != iv.EVERYTHING and ir.dtype_of(node):
             node.meta["range"] = tuple(bounds)
-        if ir.packet(node) not in PRODUCTS:
+        if not ir.is_heavy(node):
             continue
         for name, value in _narrowed_values(node, ranges):
             if abs(extreme := max(value.reach, key=abs)) >= limit:

@@ -110,7 +110,7 @@ def plot(results: dict[str, Curves], title: str, path: Path) -> None:
             means, lows, highs = (list(map(f, losses)) for f in (statistics.fmean, min, max))
             (line,) = axes.plot(steps, means, LINE_STYLES[recipe], label=recipe)
             axes.fill_between(steps, lows, highs, color=line.get_color(), alpha=0.15)
-        axes.set(title=name, xlabel="step", ylabel="validation loss", yscale="log")
+        axes.set(title=name, xlabel="step", ylabel="validation loss")
         axes.legend()
     figure.savefig(path, dpi=120)
 

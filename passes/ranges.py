@@ -84,8 +84,9 @@ class _Ranges:
         if node.op == "get_attr":
             return _constant_range(self._constants[str(node.target)])
         if node.target is operator.getitem:
-            parent: Any = node.args[0]
-            return dict(enumerate(self._several.get(parent, []))).get(node.args[1], UNKNOWN)
+            index: Any = node.args[1]
+            results = self._several.get(node.all_input_nodes[0], [])
+            return results[index] if index < len(results) else UNKNOWN
         if any(getattr(ir.dtype_of(arg), "is_complex", False) for arg in node.all_input_nodes):
             return UNKNOWN
         if is_plain_view(node):

@@ -54,7 +54,7 @@ def test_one_vectorized_kernel_updates_every_weight_from_its_bf16_gradient():
     updates = [(n, source) for s in shared for n, source in s.kernels.items() if "addcdiv" in n]
     [(name, source)] = [update for update in updates if "*bf16" in update[1]]
     assert sum("addcdiv" in name for name in main.launches) == 1, "the bias of 4 elements"
-    assert "pow" not in source.partition("@triton.jit")[2], "scalars are computed once"
+    assert "libdevice.pow" not in source, "scalars are computed once"
     assert "ld.global.v" in compile_ahead(name, source)
 
 

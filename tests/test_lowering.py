@@ -268,3 +268,19 @@ def test_emulation_warns_once(monkeypatch):
             eager(textbook(*sgd(mlp())), dtype=dtype)(*batch())
     [message] = [str(each.message) for each in caught if "emulated" in str(each.message)]
     assert "torch.float16" in message
+
+
+@pytest.mark.parametrize(("size", "threads"), [(16, 1), (2**14, 2)])
+def test_only_a_small_graph_runs_on_one_thread(size, threads, monkeypatch):
+    seen, before = [], torch.get_num_threads()
+
+    def interpret(module, *_):
+        return lambda inputs: seen.append(torch.get_num_threads()) or module(*inputs)
+
+    monkeypatch.setattr(_torch, "inductor_compile", interpret)
+    torch.set_num_threads(2)
+    try:
+        amppass.compile(textbook(*sgd()), dtype=FP32)(*batch(size))
+        assert (seen, torch.get_num_threads()) == ([threads], 2)
+    finally:
+        torch.set_num_threads(before)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 from collections.abc import Iterator
 from typing import Any
 
@@ -64,6 +65,10 @@ reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-d
 pack_sequence = torch._pack_padded_sequence
 # Whether a tensor is a wrapper of torch.func's.
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+_SET_OPENMP_THREADS, _SET_MKL_THREADS = (
+    getattr(ctypes.PyDLL(torch._C.__file__), name, int)
+    for name in ("omp_set_num_threads", "MKL_Set_Num_Threads_Local")
+)
 FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
 MODULE_CONVERSION = torch.nn.Module._apply.__code__
 MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -177,6 +182,16 @@ def unfused_rnn() -> Iterator[None]:
 def attention_backends() -> list[Any]:
     """The attention kernels that `sdpa_kernel` allows at this moment."""
     return torch.nn.attention._cur_sdpa_kernel_backends()
+
+
+def swap_thread_counts(counts: tuple[int, int]) -> tuple[int, int]:
+    """Set OpenMP's and MKL's for the calling thread, where the build has them. Returns the old.
+
+    `torch.set_num_threads` would also set the count of any thread that starts meanwhile.
+    """
+    before = torch.get_num_threads()
+    _SET_OPENMP_THREADS(counts[0])
+    return before, _SET_MKL_THREADS(counts[1])
 
 
 def cpu_is_native(dtype: torch.dtype) -> bool:

@@ -61,7 +61,8 @@ def label_tensors(tracer: Tracer, arguments: list[str]) -> dict[str, Tensor]:
     for buffer in tracer.values.inputs:
         assert buffer.input and buffer.source
         path = buffer.source.path
-        label(buffer.real, path, "argument" if path.partition("[")[0] in arguments else "state")
+        is_argument = f"{path}[".startswith(tuple(f"{name}[" for name in arguments))
+        label(buffer.real, path, "argument" if is_argument else "state")
         name, role = labels[id(buffer.real)]
         trains = (
             role == "grad" or buffer.real.requires_grad or id(buffer.real) in tracer.values.rebound

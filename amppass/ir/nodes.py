@@ -37,6 +37,11 @@ def is_heavy(node: fx.Node) -> bool:
     return op in MATMULS or op in CONVOLUTIONS or node.target in MASK_POSITIONS
 
 
+def is_attention_kernel(node: fx.Node) -> bool:
+    """One of torch's fused kernels, which replace `attention` and its backward in the end."""
+    return _torch.op_name(node.target).startswith("_scaled_dot_product")
+
+
 def factors(heavy: fx.Node) -> list[fx.Node]:
     """The tensors that a heavy op takes, short of its mask."""
     mask = MASK_POSITIONS.get(heavy.target)

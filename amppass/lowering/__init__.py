@@ -22,6 +22,7 @@ from amppass.lowering.recomputation import pin_recomputation
 from amppass.lowering.reductions import share_reductions
 from amppass.lowering.storage import read_narrow_copies, store_masks_as_bools
 from amppass.lowering.sweeps import split_off_sweeps, with_sweeps
+from amppass.lowering.threads import is_small, on_one_thread
 from amppass.options import Options
 
 _SETTINGS = {
@@ -80,7 +81,8 @@ class Inductor:
         read_narrow_copies(program)
         pin_recomputation(program)
         store_masks_as_bools(program)
-        config = layout_settings(program) | self._config()
+        alone = is_small(program)
+        config = layout_settings(program) | ({"cpp.threads": 1} if alone else {}) | self._config()
         compiler = Compiler(self._name, config, self._arena, self._on_recompile)
         if config.get("triton.cudagraphs") and program.device.type == "cuda":
             run = compiler.compile(program, cuda_graphs.static_inputs(program))
@@ -93,7 +95,7 @@ class Inductor:
         run = with_sweeps(compiler.compile(program), sweeps, count)
         if program.device.type == "cpu" and not program.shape_env.var_to_range:
             run = Plan(self._arena, run)
-        return _bumping_versions(run, positions)
+        return _bumping_versions(on_one_thread(run) if alone else run, positions)
 
 
 def _bumping_versions(run: Runner, written: list[int]) -> Runner:

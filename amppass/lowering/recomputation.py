@@ -20,8 +20,11 @@ def pin_recomputation(program: Program) -> None:
     copies: dict[fx.Node, fx.Node] = {}
     for node in program.nodes:
         if "recomputed" not in node.meta:
-            if ir.is_heavy(node) or "_scaled_dot_product" in _torch.op_name(node.target):
-                anchor, copies = (node if ir.dtype_of(node) else min(node.users, default=anchor)), {}
+            if ir.is_heavy(node) or ir.is_attention_kernel(node):
+                anchor, copies = (
+                    (node if ir.dtype_of(node) else min(node.users, default=anchor)),
+                    {},
+                )
             continue
         for arg in node.all_input_nodes if anchor else ():
             if (

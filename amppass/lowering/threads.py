@@ -1,0 +1,44 @@
+"""Runs a small CPU graph on one thread.
+
+Splitting its ops saves less than it costs to move the weights between the cores' caches, once for
+the matmuls and once for the update.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from amppass import _torch, ir
+from amppass.ir import Program
+
+# An op above one of these gains from a second thread.
+MAX_ELEMENTS, MAX_MULTIPLICATIONS = 2**16, 2**20
+
+
+def is_small(program: Program) -> bool:
+    if program.device.type != "cpu" or program.shape_env.var_to_range:
+        return False
+    for node in program.graph.nodes:
+        value = ir.val(node)
+        if isinstance(value, Tensor) and value.numel() > MAX_ELEMENTS:
+            return False
+        if ir.packet(node) in ir.MATMULS:
+            if value.numel() * ir.val(node.args[-2]).shape[-1] > MAX_MULTIPLICATIONS:
+                return False
+        elif ir.is_heavy(node) or ir.is_attention_kernel(node):
+            return False
+    return True
+
+
+def on_one_thread(run: _torch.Boxed) -> _torch.Boxed:
+    def run_alone(inputs: list[Any]) -> Sequence[Any]:
+        before = _torch.swap_thread_counts((1, 1))
+        try:
+            return run(inputs)
+        finally:
+            _torch.swap_thread_counts(before)
+
+    return run_alone

@@ -1,6 +1,7 @@
 """What makes a compiled step fast and small must not change what it computes."""
 
 import copy
+import itertools
 import logging
 import random
 import warnings
@@ -166,7 +167,7 @@ def test_lives_that_overlap_get_memory_that_does_not(seed):
     size = arena.assign_offsets(lives)
     for now in range(40):
         spans = sorted((x.offset, x.offset + x.size) for x in lives if x.born <= now < x.dies)
-        assert all(end <= start for (_, end), (start, _) in zip(spans, spans[1:], strict=False))
+        assert all(end <= start for (_, end), (start, _) in itertools.pairwise(spans))
         assert spans[-1][1] <= size < sum(life.size for life in lives)
 
 

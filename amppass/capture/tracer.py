@@ -82,6 +82,11 @@ class Trace:
     raises: BaseException | None
     is_repeatable: bool
 
+    @functools.cached_property
+    def assumed(self) -> list[int]:
+        """The answer that it assumes for each branch on tensor data."""
+        return [value for _, value in self.program.assumptions]
+
 
 class Tracer:
     """The parts of a capture, which find each other here."""

@@ -112,7 +112,9 @@ def _constants_to_inputs(program: Program) -> list[Any]:
     constants = []
     for node in filter(ir.dtype_of, list(program.graph.find_nodes(op="get_attr"))):
         constants.append(program.constants[str(node.target)])
-        node.replace_all_uses_with(program.add_input(node.name, ir.val(node)))
+        given = program.add_input(node.name, ir.val(node))
+        given.meta["role"] = "constant"
+        node.replace_all_uses_with(given)
         program.graph.erase_node(node)
     return constants
 

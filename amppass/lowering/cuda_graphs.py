@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from torch import fx
+
 from amppass import _torch
 from amppass.ir import Program
 
@@ -15,12 +17,14 @@ from amppass.ir import Program
 def static_inputs(program: Program) -> list[int]:
     """The inputs that the graph uses where they lie. Any other is copied in on each call."""
     written = {write.args[0] for write in program.writes}
-    return [
-        position
-        for position, node in enumerate(program.inputs)
-        if node.meta.get("role") == "parameter"
-        or (node in written and node.meta.get("role") != "argument")
-    ]
+
+    def stays(node: fx.Node) -> bool:
+        role = node.meta.get("role")
+        if role == "buffer" and node not in written:
+            return not node.meta["trains"]  # or else the step replaces it
+        return role in ("parameter", "constant") or (node in written and role != "argument")
+
+    return [position for position, node in enumerate(program.inputs) if stays(node)]
 
 
 def with_own_outputs(run: _torch.Boxed) -> _torch.Boxed:

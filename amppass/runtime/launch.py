@@ -29,7 +29,6 @@ class Launcher:
         self.program = program = pipeline.rewrite(trace.program, self._passes)
         self.traces = pipeline.Traces(trace.program, self._passes)
         self._random_state = RandomState(program)
-        self.assumed = [value for _, value in program.assumptions]
         self._runner: Runner | None = None
         self._probe: tuple[Runner, list[int]] | None = None
         self._numbers: tuple[list[Any], list[Tensor]] = [], []
@@ -107,13 +106,13 @@ class Launcher:
         runner, positions = self._probe
         with torch.no_grad(), _torch.DisableAutocast(), self._random_state.preserved():
             answers = runner(self.inputs(fetched, state))[0].tolist()
-        seen = dict(enumerate(self.assumed)) | dict(zip(positions, answers, strict=True))
+        seen = dict(enumerate(self.trace.assumed)) | dict(zip(positions, answers, strict=True))
         return self._corrected(list(seen.values()), known)
 
     def launch(self, fetched: Sequence[Any], state: State, trusted: int, may_repeat: bool) -> Call:
         assert self._runner
         call, inputs = Call(fetched, ()), self.inputs(fetched, state, trusted)
-        if self.assumed or may_repeat:
+        if self.trace.assumed or may_repeat:
             self._draws = self._random_state.save()
         else:  # freed now, their memory serves for the new ones
             for tensor in self.trace.stale_grads:
@@ -150,8 +149,8 @@ class Launcher:
         return None if holds_everywhere else self._corrected(seen, trusted) or []
 
     def _corrected(self, seen: list[int], start: int) -> list[int] | None:
-        wrong = (i for i in range(start, len(seen)) if seen[i] != self.assumed[i])
-        return next(([*self.assumed[:index], seen[index]] for index in wrong), None)
+        wrong = (i for i in range(start, len(seen)) if seen[i] != self.trace.assumed[i])
+        return next(([*self.trace.assumed[:index], seen[index]] for index in wrong), None)
 
     def apply_effects(self, call: Call, state: State) -> None:
         """Do to the user's Python objects what the step does."""

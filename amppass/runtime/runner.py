@@ -122,11 +122,11 @@ class Runner:
     def _answers_after_failure(
         self, function: Any, request: Request, launcher: Launcher
     ) -> list[int] | None:
-        if len(launcher.assumed) <= len(request.answers) or launcher.program.groups:
+        if len(launcher.trace.assumed) <= len(request.answers) or launcher.program.groups:
             return None
         launcher.rewind_draws()
-        answers = self.variants.trace(function, request)[0].assumed
-        return None if answers == launcher.assumed else answers
+        answers = self.variants.trace(function, request)[0].trace.assumed
+        return None if answers == launcher.trace.assumed else answers
 
     def prepare(self, function: Any, request: Request) -> tuple[Launcher, Sequence[Any]]:
         state, steps = self._state, self.options.accumulation_steps

@@ -62,8 +62,10 @@ class Skips:
         while len(self._under_way) > lag:
             letter = self._under_way.popleft()
             culprit, is_clean, fits = _read(letter)
+            if is_clean:
+                continue
             is_verdict = not letter.launcher.program.defers_verdict
-            self.count += is_verdict and not is_clean
+            self.count += is_verdict
             if describe := self._describer(letter):
                 self._last = describe
             if culprit >= 0 and (suspect := letter.launcher.program.suspects[culprit]).sites:

@@ -71,7 +71,10 @@ class State:
             }
 
     def assign(self, **values: Any) -> None:
-        self._tensors |= self._make(**values)
+        """In place, since a CUDA graph holds the addresses."""
+        for name, tensor in self._make(**values).items():
+            if self._tensors.setdefault(name, tensor) is not tensor:
+                self._tensors[name].copy_(tensor)
 
     def read(self, name: str) -> Any:
         """The value, whether or not it is overridden. This waits for the device."""

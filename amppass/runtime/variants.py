@@ -36,7 +36,6 @@ class Variant:
     _widened: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
-        self.assumed = [value for _, value in self.trace.program.assumptions]
         # A call with no backward pass, such as an evaluation, leaves an open window as it is.
         self.trains = any("parameter" in node.meta for node in self.trace.program.find(ir.gradient))
 
@@ -68,7 +67,7 @@ class Variants:
         misses = [Miss("a branch on tensor data went another way", (), 1)] if answers else []
         for position, variant in enumerate(self._variants):
             if variant.absent != request.absent or (
-                answers and variant.assumed[: len(answers)] != answers
+                answers and variant.trace.assumed[: len(answers)] != answers
             ):
                 continue
             fetched = variant.trace.check(function, args, kwargs)

@@ -109,3 +109,25 @@ def test_fusion_at_least_halves_the_kernel_count():
         step, _, _, batch = warmed_up(transformer, dtype=FP16, loss_scale=SCALE, backend=backend)
         counts[backend] = len(kernels(step, batch))
     assert 0 < counts["inductor"] <= counts["eager"] / 2, counts
+
+
+def test_reduce_overhead_replays_one_graph_that_can_skip():
+    options = {"dtype": FP16, "loss_scale": SCALE, "mode": "reduce-overhead"}
+    step, model, _, batch = warmed_up(transformer, **options)
+    losses = [step(*batch) for _ in range(4)]
+    values, before = [loss.item() for loss in losses], state_of(model)
+    assert values == sorted(set(values), reverse=True), "earlier results stay valid"
+    with torch.profiler.profile() as profile:
+        step(batch[0] * torch.inf, batch[1])
+        torch.cuda.synchronize()
+    assert sum(event.name == "cudaGraphLaunch" for event in profile.events()) == 1
+    assert step.skipped and step.get_scale() == 512
+    assert_same(state_of(model), before)
+
+
+def test_an_overflow_in_the_forward_is_repaired_within_eight_calls():
+    step, _, _, (x, y) = warmed_up(conv_net, dtype=FP16, loss_scale=SCALE)
+    for _ in range(8):
+        step(x * 1e5, y)
+    assert not step.skipped and step.get_scale() == 1024
+    assert step.state_dict()["widened"] == ["0#1"]

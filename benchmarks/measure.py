@@ -1,6 +1,8 @@
 """The measurements. Each runs in a process of its own, with the Inductor cache that it is given."""
 
 import dataclasses
+import gc
+import itertools
 import multiprocessing
 import os
 import resource
@@ -63,15 +65,39 @@ class Contender:
         return time.perf_counter() - start, value
 
 
-def start_up(job: Job, name: str) -> tuple[float, float]:
-    """The seconds up to the end of the first steady call, and the peak memory in MB."""
+@dataclasses.dataclass
+class Footprint:
+    seconds: float  # up to the end of the first steady call
+    # In MB: the peak of all tensors, and that of the whole process from its start, on the host.
+    tensors: float
+    process: float
+
+
+def start_up(job: Job, name: str) -> Footprint:
     contender = Contender(job, name)
     seconds, _ = contender.run(STARTUP_CALLS)
     contender.run(3)
-    if job.device != "cpu":
-        return seconds, torch.cuda.max_memory_allocated() / 1e6
     unit = 1 if sys.platform == "darwin" else 1024
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+    process = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    tensors = _cpu_peak(contender) if job.device == "cpu" else torch.cuda.max_memory_allocated()
+    return Footprint(seconds, tensors / 1e6, process / 1e6)
+
+
+def _cpu_peak(contender: Contender) -> int:
+    """The bytes that tensors hold between steady calls, and the most that one call adds."""
+    gc.collect()
+    tensors = [x for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter)]
+    storages = [x.untyped_storage() for x in tensors if x.is_cpu]
+    held = end = 0
+    for start, size in sorted({(each.data_ptr(), each.nbytes()) for each in storages}):
+        held += max(0, start + size - max(start, end))  # the parts of amppass's block overlap
+        end = max(end, start + size)
+    del tensors, storages
+    with torch.profiler.profile(profile_memory=True) as profile:
+        contender.run(1)
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    return held + max(itertools.accumulate(changes, initial=0))
 
 
 def interleaved(job: Job, names: list[str], rounds: int) -> dict[str, Timing]:

@@ -21,7 +21,8 @@ class Result:
     """amppass over the best peer, or over `torch.compile` on the whole step for start-up."""
 
     speed: float
-    memory: float
+    tensors: float
+    process: float
     cold: float
     warm: float
     # By contender, its speed in each round over the best peer's median.
@@ -58,25 +59,30 @@ def show(timings: dict[str, Timing], dtype: torch.dtype) -> None:
 def race(job: Job, rounds: int, caches: Path) -> Result:
     device, rival = torch.device(job.device), recipes.WHOLE_STEP
     peers, ours = recipes.peers(device, job.dtype), recipes.ours(device)
-    cold, warm, memory = {}, {}, {}
+    cold, warm = {}, {}
     for name in (rival, "amppass"):
         cache = caches / job.workload / name.replace(" ", "_")
-        cold[name], _ = in_new_process(cache, start_up, job, name)
-        warm[name], memory[name] = in_new_process(cache, start_up, job, name)
+        cold[name], warm[name] = (in_new_process(cache, start_up, job, name) for _ in range(2))
         shutil.copytree(cache, caches / "all", dirs_exist_ok=True)
     timings = in_new_process(caches / "all", interleaved, job, peers + ours, rounds)
     show(timings, job.dtype)
     best, own = (min(names, key=lambda name: median(timings[name])) for names in (peers, ours))
-    for name in {best, own} - set(memory):
-        _, memory[name] = in_new_process(caches / "all", start_up, job, name)
-    print(f"  peak memory: {memory[own]:.0f} MB, {best} {memory[best]:.0f} MB")
-    for label, seconds in (("cold", cold), ("warm", warm)):
-        print(f"  {label} start: {seconds['amppass']:.1f} s, {rival} {seconds[rival]:.1f} s")
+    for name in {best, own} - set(warm):
+        warm[name] = in_new_process(caches / "all", start_up, job, name)
+    for name in (own, best):
+        print(
+            f"  {name} peaks at {warm[name].tensors:.0f} MB of tensors, {warm[name].process:.0f} MB in all"
+        )
+    for name in ("amppass", rival):
+        print(
+            f"  {name} starts in {cold[name].seconds:.1f} s cold, {warm[name].seconds:.1f} s warm"
+        )
     return Result(
         speed=min(speed_ratio(timings[own], timings[peer]) for peer in peers),
-        memory=memory[own] / memory[best],
-        cold=cold["amppass"] / cold[rival],
-        warm=warm["amppass"] / warm[rival],
+        tensors=warm[own].tensors / warm[best].tensors,
+        process=warm[own].process / warm[best].process,
+        cold=cold["amppass"].seconds / cold[rival].seconds,
+        warm=warm["amppass"].seconds / warm[rival].seconds,
         rounds={
             n: [median(timings[best]) / ms for ms in t.milliseconds] for n, t in timings.items()
         },
@@ -84,9 +90,9 @@ def race(job: Job, rounds: int, caches: Path) -> Result:
 
 
 def summarize(results: dict[str, Result]) -> None:
-    print(f"\n{'amppass / peer':16}{'speed':>8}{'memory':>8}{'cold':>8}{'warm':>8}")
+    print(f"\n{'amppass / peer':16}{'speed':>8}{'tensors':>8}{'process':>8}{'cold':>8}{'warm':>8}")
     for name, result in results.items():
-        print(f"{name:16}" + "".join(f"{x:8.2f}" for x in dataclasses.astuple(result)[:4]))
+        print(f"{name:16}" + "".join(f"{x:8.2f}" for x in dataclasses.astuple(result)[:5]))
     for names in ((*workloads.LARGE, "mlp"), workloads.LARGE):
         if results.keys() >= set(names):
             mean = statistics.geometric_mean(results[name].speed for name in names)

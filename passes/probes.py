@@ -16,6 +16,8 @@ from amppass import _torch, ir
 from amppass.ir import Program, aten
 from amppass.passes.flow import gradient_flow
 
+# What would overflow if it grew by this much is likely to soon, and each repair costs a compile.
+HEADROOM = 1.1
 _UNWRITTEN = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
 
 
@@ -28,13 +30,14 @@ def _out_of_reach(program: Program) -> set[fx.Node]:
 
 
 def overflow_probe(program: Program, sites: set[str]) -> list[fx.Node]:
-    """Returns an op for each output, which is that op's `overflow_check` of one value."""
+    """Returns an op for each output: the `overflow_check` of one of its values, with headroom."""
     excluded, ops, checks = _out_of_reach(program) | gradient_flow(program), [], []
     for op in program.nodes:
         for value in [*ir.factors(op), op] if op.meta.get("site") in sites else ():
             if value not in excluded and ir.dtype_of(value):
                 with program.after(value):
-                    checks.append(program.emit(ir.overflow_check, value, False))
+                    grown = program.emit(aten.mul.Tensor, value, HEADROOM)
+                    checks.append(program.emit(ir.overflow_check, grown, False))
                 ops.append(op)
     program.reduce_to(checks)
     return ops

@@ -29,4 +29,4 @@ def widen_sites(program: Program, sites: frozenset[str]) -> None:
             by_forward.setdefault(node if forward is None else forward, site)
         node.meta["site"] = site
         if site in sites:
-            node.meta.setdefault("keep_fp32", "it has overflowed float16")
+            node.meta.setdefault("keep_fp32", "it overflows float16")

@@ -68,7 +68,7 @@ def test_the_layer_at_fault_is_widened_and_training_goes_on(backend, caplog):
         step(*data)
     assert step.skipped and step.get_scale() == 256
     assert_same(weights(model), start)
-    [line] = [message for message in caplog.messages if "overflowed" in message]
+    [line] = [message for message in caplog.messages if "overflows" in message]
     assert "model.loud" in line and line_marked(Loud.forward) in line and "\n" not in line
 
     step(*data), textbook(*sgd(twin))(*data)

@@ -65,9 +65,9 @@ reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-d
 pack_sequence = torch._pack_padded_sequence
 # Whether a tensor is a wrapper of torch.func's.
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
-_SET_OPENMP_THREADS, _SET_MKL_THREADS = (
+_SET_OPENMP_THREADS, _SET_MKL_THREADS, _TRIM_HEAP = (
     getattr(ctypes.PyDLL(torch._C.__file__), name, int)
-    for name in ("omp_set_num_threads", "MKL_Set_Num_Threads_Local")
+    for name in ("omp_set_num_threads", "MKL_Set_Num_Threads_Local", "malloc_trim")
 )
 FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
 MODULE_CONVERSION = torch.nn.Module._apply.__code__
@@ -182,6 +182,11 @@ def unfused_rnn() -> Iterator[None]:
 def attention_backends() -> list[Any]:
     """The attention kernels that `sdpa_kernel` allows at this moment."""
     return torch.nn.attention._cur_sdpa_kernel_backends()
+
+
+def release_free_memory() -> None:
+    """Give back to the system what glibc's allocator holds on to, where that is the allocator."""
+    _TRIM_HEAP(0)
 
 
 def swap_thread_counts(counts: tuple[int, int]) -> tuple[int, int]:

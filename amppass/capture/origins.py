@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import itertools
+import sys
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -45,6 +46,7 @@ class Origins:
         # The torch function that is running: `linear`, while its `addmm` is recorded.
         self.function_name = ""
         self._by_autograd_node: dict[int, Origin] = {}
+        self._stacks: dict[Any, dict[str, Any]] = {}  # shared, since there are thousands of nodes
         self._now = Origin()
         # By id: objects of any class whose methods write gradients into parameters.
         self.updaters: dict[int, Any] = {}
@@ -62,10 +64,10 @@ class Origins:
         if op is not None:
             # Autograd makes an op's backward node just before the op is dispatched.
             self._by_autograd_node.setdefault(_torch.newest_autograd_node(), origin)
-        named = ((self.keep.name(module), type(module)) for module in origin.modules)
+        named = tuple((self.keep.name(module), type(module)) for module in origin.modules)
         meta: dict[str, Any] = {
-            "stack_trace": origin.lines,
-            "nn_module_stack": {pair[0]: pair for pair in named},
+            "stack_trace": sys.intern(origin.lines),
+            "nn_module_stack": self._stacks.setdefault(named, {pair[0]: pair for pair in named}),
         }
         meta["forward_op"] = origin.forward_op
         meta |= {"recomputed": True} if origin.recomputed else {}

@@ -15,15 +15,18 @@ from amppass.lowering import cuda_graphs
 from amppass.lowering.arena import Arena, Plan
 from amppass.lowering.attention import unfuse_short_attention
 from amppass.lowering.compiler import Compiler
+from amppass.lowering.eager import lower_eagerly
 from amppass.lowering.emulation import emulate_half_ops, keep_roundings
 from amppass.lowering.generators import thread_generator_states, with_generators
 from amppass.lowering.layouts import layout_settings
-from amppass.lowering.recomputation import pin_recomputation
+from amppass.lowering.recomputation import pin_recomputation, recompute_activations
 from amppass.lowering.reductions import share_reductions
 from amppass.lowering.storage import read_narrow_copies, store_masks_as_bools
 from amppass.lowering.sweeps import split_off_sweeps, with_sweeps
-from amppass.lowering.threads import is_small, on_one_thread
+from amppass.lowering.threads import SMALL_GRAPH_SETTINGS, is_small, on_one_thread
 from amppass.options import Options
+
+__all__ = ["Inductor", "Runner", "lower_eagerly"]
 
 _SETTINGS = {
     # Kernels are named after the nodes of `step.graph` in them, so that a profile can be read.
@@ -33,13 +36,6 @@ _SETTINGS = {
 
 # Takes the inputs as a list, which it may empty.
 Runner = _torch.Boxed
-
-
-def lower_eagerly(rewritten: Program) -> Runner:
-    program = rewritten.copy()
-    emulate_half_ops(program, fused=False)
-    forward = program.module().forward
-    return lambda inputs: forward(*inputs)
 
 
 class Inductor:
@@ -79,10 +75,11 @@ class Inductor:
         emulate_half_ops(program, fused=True)
         keep_roundings(program)
         read_narrow_copies(program)
+        recompute_activations(program)
         pin_recomputation(program)
         store_masks_as_bools(program)
         alone = is_small(program)
-        config = layout_settings(program) | ({"cpp.threads": 1} if alone else {}) | self._config()
+        config = layout_settings(program) | (SMALL_GRAPH_SETTINGS if alone else {}) | self._config()
         compiler = Compiler(self._name, config, self._arena, self._on_recompile)
         if config.get("triton.cudagraphs") and program.device.type == "cuda":
             run = compiler.compile(program, cuda_graphs.static_inputs(program))

@@ -72,6 +72,7 @@ class Arena:
         if self._block is None or len(self._block) < size:
             for other in self._plans:
                 other.parts = None
+            _torch.release_free_memory()  # what the temporaries have lived in so far
             self._block = mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY)
             with contextlib.suppress(AttributeError, OSError):  # only Linux takes this advice
                 self._block.madvise(mmap.MADV_HUGEPAGE)
@@ -116,6 +117,7 @@ class Plan:
             watches.append(weakref.ref(storage, lambda _: setattr(life, "dies", len(lives))))
             return tensor
 
+        _torch.release_free_memory()  # what tracing and compiling have left behind
         self._arena.turn.allocate = allocate
         outputs = self._run(inputs)
         watches.clear()

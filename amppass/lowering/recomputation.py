@@ -1,9 +1,12 @@
-"""Keeps the recomputation of a checkpoint in the backward pass.
+"""Decides what the backward pass computes again, and keeps that in the backward pass.
 
-It depends on the forward alone, so Inductor would fuse it into the forward, and every activation
-would be held after all. Here its inputs are copied by an op that waits for the last matmul before.
+1. An activation such as GELU is computed again for the next layer's weight gradient, if what it is
+   made from is held for its own derivative anyway. The two then share a loop.
+2. A checkpoint's recomputation depends on the forward alone, so Inductor would fuse it into the
+   forward, and everything would be held after all. Its inputs are copied by an op that waits for
+   the last matmul before.
 
-    g = mm(...); h = relu(x)  # recomputed      ->      g = mm(...); h = relu(copy_after(x, g))
+    g = mm(...); h = relu(x)  # in a checkpoint      ->      g = mm(...); h = relu(copy_after(x, g))
 """
 
 from __future__ import annotations
@@ -13,6 +16,46 @@ from torch import fx
 
 from amppass import _torch, ir, symbols
 from amppass.ir import Program
+
+# The most ops that are run again for one operand. GELU written out has nine.
+MAX_RECOMPUTED = 16
+
+
+def recompute_activations(program: Program) -> None:
+    seen: set[object] = set()
+    backward: fx.Node | None = None  # its first matmul
+    for node in filter(ir.is_heavy, program.nodes):
+        forward = node.meta.get("forward_op", node)
+        if forward in seen:
+            backward = backward or node
+            for operand in ir.factors(node):
+                if ir.base_of(operand) < backward:
+                    _recompute(program, node, operand, backward)
+        seen.add(forward)
+    program.remove_dead_code()
+
+
+def _recompute(program: Program, user: fx.Node, operand: fx.Node, backward: fx.Node) -> None:
+    def is_cheap(node: fx.Node) -> bool:
+        is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+        is_conversion = node.target in (ir.cast, _torch.rounded)
+        return (is_pointwise or is_conversion or ir.is_view(node)) and not ir.is_random(node)
+
+    chain = sorted(ir.ancestors(operand, stop=lambda node: not is_cheap(node)))
+    steps = [node for node in chain if is_cheap(node)]
+    sources = [node for node in chain if not is_cheap(node)]
+    work = [n for n in steps if not ir.is_view(n) and n.target not in (ir.cast, _torch.rounded)]
+    if len(sources) != 1 or not ir.is_heavy(sources[0]) or not 0 < len(work) <= MAX_RECOMPUTED:
+        return
+    # The derivative must read the source itself, and not just the result, as ReLU's does.
+    if not any(reader > backward for node in chain if node < work[0] for reader in node.users):
+        return
+    twins: dict[fx.Node, fx.Node] = {}
+    with program.before(user):
+        for step in steps:
+            args, kwargs = fx.map_arg((step.args, step.kwargs), lambda arg: twins.get(arg, arg))
+            twins[step] = program.emit(step.target, *args, **kwargs)
+    user.replace_input_with(operand, twins[operand])
 
 
 def pin_recomputation(program: Program) -> None:

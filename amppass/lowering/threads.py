@@ -16,6 +16,8 @@ from amppass.ir import Program
 
 # An op above one of these gains from a second thread.
 MAX_ELEMENTS, MAX_MULTIPLICATIONS = 2**16, 2**20
+# Memory is no concern here. In the order given, the checks and the update make one kernel.
+SMALL_GRAPH_SETTINGS = {"cpp.threads": 1, "reorder_for_peak_memory": False}
 
 
 def is_small(program: Program) -> bool:

@@ -68,6 +68,9 @@ class Launcher:
             self._probe = lower(probe[0]), probe[1]
         self._runner = lower(self.program)
 
+    def unload(self) -> None:
+        self._runner = self._probe = None
+
     def inputs(self, fetched: Sequence[Any], state: State, trusted: int = 0) -> list[Any]:
         inputs = [fetched[index] for index in self.trace.inputs]
         if self.trace.numbers:

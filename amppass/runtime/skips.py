@@ -130,7 +130,7 @@ class Skips:
         fresh = (suspect for suspect in found if not state.widened.issuperset(suspect.sites))
         for name, where in dict.fromkeys((suspect.name, suspect.where) for suspect in fresh):
             logger.warning(
-                "amppass: %s overflowed float16 in %s, and runs in float32 from now on (%s)",
+                "amppass: %s overflows float16 in %s, and runs in float32 from now on (%s)",
                 *(name or "an op", self._name, where),
             )
         state.widened = state.widened.union(*(suspect.sites for suspect in found))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import gc
 import logging
 import warnings
 import weakref
@@ -45,6 +46,14 @@ class Variant:
         if accumulates not in self._launchers:
             self._launchers[accumulates] = Launcher(self.trace, self.options, accumulates, widened)
         return self._launchers[accumulates]
+
+    def rest(self) -> None:
+        """A graph that has created its state may never run again, and is quick to make anew."""
+        if self.trace.creates_optimizer_state and self._launchers:
+            for launcher in self._launchers.values():
+                launcher.unload()
+            self._launchers = {}
+            gc.collect()  # a graph is full of cycles
 
 
 class Variants:
@@ -108,6 +117,8 @@ class Variants:
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def trace(self, function: Any, request: Request) -> tuple[Variant, Sequence[Any]]:
+        for variant in self._variants:
+            variant.rest()
         trace = capture(function, request, self._options, self._history)
         fetched = trace.check(function, request.args, request.kwargs)
         if isinstance(fetched, Miss):

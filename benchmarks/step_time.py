@@ -70,9 +70,8 @@ def race(job: Job, rounds: int, caches: Path) -> Result:
     for name in {best, own} - set(warm):
         warm[name] = in_new_process(caches / "all", start_up, job, name)
     for name in (own, best):
-        print(
-            f"  {name} peaks at {warm[name].tensors:.0f} MB of tensors, {warm[name].process:.0f} MB in all"
-        )
+        peak = warm[name]
+        print(f"  {name} peaks at {peak.tensors:.0f} MB of tensors, {peak.process:.0f} MB in all")
     for name in ("amppass", rival):
         print(
             f"  {name} starts in {cold[name].seconds:.1f} s cold, {warm[name].seconds:.1f} s warm"

@@ -29,10 +29,14 @@ def _out_of_reach(program: Program) -> set[fx.Node]:
     return ir.descendants(program.graph, {n for n in exchanges if not _torch.is_erased(n)})
 
 
-def overflow_probe(program: Program, sites: set[str]) -> list[fx.Node]:
-    """Returns an op for each output: the `overflow_check` of one of its values, with headroom."""
+def overflow_probe(program: Program, sites: set[str], branch: int | None) -> list[fx.Node]:
+    """Returns an op for each output: the `overflow_check` of one of its values, with headroom.
+
+    It stops at a branch on tensor data, if the number of one is given.
+    """
+    end = program.output if branch is None else program.assumptions[branch][0]
     excluded, ops, checks = _out_of_reach(program) | gradient_flow(program), [], []
-    for op in program.nodes:
+    for op in (node for node in program.nodes if node < end):
         for value in [*ir.factors(op), op] if op.meta.get("site") in sites else ():
             if value not in excluded and ir.dtype_of(value):
                 with program.after(value):

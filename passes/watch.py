@@ -13,6 +13,7 @@ Such an overflow can leave every gradient finite and wrong, and no loss scale cu
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import torch
@@ -63,10 +64,14 @@ def _watched(program: Program) -> dict[fx.Node, tuple[bool, list[fx.Node]]]:
 
 
 def _narrowed_from(operand: Any) -> fx.Node | None:
-    """None if it is the result of another op, which is watched there."""
+    """None if it is the result of another op, which is watched there, or a weight in fp16."""
     while ir.is_view(operand) or operand.target is aten.clone.default:
         operand = operand.args[0]
-    return operand.args[0] if operand.target is ir.cast else None
+    if operand.target is ir.cast:
+        return operand.args[0]
+    # A batch in fp16 cannot overflow, but it can be infinite, and then its op is not at fault.
+    is_result = operand.meta.get("narrowed") or operand.target is operator.getitem
+    return None if is_result or operand.meta.get("role") == "parameter" else operand
 
 
 def _is_known_to_fit(node: fx.Node) -> bool:

@@ -1,6 +1,7 @@
 """What makes a compiled step fast and small must not change what it computes."""
 
 import copy
+import gc
 import itertools
 import logging
 import random
@@ -234,8 +235,8 @@ def test_short_attention_runs_as_matmuls_where_bf16_is_native(masking, graphs, m
 
     def scenario(wrap):
         q, kv = (
-            torch.randn(2, 3, 6, 8).requires_grad_(),
-            torch.randn(2, 2, 3, 9, 8).requires_grad_(),
+            (10 * torch.randn(2, 3, 6, 8)).bfloat16().float().requires_grad_(),
+            torch.randn(2, 2, 3, 9, 8).bfloat16().float().requires_grad_(),
         )
 
         @wrap
@@ -285,3 +286,17 @@ def test_only_a_small_graph_runs_on_one_thread(size, threads, monkeypatch):
         assert (seen, torch.get_num_threads()) == ([threads], 2)
     finally:
         torch.set_num_threads(before)
+
+
+def test_code_in_partitions_outlives_its_compile(monkeypatch):
+    """Inductor cuts a graph into partitions for CUDA graphs, and here for a hook of its own."""
+    from torch._inductor import scheduler, utils
+
+    hook = utils._unstable_customized_partition_wrapper
+    monkeypatch.setattr(scheduler.Scheduler, "should_partition", lambda *_, **__: None)
+    monkeypatch.setattr(hook, "wrapper", lambda partition, _: partition)
+    monkeypatch.setattr(torch._inductor.config, "fx_graph_cache", False)
+    step = amppass.compile(lambda x: x * 2 + 1, options={"graph_partition": True})
+    for _ in range(2):
+        assert step(torch.ones(4)).tolist() == [3] * 4
+        gc.collect()

@@ -84,7 +84,7 @@ def test_an_overflow_that_leaves_the_gradients_finite_skips_too(scale):
     step, before = trained(model, loss_scale=scale), state_of(model)
     assert step(*batch()).isfinite() and step.skipped
     assert_same(state_of(model), before)
-    assert step.state_dict()["widened"] == ["loud#1"]
+    assert step.state_dict()["widened"] == ["model.loud#1"]
 
 
 def test_an_operand_can_be_what_overflows():
@@ -198,3 +198,60 @@ def test_explain_names_what_was_first_to_be_not_finite(dtype):
     model[2].bias.data[0] = math.nan
     step(x, y)
     assert "the input model.2.bias was not finite" in str(step.explain())
+
+
+@pytest.mark.parametrize("after_a_nan_batch", [False, True])
+def test_an_overflow_does_not_choose_the_branch(after_a_nan_batch):
+    model, opt = sgd(nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 4)))
+
+    @eager(dtype=FP16, loss_scale=SCALE)
+    def step(x, y):
+        loss = F.mse_loss(model(x), y)
+        if not loss.isfinite():
+            return False
+        opt.zero_grad(), loss.backward(), opt.step()
+        return True
+
+    x, y = batch()
+    assert step(x, y) and not (after_a_nan_batch and step(*nan_batch()))
+    assert step(x * 1e5, y) and not step.skipped and in_fp32(step) == {"0"}
+
+
+def test_an_op_that_rejects_a_nan_does_not_get_one_from_an_overflow():
+    model, (x, y) = Loud(), batch()
+
+    def loss(x, y):
+        return F.binary_cross_entropy(model(x).sigmoid(), y.sigmoid())
+
+    want = loss(x, y).detach()
+    step = eager(textbook(*sgd(model), loss), dtype=FP16, loss_scale=SCALE)
+    assert_same(step(x, y), want, 0.01)
+    with pytest.raises(RuntimeError, match="between 0 and 1"):
+        step(*nan_batch())
+
+
+def test_the_turns_of_a_loop_are_widened_together():
+    cell, head, (x, y) = nn.GRUCell(8, 8), nn.Linear(8, 4), batch()
+
+    def loss(sequence, y):
+        hidden = None
+        for item in sequence:
+            hidden = cell(item, hidden)
+        return F.mse_loss(head(hidden), y)
+
+    step, skipped = (
+        eager(textbook(*sgd(nn.ModuleList([cell, head])), loss), dtype=FP16, loss_scale=1.0),
+        [],
+    )
+    for spike in range(4):
+        step(torch.stack([x * 1e5 if turn == spike else x for turn in range(4)]), y)
+        skipped.append(bool(step.skipped))
+    assert skipped == [True, False, False, False] and len(step.state_dict()["widened"]) == 1
+
+
+def test_an_infinity_in_a_16_bit_batch_widens_nothing():
+    model, (x, y) = mlp(), batch()
+    step = eager(textbook(*sgd(model), lambda x, y: F.mse_loss(model(x.float()), y)), dtype=FP16)
+    x[0, 0] = math.inf
+    step(x.half(), y)
+    assert step.skipped and step.state_dict()["widened"] == []

@@ -92,7 +92,7 @@ def test_each_released_format_still_opens(version):
     old, window = saved["step"], saved["step"]["window"]
     assert (old["format_version"], window["position"]) == (version, 2)
     new = resumable.run(saved, 8)["step"]
-    assert (new["format_version"], new["widened"]) == (2, [[], ["3#1"]][version - 1])
+    assert (new["format_version"], new["widened"]) == (2, [[], ["model.3#1"]][version - 1])
     assert_same({key: new["window"][key] for key in window}, window)
     kept = old.keys() - {"format_version", "window"}
     assert_same([new[key] for key in kept], [old[key] for key in kept])

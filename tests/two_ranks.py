@@ -251,7 +251,7 @@ def an_overflow_on_one_rank_widens_both(rank):
             step(x * 1e5 if rank == 1 and call == 0 else x, y)
         assert step.skipped and step.get_scale() == 16
         assert_same(state_of(model), before)
-        assert step.state_dict()["widened"] == ["0#1"]
+        assert step.state_dict()["widened"] == ["model.0#1"]
         for _ in range(steps):
             step(x * 1e5, y)
         assert not step.skipped

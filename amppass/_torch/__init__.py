@@ -29,7 +29,6 @@ from amppass._torch.inductor import (
     has_cpp_compiler,
     inductor_compile,
     inductor_config,
-    with_cpu_allocator,
 )
 from amppass._torch.lowerings import copy_after, materialized, rounded
 
@@ -52,7 +51,6 @@ __all__ = [
     "materialized",
     "pytree",
     "rounded",
-    "with_cpu_allocator",
 ]
 
 DisableAutocast = torch._C._DisableAutocast

@@ -40,12 +40,13 @@ def inductor_compile(
     inputs: Sequence[Any],
     config: dict[str, Any],
     static: Sequence[int],
+    allocate: Callable[..., torch.Tensor],
     on_miss: Callable[[], None],
 ) -> Boxed:
     """Compile a graph whose example inputs are fake, or load it from Inductor's cache.
 
     `static` are the inputs that keep their address, which a CUDA graph needs to know. The result
-    does not bump the version of what it writes.
+    gets its CPU buffers from `allocate`, and does not bump the version of what it writes.
     """
     from torch._guards import TracingContext, detect_fake_mode, tracing
     from torch._inductor import config as inductor
@@ -59,7 +60,10 @@ def inductor_compile(
             on_miss()
             compiled = _compile(module, inputs, static, config)
             entry.save(compiled)
-    return getattr(compiled, "current_callable", compiled)
+    code = getattr(compiled, "current_callable", compiled)
+    run: Any = functools.partial(_with_cpu_allocator(code, allocate))
+    run.owner = compiled  # when it is freed, it takes the code's partitions with it
+    return run
 
 
 def _compile(
@@ -134,7 +138,7 @@ def _source_hash() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def with_cpu_allocator(compiled: Boxed, allocate: Callable[..., torch.Tensor]) -> Boxed:
+def _with_cpu_allocator(compiled: Boxed, allocate: Callable[..., torch.Tensor]) -> Boxed:
     """A copy of generated code that gets its CPU buffers from `allocate`."""
     code: Any = getattr(compiled, "__func__", compiled)
     if "empty_strided_cpu" not in getattr(code, "__globals__", ()):

@@ -59,7 +59,9 @@ class _Attention:
             self._scale = ir.val(forward.args[0]).shape[-1] ** -0.5
         with program.before(forward):
             q, k, v = self._operands = list(map(self._packed, forward.args[:3]))
-            scores = emit(aten.mul.Tensor, self._wide(self._matmul(q, self._t(k))), self._scale)
+            # In bf16, a score of 100 would be off by 0.25, and its weight by 28%.
+            scores = self._matmul(self._wide(q), self._t(self._wide(k)))
+            scores = emit(aten.mul.Tensor, scores, self._scale)
             mask = forward.kwargs.get("attn_mask")
             scores = scores if mask is None else emit(aten.add.Tensor, scores, mask)
             if forward.args[4:] == (True,):

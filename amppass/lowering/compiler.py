@@ -89,7 +89,9 @@ class Compiler:
         try:
             with torch.no_grad(), _torch.DisableAutocast():
                 module = _labelled_module(program)
-                run = _torch.inductor_compile(module, inputs, self.config, static, announce)
+                run = _torch.inductor_compile(
+                    module, inputs, self.config, static, self.arena.allocate, announce
+                )
         except Exception as error:
             cause = str(error).strip().partition("\n")[0][:300]
             raise AmpError(
@@ -99,7 +101,6 @@ class Compiler:
         for start in started:
             seconds = time.perf_counter() - start
             logger.log(level, "amppass: compiled %s in %.0f s", self.name, seconds)
-        run = _torch.with_cpu_allocator(run, self.arena.allocate)
         if given.outputs:
             run = with_separate_outputs(run, given.outputs)
         return _Version(run, assumed, places)

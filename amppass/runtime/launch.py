@@ -142,6 +142,13 @@ class Launcher:
         index = self.program.reports.get(name)
         return None if index is None else call.outputs[index]
 
+    def has_overflowed(self, call: Call) -> bool:
+        """In a graph that can be repeated alone. This waits for the device."""
+        findings = self.report(call, "findings")
+        if findings is None or self.program.fits is None or self.program.groups:
+            return False
+        return not findings[-1]
+
     def wrong_guess(self, call: Call, trusted: int) -> list[int] | None:
         """If a branch went another way: the true answers, up to and including that one."""
         branches = self.report(call, "branches")

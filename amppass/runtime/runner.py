@@ -105,6 +105,9 @@ class Runner:
                         fetched, self._state, trusted, may_repeat=self.options.retries > 0
                     )
                 except (RuntimeError, IndexError):
+                    # An op that checks its operands may have met an overflow.
+                    if not launcher.program.groups and self.skips.repair(launcher, fetched):
+                        continue
                     # The branch that was guessed wrong may have been there to prevent just this.
                     answers = self._answers_after_failure(function, request, launcher)
                     if answers is None:
@@ -116,6 +119,11 @@ class Runner:
                             self.skips.after_call(self.variants.calls, launcher, fetched, findings)
                         return launcher, call
                     launcher.rewind_draws()
+                    # An overflow must not choose the branch, as it would in `if loss.isnan()`.
+                    if launcher.has_overflowed(call) and self.skips.repair(
+                        launcher, fetched, branch=len(answers) - 1
+                    ):
+                        continue
                 trusted = len(answers) or trusted
             request = dataclasses.replace(request, answers=answers or request.answers)
 

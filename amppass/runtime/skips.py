@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -69,7 +70,7 @@ class Skips:
             if describe := self._describer(letter):
                 self._last = describe
             if culprit >= 0 and (suspect := letter.launcher.program.suspects[culprit]).sites:
-                self._widen(letter, suspect)
+                self.repair(letter.launcher, letter.fetched, suspect)
             if is_verdict and not fits:
                 self._agree(letter.launcher.program)
 
@@ -111,29 +112,35 @@ class Skips:
             f"the forward node {node.name}{place} was first to be not finite ({ir.line_of(node)})"
         )
 
-    def _widen(self, letter: _Letter, first: Suspect) -> None:
-        """The first overflow hides those behind it. A forward in fp32 shows them all."""
-        state, suspects = self._state, letter.launcher.program.suspects
-        if state.widened.issuperset(first.sites):
-            return
-        watched = {site for suspect in suspects for site in suspect.sites}
-        probe = functools.partial(probes.overflow_probe, sites=watched)
-        try:
-            ops, excesses = letter.launcher.replay(probe, letter.fetched, state)
-        except torch.OutOfMemoryError:  # the others will show themselves one by one
-            ops, excesses = [], []
-        found = [first] + [
-            Suspect.at(op, "overflow", sites=(op.meta["site"],))
-            for op, excess in zip(ops, excesses, strict=True)
-            if 0 < excess < math.inf
-        ]
-        fresh = (suspect for suspect in found if not state.widened.issuperset(suspect.sites))
+    def repair(
+        self,
+        launcher: Launcher,
+        fetched: Sequence[Any],
+        first: Suspect | None = None,
+        branch: int | None = None,
+    ) -> bool:
+        """Widen what overflows in this call, up to a branch. False if there is nothing new.
+
+        The first overflow hides those behind it. A forward in fp32 shows them all.
+        """
+        state, found = self._state, [first] if first else []
+        watched = {site for suspect in launcher.program.suspects for site in suspect.sites}
+        if not watched or (first and state.widened.issuperset(first.sites)):
+            return False
+        probe = functools.partial(probes.overflow_probe, sites=watched, branch=branch)
+        # If memory runs out or the step fails in fp32 too, overflows show themselves one by one.
+        with contextlib.suppress(RuntimeError, IndexError):
+            for op, excess in zip(*launcher.replay(probe, fetched, state), strict=True):
+                if 0 < excess < math.inf:
+                    found.append(Suspect.at(op, "overflow", sites=(op.meta["site"],)))
+        fresh = [suspect for suspect in found if not state.widened.issuperset(suspect.sites)]
         for name, where in dict.fromkeys((suspect.name, suspect.where) for suspect in fresh):
             logger.warning(
                 "amppass: %s overflows float16 in %s, and runs in float32 from now on (%s)",
                 *(name or "an op", self._name, where),
             )
-        state.widened = state.widened.union(*(suspect.sites for suspect in found))
+        state.widened = state.widened.union(*(suspect.sites for suspect in fresh))
+        return bool(fresh)
 
     def _agree(self, program: ir.Program) -> None:
         for name, size in program.groups.items():

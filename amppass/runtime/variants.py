@@ -82,7 +82,7 @@ class Variants:
             fetched = variant.trace.check(function, args, kwargs)
             if not isinstance(fetched, Miss):
                 if position:
-                    self._variants.insert(0, self._variants.pop(position))
+                    self._put_first(self._variants.pop(position))
                 return variant, fetched
             misses.append(fetched)
         if self.prepare_optimizers():  # a checkpoint has been loaded into one
@@ -91,6 +91,12 @@ class Variants:
             absent = "the window holds gradients that this call lacks"
             self.note_retrace(str(max(misses, key=lambda miss: miss.progress, default=absent)))
         return self.trace(function, request)
+
+    def _put_first(self, variant: Variant) -> None:
+        self._variants.insert(0, variant)
+        if self._options.dtype_on(variant.trace.program.device) == torch.float16:
+            # Only a graph that trains is watched, and an overflow may be why one returns early.
+            self._variants.sort(key=lambda each: bool(each.trace.assumed) and not each.trains)
 
     def prepare_optimizers(self) -> bool:
         return self._companions.prepare_optimizers(self._optimizers)
@@ -132,6 +138,7 @@ class Variants:
             return self.trace(function, request)
         variant = Variant(trace, self._options, request.absent)
         if trace.is_repeatable:
-            self._variants = [variant, *self._variants[: TRACE_LIMIT - 1]]
+            del self._variants[TRACE_LIMIT - 1 :]
+            self._put_first(variant)
         self.trace_count += 1
         return variant, fetched

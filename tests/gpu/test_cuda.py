@@ -130,4 +130,4 @@ def test_an_overflow_in_the_forward_is_repaired_within_eight_calls():
     for _ in range(8):
         step(x * 1e5, y)
     assert not step.skipped and step.get_scale() == 1024
-    assert step.state_dict()["widened"] == ["0#1"]
+    assert step.state_dict()["widened"] == ["model.0#1"]

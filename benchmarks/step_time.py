@@ -56,19 +56,26 @@ def show(timings: dict[str, Timing], dtype: torch.dtype) -> None:
         raise SystemExit("the contenders have not reached the same loss")
 
 
-def race(job: Job, rounds: int, caches: Path) -> Result:
-    device, rival = torch.device(job.device), recipes.WHOLE_STEP
+def timed(job: Job, rounds: int, cache: Path) -> tuple[float, str, str, dict[str, Timing]]:
+    """Our speed over the best peer's, the fastest of ours and of the peers, and all timings."""
+    device = torch.device(job.device)
     peers, ours = recipes.peers(device, job.dtype), recipes.ours(device)
-    cold, warm = {}, {}
+    timings = in_new_process(cache, interleaved, job, peers + ours, rounds)
+    show(timings, job.dtype)
+    own = min(ours, key=lambda name: median(timings[name]))
+    best = min(peers, key=lambda name: speed_ratio(timings[own], timings[name]))
+    return speed_ratio(timings[own], timings[best]), own, best, timings
+
+
+def race(job: Job, rounds: int, caches: Path, shared: Path) -> Result:
+    rival, cold, warm = recipes.WHOLE_STEP, {}, {}
     for name in (rival, "amppass"):
         cache = caches / job.workload / name.replace(" ", "_")
         cold[name], warm[name] = (in_new_process(cache, start_up, job, name) for _ in range(2))
-        shutil.copytree(cache, caches / "all", dirs_exist_ok=True)
-    timings = in_new_process(caches / "all", interleaved, job, peers + ours, rounds)
-    show(timings, job.dtype)
-    best, own = (min(names, key=lambda name: median(timings[name])) for names in (peers, ours))
+        shutil.copytree(cache, shared, dirs_exist_ok=True)
+    speed, own, best, timings = timed(job, rounds, shared)
     for name in {best, own} - set(warm):
-        warm[name] = in_new_process(caches / "all", start_up, job, name)
+        warm[name] = in_new_process(shared, start_up, job, name)
     for name in (own, best):
         peak = warm[name]
         print(f"  {name} peaks at {peak.tensors:.0f} MB of tensors, {peak.process:.0f} MB in all")
@@ -77,7 +84,7 @@ def race(job: Job, rounds: int, caches: Path) -> Result:
             f"  {name} starts in {cold[name].seconds:.1f} s cold, {warm[name].seconds:.1f} s warm"
         )
     return Result(
-        speed=min(speed_ratio(timings[own], timings[peer]) for peer in peers),
+        speed=speed,
         tensors=warm[own].tensors / warm[best].tensors,
         process=warm[own].process / warm[best].process,
         cold=cold["amppass"].seconds / cold[rival].seconds,
@@ -92,9 +99,12 @@ def summarize(results: dict[str, Result]) -> None:
     print(f"\n{'amppass / peer':16}{'speed':>8}{'tensors':>8}{'process':>8}{'cold':>8}{'warm':>8}")
     for name, result in results.items():
         print(f"{name:16}" + "".join(f"{x:8.2f}" for x in dataclasses.astuple(result)[:5]))
+
+
+def show_means(speeds: dict[str, float]) -> None:
     for names in ((*workloads.LARGE, "mlp"), workloads.LARGE):
-        if results.keys() >= set(names):
-            mean = statistics.geometric_mean(results[name].speed for name in names)
+        if speeds.keys() >= set(names):
+            mean = statistics.geometric_mean(speeds[name] for name in names)
             print(f"speed, geometric mean of {', '.join(names)}: {mean:.2f}")
 
 
@@ -130,7 +140,8 @@ def parse() -> argparse.Namespace:
     add("--emulation", action="store_true", help="instead, the cost of bfloat16 over float32")
     add("--watch", action="store_true", help="instead, the cost of float16's overflow watch")
     add("--scaling", action="store_true", help="instead, capture with ten times the layers")
-    add("--cache", type=Path, help="keep Inductor's cache for those four here")
+    add("--speed", action="store_true", help="instead, the speeds alone")
+    add("--cache", type=Path, help="keep compiled code here, for all but the start-up times")
     args = parser.parse_args()
     if args.steps < 2:
         parser.error("--steps must be 2 or more")
@@ -145,19 +156,25 @@ def main() -> None:
     usual = [name for name in workloads.WORKLOADS if not on_cpu or name != "gpt2"]
     jobs = [Job(name, args.device, dtype, args.layers) for name in args.workloads or usual]
     pairs = {label: pair for flag, (label, pair) in recipes.COSTS.items() if vars(args)[flag]}
-    results = {}
+    results, speeds = {}, {}
     with tempfile.TemporaryDirectory() as folder:
         caches = Path(folder)
+        shared = args.cache or caches / "all"
         if args.scaling:
-            return scaling(jobs[0], args.cache or caches)
+            return scaling(jobs[0], shared)
         for job in jobs:
             print(f"\n{job.workload} in {dtype} on {job.device}", flush=True)
             if pairs:
-                costs(job, pairs, args.steps, args.cache or caches)
+                costs(job, pairs, args.steps, shared)
+            elif args.speed:
+                speeds[job.workload] = timed(job, args.steps, shared)[0]
+                print(f"  amppass runs at {speeds[job.workload]:.2f}x the speed of the best peer")
             else:
-                results[job.workload] = race(job, args.steps, caches)
+                results[job.workload] = race(job, args.steps, caches, shared)
+                speeds[job.workload] = results[job.workload].speed
     if results:
         summarize(results)
+    show_means(speeds)
     if results and args.chart:
         from chart import draw
 

@@ -25,7 +25,7 @@ class Result:
     process: float
     cold: float
     warm: float
-    # By contender, its speed in each round over the best peer's median.
+    # By contender, its speed over the best peer's in each round.
     rounds: dict[str, list[float]]
 
 
@@ -33,10 +33,14 @@ def median(timing: Timing) -> float:
     return statistics.median(timing.milliseconds)
 
 
-def speed_ratio(timing: Timing, other: Timing) -> float:
+def speed_ratios(timing: Timing, other: Timing) -> list[float]:
     """Round by round, since the machine's speed drifts."""
     pairs = zip(timing.milliseconds, other.milliseconds, strict=True)
-    return statistics.median(theirs / ours for ours, theirs in pairs)
+    return [theirs / ours for ours, theirs in pairs]
+
+
+def speed_ratio(timing: Timing, other: Timing) -> float:
+    return statistics.median(speed_ratios(timing, other))
 
 
 def show(timings: dict[str, Timing], dtype: torch.dtype) -> None:
@@ -89,9 +93,7 @@ def race(job: Job, rounds: int, caches: Path, shared: Path) -> Result:
         process=warm[own].process / warm[best].process,
         cold=cold["amppass"].seconds / cold[rival].seconds,
         warm=warm["amppass"].seconds / warm[rival].seconds,
-        rounds={
-            n: [median(timings[best]) / ms for ms in t.milliseconds] for n, t in timings.items()
-        },
+        rounds={name: speed_ratios(timing, timings[best]) for name, timing in timings.items()},
     )
 
 

@@ -106,6 +106,7 @@ class Step(Generic[P, R]):
         launcher = runner.last.launcher if runner.last else None
         program = launcher.program if launcher else None
         skipped_calls, last_skip = runner.skips.summary()
+        event = "skip or retry" if runner.options.retries else "skip"
         facts = Facts(
             name=runner.name,
             graph=program.graph if program else None,
@@ -122,7 +123,7 @@ class Step(Generic[P, R]):
             skips_nonfinite=runner.options.skip_nonfinite,
             consecutive_skips=runner.state.read("skips"),
             skipped_calls=skipped_calls,
-            last_skip=last_skip and f"The last skip was in {last_skip}.",
+            last_skip=last_skip and f"The last {event} was in {last_skip}.",
             widened=tuple(map(describe_site, sorted(runner.state.widened))),
         )
         return Explanation(facts)

@@ -7,8 +7,8 @@
    For a gradient, they hold the true value, without the loss scale.
 3. A matmul, convolution or attention gets `meta["keep_fp32"]` if an operand or its result reaches
    beyond the dtype. `intervals.Range` says how reaching differs from a loose bound.
-4. Left alone: attention masks and added matrices, which the cast pass protects, and infinities,
-   which every dtype can hold.
+4. Left alone: attention masks and added matrices, which the cast pass protects, infinities, which
+   every dtype can hold, and gradients, whose size is the loss scale's to choose.
 
     y = mm(sigmoid(x) * 1e6, w)      ->      the same, in fp32: an operand reaches 1e+06
 """
@@ -24,6 +24,7 @@ from torch import Tensor, fx
 from amppass import ir
 from amppass.ir import Program, aten
 from amppass.passes import intervals as iv
+from amppass.passes.flow import gradient_flow
 from amppass.passes.intervals import UNKNOWN, Interval, Range
 from amppass.passes.operands import factors, is_plain_view
 from amppass.passes.range_rules import RULES, Call, product_range, size_range
@@ -32,13 +33,14 @@ from amppass.passes.range_rules import RULES, Call, product_range, size_range
 def find_ranges(program: Program, dtype: torch.dtype) -> None:
     ranges, info = _Ranges(program), torch.finfo(dtype)
     limit = info.max * (1 + info.eps / 4)  # anything less rounds to a finite number
+    flow = gradient_flow(program)
     for node in program.graph.nodes:
         ranges.derive(node)
         if (bounds := ranges.of(node).bounds) != iv.EVERYTHING and ir.dtype_of(node):
             node.meta["range"] = tuple(bounds)
         if not ir.is_heavy(node):
             continue
-        for name, value in _narrowed_values(node, ranges):
+        for name, value in _narrowed_values(node, ranges, flow):
             if abs(extreme := max(value.reach, key=abs)) >= limit:
                 _keep(node, f"{name} reaches {extreme:.6g}, which does not fit in {dtype}")
 
@@ -50,14 +52,15 @@ def _keep(node: fx.Node, reason: str) -> None:
         forward.meta.setdefault("keep_fp32", f"in its backward, {reason}")
 
 
-def _narrowed_values(node: fx.Node, ranges: _Ranges) -> list[tuple[str, Range]]:
-    """What the cast pass would hold in 16 bits for this op."""
+def _narrowed_values(node: fx.Node, ranges: _Ranges, flow: set[fx.Node]) -> list[tuple[str, Range]]:
+    """What the cast pass would hold in 16 bits for this op, short of gradients."""
     call = Call(node, ranges.of)
     operands = [arg for name, arg in call.args.items() if name != "mask" and ir.dtype_of(arg)]
     result = ranges.of(node)
     if ir.packet(node) in (aten.addmm, aten.baddbmm) and ir.val(node.args[0]).ndim > 1:
         operands, result = list(factors(node)), product_range(call)
-    return [*(("an operand", ranges.of(arg)) for arg in operands), ("its result", result)]
+    values = [("an operand", ranges.of(arg)) for arg in operands if arg not in flow]
+    return values if node in flow else [*values, ("its result", result)]
 
 
 class _Ranges:

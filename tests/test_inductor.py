@@ -5,6 +5,7 @@ import logging
 
 import pytest
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 from support import (
     BF16,
@@ -49,9 +50,9 @@ def kernels_run(call):
     return [event.name for event in profile.events()]
 
 
+@torch._inductor.config.patch(fx_graph_cache=False)
 def test_adamw_in_fp16(caplog, monkeypatch):
     monkeypatch.setattr(compiler, "LONG_COMPILE_NODES", 10)
-    monkeypatch.setattr(torch._inductor.config, "fx_graph_cache", False)
     model = mlp()
     twin, start = copy.deepcopy(model), weights(model)
     opt, twin_opt = (torch.optim.AdamW(m.parameters(), lr=0.01, eps=0.01) for m in (model, twin))

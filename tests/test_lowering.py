@@ -9,6 +9,7 @@ import warnings
 
 import pytest
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 from support import (
     BF16,
@@ -288,6 +289,7 @@ def test_only_a_small_graph_runs_on_one_thread(size, threads, monkeypatch):
         torch.set_num_threads(before)
 
 
+@torch._inductor.config.patch(fx_graph_cache=False)
 def test_code_in_partitions_outlives_its_compile(monkeypatch):
     """Inductor cuts a graph into partitions for CUDA graphs, and here for a hook of its own."""
     from torch._inductor import scheduler, utils
@@ -295,7 +297,6 @@ def test_code_in_partitions_outlives_its_compile(monkeypatch):
     hook = utils._unstable_customized_partition_wrapper
     monkeypatch.setattr(scheduler.Scheduler, "should_partition", lambda *_, **__: None)
     monkeypatch.setattr(hook, "wrapper", lambda partition, _: partition)
-    monkeypatch.setattr(torch._inductor.config, "fx_graph_cache", False)
     step = amppass.compile(lambda x: x * 2 + 1, options={"graph_partition": True})
     for _ in range(2):
         assert step(torch.ones(4)).tolist() == [3] * 4

@@ -25,7 +25,8 @@ def is_small(program: Program) -> bool:
         return False
     for node in program.graph.nodes:
         value = ir.val(node)
-        if isinstance(value, Tensor) and value.numel() > MAX_ELEMENTS:
+        is_large = isinstance(value, Tensor) and value.numel() > MAX_ELEMENTS
+        if is_large or "recomputed" in node.meta:  # a checkpoint says that memory is a concern
             return False
         if ir.packet(node) in ir.MATMULS:
             if value.numel() * ir.val(node.args[-2]).shape[-1] > MAX_MULTIPLICATIONS:

@@ -47,7 +47,8 @@ def _dot(diagram: Diagram) -> str:
     ]
     for i, (width, boxes) in enumerate(diagram.frames):
         # An empty table makes room for the title, whatever fonts this machine has.
-        title = f'<table fixedsize="true" width="{width}" height="12"><tr><td></td></tr></table>'
+        size = f'fixedsize="true" width="{width}" height="12" border="0" cellspacing="0"'
+        title = f'<table {size} cellpadding="0"><tr><td></td></tr></table>'
         members = "; ".join(f"box{box}" for box in boxes)
         lines.append(f"subgraph cluster{i} {{ label=<{title}>; labeljust=l; {members} }}")
     lines += [f"box{tail} -> box{head} [arrowsize=0.6]" for tail, head in diagram.arrows]

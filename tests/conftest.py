@@ -1,7 +1,26 @@
 import pytest
 import torch
 
+from amppass import _torch
+
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """The graphs that Inductor would get. They run op by op instead, which is quick."""
+    given = []
+
+    def interpret(module, *_):
+        def run(inputs):
+            module.meta["inputs"] = inputs
+            return module(*inputs)
+
+        given.append(module)
+        return run
+
+    monkeypatch.setattr(_torch, "inductor_compile", interpret)
+    return given

@@ -36,19 +36,6 @@ from amppass import _torch
 from amppass.lowering import arena, emulation, sweeps
 
 
-@pytest.fixture
-def graphs(monkeypatch):
-    """The graphs that Inductor would get. They run op by op instead, which is quick."""
-    given = []
-
-    def interpret(module, *_):
-        given.append(module)
-        return lambda inputs: module(*inputs)
-
-    monkeypatch.setattr(_torch, "inductor_compile", interpret)
-    return given
-
-
 def deep(layers=5, width=8):
     return nn.Sequential(
         *(nn.Linear(8 if i == 0 else width, width) for i in range(layers - 1)), nn.Linear(width, 4)
@@ -301,3 +288,41 @@ def test_code_in_partitions_outlives_its_compile(monkeypatch):
     for _ in range(2):
         assert step(torch.ones(4)).tolist() == [3] * 4
         gc.collect()
+
+
+@pytest.mark.parametrize("padding", [None, 2])
+@pytest.mark.parametrize("lengths", [(3, 3), (2, 3, 4)])
+def test_a_tied_vocabulary_has_one_gradient_and_a_transposed_matmul(padding, lengths, graphs):
+    def scenario(wrap):
+        model, opt = sgd(nn.Embedding(300, 8, padding_idx=padding), lr=0.5)
+
+        @wrap
+        def step(ids):
+            opt.zero_grad()
+            logits = F.linear((model(ids) * model(ids.flip(1))).tanh(), model.weight)
+            F.cross_entropy(logits.flatten(0, 1), ids.flatten()).backward()
+            opt.step()
+            return logits.detach()
+
+        logits = [step(torch.randint(1, 4, (2, length))) for length in lengths]
+        return logits, [x.stride() for x in logits], weights(model), model.weight.grad
+
+    both_ways(scenario, backend="inductor")
+    assert len(nodes(graphs[-1], "index_put")) == 2
+    assert not nodes(graphs[-1], "embedding_dense_backward")
+    assert [user.target for user in nodes(graphs[-1], "mm")[0].users] == [torch.ops.aten.t.default]
+
+
+@pytest.mark.parametrize("norm", [{}, {"bias": False}, {"elementwise_affine": False}])
+def test_a_norm_and_an_activation_are_computed_again_for_the_next_weight(norm, graphs):
+    def scenario(wrap):
+        layers = [nn.Linear(8, 8), nn.LayerNorm(8, **norm), nn.Linear(8, 8), nn.GELU()]
+        model, opt = sgd(nn.Sequential(*layers, nn.Linear(8, 4)))
+        step = wrap(textbook(model, opt))
+        return [step(*batch()) for _ in range(3)], weights(model)
+
+    both_ways(scenario, backend="inductor")
+    first_backward = nodes(graphs[-1], "mm")[0]
+    (result,) = (n for n in nodes(graphs[-1], "native_layer_norm")[0].users if n.args[1] == 0)
+    for forward in (result, nodes(graphs[-1], "gelu")[0]):
+        assert all(user < first_backward for user in forward.users)

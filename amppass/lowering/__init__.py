@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,13 +16,15 @@ from amppass.ir import Program
 from amppass.lowering import cuda_graphs
 from amppass.lowering.arena import Arena, Plan
 from amppass.lowering.attention import unfuse_short_attention
-from amppass.lowering.compiler import Compiler
+from amppass.lowering.compiler import LONG_COMPILE_NODES, Compiler
 from amppass.lowering.eager import lower_eagerly
+from amppass.lowering.embeddings import add_rows_in_place
 from amppass.lowering.emulation import emulate_half_ops, keep_roundings
 from amppass.lowering.generators import thread_generator_states, with_generators
-from amppass.lowering.layouts import layout_settings
+from amppass.lowering.layouts import layout_settings, transpose_wide_matmuls
 from amppass.lowering.recomputation import pin_recomputation, recompute_activations
 from amppass.lowering.reductions import share_reductions
+from amppass.lowering.rows import leave_out_unused_rows
 from amppass.lowering.storage import read_narrow_copies, store_masks_as_bools
 from amppass.lowering.sweeps import split_off_sweeps, with_sweeps
 from amppass.lowering.threads import SMALL_GRAPH_SETTINGS, is_small, on_one_thread
@@ -43,7 +47,7 @@ class Inductor:
 
     def __init__(self, options: Options, name: str, on_recompile: Callable[[str], None]) -> None:
         self._options, self._name, self._on_recompile = options, name, on_recompile
-        self._compiled: dict[str, Runner] = {}
+        self._compiled: dict[bytes, Runner] = {}
         self._arena = Arena()
 
     def _config(self) -> dict[str, Any]:
@@ -58,7 +62,11 @@ class Inductor:
             )
 
     def lower(self, rewritten: Program) -> Runner:
+        if len(rewritten.graph.nodes) > LONG_COMPILE_NODES:
+            gc.collect()  # so that the copy takes the place of what capture has left
         program = rewritten.copy()
+        leave_out_unused_rows(program)
+        add_rows_in_place(program)
         share_reductions(program)
         constants = _constants_to_inputs(program)
         generators = thread_generator_states(program)
@@ -78,6 +86,7 @@ class Inductor:
         recompute_activations(program)
         pin_recomputation(program)
         store_masks_as_bools(program)
+        transpose_wide_matmuls(program)
         alone = is_small(program)
         config = layout_settings(program) | (SMALL_GRAPH_SETTINGS if alone else {}) | self._config()
         compiler = Compiler(self._name, config, self._arena, self._on_recompile)
@@ -116,7 +125,7 @@ def _constants_to_inputs(program: Program) -> list[Any]:
     return constants
 
 
-def _structure(program: Program) -> str:
+def _structure(program: Program) -> bytes:
     """Equal for two graphs that differ in their names alone."""
     index = {node: position for position, node in enumerate(program.graph.nodes)}
 
@@ -126,4 +135,4 @@ def _structure(program: Program) -> str:
             return (value, value.stride()) if isinstance(value, torch.Tensor) else value
         return node.target, fx.map_arg((node.args, node.kwargs), lambda arg: f"%{index[arg]}")
 
-    return repr(list(map(describe, index)))
+    return hashlib.sha256(repr(list(map(describe, index))).encode()).digest()

@@ -8,14 +8,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor
 
-from amppass import _torch, ir
+from amppass import _torch
 
 
-def with_separate_outputs(run: _torch.Boxed, outputs: list[fx.Node]) -> _torch.Boxed:
-    """What is merged is the same in every call, so the first one shows what to copy."""
-    names = [ir.base_of(node).name for node in outputs]
+def with_separate_outputs(run: _torch.Boxed, bases: list[str]) -> _torch.Boxed:
+    """`bases` names the node that owns each output's memory.
+
+    What is merged is the same in every call, so the first one shows what to copy.
+    """
     merged: list[int] | None = None
 
     def run_and_separate(inputs: list[Any]) -> Sequence[Any]:
@@ -25,7 +27,7 @@ def with_separate_outputs(run: _torch.Boxed, outputs: list[fx.Node]) -> _torch.B
             owners = {_torch.storage_address(x): "" for x in inputs if isinstance(x, Tensor)}
             merged = [
                 index
-                for index, (result, name) in enumerate(zip(results, names, strict=True))
+                for index, (result, name) in enumerate(zip(results, bases, strict=True))
                 if owners.setdefault(_torch.storage_address(result), name) != name
             ]
         for index in merged:

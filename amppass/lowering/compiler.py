@@ -77,7 +77,10 @@ class Compiler:
     def _version(
         self, given: Program, static: Sequence[int], real: Sequence[Any] | None
     ) -> _Version:
-        program, size, started = given.copy(), len(given.graph.nodes), []
+        # Compiling uses a graph up, and one with fixed sizes is compiled once.
+        program = given.copy() if given.shape_env.var_to_range else given
+        size, started = len(given.graph.nodes), []
+        bases = [ir.base_of(node).name for node in given.outputs]
         level = logging.WARNING if size > LONG_COMPILE_NODES else logging.INFO
 
         def announce() -> None:
@@ -101,9 +104,7 @@ class Compiler:
         for start in started:
             seconds = time.perf_counter() - start
             logger.log(level, "amppass: compiled %s in %.0f s", self.name, seconds)
-        if given.outputs:
-            run = with_separate_outputs(run, given.outputs)
-        return _Version(run, assumed, places)
+        return _Version(with_separate_outputs(run, bases) if bases else run, assumed, places)
 
 
 def _with_sizes(run: _torch.Boxed, sizes: list[int]) -> _torch.Boxed:

@@ -2,7 +2,9 @@
 
 1. An activation such as GELU is computed again for the next layer's weight gradient, if what it is
    made from is held for its own derivative anyway. The two then share a loop.
-2. A checkpoint's recomputation depends on the forward alone, so Inductor would fuse it into the
+2. On a CPU, so is the result of a layer norm, from the statistics that its derivative holds. That
+   takes a kernel of its own, which costs a GPU more than the memory is worth.
+3. A checkpoint's recomputation depends on the forward alone, so Inductor would fuse it into the
    forward, and everything would be held after all. Its inputs are copied by an op that waits for
    the last matmul before.
 
@@ -11,11 +13,14 @@
 
 from __future__ import annotations
 
+import operator
+from typing import Any
+
 import torch
 from torch import fx
 
 from amppass import _torch, ir, symbols
-from amppass.ir import Program
+from amppass.ir import Program, aten
 
 # The most ops that are run again for one operand. GELU written out has nine.
 MAX_RECOMPUTED = 16
@@ -23,39 +28,77 @@ MAX_RECOMPUTED = 16
 
 def recompute_activations(program: Program) -> None:
     seen: set[object] = set()
-    backward: fx.Node | None = None  # its first matmul
+    recomputer: _Recomputer | None = None
+    previous: fx.Node | None = None
     for node in filter(ir.is_heavy, program.nodes):
         forward = node.meta.get("forward_op", node)
         if forward in seen:
-            backward = backward or node
+            recomputer = recomputer or _Recomputer(program, node)
             for operand in ir.factors(node):
-                if ir.base_of(operand) < backward:
-                    _recompute(program, node, operand, backward)
+                recomputer.serve(node, operand, previous)
+            previous = node if ir.dtype_of(node) else None
         seen.add(forward)
     program.remove_dead_code()
 
 
-def _recompute(program: Program, user: fx.Node, operand: fx.Node, backward: fx.Node) -> None:
-    def is_cheap(node: fx.Node) -> bool:
-        is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-        is_conversion = node.target in (ir.cast, _torch.rounded)
-        return (is_pointwise or is_conversion or ir.is_view(node)) and not ir.is_random(node)
+def _is_conversion(node: fx.Node) -> bool:
+    return node.target in (ir.cast, _torch.rounded)
 
-    chain = sorted(ir.ancestors(operand, stop=lambda node: not is_cheap(node)))
-    steps = [node for node in chain if is_cheap(node)]
-    sources = [node for node in chain if not is_cheap(node)]
-    work = [n for n in steps if not ir.is_view(n) and n.target not in (ir.cast, _torch.rounded)]
-    if len(sources) != 1 or not ir.is_heavy(sources[0]) or not 0 < len(work) <= MAX_RECOMPUTED:
-        return
-    # The derivative must read the source itself, and not just the result, as ReLU's does.
-    if not any(reader > backward for node in chain if node < work[0] for reader in node.users):
-        return
-    twins: dict[fx.Node, fx.Node] = {}
-    with program.before(user):
-        for step in steps:
-            args, kwargs = fx.map_arg((step.args, step.kwargs), lambda arg: twins.get(arg, arg))
-            twins[step] = program.emit(step.target, *args, **kwargs)
-    user.replace_input_with(operand, twins[operand])
+
+def _is_cheap(node: fx.Node) -> bool:
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return (is_pointwise or _is_conversion(node) or ir.is_view(node)) and not ir.is_random(node)
+
+
+class _Recomputer:
+    def __init__(self, program: Program, backward: fx.Node) -> None:
+        """`backward` is the first matmul of the backward pass."""
+        self._program, self._backward = program, backward
+        self._norms: dict[fx.Node, fx.Node] = {}
+
+    def serve(self, user: fx.Node, operand: fx.Node, previous: fx.Node | None) -> None:
+        """`previous` is the matmul of the backward pass in front of the user."""
+        if not ir.base_of(operand) < self._backward:
+            return
+        chain = sorted(ir.ancestors(operand, stop=lambda node: not _is_cheap(node)))
+        steps = list(filter(_is_cheap, chain))
+        work = [node for node in steps if not ir.is_view(node) and not _is_conversion(node)]
+        if len(chain) != len(steps) + 1 or _is_cheap(source := chain[0]):
+            return
+        twins: dict[fx.Node, fx.Node] = {}
+        with self._program.before(user):
+            if work and ir.is_heavy(source) and len(work) <= MAX_RECOMPUTED:
+                # The derivative must read the source itself, and not just the result like ReLU's.
+                if not any(self._is_held(node) for node in chain if node < work[0]):
+                    return
+            elif previous and (norm := self._normalized_again(source, previous)):
+                twins[source] = norm
+            else:
+                return
+            for step in steps:
+                args, kwargs = fx.map_arg((step.args, step.kwargs), lambda a: twins.get(a, a))
+                twins[step] = self._program.emit(step.target, *args, **kwargs)
+        user.replace_input_with(operand, twins[operand])
+
+    def _is_held(self, node: fx.Node) -> bool:
+        return any(reader > self._backward for reader in node.users)
+
+    def _normalized_again(self, result: Any, previous: fx.Node) -> fx.Node | None:
+        norm = result.args[0] if result.target is operator.getitem else None
+        if not norm or norm.target is not aten.native_layer_norm.default or result.args[1]:
+            return None
+        items, (x, _, weight, bias, _) = {item.args[1]: item for item in norm.users}, norm.args
+        is_plain = ir.val(x).is_cpu and ir.dtype_of(x) == torch.float32
+        if not is_plain or len(items) < 3 or not self._is_held(items[2]):
+            return None
+        if result not in self._norms:
+            emit = self._program.emit
+            scale = emit(_torch.copy_after, items[2], previous)
+            again = emit(aten.mul.Tensor, emit(aten.sub.Tensor, x, items[1]), scale)
+            again = emit(aten.mul.Tensor, again, weight) if weight else again
+            again = emit(aten.add.Tensor, again, bias) if bias else again
+            self._norms[result] = emit(aten.contiguous.default, again)
+        return self._norms[result]
 
 
 def pin_recomputation(program: Program) -> None:

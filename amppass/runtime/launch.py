@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -26,7 +27,7 @@ class Launcher:
     ) -> None:
         self.trace = trace
         self._passes = pipeline.passes_for(trace.program, options, accumulates, widened)
-        self.program = program = pipeline.rewrite(trace.program, self._passes)
+        program = self.program
         self.traces = pipeline.Traces(trace.program, self._passes)
         self._random_state = RandomState(program)
         self._runner: Runner | None = None
@@ -40,6 +41,10 @@ class Launcher:
         self._effects = [(effect, self._leaves_out(effect)) for effect in trace.effects]
         self._draws: list[Tensor] = []
         self._module: fx.GraphModule | None = None
+
+    @functools.cached_property
+    def program(self) -> ir.Program:
+        return pipeline.rewrite(self.trace.program, self._passes)
 
     def module(self, function: Any, state: State) -> fx.GraphModule:
         """The graph for a person to read or call."""
@@ -62,14 +67,17 @@ class Launcher:
             return
         warn_if_emulated(self.program)
         # A graph that creates optimizer state, or ends in an error, is not worth a compile.
-        runs_once = self.trace.raises or self.trace.creates_optimizer_state
-        lower = inductor.lower if inductor and not runs_once else lower_eagerly
+        runs_once = bool(self.trace.raises or self.trace.creates_optimizer_state)
+        by_ops = functools.partial(lower_eagerly, runs_once=runs_once)
+        lower: Callable[..., Runner] = inductor.lower if inductor and not runs_once else by_ops
         if probe := pipeline.branch_probe(self.program):
             self._probe = lower(probe[0]), probe[1]
         self._runner = lower(self.program)
 
     def unload(self) -> None:
+        """Let go of all that can be made again from the trace."""
         self._runner = self._probe = None
+        vars(self).pop("program", None)
 
     def inputs(self, fetched: Sequence[Any], state: State, trusted: int = 0) -> list[Any]:
         inputs = [fetched[index] for index in self.trace.inputs]

@@ -49,6 +49,10 @@ def known_equal(a: Any, b: Any) -> bool:
     return statically_known_true(sym_eq(a, b))
 
 
+def known_positive(size: Any) -> bool:
+    return statically_known_true(size > 0)
+
+
 def hint(size: Any) -> int:
     """A size as it was in the traced call, or 1 if it depends on data. Asking adds no guard."""
     return (size.node.hint or 1) if isinstance(size, torch.SymInt) else size

@@ -13,19 +13,14 @@
 from __future__ import annotations
 
 import torch
-from torch import fx
 
 from amppass import ir
 from amppass.ir import Program, aten
 
 
-def _exchanges(program: Program) -> list[fx.Node]:
-    return [node for node in program.nodes if node.target is ir.average or ir.is_collective(node)]
-
-
 def _own_branches(program: Program) -> list[int]:
     """In a graph that communicates, the assumptions that do not depend on other ranks."""
-    exchanges = _exchanges(program)
+    exchanges = program.exchanges
     shared = ir.descendants(
         program.graph, {node for node in exchanges if "syncs_buffers" not in node.meta}
     )
@@ -39,7 +34,7 @@ def check_assumptions(program: Program) -> None:
     if len(own) == len(program.assumptions):
         return
     trusted = program.state_input("trusted", torch.int64)
-    groups = dict.fromkeys(arg for node in _exchanges(program) for arg in ir.group_of(node))
+    groups = dict.fromkeys(arg for node in program.exchanges for arg in ir.group_of(node))
     with program.epilogue():
         seen = [
             program.scalar(assumed, torch.int64, device)
@@ -69,9 +64,7 @@ def branch_probe(program: Program) -> tuple[Program, list[int]] | None:
     if not own:
         return None
     probe = program.copy()
-    for node in _exchanges(probe):
-        if "syncs_buffers" in node.meta:
-            probe.bypass(node)
+    probe.keep_own_buffers()
     with probe.epilogue():
         answers = [probe.convert(probe.assumptions[i][0], device=probe.device) for i in own]
         stacked = probe.emit(aten.stack.default, answers)

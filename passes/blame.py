@@ -26,7 +26,7 @@ def find_culprit(program: Program) -> None:
         flags.append(program.overflowed)
         for check in sorted(program.find(ir.overflow_check)):
             suspects.append(Suspect.at(check, "overflow", sites=tuple(check.meta["sites"])))
-    with program.after(max(filter(None, (program.finite, program.overflowed, program.loss)))):
+    with program.after(max(filter(None, (program.finite, program.fits, program.loss)))):
         spoiled = []
         for argument in _arguments(program):
             spoiled.append(emit(aten.any.default, _is_spoiled(program, argument)))
@@ -46,9 +46,8 @@ def find_culprit(program: Program) -> None:
             )
         first = ir.first_true(program, emit(aten.cat.default, flags))
         is_clean = program.finite
-        if program.overflowed:
-            fits = emit(aten.logical_not.default, emit(aten.any.default, program.overflowed))
-            is_clean = emit(aten.logical_and.default, is_clean, fits)
+        if program.fits:
+            is_clean = emit(aten.logical_and.default, is_clean, program.fits)
         program.culprit = emit(aten.masked_fill.Scalar, first, is_clean, -1)
     program.rename(program.culprit, "culprit")
 

@@ -17,6 +17,7 @@ from amppass import _torch, ir
 from amppass.ir import aten
 from amppass.passes.flow import SHAPE_ONLY, value_inputs
 from amppass.passes.formulas import FORMULAS, Scaled, pointwise_degree
+from amppass.passes.operands import arguments
 
 ZEROS = math.inf
 Terms = tuple[tuple[int, ...], ...]
@@ -61,17 +62,9 @@ def _gradient_terms(op: Any) -> Terms | None:
         return None
     if op.is_view:
         return None if op is aten.view.dtype else ((0,),)
-    arguments = _torch.schema(op).arguments if "_backward" in _torch.op_name(op) else ()
-    is_gradient = [arg.name.startswith("grad") and "Tensor" in str(arg.type) for arg in arguments]
+    schema = _torch.schema(op).arguments if "_backward" in _torch.op_name(op) else ()
+    is_gradient = [arg.name.startswith("grad") and "Tensor" in str(arg.type) for arg in schema]
     return tuple((position,) for position, found in enumerate(is_gradient) if found) or None
-
-
-def _arguments(node: fx.Node) -> list[Any]:
-    """All the arguments in the order of the schema, defaults included."""
-    if not isinstance(node.target, _torch.OpOverload):
-        return list(node.args)
-    rest = _torch.schema(node.target).arguments[len(node.args) :]
-    return [*node.args, *(node.kwargs.get(arg.name, arg.default_value) for arg in rest)]
 
 
 def _is_inexact(node: fx.Node) -> bool:
@@ -102,7 +95,8 @@ class Degrees(dict[fx.Node, float]):
         return 0 if degree is None and not scaled else degree
 
     def _homogeneous(self, node: fx.Node, op: Any) -> float | None:
-        args = _arguments(node)
+        is_operator = isinstance(node.target, _torch.OpOverload)
+        args = list(arguments(node).values() if is_operator else node.args)
         if op in FORMULAS:
             if not self.scaled_inputs(node):
                 return None

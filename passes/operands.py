@@ -47,6 +47,6 @@ def arguments(node: fx.Node) -> dict[str, Any]:
     return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
 
 
-def factors(matmul: fx.Node) -> tuple[Any, ...]:
+def multiplicands(matmul: fx.Node) -> tuple[Any, ...]:
     """The two operands that a matmul multiplies, without what it adds."""
     return matmul.args[-2:]

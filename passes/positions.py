@@ -19,7 +19,7 @@ from torch import fx
 from amppass import ir, symbols
 from amppass.ir import Program, aten
 from amppass.passes.flow import SHAPE_ONLY, gradient_flow, value_inputs
-from amppass.passes.operands import REARRANGEMENTS, factors, is_plain_view, ops, under_views
+from amppass.passes.operands import REARRANGEMENTS, is_plain_view, multiplicands, ops, under_views
 
 
 class _Kind(enum.IntEnum):
@@ -56,7 +56,7 @@ def fed_by_positions(program: Program) -> list[fx.Node]:
     found, positions, flow = [], set(), gradient_flow(program)
     # In the backward, a batch of one makes an outer product of any input.
     for matmul in (node for node in matmuls if node not in flow):
-        pair = factors(matmul)
+        pair = multiplicands(matmul)
         is_outer = symbols.known_equal(ir.val(pair[0]).shape[-1], 1)
         for operand, other in (pair, pair[::-1]):
             is_alone = is_outer and kinds[other] not in (_Kind.LEVELS, _Kind.INTEGERS)
@@ -67,7 +67,9 @@ def fed_by_positions(program: Program) -> list[fx.Node]:
         if is_outer and matmul in angles and learned.isdisjoint(pair):
             found.append(matmul)
     # By operand, so that the backward's matmuls get the same positions as the forward's.
-    return found + [m for m in matmuls if not positions.isdisjoint(map(under_views, factors(m)))]
+    return found + [
+        m for m in matmuls if not positions.isdisjoint(map(under_views, multiplicands(m)))
+    ]
 
 
 def _kind(node: fx.Node, kinds: dict[fx.Node, _Kind]) -> _Kind:

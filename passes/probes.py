@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
-from amppass import _torch, ir
+from amppass import ir
 from amppass.ir import Program, aten
 from amppass.passes.flow import gradient_flow
 
@@ -22,11 +22,8 @@ _UNWRITTEN = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
 
 
 def _out_of_reach(program: Program) -> set[fx.Node]:
-    exchanges = [n for n in program.nodes if n.target is ir.average or ir.is_collective(n)]
-    for node in exchanges:
-        if "syncs_buffers" in node.meta:
-            program.bypass(node)
-    return ir.descendants(program.graph, {n for n in exchanges if not _torch.is_erased(n)})
+    program.keep_own_buffers()
+    return ir.descendants(program.graph, set(program.exchanges))
 
 
 def overflow_probe(program: Program, sites: set[str], branch: int | None) -> list[fx.Node]:

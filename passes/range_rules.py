@@ -15,7 +15,7 @@ from amppass.ir import aten
 from amppass.passes import intervals as iv
 from amppass.passes.intervals import INF, UNKNOWN, Interval, Range
 from amppass.passes.norms import norm_of
-from amppass.passes.operands import REARRANGEMENTS, arguments, factors, ops
+from amppass.passes.operands import REARRANGEMENTS, arguments, multiplicands, ops
 
 # A matmul may get its operands and its result rounded to bf16, and its range must still hold.
 _NARROWING = 2 * torch.finfo(torch.bfloat16).eps
@@ -279,7 +279,7 @@ def _narrowed(x: Range) -> Range:
 
 def product_range(call: Call) -> Range:
     """What a matmul gives before anything is added."""
-    x, y = factors(call.node)
+    x, y = multiplicands(call.node)
     shape = ir.val(x).shape
     inner = [shape[0], shape[-1]] if ir.packet(call.node) is aten.addbmm else shape[-1:]
     term = iv.mul(_narrowed(call.known(x)), _narrowed(call.known(y)))

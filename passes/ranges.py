@@ -26,7 +26,7 @@ from amppass.ir import Program, aten
 from amppass.passes import intervals as iv
 from amppass.passes.flow import gradient_flow
 from amppass.passes.intervals import UNKNOWN, Interval, Range
-from amppass.passes.operands import factors, is_plain_view
+from amppass.passes.operands import is_plain_view, multiplicands
 from amppass.passes.range_rules import RULES, Call, product_range, size_range
 
 
@@ -45,6 +45,18 @@ def find_ranges(program: Program, dtype: torch.dtype) -> None:
                 _keep(node, f"{name} reaches {extreme:.6g}, which does not fit in {dtype}")
 
 
+def bounds_given(
+    program: Program, nodes: set[fx.Node], limited: set[fx.Node], limit: float
+) -> dict[fx.Node, Interval]:
+    """The bounds of these nodes in a call in which no `limited` one is larger than `limit`."""
+    ranges = _Ranges(program)
+    for node in sorted(nodes):
+        ranges.derive(node)
+        if node in limited:
+            ranges.confine(node, Interval(-limit, limit))
+    return {node: ranges.of(node).bounds for node in nodes}
+
+
 def _keep(node: fx.Node, reason: str) -> None:
     node.meta.setdefault("keep_fp32", reason)
     # The backward of attention takes its dtype from the forward.
@@ -58,7 +70,7 @@ def _narrowed_values(node: fx.Node, ranges: _Ranges, flow: set[fx.Node]) -> list
     operands = [arg for name, arg in call.args.items() if name != "mask" and ir.dtype_of(arg)]
     result = ranges.of(node)
     if ir.packet(node) in (aten.addmm, aten.baddbmm) and ir.val(node.args[0]).ndim > 1:
-        operands, result = list(factors(node)), product_range(call)
+        operands, result = list(multiplicands(node)), product_range(call)
     values = [("an operand", ranges.of(arg)) for arg in operands if arg not in flow]
     return values if node in flow else [*values, ("its result", result)]
 
@@ -82,6 +94,9 @@ class _Ranges:
             self._several[node] = found
         elif isinstance(value, Tensor):
             self._single[node] = iv.stored_as(found, value.dtype)
+
+    def confine(self, node: fx.Node, limits: Interval) -> None:
+        self._single[node] = iv.make(Interval(*map(limits.nearest, self.of(node).bounds)))
 
     def _apply_rule(self, node: fx.Node) -> Range | list[Range]:
         if node.op == "get_attr":

@@ -32,7 +32,7 @@ def settle_flag(program: Program, in_window: bool, watches: bool) -> None:
     # After the gradients are sent, so that all ranks send in one order whatever their graphs.
     with program.after(max([program.culprit or program.finite, *program.find(ir.average)])):
         if watches:  # also where nothing is watched, since another call or rank may have overflowed
-            flags["carried_fit"] = _fits(program)
+            flags["carried_fit"] = program.fits or program.scalar(True, torch.bool, program.device)
         carried = {name: program.state_input(name, torch.bool) for name in flags if is_carried}
         flags |= {
             name: emit(aten.logical_and.default, flags[name], carried[name]) for name in carried
@@ -53,14 +53,6 @@ def settle_flag(program: Program, in_window: bool, watches: bool) -> None:
         program.finite = finite
         _count_skips(program, finite)
     program.rename(program.finite, "finite")
-
-
-def _fits(program: Program) -> fx.Node:
-    if program.overflowed is None:
-        return program.scalar(True, torch.bool, program.device)
-    return program.emit(
-        aten.logical_not.default, program.emit(aten.any.default, program.overflowed)
-    )
 
 
 def _is_under_no_sync(program: Program) -> bool:

@@ -3,6 +3,7 @@
 Such an overflow can leave every gradient finite and wrong, and no loss scale cures it.
 
 1. Each operand that is narrowed is checked, and each result, unless its range is known to fit.
+   That may follow from an earlier check: a GELU is no larger than the result that it is made from.
 2. Only the first check that fails counts. If the value there was infinite in fp32 already, the
    fault is not fp16's. A NaN fails no check.
 3. Left alone: gradients, and what no gradient depends on.
@@ -14,7 +15,6 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any
 
 import torch
 from torch import fx
@@ -22,6 +22,8 @@ from torch import fx
 from amppass import ir
 from amppass.ir import Program, aten
 from amppass.passes.flow import gradient_flow
+from amppass.passes.operands import under_views
+from amppass.passes.ranges import bounds_given
 
 
 def watch_forward(program: Program) -> None:
@@ -44,31 +46,35 @@ def watch_forward(program: Program) -> None:
         )
         is_ours = emit(aten.logical_and.default, is_first, emit(aten.lt.Scalar, excess, math.inf))
         program.overflowed = emit(aten.logical_and.default, is_ours, failed)
+        program.fits = emit(aten.logical_not.default, emit(aten.any.default, program.overflowed))
     program.rename(program.overflowed, "overflowed")
 
 
 def _watched(program: Program) -> dict[fx.Node, tuple[bool, list[fx.Node]]]:
     """The values, each with whether it is a result, and the ops that it belongs to."""
     flow, needed = gradient_flow(program), ir.ancestors(*program.find(ir.gradient))
+    ops = sorted(op for op in needed if op.meta.get("narrowed"))
+    # An attention averages values that have been checked.
+    results = {op for op in ops if op not in flow and op.target is not ir.attention}
+    widened = {n for n in program.find(ir.cast) if under_views(n.all_input_nodes[0]) in results}
+    bounds = bounds_given(program, needed - flow, widened, torch.finfo(torch.float16).max)
     watched: dict[fx.Node, tuple[bool, list[fx.Node]]] = {}
-    for op in program.graph.nodes:
-        if op not in needed or not op.meta.get("narrowed"):
-            continue
+    for op in ops:
         for source in map(_narrowed_from, ir.factors(op)):
-            if source and source not in flow and not _is_known_to_fit(source):
+            if not source or source in flow or _is_known_to_fit(source):
+                continue
+            if bounds[source].magnitude >= ir.FP16_OVERFLOW:
                 watched.setdefault(source, (False, []))[1].append(op)
-        is_average = op.target is ir.attention  # of values that have been checked
-        if op not in flow and not is_average and not _is_known_to_fit(op):
+        if op in results and not _is_known_to_fit(op):
             watched[op] = True, [op]
     return watched
 
 
-def _narrowed_from(operand: Any) -> fx.Node | None:
+def _narrowed_from(given: fx.Node) -> fx.Node | None:
     """None if it is the result of another op, which is watched there, or a weight in fp16."""
-    while ir.is_view(operand) or operand.target is aten.clone.default:
-        operand = operand.args[0]
+    operand = under_views(given)
     if operand.target is ir.cast:
-        return operand.args[0]
+        return operand.all_input_nodes[0]
     # A batch in fp16 cannot overflow, but it can be infinite, and then its op is not at fault.
     is_result = operand.meta.get("narrowed") or operand.target is operator.getitem
     return None if is_result or operand.meta.get("role") == "parameter" else operand

@@ -167,7 +167,18 @@ def test_what_was_learned_is_saved():
     assert not second.skipped and in_fp32(second) == {"loud"}
 
 
-@pytest.mark.parametrize(("activation", "checks"), [(nn.Sigmoid(), 7), (nn.ReLU(), 8)])
+class WrittenOutGELU(nn.Module):
+    def forward(self, x):
+        return 0.5 * x * (1 + torch.tanh(0.8 * (x + 0.045 * x**3)))
+
+
+@pytest.mark.parametrize(
+    ("activation", "checks"),
+    [
+        *((fitting, 7) for fitting in (nn.Sigmoid(), nn.ReLU(), nn.GELU(), WrittenOutGELU())),
+        *((growing, 8) for growing in (nn.Dropout(0.1), nn.LeakyReLU(2.0), nn.SELU(), nn.PReLU())),
+    ],
+)
 def test_a_value_that_is_known_to_fit_is_not_watched(activation, checks):
     """Two layers have an input, a weight, a bias and a result each."""
     step = trained(nn.Sequential(nn.Linear(8, 16), activation, nn.Linear(16, 4)))

@@ -98,10 +98,7 @@ class Branches:
 
 
 def _needs_the_graph(node: fx.Node) -> bool:
-    heavy = ir.packet(node) in ir.MATMULS | ir.CONVOLUTIONS or node.target in (
-        ir.attention,
-        ir.gradient,
-    )
+    heavy = ir.is_heavy(node) or node.target is ir.gradient
     return heavy or ir.is_random(node) or ir.is_collective(node)
 
 

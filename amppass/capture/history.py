@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections import Counter
+from collections.abc import Container
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -39,8 +40,7 @@ class History:
     def parameter_name(self, parameter: Tensor, path: str) -> str:
         """The first name that a parameter was given, which no other living one has."""
         if parameter not in self._names:
-            names = itertools.chain([path], (f"{path}@{n}" for n in itertools.count(2)))
-            name = self._names[parameter] = next(n for n in names if n not in self.parameters)
+            name = self._names[parameter] = free_name(path, self.parameters)
             self.parameters[name] = parameter
         return self._names[parameter]
 
@@ -54,3 +54,8 @@ class History:
         if self._last.setdefault(slot, fingerprint) != fingerprint:
             self._changing.add(slot)
         return slot in self._changing
+
+
+def free_name(name: str, taken: Container[str]) -> str:
+    numbered = (f"{name}@{n}" for n in itertools.count(2))
+    return next(each for each in itertools.chain([name], numbered) if each not in taken)

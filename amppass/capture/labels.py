@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
 from amppass import ir
+from amppass.capture.history import free_name
 
 if TYPE_CHECKING:
     from amppass.capture.tracer import Tracer
@@ -30,8 +30,7 @@ def label_tensors(tracer: Tracer, arguments: list[str]) -> dict[str, Tensor]:
             path = path.removeprefix("step.")
             if role == "parameter":
                 path = tracer.history.parameter_name(tensor, path)
-            options = itertools.chain([path], (f"{path}@{n}" for n in itertools.count(2)))
-            path = next(option for option in options if option not in named)
+            path = free_name(path, named)
             labels[id(tensor)], named[path] = (path, role), tensor
         return labels[id(tensor)][0]
 

@@ -23,6 +23,7 @@ from amppass.ir.nodes import (
     val,
 )
 from amppass.ir.ops import (
+    FP16_OVERFLOW,
     HALF_DTYPES,
     aten,
     attention,
@@ -46,6 +47,7 @@ from amppass.ir.program import ORIGIN_KEYS, Program, Suspect, agree, first_true
 
 __all__ = [
     "CONVOLUTIONS",
+    "FP16_OVERFLOW",
     "HALF_DTYPES",
     "MASK_POSITIONS",
     "MATMULS",

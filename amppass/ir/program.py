@@ -73,8 +73,8 @@ class Program:
         self.assumptions: list[tuple[fx.Node, int]] = []
         # The 0-d bool node that says every gradient is finite, once a pass has made it.
         self.finite: fx.Node | None = None
-        # In fp16: for each value that is watched, whether it is the one that overflowed. Then, in
-        # the end, the 0-d node that says that none did, in any call of the window and on any rank.
+        # In fp16: for each value that is watched, whether it is the one that overflowed. Then the
+        # 0-d node that says that none did: after the verdict, in any call of the window or rank.
         self.overflowed: fx.Node | None = None
         self.fits: fx.Node | None = None
         # The place among the suspects of the first that is not finite in this call, or -1.
@@ -120,6 +120,16 @@ class Program:
     @property
     def writes(self) -> list[fx.Node]:
         return self.find(aten.copy_.default)
+
+    @property
+    def exchanges(self) -> list[fx.Node]:
+        return [node for node in self.graph.nodes if node.target is average or is_collective(node)]
+
+    def keep_own_buffers(self) -> None:
+        """Drop the broadcast of buffers, for a graph that one rank runs alone."""
+        for node in self.exchanges:
+            if "syncs_buffers" in node.meta:
+                self.bypass(node)
 
     def find(self, op: Any) -> list[fx.Node]:
         return list(self.graph.find_nodes(op="call_function", target=op))

@@ -36,7 +36,8 @@ def recompute_activations(program: Program) -> None:
             recomputer = recomputer or _Recomputer(program, node)
             for operand in ir.factors(node):
                 recomputer.serve(node, operand, previous)
-            previous = node if ir.dtype_of(node) else None
+            is_filled = ir.dtype_of(node) and symbols.known_positive(ir.val(node).numel())
+            previous = node if is_filled else None
         seen.add(forward)
     program.remove_dead_code()
 
@@ -93,7 +94,9 @@ class _Recomputer:
             return None
         if result not in self._norms:
             emit = self._program.emit
-            scale = emit(_torch.copy_after, items[2], previous)
+            # Reading one element of that matmul keeps Inductor from fusing this into the forward.
+            corner = emit(aten.select.int, emit(aten.reshape.default, previous, [-1]), 0, 0)
+            scale = emit(aten.where.self, emit(aten.isnan.default, corner), items[2], items[2])
             again = emit(aten.mul.Tensor, emit(aten.sub.Tensor, x, items[1]), scale)
             again = emit(aten.mul.Tensor, again, weight) if weight else again
             again = emit(aten.add.Tensor, again, bias) if bias else again

@@ -20,9 +20,8 @@ def flops_of(node: fx.Node) -> int | None:
     if ir.packet(node) in ir.CONVOLUTIONS:
         args, out = _torch.pytree.tree_map(_concrete, (fx.map_arg(node.args, ir.val), ir.val(node)))
         return flop_counter.flop_registry[ir.packet(node)](*args, out_val=out)
-    name = _torch.op_name(node.target)
-    if name.startswith("_scaled_dot_product"):
-        return _attention_flops(node, is_backward="backward" in name)
+    if ir.is_attention_kernel(node):
+        return _attention_flops(node, is_backward="backward" in _torch.op_name(node.target))
     return None
 
 

@@ -85,8 +85,7 @@ class Runner:
         for _ in range(self.options.retries * can_back_off):
             if not launcher.report(call, "skipped"):
                 break
-            self.skips.catch_up()
-            self.skips.count -= 1
+            self.skips.note_retry()
             launcher.rewind_draws()
             state.assign(**counts)  # they count calls, not attempts
             launcher, call = self._attempt(function, request)
@@ -94,38 +93,35 @@ class Runner:
 
     def _attempt(self, function: Any, request: Request) -> tuple[Launcher, Call]:
         """Launch graphs until one has guessed every branch right."""
-        trusted = 0
+        trusted, may_repeat = 0, self.options.retries > 0
         while True:
             launcher, fetched = self.prepare(function, request)
             launcher.lower(self._inductor)
             answers = launcher.probe(fetched, self._state, len(request.answers))
-            if answers is None:
-                try:
-                    call = launcher.launch(
-                        fetched, self._state, trusted, may_repeat=self.options.retries > 0
-                    )
-                except (RuntimeError, IndexError):
-                    # An op that checks its operands may have met an overflow.
-                    if not launcher.program.groups and self.skips.repair(launcher, fetched):
-                        continue
-                    # The branch that was guessed wrong may have been there to prevent just this.
-                    answers = self._answers_after_failure(function, request, launcher)
-                    if answers is None:
-                        raise
-                else:
-                    answers = launcher.wrong_guess(call, trusted)
-                    if answers is None:
-                        if (findings := launcher.report(call, "findings")) is not None:
-                            self.skips.after_call(self.variants.calls, launcher, fetched, findings)
-                        return launcher, call
-                    launcher.rewind_draws()
-                    # An overflow must not choose the branch, as it would in `if loss.isnan()`.
-                    if launcher.has_overflowed(call) and self.skips.repair(
-                        launcher, fetched, branch=len(answers) - 1
-                    ):
-                        continue
-                trusted = len(answers) or trusted
-            request = dataclasses.replace(request, answers=answers or request.answers)
+            if answers is not None:
+                request = _answered(request, answers)
+                continue
+            try:
+                call = launcher.launch(fetched, self._state, trusted, may_repeat)
+            except (RuntimeError, IndexError):
+                # An op that checks its operands may have met an overflow.
+                if not launcher.program.groups and self.skips.repair(launcher, fetched):
+                    continue
+                # The branch that was guessed wrong may have been there to prevent just this.
+                if (answers := self._answers_after_failure(function, request, launcher)) is None:
+                    raise
+            else:
+                if (answers := launcher.wrong_guess(call, trusted)) is None:
+                    self.skips.after_call(self.variants.calls, launcher, call)
+                    return launcher, call
+                launcher.rewind_draws()
+                # An overflow must not choose the branch, as it would in `if loss.isnan()`.
+                last = len(answers) - 1
+                if launcher.has_overflowed(call) and self.skips.repair(
+                    launcher, fetched, branch=last
+                ):
+                    continue
+            trusted, request = len(answers) or trusted, _answered(request, answers)
 
     def _answers_after_failure(
         self, function: Any, request: Request, launcher: Launcher
@@ -202,3 +198,7 @@ class Runner:
             raise
         finally:
             state.companions.adopt_loaded()
+
+
+def _answered(request: Request, answers: list[int]) -> Request:
+    return dataclasses.replace(request, answers=answers or request.answers)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from amppass import _torch, ir
+from amppass.capture import Call
 from amppass.ir import Suspect
 from amppass.passes import probes
 from amppass.runtime.launch import Launcher
@@ -44,21 +45,26 @@ class Skips:
     def __init__(self, name: str, state: State) -> None:
         self._name, self._state = name, state
         self._under_way: collections.deque[_Letter] = collections.deque()
-        self.count = 0
+        self._count = 0
         self._last: Callable[[], str | None] = lambda: None
 
-    def after_call(
-        self, number: int, launcher: Launcher, fetched: Sequence[Any], findings: Tensor
-    ) -> None:
-        arrival = None
+    def after_call(self, number: int, launcher: Launcher, call: Call) -> None:
+        arrival, findings = None, launcher.report(call, "findings")
+        if findings is None:
+            return
         if not findings.is_cpu:
             device, findings = findings.device, findings.to("cpu", non_blocking=findings.is_cuda)
             if device.type == "cuda":
                 arrival = torch.cuda.current_stream(device).record_event()
-        self._under_way.append(_Letter(findings, arrival, number, launcher, fetched))
-        self.catch_up(GPU_LAG if arrival else 0)
+        self._under_way.append(_Letter(findings, arrival, number, launcher, call.fetched))
+        self._catch_up(GPU_LAG if arrival else 0)
 
-    def catch_up(self, lag: int = 0) -> None:
+    def note_retry(self) -> None:
+        """The last attempt is about to be repeated, so it is no skipped update."""
+        self._catch_up()
+        self._count -= 1
+
+    def _catch_up(self, lag: int = 0) -> None:
         """Every rank must call this at the same point."""
         while len(self._under_way) > lag:
             letter = self._under_way.popleft()
@@ -66,7 +72,7 @@ class Skips:
             if is_clean:
                 continue
             is_verdict = not letter.launcher.program.defers_verdict
-            self.count += is_verdict
+            self._count += is_verdict
             if describe := self._describer(letter):
                 self._last = describe
             if culprit >= 0 and (suspect := letter.launcher.program.suspects[culprit]).sites:
@@ -79,7 +85,7 @@ class Skips:
 
     def summary(self) -> tuple[int, str | None]:
         """How many updates were skipped, and why the last was. This waits for the device."""
-        count, describe = self.count, self._last
+        count, describe = self._count, self._last
         for letter in self._under_way:
             count += not (letter.launcher.program.defers_verdict or _read(letter)[1])
             describe = self._describer(letter) or describe

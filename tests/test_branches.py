@@ -1,0 +1,90 @@
+"""Branches on tensor data, exceptions, and steps that keep changing."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import (
+    batch,
+    both_ways,
+    eager,
+    mlp,
+    sgd,
+    state_of,
+    textbook,
+)
+from torch import nn
+
+import amppass
+from amppass.runtime import variants
+
+
+class Diverged(Exception):
+    def __init__(self, step, loss):
+        super().__init__(f"step {step}: {loss:.1f}")
+        self.loss = loss
+
+
+def test_an_exception_arrives_with_the_state_that_pytorch_would_leave():
+    def scenario(wrap):
+        model, opt = sgd(nn.Sequential(nn.BatchNorm1d(8), mlp()))
+        update, log = textbook(model, opt), []
+
+        @wrap
+        def step(i, x, y):
+            loss = update(x, y)
+            log.append(i)
+            if loss > 50:
+                raise Diverged(i, loss.item())
+            if loss < 0.1:
+                return None
+            log.append("kept")
+            return model(x)[:, : 4 if i < 9 else 3] @ torch.ones(4)
+
+        seen = []
+        for i, gain in enumerate([1, 10, 1, 0, 10, 1, 10, 0, 1, 1]):
+            x, y = batch()
+            try:
+                result = step(i, x, y * gain if gain else model(x).detach())
+                seen.append(result if result is None else result.detach())
+            except (Diverged, RuntimeError) as error:
+                seen.append((type(error), str(error), vars(error)))
+        return seen, log, state_of(model)
+
+    assert both_ways(scenario).trace_count <= 6
+
+
+def test_a_wrong_guess_commits_nothing_and_draws_nothing():
+    def scenario(wrap):
+        total, calls = torch.zeros(()), []
+
+        @wrap
+        def step():
+            draw = torch.rand(())
+            calls.append(1)
+            total.add_(1 if draw > 0.5 else torch.rand(()))
+
+        for _ in range(12):
+            step()
+        return total, calls, torch.rand(1)
+
+    assert both_ways(scenario, tolerance=0).trace_count <= 4
+
+
+def test_a_branch_that_protects_an_op_from_bad_data():
+    def scenario(wrap):
+        step = wrap(lambda x, y: F.cross_entropy(x, y) if y.max() < 4 else x.sum())
+        return [step(torch.randn(2, 4), torch.tensor([0, label])) for label in (1, 9, 2, 9)]
+
+    both_ways(scenario)
+
+
+def test_a_step_that_keeps_retracing_warns_and_then_raises(monkeypatch):
+    monkeypatch.setattr(variants, "TRACE_LIMIT", 12)
+    step = eager(lambda x, name: x * len(name))
+    with (
+        pytest.warns(RuntimeWarning, match=r"keeps being traced again.*because name was 'aaa"),
+        pytest.raises(amppass.AmpError, match=r"traced again 12 times.*because name was"),
+    ):
+        for length in range(20):
+            step(torch.ones(()), "a" * length)
+    assert step(torch.ones(()), "a" * 12) == 12

@@ -1,0 +1,240 @@
+"""What a step does to Python objects, and what it prints, logs and hands to the host."""
+
+import collections
+import gc
+import io
+import json
+import logging
+import sys
+import tracemalloc
+import types
+import warnings
+
+import pytest
+import torch
+from support import (
+    batch,
+    both_ways,
+    eager,
+    line_marked,
+    sgd,
+    textbook,
+)
+from torch import nn
+from torch.optim import lr_scheduler
+
+import amppass
+
+
+def test_containers_are_updated_on_every_call():
+    def scenario(wrap):
+        totals, window, seen = collections.defaultdict(float), collections.deque(maxlen=3), set()
+        counts, history, tensors, nested = collections.Counter(), {"loss": []}, [], [[0, 1]]
+
+        @wrap
+        def step(x, kind):
+            value = x.sum()
+            totals[kind] += value.item()
+            counts[kind] += 1
+            window.append(value.item())
+            seen.add(kind)
+            history["loss"].append({"value": value.item(), "all": x.tolist()})
+            tensors.append(x * 2)
+            nested[0].reverse()
+
+        for kind in "abababababab":
+            step(torch.rand(2), kind)
+        return dict(totals), dict(counts), list(window), sorted(seen), history, tensors, nested
+
+    assert both_ways(scenario).trace_count <= 6
+
+
+def test_a_growing_list_can_be_read_from_its_end():
+    def scenario(wrap):
+        losses = []
+
+        @wrap
+        def step(x):
+            previous = losses[-1] if losses else 0.0
+            losses.append(x.sum().item())
+            recent = losses[-3:]
+            return x * previous, sum(losses) / len(losses), sum(recent) / len(recent)
+
+        return [step(torch.rand(2)) for _ in range(12)]
+
+    assert both_ways(scenario).trace_count <= 3
+
+
+def test_effects_happen_in_order(capsys, caplog):
+    def scenario(wrap):
+        events, file = [], io.StringIO()
+        note = amppass.host(lambda what: events.append((what, len(events))))
+
+        @wrap
+        def step(i, x):
+            events.append("first")
+            print("before", i, x)
+            note(x.add_(1).sum().item())
+            logging.getLogger("run").warning("step %d: %.2f", i, x.sum().item())
+            events.append("last")
+            print(f"after {x[0]:.1f}", end="!\n", file=file)
+            amppass.host(file.write)(f"{i}\n")
+            return amppass.host(json.dumps)({"sum": x.sum().item()})
+
+        caplog.clear()
+        results = [step(i, torch.full((2,), float(i))) for i in range(5)]
+        return events, results, file.getvalue(), capsys.readouterr().out, caplog.messages
+
+    assert both_ways(scenario).trace_count == 2
+
+
+def test_a_host_function_gets_tensors_as_they_were_at_that_point():
+    def scenario(wrap):
+        model, opt = sgd()
+        update = textbook(model, opt)
+
+        class Board:
+            def __init__(self):
+                self.rows = []
+
+            @amppass.host
+            def add(self, name, tensor):
+                self.rows.append((name, tensor.detach().numpy().copy().tolist()))
+
+        board = Board()
+
+        @wrap
+        def step(x, y):
+            board.add("before", model[2].bias)
+            loss = update(x, y)
+            amppass.host(lambda: board.rows.append(("loss", loss.item())))()
+            board.add("after", model[2].bias)
+
+        for _ in range(3):
+            step(*batch())
+        return board.rows
+
+    assert both_ways(scenario).trace_count == 1
+
+
+def test_a_progress_bar_needs_host():
+    tqdm = pytest.importorskip("tqdm").tqdm
+    bar = tqdm(total=3, file=io.StringIO(), mininterval=0)
+
+    def bare(x):
+        bar.set_postfix(loss=x.item())  # here
+
+    with pytest.raises(amppass.CaptureError, match=r"amppass\.host") as refusal:
+        eager(bare)(torch.ones(()))
+    assert line_marked(bare) in str(refusal.value) and bar.postfix is None
+    step = eager(
+        lambda x: (amppass.host(bar.set_postfix)(loss=x.item()), amppass.host(bar.update)())
+    )
+    for value in (1.0, 2.0, 3.5):
+        step(torch.tensor(value))
+    assert (bar.n, bar.postfix, step.trace_count) == (3, "loss=3.5", 1)
+
+
+def uses_a_host_result(x):
+    return x * amppass.host(abs)(2)  # here
+
+
+def needs_the_number_now(x):
+    return json.dumps(x.item())  # here
+
+
+@pytest.mark.parametrize("step", [uses_a_host_result, needs_the_number_now])
+def test_what_is_only_known_after_the_graph_is_refused_before_it(step):
+    with pytest.raises(amppass.CaptureError, match="after the graph has run") as refusal:
+        eager(step)(torch.ones(()))
+    assert line_marked(step) in str(refusal.value)
+
+
+def test_memory_stays_flat_over_5000_calls():
+    model, opt = sgd(nn.Linear(8, 4))
+    update, scheduler = textbook(model, opt), lr_scheduler.CosineAnnealingLR(opt, 6000)
+    step = eager(lambda x, y: (update(x, y).item(), scheduler.step()))
+
+    def in_use_after(calls):
+        for call in range(calls):
+            step(*batch(size=2 + call % 97))
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0], sum(
+            type(x) is torch.Tensor for x in gc.get_objects()
+        )
+
+    in_use_after(100)
+    tracemalloc.start()
+    try:
+        (early, tensors_early), (late, tensors_late) = in_use_after(500), in_use_after(4500)
+    finally:
+        tracemalloc.stop()
+    assert late - early < 20_000 and tensors_late == tensors_early and step.trace_count == 2
+
+
+def test_a_warning_and_an_exit_carry_real_values(capsys):
+    @eager
+    def step(x):
+        warnings.warn(f"loss {x.item():.1f}", stacklevel=1)
+        if x > 5:
+            print("stopping at", x.item())
+            sys.exit(3)
+
+    with pytest.warns(UserWarning) as shown, pytest.raises(SystemExit) as stop:
+        for value in (1.0, 2.0, 9.0):
+            step(torch.tensor(value))
+    assert [str(warning.message) for warning in shown] == ["loss 1.0", "loss 2.0", "loss 9.0"]
+    assert (shown[0].filename, stop.value.code) == (__file__, 3)
+    assert capsys.readouterr().out == "stopping at 9.0\n"
+
+
+@pytest.mark.parametrize("reset", [False, True])
+def test_an_assignment_is_seen_by_the_function_that_reads_it_next(reset):
+    def scenario(wrap):
+        annealing = types.SimpleNamespace(beta=0.5)
+
+        def weigh(x):
+            return x * annealing.beta
+
+        @wrap
+        def step(i, x):
+            annealing.beta = 0.5 if reset else 0.1 * i
+            return weigh(x)
+
+        seen = []
+        for i in range(6):
+            seen.append((step(i, torch.ones(())), annealing.beta))
+            annealing.beta = annealing.beta if i % 2 else float(i)
+        return seen
+
+    assert both_ways(scenario).trace_count == 2
+
+
+def test_a_log_record_names_the_line_of_the_step(caplog):
+    @eager
+    def step(x):
+        logging.getLogger("run").warning("%.1f", x.item())
+
+    step(torch.ones(()))
+    assert [(r.pathname, r.funcName, r.message) for r in caplog.records] == [
+        (__file__, "step", "1.0")
+    ]
+
+
+def test_a_stored_view_stays_a_view():
+    def scenario(wrap):
+        kept = {}
+
+        @wrap
+        def step(x):
+            if not kept:
+                kept["all"] = torch.zeros(4)
+                kept["first"] = kept["all"][:2]
+                return
+            kept["first"].data.add_(x)
+
+        for _ in range(3):
+            step(torch.rand(()))
+        return kept
+
+    both_ways(scenario)

@@ -1,0 +1,150 @@
+"""Numbers and texts, as people write them into a step."""
+
+import collections
+import json
+import math
+import types
+
+import numpy as np
+import pytest
+import torch
+from support import (
+    both_ways,
+    eager,
+)
+
+NUMBERS = {
+    "arithmetic": lambda i, v: (i // 2 + i % 3 - v) ** 2 / (1 + abs(v)) + divmod(i, 2)[1],
+    "math": lambda i, v: math.exp(min(v, 20)) + math.log(i + 1, 2) + math.floor(v) + math.sqrt(i),
+    "conversions": lambda i, v: float(i) + int(v * 10) + round(v) + max([v, 0.5, i]),
+    "numpy": lambda i, v: float(np.cos(i * np.pi / 7) + np.exp(v)),
+}
+
+
+@pytest.mark.parametrize("name", NUMBERS)
+def test_numbers_flow_into_tensor_ops_and_back_into_python(name):
+    def scenario(wrap):
+        state = types.SimpleNamespace(calls=0, last=None)
+
+        @wrap
+        def step(x):
+            state.calls += 1
+            state.last = NUMBERS[name](state.calls, x.sum().item())
+            return x * (state.calls if name == "numpy" else state.last)
+
+        return [(step(torch.rand(3)), state.last, state.calls) for _ in range(6)]
+
+    assert both_ways(scenario).trace_count == 2
+
+
+TEMPLATE = "%d: %.3f"
+TEXTS = {
+    "f_string": lambda i, x: f"{i:03d} {i} {x.item():8.3e} {x:.2f} {x.item()!r}",
+    "format": lambda i, x: "{} {:.1%} {v}".format(i, float(x), v=x),  # noqa: UP032
+    "percent": lambda i, x: "[%d/%d] %6.4f %s" % (i, 9, x.item(), "ok"),  # noqa: UP031
+    "percent_from_a_slot": lambda i, x: TEMPLATE % (i, x),
+    "joined": lambda i, x: ", ".join([str(i), str(round(x.item(), 2)), str({"v": x.item()})]),
+}
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_strings_show_real_values(name):
+    def scenario(wrap):
+        step = wrap(TEXTS[name])
+        return [step(i, torch.rand(())) for i in range(5)]
+
+    assert both_ways(scenario).trace_count == 2
+
+
+def test_a_formatted_int_that_serves_as_a_key():
+    heads = {"task0": 1.0, "task1": 2.0}
+    step = eager(lambda x, task: x * heads.get(f"task{task}", -1.0))
+    assert [step(torch.ones(()), task).item() for task in (0, 1, 2, 1)] == [1, 2, -1, 2]
+
+
+@pytest.mark.parametrize("kind", [list, tuple, np.array])
+def test_a_long_schedule_is_looked_up_on_every_call(kind):
+    def scenario(wrap):
+        schedule = kind(np.linspace(1, 0, 100))
+        step = wrap(lambda i, x: x * schedule[i])
+        return [step(i, torch.ones(2)) for i in range(8)]
+
+    assert both_ways(scenario).trace_count == 2
+
+
+def test_a_numpy_batch_is_an_input():
+    def scenario(wrap):
+        step = wrap(
+            lambda a: (
+                torch.from_numpy(a).sum() + torch.as_tensor(a),
+                torch.tensor(a, dtype=torch.float32),
+            )
+        )
+        return [step(np.arange(n) / n) for n in (3, 3, 4, 5, 6)]
+
+    assert both_ways(scenario).trace_count == 2
+
+
+def test_a_dict_and_a_set_keyed_by_the_step_number():
+    def scenario(wrap):
+        history, seen = {}, set()
+        step = wrap(lambda i, x: (history.__setitem__(i, x.item()), seen.add(i)))
+        for i in range(8):
+            step(i, torch.rand(()))
+        return history, sorted(seen)
+
+    assert both_ways(scenario).trace_count == 2
+
+
+def test_a_formatted_int_that_is_a_key_and_is_also_handed_out():
+    def scenario(wrap):
+        totals, gains = collections.defaultdict(float), {"task01": 3.0}
+
+        @wrap
+        def step(task, x):
+            totals[f"{task}"] += x.item()
+            name = f"task{task:02d}"
+            return name, x * gains.get(name, 1.0)
+
+        return [step(i % 3, torch.rand(())) for i in range(9)], dict(totals)
+
+    both_ways(scenario)
+
+
+def test_a_counter_in_a_name_stops_retracing():
+    step = eager(lambda i: f"checkpoint_{i}.pt")
+    assert [step(i) for i in range(40)] == [f"checkpoint_{i}.pt" for i in range(40)]
+    assert step.trace_count < 20
+
+
+def test_texts_survive_repr_and_json():
+    def scenario(wrap):
+        step = wrap(lambda x: (repr({"loss": f"{x:.2f}"}), json.dumps([f"{x:.2f}"])))
+        return [step(torch.rand(())) for _ in range(3)]
+
+    both_ways(scenario)
+
+
+def test_the_step_can_catch_an_arithmetic_error():
+    def perplexity(loss):
+        try:
+            return math.exp(loss.item())
+        except OverflowError:
+            return -1.0
+
+    step = eager(perplexity)
+    assert [step(torch.tensor(loss)) for loss in (0.0, 1e4, 0.0)] == [1, -1, 1]
+
+
+def test_a_window_of_recent_values_and_an_interpolated_warmup():
+    def scenario(wrap):
+        recent = collections.deque(maxlen=5)
+
+        @wrap
+        def step(i, x):
+            recent.append(x.item())
+            return sum(recent) / len(recent), x * np.interp(i, [0, 8], [0.0, 1.0])
+
+        return [step(i, torch.rand(())) for i in range(12)]
+
+    assert both_ways(scenario).trace_count == 2

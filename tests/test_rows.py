@@ -121,6 +121,42 @@ def test_a_tensor_that_is_returned_keeps_all_its_rows(graphs):
     both_ways(scenario, backend="inductor")
 
 
+READERS = {
+    "attention": lambda p: F.scaled_dot_product_attention(*[p[:, None]] * 3),
+    "complex": lambda p: torch.view_as_complex(p.unflatten(-1, (-1, 2))).abs(),
+    "dropout": lambda p: F.dropout(p, 0.5),
+    "group norm": lambda p: F.group_norm(p.contiguous(), 2),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_a_slice_keeps_its_layout_and_its_base(reader, is_kept, graphs):
+    def scenario(wrap):
+        model, kept = nn.Linear(WIDTH, WIDTH), {}
+
+        def loss_of(x):
+            hidden = model(x).transpose(1, 2)
+            part = hidden[:1]
+            if is_kept:
+                kept.update(whole=hidden.detach(), part=part.detach())
+            return READERS[reader](part.transpose(1, 2)).sin().sum()
+
+        result = training(model, loss_of, wrap)
+        return result, len({x.untyped_storage().data_ptr() for x in kept.values()})
+
+    both_ways(scenario, 1e-4, backend="inductor")
+
+
+def test_an_empty_operand(graphs):
+    def scenario(wrap):
+        model = nn.Linear(WIDTH, WIDTH)
+        empty = model.weight[:0].detach()
+        return training(model, lambda x: (x[..., :0] @ empty + model(x))[:, 0].sin().sum(), wrap)
+
+    both_ways(scenario, backend="inductor")
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 def test_in_16_bits_it_gives_what_the_whole_graph_gives(dtype, graphs):
     runs = []

@@ -44,6 +44,8 @@ class Rows(NamedTuple):
         return [*shape[: self.dim], outer, length, self.inner, *shape[self.dim + 1 :]]
 
     def reshaped(self, old: Sequence[int], new: Sequence[int]) -> Rows | None:
+        if 0 in old:
+            return None
         step = self.inner * math.prod(old[self.dim + 1 :])
         for dim, size in enumerate(new):
             inner, rest = divmod(step, math.prod(new[dim + 1 :]))

@@ -89,7 +89,7 @@ class _Recomputer:
         if not norm or norm.target is not aten.native_layer_norm.default or result.args[1]:
             return None
         items, (x, _, weight, bias, _) = {item.args[1]: item for item in norm.users}, norm.args
-        is_plain = ir.val(x).is_cpu and ir.dtype_of(x) == torch.float32
+        is_plain = ir.val(x).is_cpu and ir.val(previous).is_cpu and ir.dtype_of(x) == torch.float32
         if not is_plain or len(items) < 3 or not self._is_held(items[2]):
             return None
         if result not in self._norms:

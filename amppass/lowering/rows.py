@@ -64,8 +64,8 @@ class _Search:
         self.cuts = {n: Cut({0: rows}, None) if n.target in _PICKS else Cut({}, rows) for n in ends}
         self._follow_zeros([node for node in ends if node.target in _SPREADS])
         self._follow_needs([arg for node in self.cuts for arg in node.all_input_nodes])
-        for node in list(self.cuts):
-            if node.target is operator.getitem and node.args[0] not in self.cuts:
+        for node in sorted(self.cuts):
+            if node.target in (operator.getitem, *_PICKS) and node.args[0] not in self.cuts:
                 del self.cuts[node]
 
     def _follow_zeros(self, spreads: list[fx.Node]) -> None:
@@ -131,8 +131,9 @@ class _Rewrite:
             rows = self._cuts[node].result
             with self._program.before(node):
                 whole = part = self._on_rows(node)
-                if rows and ir.dtype_of(node):
-                    whole = self._spread(part, rows, ir.val(node))
+                if ir.dtype_of(node):
+                    whole = self._spread(part, rows, ir.val(node).shape) if rows else part
+                    whole = self._laid_out_like(whole, ir.val(node))
             part.meta = node.meta | {"val": ir.val(part)}
             for user in list(node.users):
                 user.replace_input_with(node, part if user.target is ir.overflow_check else whole)
@@ -161,12 +162,17 @@ class _Rewrite:
             self._parts[node, rows] = emit(aten.reshape.default, part, rows.shrunk(shape))
         return self._parts[node, rows]
 
-    def _spread(self, part: fx.Node, rows: Rows, like: Any) -> fx.Node:
-        """Zeros around the rows, in the layout that the whole had."""
+    def _spread(self, part: fx.Node, rows: Rows, shape: Any) -> fx.Node:
+        """Zeros around the rows."""
+        emit = self._program.emit
+        apart = emit(aten.reshape.default, part, rows.unmerged(shape, rows.end - rows.start))
+        padding = [0, 0] * (len(shape) - rows.dim) + [rows.start, rows.length - rows.end]
+        return emit(aten.reshape.default, emit(aten.constant_pad_nd.default, apart, padding), shape)
+
+    def _laid_out_like(self, node: fx.Node, like: Any) -> fx.Node:
+        """The ops behind it were traced with this order in memory, and some rely on it."""
         emit, order = self._program.emit, symbols.dim_order(like)
-        apart = emit(aten.reshape.default, part, rows.unmerged(like.shape, rows.end - rows.start))
-        padding = [0, 0] * (like.ndim - rows.dim) + [rows.start, rows.length - rows.end]
-        whole = emit(aten.constant_pad_nd.default, apart, padding)
-        whole = emit(aten.permute.default, emit(aten.reshape.default, whole, like.shape), order)
-        back = [order.index(dim) for dim in range(like.ndim)]
-        return emit(aten.permute.default, emit(aten.contiguous.default, whole), back)
+        if ir.val(node).stride() == like.stride():
+            return node
+        packed = emit(aten.contiguous.default, emit(aten.permute.default, node, order))
+        return emit(aten.permute.default, packed, [order.index(dim) for dim in range(like.ndim)])

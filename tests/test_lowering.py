@@ -33,7 +33,7 @@ from torch.utils.checkpoint import checkpoint
 
 import amppass
 from amppass import _torch
-from amppass.lowering import arena, emulation, sweeps
+from amppass.lowering import arena, convolutions, emulation, sweeps
 
 
 def deep(layers=5, width=8):
@@ -326,3 +326,28 @@ def test_a_norm_and_an_activation_are_computed_again_for_the_next_weight(norm, g
     (result,) = (n for n in nodes(graphs[-1], "native_layer_norm")[0].users if n.args[1] == 0)
     for forward in (result, nodes(graphs[-1], "gelu")[0]):
         assert all(user < first_backward for user in forward.users)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_convolution_of_few_pixels_runs_as_matmuls(seed, graphs, monkeypatch):
+    monkeypatch.setattr(convolutions, "MIN_WEIGHT", 1)
+    choose = random.Random(seed)
+    kernel, stride, padding = ([choose.randint(low, low + 2) for _ in "hw"] for low in (1, 1, 0))
+    layout = choose.choice([torch.contiguous_format, torch.channels_last])
+
+    def scenario(wrap):
+        model, opt = sgd(nn.Conv2d(3, 150, kernel, stride, padding, bias=seed % 2))
+        x = torch.randn(2, 3, 4, 5).contiguous(memory_format=layout).requires_grad_()
+
+        @wrap
+        def step():
+            opt.zero_grad()
+            out = model(x)
+            F.dropout(out).sin().sum().backward()
+            opt.step()
+            return out.detach()
+
+        return step(), x.grad, weights(model)
+
+    both_ways(scenario, backend="inductor")
+    assert not nodes(graphs[-1], "convolution") and not nodes(graphs[-1], "convolution_backward")

@@ -255,6 +255,14 @@ class Program:
         changes = {key: new for key, new in where.items() if getattr(val(node), key) != new}
         return self.emit(aten._to_copy.default, node, **changes) if changes else node
 
+    def laid_out_like(self, node: fx.Node, like: Tensor) -> fx.Node:
+        """For a node that takes another's place: some ops rely on the order in memory."""
+        emit, order = self.emit, symbols.dim_order(like)
+        if val(node).stride() == like.stride():
+            return node
+        packed = emit(aten.contiguous.default, emit(aten.permute.default, node, order))
+        return emit(aten.permute.default, packed, [order.index(dim) for dim in range(like.ndim)])
+
     def fake_like(self, tensor: Tensor) -> Tensor:
         with self.fake_mode:
             return torch.empty_strided(

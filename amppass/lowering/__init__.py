@@ -17,6 +17,7 @@ from amppass.lowering import cuda_graphs
 from amppass.lowering.arena import Arena, Plan
 from amppass.lowering.attention import unfuse_short_attention
 from amppass.lowering.compiler import LONG_COMPILE_NODES, Compiler
+from amppass.lowering.convolutions import multiply_small_images
 from amppass.lowering.eager import lower_eagerly
 from amppass.lowering.embeddings import add_rows_in_place
 from amppass.lowering.emulation import emulate_half_ops, keep_roundings
@@ -87,6 +88,7 @@ class Inductor:
         pin_recomputation(program)
         store_masks_as_bools(program)
         transpose_wide_matmuls(program)
+        multiply_small_images(program)
         alone = is_small(program)
         config = layout_settings(program) | (SMALL_GRAPH_SETTINGS if alone else {}) | self._config()
         compiler = Compiler(self._name, config, self._arena, self._on_recompile)

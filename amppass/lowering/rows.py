@@ -17,7 +17,7 @@ from typing import Any
 
 from torch import fx
 
-from amppass import ir, symbols
+from amppass import ir
 from amppass.ir import Program, aten
 from amppass.lowering.axes import RESHAPES, Cut, Rows, cut_at
 from amppass.passes.degrees import Degrees
@@ -133,7 +133,7 @@ class _Rewrite:
                 whole = part = self._on_rows(node)
                 if ir.dtype_of(node):
                     whole = self._spread(part, rows, ir.val(node).shape) if rows else part
-                    whole = self._laid_out_like(whole, ir.val(node))
+                    whole = self._program.laid_out_like(whole, ir.val(node))
             part.meta = node.meta | {"val": ir.val(part)}
             for user in list(node.users):
                 user.replace_input_with(node, part if user.target is ir.overflow_check else whole)
@@ -168,11 +168,3 @@ class _Rewrite:
         apart = emit(aten.reshape.default, part, rows.unmerged(shape, rows.end - rows.start))
         padding = [0, 0] * (len(shape) - rows.dim) + [rows.start, rows.length - rows.end]
         return emit(aten.reshape.default, emit(aten.constant_pad_nd.default, apart, padding), shape)
-
-    def _laid_out_like(self, node: fx.Node, like: Any) -> fx.Node:
-        """The ops behind it were traced with this order in memory, and some rely on it."""
-        emit, order = self._program.emit, symbols.dim_order(like)
-        if ir.val(node).stride() == like.stride():
-            return node
-        packed = emit(aten.contiguous.default, emit(aten.permute.default, node, order))
-        return emit(aten.permute.default, packed, [order.index(dim) for dim in range(like.ndim)])

@@ -73,9 +73,11 @@ def timed(job: Job, rounds: int, cache: Path) -> tuple[float, str, str, dict[str
 
 def race(job: Job, rounds: int, caches: Path, shared: Path) -> Result:
     rival, cold, warm = recipes.WHOLE_STEP, {}, {}
-    for name in (rival, "amppass"):
-        cache = caches / job.workload / name.replace(" ", "_")
-        cold[name], warm[name] = (in_new_process(cache, start_up, job, name) for _ in range(2))
+    folders = {name: caches / job.workload / name.replace(" ", "_") for name in (rival, "amppass")}
+    for starts in (cold, warm):  # side by side, since the machine's speed drifts
+        for name, cache in folders.items():
+            starts[name] = in_new_process(cache, start_up, job, name)
+    for cache in folders.values():
         shutil.copytree(cache, shared, dirs_exist_ok=True)
     speed, own, best, timings = timed(job, rounds, shared)
     for name in {best, own} - set(warm):

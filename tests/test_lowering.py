@@ -351,3 +351,16 @@ def test_a_convolution_of_few_pixels_runs_as_matmuls(seed, graphs, monkeypatch):
 
     both_ways(scenario, backend="inductor")
     assert not nodes(graphs[-1], "convolution") and not nodes(graphs[-1], "convolution_backward")
+
+
+def test_convolutions_as_matmuls_compile(monkeypatch):
+    monkeypatch.setattr(convolutions, "MIN_WEIGHT", 1)
+
+    def scenario(wrap):
+        layers = [nn.Unflatten(1, (1, 2, 4)), nn.Conv2d(1, 20, 3, padding=1), nn.Tanh()]
+        layers += [nn.Conv2d(20, 9, 3, stride=2, padding=1), nn.Flatten(), nn.Linear(18, 4)]
+        model, opt = sgd(nn.Sequential(*layers))
+        step = wrap(textbook(model, opt))
+        return [step(*batch(2)) for _ in range(2)], [p.grad for p in model.parameters()]
+
+    both_ways(scenario, backend="inductor")

@@ -29,6 +29,7 @@ from amppass.lowering.rows import leave_out_unused_rows
 from amppass.lowering.storage import read_narrow_copies, store_masks_as_bools
 from amppass.lowering.sweeps import split_off_sweeps, with_sweeps
 from amppass.lowering.threads import SMALL_GRAPH_SETTINGS, is_small, on_one_thread
+from amppass.lowering.watching import place_overflow_checks
 from amppass.options import Options
 
 __all__ = ["Inductor", "Runner", "lower_eagerly"]
@@ -90,7 +91,8 @@ class Inductor:
         transpose_wide_matmuls(program)
         multiply_small_images(program)
         alone = is_small(program)
-        config = layout_settings(program) | (SMALL_GRAPH_SETTINGS if alone else {}) | self._config()
+        config = layout_settings(program) | place_overflow_checks(program)
+        config |= (SMALL_GRAPH_SETTINGS if alone else {}) | self._config()
         compiler = Compiler(self._name, config, self._arena, self._on_recompile)
         if config.get("triton.cudagraphs") and program.device.type == "cuda":
             run = compiler.compile(program, cuda_graphs.static_inputs(program))

@@ -18,7 +18,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
 )
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv, free_unbacked_symbols
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._sympy.printers import PythonPrinter
@@ -76,6 +76,11 @@ SEED_PAIRING, SEED_CHECK = "_tensor_or_tensors_to_tuple", "_make_grads"
 cross_entropy = torch._C._nn.cross_entropy_loss
 TENSOR_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 RNN_FUNCTIONS = tuple(getattr(torch, name) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"))
+
+
+class QuietShapeEnv(ShapeEnv):
+    def _get_user_frame(self) -> None:
+        """It would serve torch's logs alone, and imports torch.export and networkx (12 MB)."""
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
-import hashlib
 import types
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -48,17 +50,21 @@ def inductor_compile(
     `static` are the inputs that keep their address, which a CUDA graph needs to know. The result
     gets its CPU buffers from `allocate`, and does not bump the version of what it writes.
     """
+    from torch._dynamo.convert_frame import compile_lock
     from torch._guards import TracingContext, detect_fake_mode, tracing
     from torch._inductor import config as inductor
 
-    register_lowerings()
-    context = TracingContext(detect_fake_mode(inputs))
-    with tracing(context), inductor.patch(config):
-        entry = _CacheEntry(module, inputs, static)
+    from amppass._torch.cache import entry_for, source_tag
+
+    context, settings = TracingContext(detect_fake_mode(inputs)), torch.compiler.config
+    tagged = settings.patch(cache_key_tag=settings.cache_key_tag + source_tag())
+    with compile_lock, tagged, tracing(context), inductor.patch(config):
+        entry = entry_for(module, inputs, static)
         compiled = entry.load()
         if compiled is None:
             on_miss()
-            compiled = _compile(module, inputs, static, config)
+            with _probing_cpu(inputs) as probe:
+                compiled = _compile(module, inputs, static, config, probe)
             entry.save(compiled)
     code = getattr(compiled, "current_callable", compiled)
     run: Any = functools.partial(_with_cpu_allocator(code, allocate))
@@ -66,76 +72,55 @@ def inductor_compile(
     return run
 
 
+@contextlib.contextmanager
+def _probing_cpu(inputs: Sequence[Any]) -> Iterator[Callable[[], object]]:
+    """Inductor tries out vector instructions in other processes, which takes it seconds.
+
+    This starts that early. What it yields waits for the answer, which Inductor keeps.
+    """
+    if not all(x.is_cpu for x in inputs if isinstance(x, torch.Tensor)):
+        yield lambda: None
+        return
+    from torch._inductor.cpu_vec_isa import pick_vec_isa
+    from torch.utils import cpp_extension  # noqa: F401 (two threads must not import at once)
+
+    with ThreadPoolExecutor(1) as pool:
+        yield pool.submit(contextvars.copy_context().run, pick_vec_isa).result
+
+
 def _compile(
-    module: torch.fx.GraphModule, inputs: Sequence[Any], static: Sequence[int], config: Any
+    module: torch.fx.GraphModule,
+    inputs: Sequence[Any],
+    static: Sequence[int],
+    config: Any,
+    await_probe: Callable[[], object],
 ) -> Any:
     """AOTAutograd decomposes the graph. Its run-time wrapper has nothing to do, and is dropped."""
     from torch._functorch import config as functorch
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+    from torch._inductor.graph import GraphLowering
 
-    results = []
+    from amppass._torch.generated import with_light_imports
+
+    register_lowerings()
+    results, load = [], GraphLowering._compile_to_module_lines
+
+    def load_changed(graph: Any, code: Any) -> Any:
+        code.value = with_light_imports(code.value)
+        return load(graph, code)
 
     def compile_inner(*args: Any, **kwargs: Any) -> Any:
+        await_probe()
         kwargs["static_input_idxs"] = list(static)
         results.append(compile_fx_inner(*args, **kwargs))
         return results[0]
 
-    with functorch.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+    with (
+        functorch.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
+        mock.patch.object(GraphLowering, "_compile_to_module_lines", load_changed),
+    ):
         compile_fx(module, list(inputs), inner_compile=compile_inner, config_patches=config)
     return results[0]
-
-
-class _CacheEntry:
-    """Inductor files a result under the decomposed graph, which takes seconds to make.
-
-    This files it under the graph as it is given, too.
-    """
-
-    def __init__(
-        self, module: torch.fx.GraphModule, inputs: Sequence[Any], static: Sequence[int]
-    ) -> None:
-        from torch._inductor import config
-        from torch._inductor.codecache import FxGraphCache
-
-        self._cache, self._inputs, self._key = FxGraphCache, inputs, None
-        if config.fx_graph_cache and not config.force_disable_caches and _is_all_ours(module):
-            settings: Any = {"static_input_idxs": list(static), "amppass": _source_hash()}
-            found, _ = FxGraphCache.prepare_key(module, inputs, settings, (), False)
-            self._key = found and found[0]
-
-    def load(self) -> Any:
-        from torch._inductor import config
-        from torch._inductor.output_code import CompiledFxGraphConstants
-        from torch._inductor.utils import BoxedBool
-
-        if not self._key:
-            return None
-        constants = CompiledFxGraphConstants()
-        compiled, _ = self._cache.load_with_key(
-            self._key, [], self._inputs, True, None, False, constants
-        )
-        if compiled is not None:
-            settings = compiled.fx_kwargs | {"cudagraphs": BoxedBool(config.triton.cudagraphs)}
-            compiled.post_compile(self._inputs, constants, settings)
-        return compiled
-
-    def save(self, compiled: Any) -> None:
-        if self._key and hasattr(compiled, "current_callable"):
-            self._cache._save_graph(self._key, compiled, self._inputs, True, None)
-
-
-def _is_all_ours(module: torch.fx.GraphModule) -> bool:
-    """What a user's op decomposes into may change while its name stays."""
-    known = ("aten", "prims", "amppass", "_c10d_functional")
-    return all(getattr(node.target, "namespace", "aten") in known for node in module.graph.nodes)
-
-
-@functools.cache
-def _source_hash() -> str:
-    """Stands for the meaning of the amppass ops."""
-    here = Path(__file__).parent
-    files = (here / "lowerings.py", here / "inductor.py", here.parent / "ir" / "ops.py")
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def _with_cpu_allocator(compiled: Boxed, allocate: Callable[..., torch.Tensor]) -> Boxed:

@@ -25,6 +25,8 @@ from amppass import _torch
 
 # The size of a cache line, and torch's own alignment.
 ALIGNMENT = 64
+# In bytes. The gaps that such blocks leave in the heap would make the observed call the largest.
+LARGE_BLOCK = 2**20
 
 
 @dataclasses.dataclass
@@ -113,6 +115,8 @@ class Plan:
             tensor = _torch.allocate_on_cpu(*request)
             storage = tensor.untyped_storage()
             life = Life(request, -(-storage.nbytes() // ALIGNMENT) * ALIGNMENT, len(lives))
+            if life.size >= LARGE_BLOCK:
+                _torch.release_free_memory()
             lives.append(life)
             watches.append(weakref.ref(storage, lambda _: setattr(life, "dies", len(lives))))
             return tensor

@@ -17,7 +17,7 @@ from torch._inductor.codecache import CppPythonBindingsCodeCache
 
 # About two seconds of compiling. Bundles are built in parallel, and cached one by one.
 BUNDLE_CHARACTERS = 2**17
-_PLAIN_KERNEL = re.compile(r'(\s*#include <[\w/]+/cpp_prefix\.h>\s*extern "C"\s+void\s+kernel)\(')
+_PLAIN_KERNEL = re.compile(r'(\s*#include <[\w/]+/cpp_prefix\.h>\s*extern "C")\s+void\s+kernel\(')
 # Ops of other namespaces may exist only once the compiler has been imported.
 _FOREIGN_OP = re.compile(r"torch\.ops\.(?!aten|amppass|_c10d_functional)\w+\.\w+\.")
 
@@ -67,9 +67,10 @@ class _Bundle:
 
     def start(self, submit: Any) -> None:
         names = [f"kernel{number}" for number in range(len(self.sources))]
+        # Without `flatten`, a compiler stops inlining once a file has grown by a certain share.
         parts = [
-            _PLAIN_KERNEL.sub(rf"\g<1>{number}(", source, count=1)
-            for number, source in enumerate(self.sources)
+            _PLAIN_KERNEL.sub(rf"\1 __attribute__((flatten)) void {name}(", source, count=1)
+            for name, source in zip(names, self.sources, strict=True)
         ]
         code = "".join(parts) + f"\n#define AMPPASS_KERNELS {', '.join(names)}\n"
         self.entry = _BundleCache.load_pybinding_async(["int64_t"] * 2, code, submit_fn=submit)

@@ -15,8 +15,12 @@ import operator
 import torch
 from torch import fx
 
-from amppass import ir
+from amppass import ir, symbols
 from amppass.ir import Program, aten
+
+# On a CPU, Inductor keeps a longer sum than `MAX_ROW` in memory, not in a register, which is several
+# times as slow. So a large gradient is summed in rows first.
+MIN_ROW, MAX_ROW, MIN_ROWS = 64, 4096, 32
 
 
 def _is_euclidean_norm(node: fx.Node) -> bool:
@@ -44,7 +48,7 @@ def share_reductions(program: Program) -> None:
                 spoiled, squares = (
                     program.scalar(n, torch.float32, program.device) for n in (-1, 0)
                 )
-            total = emit(aten.sum.default, emit(aten.where.self, is_finite, squares, spoiled))
+            total = _sum(program, emit(aten.where.self, is_finite, squares, spoiled))
         sums[total] = check, norms
     if not sums:
         return
@@ -67,6 +71,16 @@ def share_reductions(program: Program) -> None:
             old.replace_all_uses_with(new)
     _index_instead_of_stacking(program, (all_checks, all_norms))
     program.remove_dead_code()
+
+
+def _sum(program: Program, terms: fx.Node) -> fx.Node:
+    emit, value = program.emit, ir.val(terms)
+    count = value.numel()
+    is_long = value.is_cpu and type(count) is int and count >= MIN_ROWS * MAX_ROW
+    if is_long and (row := math.gcd(count, MAX_ROW)) >= MIN_ROW:
+        ordered = emit(aten.permute.default, terms, symbols.dim_order(value))
+        terms = emit(aten.sum.dim_IntList, emit(aten.reshape.default, ordered, [-1, row]), [1])
+    return emit(aten.sum.default, terms)
 
 
 def _verdict(program: Program, total: fx.Node) -> fx.Node:

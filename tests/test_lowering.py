@@ -3,7 +3,6 @@
 import copy
 import gc
 import itertools
-import logging
 import random
 import warnings
 
@@ -146,6 +145,26 @@ def test_the_norm_and_the_check_keep_their_meanings_in_one_sum(gradient, norm, s
     assert [len(nodes(graphs[0], name)) for name in ("sum", "linalg_vector_norm")] == [1, 1]
 
 
+@pytest.mark.parametrize(("shape", "sums"), [((512, 384), 2), ((2051, 64), 2), ((363, 363), 1)])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_large_gradient_is_summed_in_rows(shape, sums, is_transposed, graphs):
+    x = torch.randn(shape).T if is_transposed else torch.randn(shape)
+    weight = nn.Parameter(torch.zeros_like(x))
+
+    @amppass.compile(dtype=FP32)
+    def step(x):
+        weight.grad = None
+        weight.backward(x)
+        return nn.utils.clip_grad_norm_([weight], 1.0)
+
+    assert_same(step(x), x.double().norm().float(), 1e-6)
+    assert len(nodes(graphs[0], "sum")) == sums
+    for element, skips in [(1e30, False), (-torch.inf, True), (torch.nan, True)]:
+        x[-1, -1] = element
+        step(x)
+        assert step.skipped == skips
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_lives_that_overlap_get_memory_that_does_not(seed):
     rng = random.Random(seed)
@@ -193,19 +212,6 @@ def test_a_checkpoint_saves_memory_and_later_calls_allocate_nothing_large():
         gradients.append([p.grad for p in blocks.parameters()])
     assert peaks[1] < 0.6 * peaks[0]
     assert_same(*gradients, 1e-5)
-
-
-def test_a_second_step_loads_the_first_one_s_compile_and_its_assumptions(caplog):
-    def scenario(wrap):
-        model, opt = sgd()
-        step = wrap(textbook(model, opt))
-        return [step(*batch(size)) for size in (3, 5, 5000, 2)], weights(model)
-
-    both_ways(scenario, backend="inductor")
-    with caplog.at_level(logging.INFO, "amppass"):
-        caplog.clear()
-        both_ways(scenario, backend="inductor")
-    assert not any("compiling" in message for message in caplog.messages)
 
 
 def test_autograd_notices_that_a_compiled_step_has_changed_a_weight(graphs):

@@ -22,8 +22,8 @@ _PLAIN_KERNEL = re.compile(r'(\s*#include <[\w/]+/cpp_prefix\.h>\s*extern "C")\s
 _FOREIGN_OP = re.compile(r"torch\.ops\.(?!aten|amppass|_c10d_functional)\w+\.\w+\.")
 
 
-def with_light_imports(source: str) -> str:
-    """Every line keeps its number."""
+def with_our_header(source: str) -> str:
+    """Imports `AsyncCompile` from here, and no compiler if it can. Lines keep their numbers."""
     from torch._inductor.select_algorithm import extern_kernels
 
     changes = {
@@ -86,16 +86,18 @@ class _Member:
         return lambda *args: entry(number, args)
 
 
-class AsyncCompile(async_compile.AsyncCompile):
+class AsyncCompile:
     """Generated code hands it every kernel, and then has it put functions in their places."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self._bundle = _Bundle()
+        self._stock, self._bundle = async_compile.AsyncCompile(), _Bundle()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stock, name)
 
     def cpp_pybinding(self, argtypes: list[str], source_code: str) -> Any:
         if not _PLAIN_KERNEL.match(source_code):
-            return super().cpp_pybinding(argtypes, source_code)
+            return self._stock.cpp_pybinding(argtypes, source_code)
         if sum(map(len, self._bundle.sources)) + len(source_code) > BUNDLE_CHARACTERS:
             self._start_bundle()
         self._bundle.sources.append(source_code)
@@ -103,7 +105,7 @@ class AsyncCompile(async_compile.AsyncCompile):
 
     def wait(self, scope: dict[str, Any]) -> None:
         self._start_bundle()
-        super().wait(scope)
+        self._stock.wait(scope)
         scope |= {name: x.function() for name, x in scope.items() if isinstance(x, _Member)}
 
     def _start_bundle(self) -> None:

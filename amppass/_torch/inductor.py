@@ -57,7 +57,8 @@ def inductor_compile(
     from amppass._torch.cache import entry_for, source_tag
 
     context, settings = TracingContext(detect_fake_mode(inputs)), torch.compiler.config
-    tagged = settings.patch(cache_key_tag=settings.cache_key_tag + source_tag())
+    tag = settings.cache_key_tag + source_tag()
+    tagged = settings.patch(cache_key_tag=tag)  # type: ignore[attr-defined]
     with compile_lock, tagged, tracing(context), inductor.patch(config):
         entry = entry_for(module, inputs, static)
         compiled = entry.load()
@@ -100,13 +101,13 @@ def _compile(
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
     from torch._inductor.graph import GraphLowering
 
-    from amppass._torch.generated import with_light_imports
+    from amppass._torch.generated import with_our_header
 
     register_lowerings()
     results, load = [], GraphLowering._compile_to_module_lines
 
     def load_changed(graph: Any, code: Any) -> Any:
-        code.value = with_light_imports(code.value)
+        code.value = with_our_header(code.value)
         return load(graph, code)
 
     def compile_inner(*args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """The graph, with the role of each input and output, and the amppass ops."""
 
+from amppass.ir.flags import agree, first_true
 from amppass.ir.nodes import (
     CONVOLUTIONS,
     MASK_POSITIONS,
@@ -43,7 +44,8 @@ from amppass.ir.ops import (
     unscale,
     update_scale,
 )
-from amppass.ir.program import ORIGIN_KEYS, Program, Suspect, agree, first_true
+from amppass.ir.program import ORIGIN_KEYS, Program
+from amppass.ir.suspects import Suspect
 
 __all__ = [
     "CONVOLUTIONS",

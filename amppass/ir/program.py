@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -25,11 +24,10 @@ from amppass.ir.nodes import (
     is_collective,
     is_random,
     is_write,
-    line_of,
-    module_of,
     val,
 )
-from amppass.ir.ops import aten, average, collectives
+from amppass.ir.ops import aten, average
+from amppass.ir.suspects import Suspect
 
 # What a node says of the user's code. An inserted node takes it over from the node it serves.
 ORIGIN_KEYS = ("stack_trace", "nn_module_stack", "recomputed")
@@ -37,21 +35,6 @@ ORIGIN_KEYS = ("stack_trace", "nn_module_stack", "recomputed")
 _HELD = ("finite", "loss", "overflowed", "fits", "culprit")
 _PLAIN = "device constants reports groups only_accumulates left_out defers_verdict".split()
 _PLAIN += ["new_masters", "suspects"]
-
-
-@dataclasses.dataclass(frozen=True)
-class Suspect:
-    """Something that may be the first in a call to be not finite."""
-
-    kind: Literal["overflow", "input", "loss", "gradient"]
-    name: str
-    # The innermost entry of its stack trace.
-    where: str
-    sites: tuple[str, ...] = ()
-
-    @classmethod
-    def at(cls, node: fx.Node, kind: Any, name: str = "", sites: tuple[str, ...] = ()) -> Suspect:
-        return cls(kind, name or module_of(node), line_of(node), sites)
 
 
 class Program:
@@ -382,22 +365,3 @@ def _kind(arg: Any) -> Any:
         place = (arg.stride(), arg.storage_offset()) if arg.layout == torch.strided else id(arg)
         return arg.dtype, arg.fake_device, arg.shape, place, arg.is_conj(), arg.is_neg()  # type: ignore[attr-defined]
     return type(arg), arg
-
-
-def agree(program: Program, flags: fx.Node, group: str) -> fx.Node:
-    """Each flag, set if it is set on every rank."""
-    votes = program.emit(aten.reshape.default, program.convert(flags, dtype=torch.int32), [-1])
-    sent = program.emit(collectives.all_reduce.default, votes, "min", group)
-    least = program.emit(collectives.wait_tensor.default, sent)
-    least = program.emit(aten.reshape.default, least, list(val(flags).shape))
-    return program.convert(least, dtype=torch.bool)
-
-
-def first_true(program: Program, flags: fx.Node) -> fx.Node:
-    """The place of the first flag that is set, or the number of flags if none is."""
-    count = len(val(flags))
-    places = program.emit(aten.arange.default, count, device=val(flags).device)
-    unset = program.emit(aten.logical_not.default, flags)
-    return program.emit(
-        aten.min.default, program.emit(aten.masked_fill.Scalar, places, unset, count)
-    )

@@ -29,7 +29,7 @@ from amppass.lowering.rows import leave_out_unused_rows
 from amppass.lowering.storage import read_narrow_copies, store_masks_as_bools
 from amppass.lowering.sweeps import split_off_sweeps, with_sweeps
 from amppass.lowering.threads import SMALL_GRAPH_SETTINGS, is_small, on_one_thread
-from amppass.lowering.watching import place_overflow_checks
+from amppass.lowering.watching import place_overflow_checks, watch_settings
 from amppass.options import Options
 
 __all__ = ["Inductor", "Runner", "lower_eagerly"]
@@ -90,8 +90,9 @@ class Inductor:
         store_masks_as_bools(program)
         transpose_wide_matmuls(program)
         multiply_small_images(program)
+        place_overflow_checks(program)
         alone = is_small(program)
-        config = layout_settings(program) | place_overflow_checks(program)
+        config = layout_settings(program) | watch_settings(program)
         config |= (SMALL_GRAPH_SETTINGS if alone else {}) | self._config()
         compiler = Compiler(self._name, config, self._arena, self._on_recompile)
         if config.get("triton.cudagraphs") and program.device.type == "cuda":

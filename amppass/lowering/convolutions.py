@@ -52,7 +52,7 @@ class _Convolution:
     def __init__(self, program: Program, node: fx.Node, output: Any) -> None:
         """`output` is the result, or its gradient."""
         self._emit, self._args, self._output = program.emit, arguments(node), output
-        self._program = program
+        self._like = program.laid_out_like
         self._kernel = ir.val(self._args["weight"]).shape[2:]
         # One number stands for both dimensions.
         self._stride, self._padding = ((2 * [*self._args[n]])[:2] for n in ("stride", "padding"))
@@ -63,7 +63,7 @@ class _Convolution:
         if bias := self._args["bias"]:
             rows = emit(aten.add.Tensor, rows, bias)
         image = emit(aten.reshape.default, rows, [batch, *pixels, channels])
-        return self._like(emit(aten.permute.default, image, [0, 3, 1, 2]), self._output)
+        return self._like(emit(aten.permute.default, image, [0, 3, 1, 2]), ir.val(self._output))
 
     def gradient(self, item: fx.Node) -> fx.Node:
         emit, (batch, channels, *pixels) = self._emit, ir.val(self._output).shape
@@ -73,11 +73,11 @@ class _Convolution:
         rows = emit(aten.reshape.default, rows, [-1, channels])
         if item.args[1] == 1:
             flat = emit(aten.mm.default, emit(aten.t.default, rows), self._patches())
-            return self._like(emit(aten.reshape.default, flat, ir.val(item).shape), item)
+            return self._like(emit(aten.reshape.default, flat, ir.val(item).shape), ir.val(item))
         patches = emit(aten.mm.default, rows, self._weight())
         patches = emit(aten.reshape.default, patches, [batch, *pixels, -1, *self._kernel])
         image = self._folded(self._folded(patches, 1), 0)
-        return self._like(emit(aten.permute.default, image, [0, 3, 1, 2]), item)
+        return self._like(emit(aten.permute.default, image, [0, 3, 1, 2]), ir.val(item))
 
     def _weight(self) -> fx.Node:
         return self._emit(
@@ -109,6 +109,3 @@ class _Convolution:
         )
         total = functools.reduce(functools.partial(emit, aten.add.Tensor), placed)
         return emit(aten.slice.Tensor, total, dim, padding, padding + size)
-
-    def _like(self, node: fx.Node, old: Any) -> fx.Node:
-        return self._program.laid_out_like(node, ir.val(old))

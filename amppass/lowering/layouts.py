@@ -39,5 +39,5 @@ def transpose_wide_matmuls(program: Program) -> None:
             with program.before(node):
                 flipped = [program.emit(aten.t.default, arg) for arg in reversed(node.args)]
                 product = program.emit(aten.t.default, program.emit(aten.mm.default, *flipped))
-                program.replace_uses(node, aten.contiguous.default, product)
+                node.replace_all_uses_with(program.laid_out_like(product, result))
     program.remove_dead_code()

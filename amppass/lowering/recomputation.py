@@ -3,7 +3,7 @@
 1. An activation such as GELU is computed again for the next layer's weight gradient, if what it is
    made from is held for its own derivative anyway. The two then share a loop.
 2. On a CPU, so is the result of a layer norm, from the statistics that its derivative holds. That
-   takes a kernel of its own, which costs a GPU more than the memory is worth.
+   takes a kernel of its own, so a GPU, which pays for each launch, holds the result.
 3. A checkpoint's recomputation depends on the forward alone, so Inductor would fuse it into the
    forward, and everything would be held after all. Its inputs are copied by an op that waits for
    the last matmul before.
@@ -100,7 +100,7 @@ class _Recomputer:
             again = emit(aten.mul.Tensor, emit(aten.sub.Tensor, x, items[1]), scale)
             again = emit(aten.mul.Tensor, again, weight) if weight else again
             again = emit(aten.add.Tensor, again, bias) if bias else again
-            self._norms[result] = emit(aten.contiguous.default, again)
+            self._norms[result] = self._program.laid_out_like(again, ir.val(result))
         return self._norms[result]
 
 

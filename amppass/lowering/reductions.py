@@ -18,8 +18,8 @@ from torch import fx
 from amppass import ir, symbols
 from amppass.ir import Program, aten
 
-# On a CPU, Inductor keeps a longer sum than `MAX_ROW` in memory, not in a register, which is several
-# times as slow. So a large gradient is summed in rows first.
+# On a CPU, Inductor keeps a sum of more than `MAX_ROW` terms in memory, not in a register, which is
+# several times as slow. So a large gradient is summed in rows first.
 MIN_ROW, MAX_ROW, MIN_ROWS = 64, 4096, 32
 
 

@@ -14,10 +14,13 @@ from amppass import ir
 from amppass.ir import Program
 
 
-def place_overflow_checks(program: Program) -> dict[str, Any]:
-    """Returns the settings under which Inductor leaves them there."""
-    if program.device.type != "cpu" or not program.find(ir.overflow_check):
-        return {}
+def _is_watched_on_cpu(program: Program) -> bool:
+    return program.device.type == "cpu" and bool(program.find(ir.overflow_check))
+
+
+def place_overflow_checks(program: Program) -> None:
+    if not _is_watched_on_cpu(program):
+        return
     waiting: list[fx.Node] = []
     for node in program.nodes:
         if node.target is ir.overflow_check:
@@ -27,5 +30,8 @@ def place_overflow_checks(program: Program) -> dict[str, Any]:
                 if all(user > node for user in check.users):
                     node.append(check)
             waiting = []
-    # That would gather all checks at the end of the forward, too far away to be fused.
-    return {"reorder_for_locality": False}
+
+
+def watch_settings(program: Program) -> dict[str, Any]:
+    """Reordering would gather all checks at the end of the forward, too far away to be fused."""
+    return {"reorder_for_locality": False} if _is_watched_on_cpu(program) else {}

@@ -48,7 +48,9 @@ def test_a_second_step_loads_the_first_one_s_compile_and_its_assumptions(caplog)
 
 def test_a_new_process_trains_from_the_cache_without_importing_the_compiler():
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    printed = [subprocess.check_output([sys.executable, "-c", TRAIN], env=env) for _ in range(2)]
+    # Pickle names some of torch's constants after the first module that has imported torch.
+    scripts = (TRAIN, "import multiprocessing" + TRAIN)
+    printed = [subprocess.check_output([sys.executable, "-c", each], env=env) for each in scripts]
     assert printed[1].strip() == b"[]"
 
 

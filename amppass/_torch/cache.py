@@ -6,11 +6,14 @@ Inductor's own entry is under the decomposed graph, which takes seconds to make.
 from __future__ import annotations
 
 import contextlib
+import copyreg
 import functools
 import hashlib
+import pkgutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
@@ -22,6 +25,8 @@ from torch._inductor.utils import BoxedBool
 
 # What a user's op decomposes into may change while its name stays.
 _KNOWN_NAMESPACES = ("aten", "prims", "amppass", "_c10d_functional")
+# Pickle would look for a memory format in every module, so the key would follow the import order.
+_REDUCERS = {torch.memory_format: lambda format: (pkgutil.resolve_name, (str(format),))}
 
 
 def entry_for(module: fx.GraphModule, inputs: Sequence[Any], static: Sequence[int]) -> Entry:
@@ -40,7 +45,8 @@ class Entry:
         is_on = config.fx_graph_cache and not config.force_disable_caches
         self._inputs, self._key = inputs, None
         if is_on and all(space in _KNOWN_NAMESPACES for space in spaces):
-            self._key = self._key_of(module, static)
+            with mock.patch.dict(copyreg.dispatch_table, _REDUCERS):
+                self._key = self._key_of(module, static)
 
     def load(self) -> Any:
         return self._key and self._loaded(self._key, CompiledFxGraphConstants())

@@ -32,6 +32,8 @@ _FILLS = {
 }
 _FULLS = {"full": 1, "full_like": 1, "new_full": 2}
 _CONSTRUCTORS = {"tensor": 0, "as_tensor": 0, "asarray": 0, "scalar_tensor": 0, "new_tensor": 1}
+# Each call would go through the recorder, several times for every parameter of an optimizer.
+_promoted = functools.cache(torch.promote_types)
 
 
 def has_number(values: Any) -> bool:
@@ -180,7 +182,7 @@ class Operands:
             args[_CONSTRUCTORS[name]] = data.amppass_access.tensor(kwargs.get("dtype")).detach()
             return func(*args, **kwargs) if name != "tensor" else _as_new_tensor(*args, **kwargs)
         dtypes = map(_dtype, _leaves(data))
-        inferred = functools.reduce(torch.promote_types, dtypes) if like is None else like.dtype
+        inferred = functools.reduce(_promoted, dtypes) if like is None else like.dtype
         dtype = kwargs.get("dtype") or (args[1] if like is None and args[1:] else inferred)
         device = kwargs.get("device") or (
             torch.get_default_device() if like is None else like.device
@@ -232,11 +234,11 @@ def _result_dtype(operands: list[Any]) -> torch.dtype:
     """The dtype in which a number meets these operands, as a Python scalar would."""
     tensors = [x for x in operands if isinstance(x, Tensor)]
     sized = [x for x in tensors if x.ndim] or tensors
-    dtype = functools.reduce(torch.promote_types, (x.dtype for x in sized), torch.bool)
+    dtype = functools.reduce(_promoted, (x.dtype for x in sized), torch.bool)
     if not (dtype.is_floating_point or dtype.is_complex):
-        return functools.reduce(torch.promote_types, map(_dtype, operands))
+        return functools.reduce(_promoted, map(_dtype, operands))
     # Kernels hold scalars in fp32. A 0-d tensor can too, as long as it meets larger ones.
-    return torch.promote_types(dtype, torch.float32) if sized[0].ndim else dtype
+    return _promoted(dtype, torch.float32) if sized[0].ndim else dtype
 
 
 def _normal(in_place: bool, *args: Any, **kwargs: Any) -> Any:

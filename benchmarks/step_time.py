@@ -11,9 +11,11 @@ from pathlib import Path
 import recipes
 import torch
 import workloads
-from measure import Job, Timing, in_new_process, interleaved, rewriting, start_up
+from measure import Footprint, Job, Timing, in_new_process, interleaved, rewriting, start_up
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+# A warm start is short, so one burst of noise would decide it.
+WARM_STARTS = 3
 
 
 @dataclasses.dataclass
@@ -71,12 +73,19 @@ def timed(job: Job, rounds: int, cache: Path) -> tuple[float, str, str, dict[str
     return speed_ratio(timings[own], timings[best]), own, best, timings
 
 
+def typical(starts: list[Footprint]) -> Footprint:
+    return Footprint(*map(statistics.median, zip(*map(dataclasses.astuple, starts), strict=True)))
+
+
 def race(job: Job, rounds: int, caches: Path, shared: Path) -> Result:
-    rival, cold, warm = recipes.WHOLE_STEP, {}, {}
+    rival = recipes.WHOLE_STEP
     folders = {name: caches / job.workload / name.replace(" ", "_") for name in (rival, "amppass")}
-    for starts in (cold, warm):  # side by side, since the machine's speed drifts
+    starts: dict[str, list[Footprint]] = {name: [] for name in folders}
+    for _ in range(1 + WARM_STARTS):  # side by side, since the machine's speed drifts
         for name, cache in folders.items():
-            starts[name] = in_new_process(cache, start_up, job, name)
+            starts[name].append(in_new_process(cache, start_up, job, name))
+    cold = {name: each[0] for name, each in starts.items()}
+    warm = {name: typical(each[1:]) for name, each in starts.items()}
     for cache in folders.values():
         shutil.copytree(cache, shared, dirs_exist_ok=True)
     speed, own, best, timings = timed(job, rounds, shared)
@@ -86,9 +95,9 @@ def race(job: Job, rounds: int, caches: Path, shared: Path) -> Result:
         peak = warm[name]
         print(f"  {name} peaks at {peak.tensors:.0f} MB of tensors, {peak.process:.0f} MB in all")
     for name in ("amppass", rival):
-        print(
-            f"  {name} starts in {cold[name].seconds:.1f} s cold, {warm[name].seconds:.1f} s warm"
-        )
+        first, *later = (f"{start.seconds:.1f} s" for start in starts[name])
+        print(f"  {name} starts cold in {first}, at {cold[name].process:.0f} MB in all")
+        print(f"  {name} starts warm in {', '.join(later)}")
     return Result(
         speed=speed,
         tensors=warm[own].tensors / warm[best].tensors,

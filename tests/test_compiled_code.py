@@ -13,7 +13,7 @@ from support import FP32, assert_same, batch, both_ways, sgd, textbook, weights
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 import amppass
-from amppass._torch import generated
+from amppass._torch import QuietShapeEnv, generated
 
 TRAIN = """
 import sys, torch, amppass
@@ -127,3 +127,9 @@ def test_each_kernel_of_a_bundle_does_its_own_work(characters, threads, monkeypa
 def test_the_compiler_stays_imported_for_what_only_it_defines(call, needs_compiler):
     line = "from torch._inductor.select_algorithm import extern_kernels"
     assert (line in generated.with_our_header(f"{line}\n{call}")) == needs_compiler
+
+
+def test_torch_can_say_where_a_size_was_assumed():
+    """Torch 2.11 fails to compile without that place."""
+    place, _ = QuietShapeEnv()._get_stack_summary()
+    assert place.framework_loc.filename == __file__

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import sys
+import traceback
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -79,8 +82,10 @@ RNN_FUNCTIONS = tuple(getattr(torch, name) for name in ("lstm", "gru", "rnn_tanh
 
 
 class QuietShapeEnv(ShapeEnv):
-    def _get_user_frame(self) -> None:
-        """It would serve torch's logs alone, and imports torch.export and networkx (12 MB)."""
+    def _get_user_frame(self) -> FrameType:
+        """For torch's logs. Its own way imports torch.export and networkx (12 MB)."""
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        return next(f for f in frames if not f.f_globals.get("__name__", "").startswith("torch."))
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:

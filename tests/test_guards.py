@@ -3,9 +3,11 @@
 import ctypes
 import dataclasses
 import functools
+import gc
 import logging
 import sys
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -225,3 +227,27 @@ def test_a_retrace_logs_its_cause(caplog):
     frozen, resized = caplog.messages
     assert "requires grad, and is now" in frozen
     assert "x was torch.float32[16, 8] on cpu, and is now torch.float32[5, 8]" in resized
+
+
+def test_the_trace_that_created_state_is_let_go_and_made_once_more_if_needed():
+    def scenario(wrap):
+        model = mlp()
+        opt = optim.Adam(model.parameters())
+        steps.append(step := wrap(textbook(model, opt)))
+        for call in range(12):
+            if call % 3 == 0:
+                opt.state.clear()
+            step(*batch())
+        return state_of(model, opt)
+
+    steps = []
+    both_ways(scenario)
+    assert steps[-1].trace_count == 3
+
+    model = mlp()
+    step = eager(textbook(model, optim.Adam(model.parameters())))
+    step(*batch())
+    first = weakref.ref(step._runner.last.launcher.trace)
+    step(*batch())
+    gc.collect()
+    assert first() is None

@@ -64,8 +64,14 @@ class Inductor:
             )
 
     def lower(self, rewritten: Program) -> Runner:
-        if len(rewritten.graph.nodes) > LONG_COMPILE_NODES:
-            gc.collect()  # so that the copy takes the place of what capture has left
+        if len(rewritten.graph.nodes) <= LONG_COMPILE_NODES:
+            return self._lower_copy(rewritten)
+        gc.collect()  # so that the copy takes the place of what capture has left
+        run = self._lower_copy(rewritten)
+        gc.collect()  # the copy and Inductor leave tens of MB in cycles, and the step runs next
+        return run
+
+    def _lower_copy(self, rewritten: Program) -> Runner:
         program = rewritten.copy()
         leave_out_unused_rows(program)
         add_rows_in_place(program)

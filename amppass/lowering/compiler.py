@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import gc
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -105,8 +104,6 @@ class Compiler:
         for start in started:
             seconds = time.perf_counter() - start
             logger.log(level, "amppass: compiled %s in %.0f s", self.name, seconds)
-            if size > LONG_COMPILE_NODES:
-                gc.collect()  # Inductor leaves tens of MB in cycles, and the step runs next
         return _Version(with_separate_outputs(run, bases) if bases else run, assumed, places)
 
 

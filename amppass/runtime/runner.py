@@ -28,6 +28,7 @@ class Outcome:
     launcher: Launcher
     skipped: Tensor | None = None
     loss: Tensor | None = None
+    updates: bool = False
 
 
 class Runner:
@@ -66,9 +67,9 @@ class Runner:
         attempt = self._attempt_with_retries if self.options.retries else self._attempt
         launcher, call = attempt(function, request)
         state, program = self._state, launcher.program
-        self.last = Outcome(
-            launcher, launcher.report(call, "skipped"), launcher.report(call, "loss")
-        )
+        skipped, loss = launcher.report(call, "skipped"), launcher.report(call, "loss")
+        updates = "loss" in program.reports and not program.defers_verdict
+        self.last = Outcome(launcher, skipped, loss, updates)
         if launcher.sums:
             state.position = state.position + 1 if program.only_accumulates else 0
             state.open_sums = state.open_sums | launcher.sums if state.position else frozenset()
@@ -96,6 +97,8 @@ class Runner:
         trusted, may_repeat = 0, self.options.retries > 0
         while True:
             launcher, fetched = self.prepare(function, request)
+            if self.last and self.last.launcher.trace.creates_optimizer_state:
+                self.last.launcher = launcher  # lets go of that trace before the compile
             launcher.lower(self._inductor)
             answers = launcher.probe(fetched, self._state, len(request.answers))
             if answers is not None:

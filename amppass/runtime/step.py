@@ -88,8 +88,7 @@ class Step(Generic[P, R]):
     def status(self) -> Status:
         """What the last call found and did."""
         last, skipped = self._runner.last, self.skipped
-        program = last.launcher.program if last else None
-        updates = bool(program and "loss" in program.reports and not program.defers_verdict)
+        updates = bool(last and last.updates)
         tensors = self._runner.state.on(skipped.device)
         loss = last.loss if last else None
         return Status(

@@ -138,6 +138,9 @@ class Variants:
         if self.prepare_optimizers():
             return self.trace(function, request)
         variant = Variant(trace, self._options, request.absent)
+        if variant.trains and not trace.creates_optimizer_state:
+            # Training is under way. If state is ever created again, that costs one more trace.
+            self._variants = [v for v in self._variants if not v.trace.creates_optimizer_state]
         if trace.is_repeatable:
             del self._variants[TRACE_LIMIT - 1 :]
             self._put_first(variant)

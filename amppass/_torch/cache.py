@@ -10,10 +10,9 @@ import copyreg
 import functools
 import hashlib
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx
@@ -25,8 +24,6 @@ from torch._inductor.utils import BoxedBool
 
 # What a user's op decomposes into may change while its name stays.
 _KNOWN_NAMESPACES = ("aten", "prims", "amppass", "_c10d_functional")
-# Pickle would look for a memory format in every module, so the key would follow the import order.
-_REDUCERS = {torch.memory_format: lambda format: (pkgutil.resolve_name, (str(format),))}
 
 
 def entry_for(module: fx.GraphModule, inputs: Sequence[Any], static: Sequence[int]) -> Entry:
@@ -45,7 +42,7 @@ class Entry:
         is_on = config.fx_graph_cache and not config.force_disable_caches
         self._inputs, self._key = inputs, None
         if is_on and all(space in _KNOWN_NAMESPACES for space in spaces):
-            with mock.patch.dict(copyreg.dispatch_table, _REDUCERS):
+            with _memory_formats_by_name():
                 self._key = self._key_of(module, static)
 
     def load(self) -> Any:
@@ -104,6 +101,20 @@ class _CpuEntry(Entry):
     def save(self, compiled: Any) -> None:
         compiled.fx_kwargs = {}  # nothing reads them again, and they name parts of the compiler
         super().save(compiled)
+
+
+@contextlib.contextmanager
+def _memory_formats_by_name() -> Iterator[None]:
+    """Pickle would look for one in every module, so the key would follow the import order."""
+    table: Any = copyreg.dispatch_table
+    before = table.get(torch.memory_format)
+    table[torch.memory_format] = lambda format: (pkgutil.resolve_name, (str(format),))
+    try:
+        yield
+    finally:  # this entry alone: imports and other threads use the table meanwhile
+        del table[torch.memory_format]
+        if before:
+            table[torch.memory_format] = before
 
 
 def _has_custom_pass() -> bool:

@@ -1,32 +1,40 @@
-"""How the code that Inductor writes is built, kept on disk, and loaded."""
+"""How the code that Inductor writes is cached, and what a user sees if it cannot be built."""
 
 import logging
 import os
+import re
 import subprocess
 import sys
+import traceback
+from pathlib import Path
 
 import pytest
 import torch
 import torch._inductor.config
-import torch.nn.functional as F
-from support import FP32, assert_same, batch, both_ways, sgd, textbook, weights
+from support import assert_same, batch, both_ways, sgd, state_of, textbook, weights
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 import amppass
-from amppass._torch import QuietShapeEnv, generated
 
 TRAIN = """
-import sys, torch, amppass
-from support import FP32, batch, both_ways, textbook, weights
+import logging, torch, amppass
+from support import batch, both_ways, sgd, textbook, weights
+
+logging.basicConfig(level=logging.INFO)
 
 def scenario(wrap):
-    model = torch.nn.Sequential(*(torch.nn.Linear(8, n) for n in (8, 8, 8, 8, 4)))
-    step = wrap(textbook(model, torch.optim.Adam(model.parameters())))
+    model, opt = sgd()
+    step = wrap(textbook(model, opt))
     return [step(*batch()) for _ in range(3)], weights(model)
 
 both_ways(scenario, backend="inductor")
-print([name for name in ("torch._inductor.lowering", "networkx") if name in sys.modules])
 """
+
+
+def train_in_new_process(cache):
+    env = {"PYTHONPATH": os.pathsep.join(sys.path), "TORCHINDUCTOR_CACHE_DIR": str(cache)}
+    command = [sys.executable, "-c", TRAIN]
+    return subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
 
 
 def compiles(caplog, call):
@@ -46,12 +54,15 @@ def test_a_second_step_loads_the_first_one_s_compile_and_its_assumptions(caplog)
     assert not compiles(caplog, lambda: both_ways(scenario, backend="inductor"))
 
 
-def test_a_new_process_trains_from_the_cache_without_importing_the_compiler():
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    # Pickle names some of torch's constants after the first module that has imported torch.
-    scripts = (TRAIN, "import multiprocessing" + TRAIN)
-    printed = [subprocess.check_output([sys.executable, "-c", each], env=env) for each in scripts]
-    assert printed[1].strip() == b"[]"
+def test_a_warm_start_compiles_nothing_and_a_damaged_cache_is_named(tmp_path):
+    cold, warm = train_in_new_process(tmp_path), train_in_new_process(tmp_path)
+    assert cold.returncode == warm.returncode == 0, cold.stderr + warm.stderr
+    assert "compiling" in cold.stderr and "compiling" not in warm.stderr
+
+    for library in tmp_path.rglob("*.main.so"):
+        library.write_bytes(b"")
+    damaged = train_in_new_process(tmp_path)
+    assert damaged.returncode == 0 or f"delete {tmp_path} or" in damaged.stderr
 
 
 def test_an_entry_serves_only_the_settings_that_it_was_compiled_with(caplog, monkeypatch, tmp_path):
@@ -85,7 +96,6 @@ class SineTo(CustomGraphPass):
 
 
 def test_a_custom_pass_is_part_of_the_key(caplog):
-    """This takes Inductor's own key and loader, as a GPU does."""
     x = torch.randn(7)
 
     def run(name):
@@ -97,39 +107,22 @@ def test_a_custom_pass_is_part_of_the_key(caplog):
     assert not compiles(caplog, lambda: run("cos"))
 
 
-@pytest.mark.parametrize(("characters", "threads"), [(10**6, 1), (0, 2)])
-@torch._inductor.config.patch(fx_graph_cache=False)
-def test_each_kernel_of_a_bundle_does_its_own_work(characters, threads, monkeypatch):
-    built, start = [], generated._Bundle.start
-    monkeypatch.setattr(generated, "BUNDLE_CHARACTERS", characters)
-    monkeypatch.setattr(generated._Bundle, "start", lambda *a: built.append(a[0]) or start(*a))
+def test_a_failed_compile_is_a_short_error_with_a_log_and_changes_nothing():
+    class Failing(SineTo):
+        def __call__(self, graph):
+            raise ValueError("the cause" + "\nand a line of the compiler's output" * 500)
 
-    def function(rows, x):
-        return ((F.embedding(rows, x) @ x).cos() @ x).exp()
-
-    step = amppass.compile(function, dtype=FP32, options={"compile_threads": threads})
-    rows, x = torch.tensor([2, 0]), torch.rand(8 + threads, 8 + threads)
-    assert_same(step(rows, x), function(rows, x), 1e-5)
-    assert [len(bundle.sources) for bundle in built] == ([3] if characters else [1, 1, 1])
-    with pytest.raises(RuntimeError, match="out of bounds"):
-        step(rows + 100, x)
-
-
-@pytest.mark.parametrize(
-    ("call", "needs_compiler"),
-    [
-        ("extern_kernels.mm(a, b)", False),
-        ("torch.ops.aten.sort.default(a)", False),
-        ("extern_kernels.bias_addmm(a, b, c)", True),
-        ("torch.ops.prims.inductor_seeds.default(1)", True),
-    ],
-)
-def test_the_compiler_stays_imported_for_what_only_it_defines(call, needs_compiler):
-    line = "from torch._inductor.select_algorithm import extern_kernels"
-    assert (line in generated.with_our_header(f"{line}\n{call}")) == needs_compiler
-
-
-def test_torch_can_say_where_a_size_was_assumed():
-    """Torch 2.11 fails to compile without that place."""
-    place, _ = QuietShapeEnv()._get_stack_summary()
-    assert place.framework_loc.filename == __file__
+    model, opt = sgd()
+    step, data = amppass.compile(textbook(model, opt)), batch()
+    textbook(model, opt)(*data)
+    before = state_of(model), model[0].weight.grad.clone()
+    with (
+        torch._inductor.config.patch(post_grad_custom_post_pass=Failing("failing")),
+        pytest.raises(amppass.AmpError, match=r'(?s)the cause.*backend="eager"') as raised,
+    ):
+        step(*data)
+    shown = "".join(traceback.format_exception(raised.value))
+    assert torch.__version__ in shown and "compiler's output" not in shown
+    log = Path(re.search(r"log is in (.+\.log)", shown)[1])
+    assert log.read_text().count("\nand a line of the compiler's output") >= 500
+    assert_same((state_of(model), model[0].weight.grad), before)

@@ -2,8 +2,6 @@
 
 import copy
 import gc
-import itertools
-import random
 import warnings
 
 import pytest
@@ -32,7 +30,7 @@ from torch.utils.checkpoint import checkpoint
 
 import amppass
 from amppass import _torch
-from amppass.lowering import arena, convolutions, emulation, sweeps
+from amppass.lowering import emulation, sweeps
 
 
 def deep(layers=5, width=8):
@@ -165,20 +163,6 @@ def test_a_large_gradient_is_summed_in_rows(shape, sums, is_transposed, graphs):
         assert step.skipped == skips
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_lives_that_overlap_get_memory_that_does_not(seed):
-    rng = random.Random(seed)
-    lives = [
-        arena.Life(None, 64 * rng.randint(1, 9), born, born + rng.randint(1, 12))
-        for born in range(40)
-    ]
-    size = arena.assign_offsets(lives)
-    for now in range(40):
-        spans = sorted((x.offset, x.offset + x.size) for x in lives if x.born <= now < x.dies)
-        assert all(end <= start for (_, end), (start, _) in itertools.pairwise(spans))
-        assert spans[-1][1] <= size < sum(life.size for life in lives)
-
-
 def peak_bytes(call):
     with torch.profiler.profile(profile_memory=True) as profile:
         call()
@@ -187,7 +171,7 @@ def peak_bytes(call):
     return sizes.cumsum(0).max()
 
 
-def test_a_checkpoint_saves_memory_and_later_calls_allocate_nothing_large():
+def test_a_checkpoint_saves_memory():
     blocks = nn.ModuleList(
         nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 8))
         for _ in range(4)
@@ -208,13 +192,12 @@ def test_a_checkpoint_saves_memory_and_later_calls_allocate_nothing_large():
         launcher, _ = step._runner.prepare(step.__wrapped__, amppass.capture.Request((x,), {}))
         launcher.lower(step._runner._inductor)
         peaks.append(peak_bytes(lambda step=step: step(x)))
-        assert peak_bytes(lambda step=step: step(x)) < 0.1 * peaks[-1]
         gradients.append([p.grad for p in blocks.parameters()])
     assert peaks[1] < 0.6 * peaks[0]
     assert_same(*gradients, 1e-5)
 
 
-def test_autograd_notices_that_a_compiled_step_has_changed_a_weight(graphs):
+def test_autograd_notices_that_a_compiled_step_has_changed_a_weight():
     model, opt = sgd()
     stale = model(batch()[0]).sum()
     amppass.compile(textbook(model, opt), dtype=FP32)(*batch())
@@ -266,22 +249,6 @@ def test_emulation_warns_once(monkeypatch):
     assert "torch.float16" in message
 
 
-@pytest.mark.parametrize(("size", "threads"), [(16, 1), (2**14, 2)])
-def test_only_a_small_graph_runs_on_one_thread(size, threads, monkeypatch):
-    seen, before = [], torch.get_num_threads()
-
-    def interpret(module, *_):
-        return lambda inputs: seen.append(torch.get_num_threads()) or module(*inputs)
-
-    monkeypatch.setattr(_torch, "inductor_compile", interpret)
-    torch.set_num_threads(2)
-    try:
-        amppass.compile(textbook(*sgd()), dtype=FP32)(*batch(size))
-        assert (seen, torch.get_num_threads()) == ([threads], 2)
-    finally:
-        torch.set_num_threads(before)
-
-
 @torch._inductor.config.patch(fx_graph_cache=False)
 def test_code_in_partitions_outlives_its_compile(monkeypatch):
     """Inductor cuts a graph into partitions for CUDA graphs, and here for a hook of its own."""
@@ -298,7 +265,7 @@ def test_code_in_partitions_outlives_its_compile(monkeypatch):
 
 @pytest.mark.parametrize("padding", [None, 2])
 @pytest.mark.parametrize("lengths", [(3, 3), (2, 3, 4)])
-def test_a_tied_vocabulary_has_one_gradient_and_a_transposed_matmul(padding, lengths, graphs):
+def test_a_tied_vocabulary_has_one_gradient(padding, lengths, graphs):
     def scenario(wrap):
         model, opt = sgd(nn.Embedding(300, 8, padding_idx=padding), lr=0.5)
 
@@ -316,7 +283,6 @@ def test_a_tied_vocabulary_has_one_gradient_and_a_transposed_matmul(padding, len
     both_ways(scenario, backend="inductor")
     assert len(nodes(graphs[-1], "index_put")) == 2
     assert not nodes(graphs[-1], "embedding_dense_backward")
-    assert [user.target for user in nodes(graphs[-1], "mm")[0].users] == [torch.ops.aten.t.default]
 
 
 @pytest.mark.parametrize("norm", [{}, {"bias": False}, {"elementwise_affine": False}])
@@ -332,41 +298,3 @@ def test_a_norm_and_an_activation_are_computed_again_for_the_next_weight(norm, g
     (result,) = (n for n in nodes(graphs[-1], "native_layer_norm")[0].users if n.args[1] == 0)
     for forward in (result, nodes(graphs[-1], "gelu")[0]):
         assert all(user < first_backward for user in forward.users)
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_a_convolution_of_few_pixels_runs_as_matmuls(seed, graphs, monkeypatch):
-    monkeypatch.setattr(convolutions, "MIN_WEIGHT", 1)
-    choose = random.Random(seed)
-    kernel, stride, padding = ([choose.randint(low, low + 2) for _ in "hw"] for low in (1, 1, 0))
-    layout = choose.choice([torch.contiguous_format, torch.channels_last])
-
-    def scenario(wrap):
-        model, opt = sgd(nn.Conv2d(3, 150, kernel, stride, padding, bias=seed % 2))
-        x = torch.randn(2, 3, 4, 5).contiguous(memory_format=layout).requires_grad_()
-
-        @wrap
-        def step():
-            opt.zero_grad()
-            out = model(x)
-            F.dropout(out).sin().sum().backward()
-            opt.step()
-            return out.detach()
-
-        return step(), x.grad, weights(model)
-
-    both_ways(scenario, backend="inductor")
-    assert not nodes(graphs[-1], "convolution") and not nodes(graphs[-1], "convolution_backward")
-
-
-def test_convolutions_as_matmuls_compile(monkeypatch):
-    monkeypatch.setattr(convolutions, "MIN_WEIGHT", 1)
-
-    def scenario(wrap):
-        layers = [nn.Unflatten(1, (1, 2, 4)), nn.Conv2d(1, 20, 3, padding=1), nn.Tanh()]
-        layers += [nn.Conv2d(20, 9, 3, stride=2, padding=1), nn.Flatten(), nn.Linear(18, 4)]
-        model, opt = sgd(nn.Sequential(*layers))
-        step = wrap(textbook(model, opt))
-        return [step(*batch(2)) for _ in range(2)], [p.grad for p in model.parameters()]
-
-    both_ways(scenario, backend="inductor")

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import sys
-import traceback
+import functools
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
 import torch
@@ -21,17 +18,18 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
 )
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv, free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, free_unbacked_symbols
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._sympy.printers import PythonPrinter
 
 from amppass._torch.inductor import (
     Boxed,
-    allocate_on_cpu,
     has_cpp_compiler,
+    inductor_cache_folder,
     inductor_compile,
     inductor_config,
+    load_module,
 )
 from amppass._torch.lowerings import copy_after, materialized, rounded
 
@@ -44,13 +42,14 @@ __all__ = [
     "OpOverload",
     "PythonPrinter",
     "TorchDispatchMode",
-    "allocate_on_cpu",
     "auto_functionalized",
     "copy_after",
     "enable_python_dispatcher",
     "has_cpp_compiler",
+    "inductor_cache_folder",
     "inductor_compile",
     "inductor_config",
+    "load_module",
     "materialized",
     "pytree",
     "rounded",
@@ -66,10 +65,6 @@ reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-d
 pack_sequence = torch._pack_padded_sequence
 # Whether a tensor is a wrapper of torch.func's.
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
-_SET_OPENMP_THREADS, _SET_MKL_THREADS, _TRIM_HEAP = (
-    getattr(ctypes.PyDLL(torch._C.__file__), name, int)
-    for name in ("omp_set_num_threads", "MKL_Set_Num_Threads_Local", "malloc_trim")
-)
 FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
 MODULE_CONVERSION = torch.nn.Module._apply.__code__
 MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -79,13 +74,6 @@ SEED_PAIRING, SEED_CHECK = "_tensor_or_tensors_to_tuple", "_make_grads"
 cross_entropy = torch._C._nn.cross_entropy_loss
 TENSOR_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 RNN_FUNCTIONS = tuple(getattr(torch, name) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"))
-
-
-class QuietShapeEnv(ShapeEnv):
-    def _get_user_frame(self) -> FrameType:
-        """For torch's logs. Its own way imports torch.export and networkx (12 MB)."""
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-        return next(f for f in frames if not f.f_globals.get("__name__", "").startswith("torch."))
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
@@ -192,25 +180,14 @@ def attention_backends() -> list[Any]:
     return torch.nn.attention._cur_sdpa_kernel_backends()
 
 
-def release_free_memory() -> None:
-    """Give back to the system what glibc's allocator holds on to, where that is the allocator."""
-    _TRIM_HEAP(0)
-
-
-def swap_thread_counts(counts: tuple[int, int]) -> tuple[int, int]:
-    """Set OpenMP's and MKL's for the calling thread, where the build has them. Returns the old.
-
-    `torch.set_num_threads` would also set the count of any thread that starts meanwhile.
-    """
-    before = torch.get_num_threads()
-    _SET_OPENMP_THREADS(counts[0])
-    return before, _SET_MKL_THREADS(counts[1])
-
-
+@functools.cache
 def cpu_is_native(dtype: torch.dtype) -> bool:
     """Whether this CPU has matmul instructions for a 16-bit dtype."""
     if not torch.backends.mkldnn.is_available():
         return False
-    if dtype == torch.bfloat16:
-        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    if dtype == torch.float16:
+        return torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    # oneDNN also claims bf16 on plain AVX-512, where it converts to fp32 and back.
+    has = torch.cpu.get_capabilities()
+    is_listed = any(has.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return is_listed and torch.ops.mkldnn._is_mkldnn_bf16_supported()

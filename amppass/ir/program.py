@@ -43,7 +43,7 @@ class Program:
     def __init__(self, fake_mode: _torch.FakeTensorMode | None = None) -> None:
         self.graph = fx.Graph()
         self.fake_mode = fake_mode or _torch.FakeTensorMode(
-            allow_fallback_kernels=False, shape_env=_torch.QuietShapeEnv()
+            allow_fallback_kernels=False, shape_env=ShapeEnv()
         )
         self.device = torch.device("cpu")
         self.constants: dict[str, Any] = {}

@@ -12,10 +12,9 @@ import torch
 from torch import fx
 
 from amppass import _torch, ir, symbols
-from amppass.errors import AmpError
 from amppass.ir import Program
 from amppass.lowering.aliases import with_separate_outputs
-from amppass.lowering.arena import Arena
+from amppass.lowering.failures import explaining_failure
 from amppass.lowering.scalars import compute_scalars_once
 
 logger = logging.getLogger(__name__)
@@ -45,7 +44,6 @@ def _size_at(inputs: Sequence[Any], position: int, dim: int | None) -> int:
 class Compiler:
     name: str
     config: dict[str, Any]
-    arena: Arena
     on_recompile: Callable[[str], None]
 
     def compile(self, program: Program, static: Sequence[int] = ()) -> _torch.Boxed:
@@ -89,18 +87,9 @@ class Compiler:
 
         compute_scalars_once(program)
         inputs, assumed, places = _example_inputs(program, real)
-        try:
-            with torch.no_grad(), _torch.DisableAutocast():
-                module = _labelled_module(program)
-                run = _torch.inductor_compile(
-                    module, inputs, self.config, static, self.arena.allocate, announce
-                )
-        except Exception as error:
-            cause = str(error).strip().partition("\n")[0][:300]
-            raise AmpError(
-                f"Inductor could not compile {self.name}: {type(error).__name__}: {cause}\n"
-                'This call has changed nothing. backend="eager" runs the same graph without it.'
-            ) from error
+        with explaining_failure(self.name), torch.no_grad(), _torch.DisableAutocast():
+            module = _labelled_module(program)
+            run = _torch.inductor_compile(module, inputs, self.config, static, announce)
         for start in started:
             seconds = time.perf_counter() - start
             logger.log(level, "amppass: compiled %s in %.0f s", self.name, seconds)

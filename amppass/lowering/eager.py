@@ -11,12 +11,9 @@ from typing import Any
 
 import torch
 
-from amppass import _torch, ir, symbols
+from amppass import _torch, ir
 from amppass.ir import Program, aten
 from amppass.lowering.emulation import emulate_half_ops
-
-# A graph that runs once gives freed memory back this many times, and only after so many bytes.
-RELEASES, MIN_RELEASE = 64, 2**23
 
 
 def lower_eagerly(rewritten: Program, runs_once: bool = False) -> _torch.Boxed:
@@ -26,7 +23,6 @@ def lower_eagerly(rewritten: Program, runs_once: bool = False) -> _torch.Boxed:
     _return_without_cloning(program)
     if runs_once:
         _make_zeros_late(program)
-        _release_as_it_goes(program)
     forward = program.module().forward
     return lambda inputs: forward(*inputs)
 
@@ -65,20 +61,3 @@ def _make_zeros_late(program: Program) -> None:
     for zeros in program.find(aten.zeros_like.default):
         if zeros.users and zeros.all_input_nodes[0].op == "placeholder":
             min(zeros.users).prepend(zeros)
-
-
-def _release_as_it_goes(program: Program) -> None:
-    """The holes that temporaries leave between the new state would stay resident for good."""
-    sizes = {
-        node: symbols.hint(value.numel()) * value.element_size()
-        for node in program.nodes
-        if node.op == "call_function" and not ir.is_view(node)
-        if isinstance(value := ir.val(node), torch.Tensor) and value.is_cpu
-    }
-    stretch, allocated = max(MIN_RELEASE, sum(sizes.values()) // RELEASES), 0
-    for node, size in sizes.items():
-        allocated += size
-        if allocated >= stretch:
-            allocated = 0
-            with program.before(node):
-                program.add(_torch.release_free_memory, (), {}, None)

@@ -1,17 +1,12 @@
-"""Runs a small CPU graph on one thread.
-
-Splitting its ops saves less than it costs to move the weights between the cores' caches, once for
-the matmuls and once for the update.
-"""
+"""Keeps the kernels of a small CPU graph on one thread, since splitting them would not pay."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from amppass import _torch, ir
+from amppass import ir
 from amppass.ir import Program
 
 # An op above one of these gains from a second thread.
@@ -20,7 +15,11 @@ MAX_ELEMENTS, MAX_MULTIPLICATIONS = 2**16, 2**20
 SMALL_GRAPH_SETTINGS = {"cpp.threads": 1, "reorder_for_peak_memory": False}
 
 
-def is_small(program: Program) -> bool:
+def thread_settings(program: Program) -> dict[str, Any]:
+    return SMALL_GRAPH_SETTINGS if _is_small(program) else {}
+
+
+def _is_small(program: Program) -> bool:
     if program.device.type != "cpu" or program.shape_env.var_to_range:
         return False
     for node in program.graph.nodes:
@@ -34,14 +33,3 @@ def is_small(program: Program) -> bool:
         elif ir.is_heavy(node) or ir.is_attention_kernel(node):
             return False
     return True
-
-
-def on_one_thread(run: _torch.Boxed) -> _torch.Boxed:
-    def run_alone(inputs: list[Any]) -> Sequence[Any]:
-        before = _torch.swap_thread_counts((1, 1))
-        try:
-            return run(inputs)
-        finally:
-            _torch.swap_thread_counts(before)
-
-    return run_alone

@@ -88,10 +88,7 @@ def _cpu_peak(contender: Contender) -> int:
     gc.collect()
     tensors = [x for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter)]
     storages = [x.untyped_storage() for x in tensors if x.is_cpu]
-    held = end = 0
-    for start, size in sorted({(each.data_ptr(), each.nbytes()) for each in storages}):
-        held += max(0, start + size - max(start, end))  # the parts of amppass's block overlap
-        end = max(end, start + size)
+    held = sum({each.data_ptr(): each.nbytes() for each in storages}.values())
     del tensors, storages
     with torch.profiler.profile(profile_memory=True) as profile:
         contender.run(1)

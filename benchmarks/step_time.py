@@ -13,6 +13,8 @@ import torch
 import workloads
 from measure import Footprint, Job, Timing, in_new_process, interleaved, rewriting, start_up
 
+from amppass._torch import cpu_is_native
+
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 # A warm start is short, so one burst of noise would decide it.
 WARM_STARTS = 3
@@ -115,10 +117,9 @@ def summarize(results: dict[str, Result]) -> None:
 
 
 def show_means(speeds: dict[str, float]) -> None:
-    for names in ((*workloads.LARGE, "mlp"), workloads.LARGE):
-        if speeds.keys() >= set(names):
-            mean = statistics.geometric_mean(speeds[name] for name in names)
-            print(f"speed, geometric mean of {', '.join(names)}: {mean:.2f}")
+    if len(speeds) > 1:
+        mean = statistics.geometric_mean(speeds.values())
+        print(f"speed, geometric mean of {', '.join(speeds)}: {mean:.2f}")
 
 
 def costs(job: Job, pairs: dict[str, tuple[str, str]], rounds: int, cache: Path) -> None:
@@ -164,9 +165,13 @@ def parse() -> argparse.Namespace:
 def main() -> None:
     args = parse()
     on_cpu = torch.device(args.device).type == "cpu"
-    is_native = not on_cpu or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    is_native = not on_cpu or cpu_is_native(torch.bfloat16)
     dtype = DTYPES[args.dtype or ("bfloat16" if is_native else "float32")]
-    usual = [name for name in workloads.WORKLOADS if not on_cpu or name != "gpt2"]
+    usual = [
+        name
+        for name in workloads.WORKLOADS
+        if not on_cpu or name not in workloads.TOO_LARGE_FOR_A_CPU
+    ]
     jobs = [Job(name, args.device, dtype, args.layers) for name in args.workloads or usual]
     pairs = {label: pair for flag, (label, pair) in recipes.COSTS.items() if vars(args)[flag]}
     results, speeds = {}, {}

@@ -1,4 +1,4 @@
-"""ResNet-18 and a small ViT, so that the benchmark needs no torchvision."""
+"""The image models, so that the benchmark needs no torchvision."""
 
 import torch
 from torch import Tensor, nn
@@ -46,3 +46,41 @@ class ViT(nn.Module):
         patches = self.patches(images).flatten(2).transpose(1, 2)
         tokens = torch.cat([self.summary.expand(len(images), -1, -1), patches], dim=1)
         return self.head(self.blocks(tokens + self.positions)[:, 0])
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(
+            *(normed_convolution(inputs, width, 1, 1), nn.ReLU()),
+            *(normed_convolution(width, width, 3, stride), nn.ReLU()),
+            normed_convolution(width, 4 * width, 1, 1),
+        )
+        is_wider = inputs != 4 * width
+        self.shortcut = (
+            normed_convolution(inputs, 4 * width, 1, stride) if is_wider else nn.Identity()
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.body(x) + self.shortcut(x)).relu()
+
+
+def resnet50(classes: int) -> nn.Module:
+    blocks, inputs = [], 64
+    for width, count in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for index in range(count):
+            blocks.append(Bottleneck(inputs, width, 2 if width > 64 and not index else 1))
+            inputs = 4 * width
+    return nn.Sequential(
+        *(normed_convolution(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, padding=1), *blocks),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, classes)),
+    )
+
+
+def plain_conv_net(classes: int) -> nn.Module:
+    """For images of 32 pixels a side."""
+    stages = (
+        nn.Sequential(normed_convolution(inputs, outputs, 3, 1), nn.ReLU(), nn.MaxPool2d(2))
+        for inputs, outputs in ((3, 32), (32, 64), (64, 128))
+    )
+    return nn.Sequential(*stages, nn.Flatten(), nn.Linear(128 * 4 * 4, classes))

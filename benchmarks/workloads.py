@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from vision import ViT, resnet18
+from vision import ViT, plain_conv_net, resnet18, resnet50
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from gpt import GPT, encode, python_manual, sample_batches
@@ -51,11 +51,12 @@ def gpt(layers: int = 6) -> Workload:
     return Workload(model, batches, partial(torch.optim.AdamW, lr=3e-4), clips=True)
 
 
+def language_loss(model: nn.Module, tokens: Tensor) -> Tensor:
+    return model(input_ids=tokens, labels=tokens, use_cache=False).loss
+
+
 def pretrained(name: str, size: int, length: int) -> Workload:
     from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    def loss(model: nn.Module, tokens: Tensor) -> Tensor:
-        return model(input_ids=tokens, labels=tokens, use_cache=False).loss
 
     # Without dropout, all contenders must reach the same loss.
     no_dropout = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
@@ -63,12 +64,55 @@ def pretrained(name: str, size: int, length: int) -> Workload:
     text = AutoTokenizer.from_pretrained(name)(python_manual()[:200_000], verbose=False)
     windows = sample_batches(torch.tensor(text.input_ids), BATCHES, size, length)
     optimizer = partial(torch.optim.AdamW, lr=1e-5)
-    return Workload(model, [window[:1] for window in windows], optimizer, loss=loss, clips=True)
+    batches = [window[:1] for window in windows]
+    return Workload(model, batches, optimizer, loss=language_loss, clips=True)
+
+
+def from_config(kind: str, head: str, size: int, length: int, **config: Any) -> Workload:
+    """A model of `transformers` with fresh weights, on random tokens. It needs no network."""
+    import transformers
+
+    settings = transformers.AutoConfig.for_model(kind, **config)
+    model = getattr(transformers, f"AutoModelFor{head}").from_config(settings).train()
+    batches = [(tokens,) for tokens in torch.randint(settings.vocab_size, (BATCHES, size, length))]
+    optimizer = partial(torch.optim.AdamW, lr=1e-5)
+    return Workload(model, batches, optimizer, loss=language_loss, clips=True)
+
+
+def gpt2(dropout: float = 0.0) -> Workload:
+    shares = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), dropout)
+    return from_config("gpt2", "CausalLM", 8, 1024, **shares)
+
+
+def llama(size: int = 4, length: int = 128) -> Workload:
+    sizes = {"hidden_size": 512, "intermediate_size": 1376, "vocab_size": 8000}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 2}
+    return from_config("llama", "CausalLM", size, length, num_hidden_layers=4, **sizes, **heads)
+
+
+def bert(size: int, length: int, dropout: float = 0.0, **sizes: int) -> Workload:
+    shares = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
+    return from_config("bert", "MaskedLM", size, length, **shares, **sizes)
+
+
+def small_bert() -> Workload:
+    widths = {"hidden_size": 256, "intermediate_size": 1024, "vocab_size": 8000}
+    return bert(8, 128, num_hidden_layers=4, num_attention_heads=4, **widths)
 
 
 def resnet() -> Workload:
     optimizer = partial(torch.optim.SGD, lr=1e-4, momentum=0.9, weight_decay=1e-4)
     return Workload(resnet18(10), labelled(8, 3, 112, 112), optimizer, channels_last=True)
+
+
+def large_resnet(size: int = 64) -> Workload:
+    optimizer = partial(torch.optim.SGD, lr=1e-4, momentum=0.9, weight_decay=1e-4)
+    return Workload(resnet50(1000), labelled(size, 3, 224, 224), optimizer, channels_last=True)
+
+
+def conv_net() -> Workload:
+    optimizer, batches = partial(torch.optim.RMSprop, lr=1e-5), labelled(64, 3, 32, 32)
+    return Workload(plain_conv_net(10), batches, optimizer, fastest="foreach", channels_last=True)
 
 
 def vit() -> Workload:
@@ -90,9 +134,13 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "resnet18": resnet,
     "vit": vit,
     "mlp": mlp,
-    "gpt2": partial(pretrained, "openai-community/gpt2", 8, 1024),
+    "llama": llama,
+    "bert": small_bert,
+    "convnet": conv_net,
+    "gpt2": gpt2,
+    "resnet50": large_resnet,
 }
-LARGE = ("gpt", "distilgpt2", "resnet18", "vit")
+TOO_LARGE_FOR_A_CPU = ("gpt2", "resnet50")
 
 
 def build(name: str, device: torch.device, layers: int = 6) -> Workload:

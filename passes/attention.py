@@ -1,8 +1,9 @@
 """Gives each attention the kernel that suits its dtype, now that the dtype is known.
 
-Torch chooses: its own attention and the derivative are traced on operands like the node's, and the
-two halves replace the forward and the backward node. Chosen during the fp32 trace, flash attention
-would never be picked on CUDA.
+1. Torch chooses among the kernels that the user allows. Chosen during the fp32 trace, flash
+   attention would never be picked on CUDA.
+2. An attention that stays in fp32 may also use the kernels that take fp32.
+3. The backward node becomes the derivative of that kernel, from `attention_kernels`.
 
     out = attention(q, k, v)    ->    out, lse, ... = _scaled_dot_product_flash_attention(q, k, v)
 """
@@ -12,38 +13,42 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor, fx
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.nn.attention import sdpa_kernel
+from torch import fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from amppass import ir
-from amppass.ir import Program, aten
+from amppass import _torch, ir
+from amppass.ir import Program
+from amppass.passes import attention_kernels as kernels
+
+_ON_CUDA: dict[SDPBackend, type[kernels.Attention]] = {
+    SDPBackend.FLASH_ATTENTION: kernels.Flash,
+    SDPBackend.CUDNN_ATTENTION: kernels.Cudnn,
+    SDPBackend.EFFICIENT_ATTENTION: kernels.Efficient,
+}
+_ON_CPU: dict[SDPBackend, type[kernels.Attention]] = {SDPBackend.FLASH_ATTENTION: kernels.CpuFlash}
 
 
 def choose_attention_kernels(program: Program) -> None:
-    kernels: dict[str, _Kernel] = {}
-    forwards: dict[fx.Node | None, tuple[_Kernel, dict[fx.Node, Any]]] = {}
-    results: dict[fx.Node, Any] = {}
+    forwards: dict[fx.Node | None, kernels.Attention] = {}
+    results: dict[fx.Node, fx.Node] = {}
+    masks: kernels.Masks = {}
 
-    def splice_forward(node: fx.Node, args: Any) -> tuple[_Kernel, dict[fx.Node, Any]]:
-        backends = node.meta["attention_backends"]
-        key = repr((fx.map_arg(args, lambda arg: (ir.val(arg), ir.val(arg).stride())), backends))
-        if key not in kernels:
-            kernels[key] = _Kernel(program, args, backends)
-        return kernels[key], kernels[key].splice(program, args, {})
+    def forward(node: fx.Node, args: Any) -> kernels.Attention:
+        kind = _kernel_for(program, args, node.meta["attention_backends"])
+        return kind(program, kernels.Operands(*args[:7]), masks)
 
     for node in program.nodes:
         if node.target is ir.attention:
             with program.before(node):
-                kernel, made = forwards[node] = splice_forward(node, node.args)
-            results[node] = made[kernel.results[0]]
+                forwards[node] = forward(node, node.args)
+            results[node] = forwards[node].out
             results[node].meta["precision"] = node.meta.get("precision")
         elif node.target is ir.attention_backward:
             grad, _, *args = node.args
             with program.before(node):
-                kernel, made = forwards.get(ir.attention_of(node)) or splice_forward(node, args)
-                made = kernel.splice(program, args, made, grad)
-            results |= {item: made[kernel.results[1 + item.args[1]]] for item in node.users}  # type: ignore[operator]
+                attention = forwards.get(ir.forward_of(node)) or forward(node, args)
+                gradients = attention.backward(grad, *args[:3])
+            results |= {item: gradients[item.args[1]] for item in node.users}  # type: ignore[index]
     for old, new in results.items():
         old.replace_all_uses_with(new)
     for node in reversed(program.nodes):
@@ -52,45 +57,13 @@ def choose_attention_kernels(program: Program) -> None:
     program.remove_dead_code()
 
 
-class _Kernel:
-    """Torch's attention and its derivative, for one kind of operands."""
-
-    def __init__(self, program: Program, args: Any, backends: list[Any]) -> None:
-        def joint(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grad: Tensor) -> Any:
-            qkv = [x.detach().requires_grad_() for x in (q, k, v)]
-            with torch.enable_grad():
-                out = ir.attention(*qkv, mask, *args[4:])
-            return out, *torch.autograd.grad(out, qkv, grad)
-
-        operands = [arg and program.fake_like(ir.val(arg)) for arg in args[:4]]
-        with sdpa_kernel(backends), program.faking():
-            out = ir.attention(*operands, *args[4:])
-            graph = make_fx(joint)(*operands, torch.empty_like(out)).graph
-        *self._operands, self._grad = graph.find_nodes(op="placeholder")
-        # The output, and the gradients of q, k and v.
-        self.results: Any = graph.output_node().args[0]
-        self._calls = [node for node in graph.nodes if node.op == "call_function"]
-        self._backward = {self._grad}
-        for node in self._calls:
-            self._backward.update([] if self._backward.isdisjoint(node.all_input_nodes) else [node])
-
-    def splice(
-        self, program: Program, args: Any, forward: dict[fx.Node, Any], grad: Any = None
-    ) -> dict[fx.Node, Any]:
-        """Copy the forward half into the program, or the backward half if there is a gradient."""
-        made = forward | dict(zip(self._operands, args, strict=False)) | {self._grad: grad}
-        for node in self._calls:
-            if node.target is aten.detach.default:
-                made[node] = made.get(node.all_input_nodes[0])
-            elif (node in self._backward) == (grad is not None):
-                op = _PURE_FORMS.get(node.target, node.target)
-                call_args, call_kwargs = fx.map_arg((node.args, node.kwargs), made.__getitem__)
-                made[node] = program.emit(op, *call_args, **call_kwargs)
-        return made
-
-
-_PURE_FORMS = {
-    aten.view.default: aten.reshape.default,
-    aten._unsafe_view.default: aten.reshape.default,
-    aten.add_.Tensor: aten.add.Tensor,
-}
+def _kernel_for(program: Program, args: Any, allowed: list[SDPBackend]) -> type[kernels.Attention]:
+    *operands, mask, dropout, causal, scale, gqa = fx.map_arg(args, ir.val)
+    q, k, v = (program.fake_like(x).requires_grad_() for x in operands)  # some kernels only infer
+    if q.dtype not in ir.HALF_DTYPES:
+        allowed = [*allowed, *ir.FP32_ATTENTION_BACKENDS]
+    with sdpa_kernel(allowed), program.faking(), torch.enable_grad():
+        backend = _torch.attention_backend_for(
+            q, k, v, mask, dropout, causal, scale=scale, enable_gqa=gqa
+        )
+    return (_ON_CPU if q.is_cpu else _ON_CUDA).get(backend, kernels.ByMatmuls)

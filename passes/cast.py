@@ -1,4 +1,4 @@
-"""Runs matmuls, convolutions and attention in 16 bits.
+"""Runs matmuls, convolutions, attention and cuDNN's RNNs in 16 bits.
 
 1. Such an op gets its fp32 operands cast down, and its results cast back up. Everything else
    still computes in fp32, which costs nothing inside a fused kernel.
@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from amppass import ir
+from amppass import _torch, ir
 from amppass.ir import Program, aten
 from amppass.passes.flow import gradient_flow
 
@@ -48,10 +48,15 @@ def _reason_to_keep(node: fx.Node, dtype: torch.dtype, flow: set[fx.Node]) -> st
     operands = [arg for arg in node.args if isinstance(arg, fx.Node) and ir.dtype_of(arg)]
     if ir.dtype_of(operands[0]) != torch.float32:
         return f"unchanged: it is in {ir.dtype_of(operands[0])}"
-    if node.target is ir.attention_backward and (forward := ir.attention_of(node)):
-        return None if ir.dtype_of(forward) == dtype else forward.meta["precision"]
+    if forward := ir.forward_of(node):
+        return None if "narrowed" in forward.meta else forward.meta["precision"]
     if "keep_fp32" in node.meta:
         return f"fp32: {node.meta['keep_fp32']}"
+    if node.target in (ir.rnn, ir.rnn_backward):
+        if not ir.val(node.args[0]).is_cuda or dtype not in _torch.CUDNN_DTYPES:
+            return "fp32: only cuDNN runs an RNN in 16 bits, and only in float16"
+        if ir.layers_of(node.args[-1]).function == "rnn_relu":
+            return "fp32: nothing bounds the state of an RNN with ReLU"
     if dtype == torch.float16 and sum(operand in flow for operand in operands) > 1:
         return "fp32: it multiplies two gradients"
     return None

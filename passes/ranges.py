@@ -59,8 +59,8 @@ def bounds_given(
 
 def _keep(node: fx.Node, reason: str) -> None:
     node.meta.setdefault("keep_fp32", reason)
-    # The backward of attention takes its dtype from the forward.
-    if node.target is ir.attention_backward and (forward := ir.attention_of(node)):
+    # The backward of an attention or an RNN takes its dtype from the forward.
+    if forward := ir.forward_of(node):
         forward.meta.setdefault("keep_fp32", f"in its backward, {reason}")
 
 

@@ -54,8 +54,8 @@ def _watched(program: Program) -> dict[fx.Node, tuple[bool, list[fx.Node]]]:
     """The values, each with whether it is a result, and the ops that it belongs to."""
     flow, needed = gradient_flow(program), ir.ancestors(*program.find(ir.gradient))
     ops = sorted(op for op in needed if op.meta.get("narrowed"))
-    # An attention averages values that have been checked.
-    results = {op for op in ops if op not in flow and op.target is not ir.attention}
+    # An attention averages values that have been checked, and an RNN's gates bound its results.
+    results = {op for op in ops if op not in flow and op.target not in (ir.attention, ir.rnn)}
     widened = {n for n in program.find(ir.cast) if under_views(n.all_input_nodes[0]) in results}
     bounds = bounds_given(program, needed - flow, widened, torch.finfo(torch.float16).max)
     watched: dict[fx.Node, tuple[bool, list[fx.Node]]] = {}

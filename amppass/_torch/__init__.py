@@ -18,6 +18,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
 )
+from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, free_unbacked_symbols
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -62,6 +63,8 @@ storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 current_autograd_node = torch._C._current_autograd_node
 # A view with the given sizes and strides, made without the dispatcher.
 reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+# Copies a list of tensors into another in one launch, if they have one dtype and device.
+copy_all = torch._foreach_copy_
 pack_sequence = torch._pack_padded_sequence
 # Whether a tensor is a wrapper of torch.func's.
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
@@ -73,6 +76,7 @@ ENGINE_ENTRY = "_engine_run_backward"
 SEED_PAIRING, SEED_CHECK = "_tensor_or_tensors_to_tuple", "_make_grads"
 cross_entropy = torch._C._nn.cross_entropy_loss
 TENSOR_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+CUDNN_DTYPES = torch.backends.cudnn.CUDNN_TENSOR_DTYPES
 RNN_FUNCTIONS = tuple(getattr(torch, name) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"))
 
 
@@ -175,9 +179,41 @@ def unfused_rnn() -> Iterator[None]:
         torch._C._set_cudnn_enabled(cudnn)
 
 
+def lay_out_for_cudnn(
+    weights: list[torch.Tensor], function: str, depth: int, bidirectional: bool, states: Any
+) -> None:
+    """Do to the weights of an RNN what `flatten_parameters` does to a module's."""
+    if weights[0].is_cuda and torch.backends.cudnn.is_acceptable(weights[0]):
+        from torch.backends.cudnn.rnn import get_cudnn_mode
+
+        each, mode = len(weights) // depth // (1 + bidirectional), get_cudnn_mode(function.upper())
+        width, hidden = states[0].shape[2], states[-1].shape[2]
+        sizes = weights[0].shape[1], mode, hidden, width * (width != hidden), depth
+        with torch.no_grad():
+            torch._cudnn_rnn_flatten_weight(weights, each, *sizes, False, bidirectional)
+
+
+def is_transforming() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
 def attention_backends() -> list[Any]:
     """The attention kernels that `sdpa_kernel` allows at this moment."""
     return torch.nn.attention._cur_sdpa_kernel_backends()
+
+
+def attention_backend_for(
+    q: torch.Tensor, *args: Any, **kwargs: Any
+) -> torch.nn.attention.SDPBackend:
+    """The kernel that torch would pick for these fake operands. Raises if none is allowed."""
+    keys = {"cpu": torch._C.DispatchKey.CPU, "cuda": torch._C.DispatchKey.CUDA}
+    if q.device.type not in keys:
+        return torch.nn.attention.SDPBackend.MATH
+    # The fake kernel knows nothing of the device, so this asks the device's own.
+    device = torch._C.DispatchKeySet(keys[q.device.type])
+    choice = torch.ops.aten._fused_sdp_choice.default.redispatch(device, q, *args, **kwargs)
+    return torch.nn.attention.SDPBackend(choice)
 
 
 @functools.cache

@@ -73,7 +73,7 @@ def inductor_compile(
 @functools.cache
 def _hash_of_ops() -> str:
     here = Path(__file__).parent
-    files = (here / "lowerings.py", here.parent / "ir" / "ops.py")
+    files = (here / "lowerings.py", *(here.parent / "ir" / n for n in ("ops.py", "recurrent.py")))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

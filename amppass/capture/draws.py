@@ -14,6 +14,8 @@ from amppass import _torch, ir
 from amppass.capture.frames import refuse
 from amppass.ir import Program
 
+_DROPOUT = ir.aten.native_dropout.default
+
 
 @dataclasses.dataclass(frozen=True)
 class Position:
@@ -47,7 +49,7 @@ class Draws:
             self._generators[key] = self._program.add_constant(generator)
         return self._generators[key]
 
-    def settle(self, node: fx.Node) -> fx.Node:
+    def settle(self, node: fx.Node) -> Any:
         """The node itself, or the earlier one that made the draw that it repeats."""
         own_generator = any(
             isinstance(ir.val(arg), torch.Generator) for arg in node.all_input_nodes
@@ -69,8 +71,16 @@ class Draws:
                 "A checkpointed function draws other random numbers when it is recomputed.",
                 "Make it do the same in both passes.",
             )
+        repeated = self._mask_again(node, earlier) if node.target is _DROPOUT else earlier
         self._program.graph.erase_node(node)
-        return earlier
+        return repeated
+
+    def _mask_again(self, dropout: Any, earlier: fx.Node) -> tuple[fx.Node, fx.Node]:
+        """CUDA's dropout draws and multiplies in one op. Only its mask needs to be held."""
+        emit, (x, share, trains) = self._program.emit, dropout.args
+        mask, gain = self._program.item(earlier, 1), 1 / (1 - share) if share < 1 else 0.0
+        kept = emit(ir.aten.mul.Tensor, x, mask)
+        return kept if trains is False else emit(ir.aten.mul.Tensor, kept, gain), mask
 
 
 def _first_tensor(node: fx.Node) -> torch.Tensor:

@@ -16,6 +16,7 @@ from amppass import _torch
 from amppass.capture import operands
 from amppass.capture.attention import traced_attention
 from amppass.capture.frames import PROGRAM, Owner, describe, owner, refuse, stack
+from amppass.capture.recurrent import traced_rnn
 from amppass.capture.shadows import ShadowType
 from amppass.capture.values import is_fake, tensors_in
 
@@ -56,7 +57,7 @@ class Functions(TorchFunctionMode):
             F.one_hot: lambda func, tensor, *args, **kwargs: func(tensor.detach(), *args, **kwargs),
             **dict.fromkeys((Tensor.numpy, Tensor.__array__, Tensor.__dlpack__), self._leave_torch),
             **tracer.distributed.handlers(),
-            **dict.fromkeys(_torch.RNN_FUNCTIONS, self._recurrent),
+            **dict.fromkeys(_torch.RNN_FUNCTIONS, functools.partial(traced_rnn, tracer)),
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -151,10 +152,6 @@ class Functions(TorchFunctionMode):
         if options["sparse"] and weight.requires_grad and torch.is_grad_enabled():
             return self._tracer.sparse.embedding(indices, weight, options)
         return func(indices, weight, **options)
-
-    def _recurrent(self, func: Any, *args: Any, **kwargs: Any) -> Any:
-        with _torch.unfused_rnn():
-            return func(*args, **kwargs)
 
     def _pack(self, *args: Any, **kwargs: Any) -> None:
         refuse(

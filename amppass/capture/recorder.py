@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from amppass import _torch, ir
 from amppass.capture import mutations
+from amppass.capture.cuda_ops import STAND_INS
 from amppass.capture.frames import refuse, stack
 from amppass.capture.scalars import refuse_value_read
 from amppass.capture.sizes import is_size_error
@@ -36,6 +37,7 @@ class Recorder(_torch.TorchDispatchMode):
             aten._local_scalar_dense.default: self._read_value,
             aten.equal.default: self._equal,
             aten.allclose.default: self._allclose,
+            **STAND_INS,
         }
 
     def mark(self, marker: Any, tensor: Tensor) -> Tensor:
@@ -111,7 +113,7 @@ class Recorder(_torch.TorchDispatchMode):
             return self._tracer.draws.generator(value)
         return value
 
-    def _emit(self, op: Any, args: Any, kwargs: Any) -> fx.Node:
+    def _emit(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op.overloadpacket in mutations.BATCH_NORM_BACKWARDS:
             op, args = mutations.native_batch_norm_backward(args)
         elif op.overloadpacket in _NEEDS_ONE_DTYPE:
@@ -134,7 +136,9 @@ class Recorder(_torch.TorchDispatchMode):
             raise RuntimeError(f"operands of different dtypes: {dtypes}")
         return fx.map_arg(args, lambda node: self._program.convert(node, dtype=torch.float32))
 
-    def results(self, node: fx.Node) -> Any:
+    def results(self, node: fx.Node | tuple[fx.Node, ...]) -> Any:
+        if isinstance(node, tuple):
+            return tuple(map(self.results, node))
         value = ir.val(node)
         if isinstance(value, (tuple, list)):
             return type(value)(self.results(self._program.item(node, i)) for i in range(len(value)))

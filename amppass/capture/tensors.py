@@ -11,6 +11,7 @@ from torch import Tensor
 from amppass import _torch
 from amppass.capture.frames import refuse
 from amppass.capture.guards import Source
+from amppass.ir import ALIGNMENT
 
 if TYPE_CHECKING:
     from amppass.capture.tracer import Tracer
@@ -91,6 +92,9 @@ class Tensors:
             layout,
             *([f"is_leaf is {tensor.is_leaf}"] if tensor.requires_grad else []),
         ]
+        # A CUDA graph does not check this of the inputs that it uses where they lie.
+        if tensor.is_cuda and isinstance(tensor, torch.nn.Parameter) and not tensor.is_sparse:
+            checks.append(f"data_ptr() % {ALIGNMENT} == {tensor.data_ptr() % ALIGNMENT}")
         condition = " and ".join(f"{source}.{check}" for check in checks)
         self._guards.require_value(source, tensor, condition)
 

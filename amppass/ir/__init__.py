@@ -6,11 +6,11 @@ from amppass.ir.nodes import (
     MASK_POSITIONS,
     MATMULS,
     ancestors,
-    attention_of,
     base_of,
     descendants,
     dtype_of,
     factors,
+    forward_of,
     group_of,
     is_attention_kernel,
     is_collective,
@@ -25,6 +25,7 @@ from amppass.ir.nodes import (
 )
 from amppass.ir.ops import (
     FP16_OVERFLOW,
+    FP32_ATTENTION_BACKENDS,
     HALF_DTYPES,
     aten,
     attention,
@@ -44,16 +45,20 @@ from amppass.ir.ops import (
     unscale,
     update_scale,
 )
-from amppass.ir.program import ORIGIN_KEYS, Program
+from amppass.ir.program import ALIGNMENT, ORIGIN_KEYS, Program
+from amppass.ir.recurrent import Layers, layers_of, rnn, rnn_backward
 from amppass.ir.suspects import Suspect
 
 __all__ = [
+    "ALIGNMENT",
     "CONVOLUTIONS",
     "FP16_OVERFLOW",
+    "FP32_ATTENTION_BACKENDS",
     "HALF_DTYPES",
     "MASK_POSITIONS",
     "MATMULS",
     "ORIGIN_KEYS",
+    "Layers",
     "Program",
     "Suspect",
     "agree",
@@ -61,7 +66,6 @@ __all__ = [
     "aten",
     "attention",
     "attention_backward",
-    "attention_of",
     "average",
     "base_of",
     "bernoulli",
@@ -74,6 +78,7 @@ __all__ = [
     "finite_check",
     "first_true",
     "follow",
+    "forward_of",
     "gradient",
     "group_of",
     "is_attention_kernel",
@@ -82,11 +87,14 @@ __all__ = [
     "is_random",
     "is_view",
     "is_write",
+    "layers_of",
     "line_of",
     "module_of",
     "overflow_check",
     "packet",
     "propose",
+    "rnn",
+    "rnn_backward",
     "scale",
     "seed",
     "unscale",

@@ -11,10 +11,14 @@ from torch import fx
 
 from amppass import _torch
 from amppass.ir.ops import aten, attention, attention_backward, bernoulli, cast
+from amppass.ir.recurrent import rnn, rnn_backward
 
 MATMULS = frozenset({aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.addbmm, aten.mv, aten.addmv})
 CONVOLUTIONS = frozenset({aten.convolution, aten.convolution_backward})
 MASK_POSITIONS: dict[Any, int] = {attention: 3, attention_backward: 5}
+# For a backward op: its forward op, and the place of an operand that comes from that.
+_FORWARDS: dict[Any, Any] = {attention_backward: (attention, 1), rnn_backward: (rnn, 3)}
+_HEAVY_WHOLES = (attention, attention_backward, rnn, rnn_backward)
 
 
 def packet(node: fx.Node) -> Any:
@@ -32,9 +36,9 @@ def dtype_of(node: Any) -> torch.dtype | None:
 
 
 def is_heavy(node: fx.Node) -> bool:
-    """Whether it is a matmul, a convolution or an attention: one that 16 bits speed up."""
+    """Whether it is a matmul, a convolution, an attention or an RNN: one that 16 bits speed up."""
     op = packet(node)
-    return op in MATMULS or op in CONVOLUTIONS or node.target in MASK_POSITIONS
+    return op in MATMULS or op in CONVOLUTIONS or node.target in _HEAVY_WHOLES
 
 
 def is_attention_kernel(node: fx.Node) -> bool:
@@ -94,12 +98,16 @@ def is_write(node: fx.Node) -> bool:
     return node.target is aten.copy_.default
 
 
-def attention_of(backward: fx.Node) -> fx.Node | None:
-    """The attention node that a backward node belongs to, unless a saved-tensor hook hides it."""
-    node: Any = backward.args[1]
-    while node.target in (cast, aten.clone.default, aten._to_copy.default, aten.copy.default):
+def forward_of(backward: fx.Node) -> fx.Node | None:
+    """The attention or RNN that a backward node belongs to, unless a saved-tensor hook hides it."""
+    if backward.target not in _FORWARDS:
+        return None
+    forward, position = _FORWARDS[backward.target]
+    node: Any = backward.args[position]
+    copies = (cast, aten.clone.default, aten._to_copy.default, aten.copy.default, operator.getitem)
+    while node.target in copies:
         node = node.all_input_nodes[-1]
-    return node if node.target is attention else None
+    return node if node.target is forward else None
 
 
 def ancestors(*nodes: fx.Node, stop: Callable[[fx.Node], bool] = lambda _: False) -> set[fx.Node]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from amppass import _torch
 
@@ -68,15 +69,18 @@ def bernoulli(x: Tensor, p: float, generator: Any = None) -> Tensor:
 
 # Attention stays one node each way until its dtype is known.
 
+FP32_ATTENTION_BACKENDS = (SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH)
 _ATTENTION = "Tensor q, Tensor k, Tensor v, Tensor? mask, float dropout, bool causal, float? scale"
 
 
 @_op(f"({_ATTENTION}, bool gqa) -> Tensor")
 def attention(*args: Any) -> Tensor:
+    """Any kernel will do here: those that the user allows may not take fp32."""
     q, k, v, mask, dropout, causal, scale, gqa = args
-    return F.scaled_dot_product_attention(
-        q, k, v, mask, dropout, causal, scale=scale, enable_gqa=gqa
-    )
+    with sdpa_kernel([*_torch.attention_backends(), *FP32_ATTENTION_BACKENDS]):
+        return F.scaled_dot_product_attention(
+            q, k, v, mask, dropout, causal, scale=scale, enable_gqa=gqa
+        )
 
 
 @_op(f"(Tensor grad, Tensor out, {_ATTENTION}, bool gqa) -> Tensor[]", "CompositeExplicitAutograd")

@@ -29,6 +29,8 @@ from amppass.ir.nodes import (
 from amppass.ir.ops import aten, average
 from amppass.ir.suspects import Suspect
 
+# The bytes that a GPU loads at a time, if their address is a multiple of this.
+ALIGNMENT = 16
 # What a node says of the user's code. An inserted node takes it over from the node it serves.
 ORIGIN_KEYS = ("stack_trace", "nn_module_stack", "recomputed")
 # The attributes of a program that hold a node, and those that hold none.
@@ -247,10 +249,16 @@ class Program:
         return emit(aten.permute.default, packed, [order.index(dim) for dim in range(like.ndim)])
 
     def fake_like(self, tensor: Tensor) -> Tensor:
+        """On a GPU it keeps the alignment too, since Inductor's kernels rely on that."""
         with self.fake_mode:
-            return torch.empty_strided(
+            fake = torch.empty_strided(
                 tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
             )
+            is_fixed = tensor.is_cuda and type(tensor.storage_offset()) is int
+            if is_fixed and (offset := tensor.storage_offset() % (ALIGNMENT // tensor.itemsize)):
+                memory = fake.new_empty(offset + fake.untyped_storage().nbytes() // fake.itemsize)
+                return memory.as_strided(fake.shape, fake.stride(), offset).detach()
+            return fake
 
     def add_input(self, name: str, value: Any) -> fx.Node:
         graph, last = self.graph, self._last_input

@@ -12,13 +12,16 @@ from torch import fx
 from amppass import _torch, ir
 from amppass.errors import AmpError
 from amppass.ir import Program
-from amppass.lowering import cuda_graphs
 from amppass.lowering.attention import unfuse_short_attention
+from amppass.lowering.channels_last import convolve_channels_last
 from amppass.lowering.compiler import Compiler
+from amppass.lowering.cuda import graphs, use_multi_tensor_kernels
+from amppass.lowering.cuda.padding import pad_matmuls
 from amppass.lowering.eager import lower_eagerly
 from amppass.lowering.embeddings import add_rows_in_place
 from amppass.lowering.emulation import emulate_half_ops, keep_roundings
 from amppass.lowering.generators import thread_generator_states, with_generators
+from amppass.lowering.layouts import following_layouts
 from amppass.lowering.recomputation import pin_recomputation, recompute_activations
 from amppass.lowering.reductions import share_reductions
 from amppass.lowering.rows import leave_out_unused_rows
@@ -73,24 +76,36 @@ class Inductor:
 
     def _compile(self, program: Program) -> Runner:
         unfuse_short_attention(program)
-        emulate_half_ops(program, fused=True)
-        keep_roundings(program)
-        read_narrow_copies(program)
-        recompute_activations(program)
-        pin_recomputation(program)
+        with following_layouts(program):
+            convolve_channels_last(program)
+            emulate_half_ops(program, fused=True)
+            keep_roundings(program)
+            read_narrow_copies(program)
+            recompute_activations(program)
+            pin_recomputation(program)
+            pad_matmuls(program)
         store_masks_as_bools(program)
         place_overflow_checks(program)
-        config = watch_settings(program) | thread_settings(program) | self._config()
-        compiler = Compiler(self._name, config, self._on_recompile)
-        if config.get("triton.cudagraphs") and program.device.type == "cuda":
-            run = compiler.compile(program, cuda_graphs.static_inputs(program))
-            return cuda_graphs.with_own_outputs(run)
+        config = watch_settings(program) | thread_settings(program)
+        if program.exchanges:  # it would move every all-reduce behind the last matmul
+            config["reorder_for_peak_memory"] = False
+        compiler = Compiler(self._name, config | self._config(), self._on_recompile)
+        if program.device.type == "cuda":
+            return _compile_for_cuda(program, compiler)
         count, kernels = len(program.outputs), split_off_sweeps(program)
         sweeps = [
             (compiler.compile_for_lengths(k.program, {call.length for call in k.calls}), k)
             for k in kernels
         ]
         return with_sweeps(compiler.compile(program), sweeps, count)
+
+
+def _compile_for_cuda(program: Program, compiler: Compiler) -> Runner:
+    static = graphs.static_inputs(program)
+    use_multi_tensor_kernels(program)
+    if not compiler.config.get("triton.cudagraphs"):
+        return compiler.compile(program)
+    return graphs.with_own_outputs(compiler.compile(program, static), program)
 
 
 def _constants_to_inputs(program: Program) -> list[Any]:
@@ -111,7 +126,8 @@ def _structure(program: Program) -> bytes:
     def describe(node: fx.Node) -> Any:
         if node.op == "placeholder":
             value = ir.val(node)
-            return (value, value.stride()) if isinstance(value, torch.Tensor) else value
+            is_tensor = isinstance(value, torch.Tensor)
+            return (value, value.stride(), value.storage_offset()) if is_tensor else value
         return node.target, fx.map_arg((node.args, node.kwargs), lambda arg: f"%{index[arg]}")
 
     return hashlib.sha256(repr(list(map(describe, index))).encode()).digest()

@@ -14,6 +14,7 @@ from torch import fx
 from amppass import _torch, ir, symbols
 from amppass.ir import Program
 from amppass.lowering.aliases import with_separate_outputs
+from amppass.lowering.cuda.launch import compile_kernels
 from amppass.lowering.failures import explaining_failure
 from amppass.lowering.scalars import compute_scalars_once
 
@@ -88,6 +89,7 @@ class Compiler:
         compute_scalars_once(program)
         inputs, assumed, places = _example_inputs(program, real)
         with explaining_failure(self.name), torch.no_grad(), _torch.DisableAutocast():
+            compile_kernels(program)
             module = _labelled_module(program)
             run = _torch.inductor_compile(module, inputs, self.config, static, announce)
         for start in started:

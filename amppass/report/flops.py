@@ -20,6 +20,9 @@ def flops_of(node: fx.Node) -> int | None:
     if ir.packet(node) in ir.CONVOLUTIONS:
         args, out = _torch.pytree.tree_map(_concrete, (fx.map_arg(node.args, ir.val), ir.val(node)))
         return flop_counter.flop_registry[ir.packet(node)](*args, out_val=out)
+    if node.target in (ir.rnn, ir.rnn_backward):  # each weight is used once for each token
+        x, weights = map(_shape, node.args[-5:-3])
+        return (2 if node.target is ir.rnn else 4) * math.prod(x[:2]) * weights[0]
     if ir.is_attention_kernel(node):
         return _attention_flops(node, is_backward="backward" in _torch.op_name(node.target))
     return None

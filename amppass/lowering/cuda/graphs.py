@@ -5,9 +5,11 @@ The skip is a select and the scale's schedule is arithmetic, so the graph has no
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
 from amppass import _torch
@@ -27,10 +29,20 @@ def static_inputs(program: Program) -> list[int]:
     return [position for position, node in enumerate(program.inputs) if stays(node)]
 
 
-def with_own_outputs(run: _torch.Boxed) -> _torch.Boxed:
-    """The next replay overwrites the graph's outputs, so the caller gets copies."""
+def with_own_outputs(run: _torch.Boxed, program: Program) -> _torch.Boxed:
+    """The next replay overwrites the graph's outputs, so those that outlive the call are copied."""
+    read_at_once = {program.reports.get(name) for name in ("findings", "branches")}
+    kept = [i for i in range(len(program.outputs)) if i not in read_at_once | program.left_out]
 
     def run_and_copy(inputs: list[Any]) -> Sequence[Any]:
-        return [output.clone() for output in run(inputs)]
+        outputs, alike = list(run(inputs)), collections.defaultdict(list)
+        for index in kept:
+            alike[outputs[index].dtype, outputs[index].device].append(index)
+        for indices in alike.values():
+            originals = [outputs[index] for index in indices]
+            for index in indices:
+                outputs[index] = torch.empty_like(outputs[index])
+            _torch.copy_all([outputs[index] for index in indices], originals)
+        return outputs
 
     return run_and_copy

@@ -1,0 +1,49 @@
+"""Stand-ins for the ops that torch picks on CUDA alone, and that have no fake kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amppass.ir import aten
+
+# The modes of cuDNN's grid sampler: bilinear, zeros beyond the border, and aligned corners.
+_SAMPLING = (0, 0, True)
+
+
+def _gru_cell(
+    of_input: Tensor, of_state: Tensor, state: Tensor, *biases: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The new state, and what the derivative needs."""
+    if biases and biases[0] is not None:
+        of_input, of_state = of_input + biases[0], of_state + biases[1]  # type: ignore[operator]
+    (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = of_input.chunk(3, 1), of_state.chunk(3, 1)
+    reset, keep = (x_reset + h_reset).sigmoid(), (x_keep + h_keep).sigmoid()
+    new = (x_new + reset * h_new).tanh()
+    return new + keep * (state - new), torch.cat([reset, keep, new, state, h_new], 1)
+
+
+def _gru_cell_backward(grad: Tensor, saved: Tensor, has_bias: bool) -> tuple[Tensor | None, ...]:
+    reset, keep, new, state, h_new = saved.chunk(5, 1)
+    of_new = aten.tanh_backward(grad * (1 - keep), new)
+    of_keep = aten.sigmoid_backward(grad * (state - new), keep)
+    of_reset = aten.sigmoid_backward(of_new * h_new, reset)
+    gates = [torch.cat([of_reset, of_keep, last], 1) for last in (of_new, of_new * reset)]
+    return *gates, grad * keep, *(each.sum(0) if has_bias else None for each in gates)
+
+
+def _grid_sampler_backward(image: Tensor, grid: Tensor, grad: Tensor) -> Any:
+    return aten.grid_sampler_2d_backward(grad, image, grid, *_SAMPLING, [True, True])
+
+
+STAND_INS: dict[Any, Callable[..., Any]] = {
+    aten._thnn_fused_gru_cell.default: _gru_cell,
+    aten._thnn_fused_gru_cell_backward.default: _gru_cell_backward,
+    aten.cudnn_grid_sampler.default: lambda *args: aten.grid_sampler_2d(*args, *_SAMPLING),
+    aten.cudnn_grid_sampler_backward.default: _grid_sampler_backward,
+    # `flatten_parameters` only moves the weights in memory, and the graph gathers them anyway.
+    aten._cudnn_rnn_flatten_weight.default: lambda weights, *_: weights[0].new_empty(0),
+}

@@ -1,0 +1,86 @@
+"""Records an `nn.LSTM`, `GRU` or `RNN` as one node each way.
+
+With dropout between its layers, each layer is a node. Where torch has to differentiate the steps
+itself, as for a second derivative, they are traced one by one.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from amppass import _torch, ir
+
+if TYPE_CHECKING:
+    from amppass.capture.tracer import Tracer
+
+
+def traced_rnn(tracer: Tracer, func: Any, x: Tensor, *args: Any) -> Any:
+    is_packed = isinstance(args[0], Tensor) and not args[0].is_floating_point()
+    if is_packed or _torch.is_transforming():
+        with _torch.unfused_rnn():
+            return func(x, *args)
+    state, weights, has_biases, count, dropout, trains, bidirectional, batch_first = args
+    states = [state] if isinstance(state, Tensor) else list(state)
+    dropout, nodes = tracer.numbers.fix(dropout), count if dropout and trains else 1
+    x, share, last = x.transpose(0, 1) if batch_first else x, len(weights) // nodes, []
+    for index in range(nodes):
+        own = weights[index * share : (index + 1) * share]
+        flat = torch.cat([weight.reshape(-1) for weight in own])
+        h, c, *_ = [each.chunk(nodes)[index] for each in states] + [None]
+        x = torch.dropout(x, dropout, True) if index else x
+        tensors = (x, flat, h, c)
+        layers = ir.Layers(
+            *(func.__name__, count // nodes, has_biases, bidirectional),
+            shapes=[list(weight.shape) for weight in own],
+            needs_gradient=torch.is_grad_enabled()
+            and any(each is not None and each.requires_grad for each in tensors),
+        )
+        x, *final = _Rnn.apply(tracer, layers, *tensors)
+        last.append(final)
+    return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*last, strict=True))
+
+
+def _record(tracer: Tracer, op: Any, layers: ir.Layers, *tensors: Any) -> list[Tensor]:
+    with tracer.internal(op, tensors[:1]):
+        nodes = [x if x is None else tracer.values.read(x) for x in tensors]
+        # A step that is written for autocast may give 16-bit inputs to fp32 weights.
+        dtype = ir.dtype_of(nodes[-3])
+        nodes = [
+            tracer.program.convert(n, dtype=dtype) if n and ir.val(n).is_floating_point() else n
+            for n in nodes
+        ]
+        return tracer.recorder.results(tracer.program.emit(op, *nodes, json.dumps(layers)))
+
+
+class _Rnn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tracer: Tracer, layers: ir.Layers, *tensors: Any) -> tuple[Tensor, ...]:
+        token, *results = _record(tracer, ir.rnn, layers, *tensors)
+        ctx.save_for_backward(token, *tensors)
+        ctx.tracer, ctx.layers = tracer, layers
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
+        token, *tensors = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return None, None, *_step_by_step(ctx.layers, given, *tensors)
+        grads = _record(
+            ctx.tracer, ir.rnn_backward, ctx.layers, *(*given, None)[:3], token, *tensors
+        )
+        return None, None, *(*grads, None)[:4]
+
+
+def _step_by_step(layers: ir.Layers, given: Any, *tensors: Any) -> list[Tensor | None]:
+    """The gradients, as ops that can be differentiated again."""
+    # Through views, so that a gradient stops there if one operand was made from another.
+    x, flat, h, c = operands = [each if each is None else each.view_as(each) for each in tensors]
+    wanted = [each for each in operands if each is not None and each.requires_grad]
+    with _torch.unfused_rnn():
+        results = layers.call(x, layers.split(flat), h, c)
+    found = iter(torch.autograd.grad(results, wanted, given, create_graph=True))
+    return [next(found) if each is not None and each.requires_grad else None for each in operands]

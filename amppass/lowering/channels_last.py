@@ -1,0 +1,49 @@
+"""Runs 16-bit convolutions in channels-last, forward and backward.
+
+cuDNN and oneDNN transpose any other layout, in each call. Inductor's own choice covers the forward
+alone, so the backward would get a second copy of each activation.
+
+1. The cast that narrows a weight also transposes it. Its gradient gets the weight's layout back.
+2. The layout then spreads through the ops that follow.
+
+    convolution(x, w)      ->      convolution(clone(x, channels_last), clone(w, channels_last))
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import fx
+
+from amppass import ir
+from amppass.ir import Program, aten
+
+_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def convolve_channels_last(program: Program) -> None:
+    """Leaves stale layouts behind, for `layouts.following_layouts` to bring up to date."""
+
+    @functools.cache
+    def transposed(node: Any) -> fx.Node:
+        layout = _FORMATS[ir.val(node).ndim]
+        return program.emit(aten.clone.default, node, memory_format=layout)
+
+    for node in program.nodes:
+        if ir.packet(node) not in ir.CONVOLUTIONS:
+            continue
+        first = ir.val(node.args[0])
+        if first.dtype not in ir.HALF_DTYPES or first.ndim not in _FORMATS:
+            continue
+        count = 3 if ir.packet(node) is aten.convolution_backward else 2
+        with program.before(node):
+            node.args = (*map(transposed, node.args[:count]), *node.args[count:])
+        for gradient in [item for item in node.users if count == 3 and item.args[1] == 1]:
+            if ir.val(gradient).is_contiguous():
+                users = set(gradient.users)
+                with program.after(gradient):
+                    layout = {"memory_format": torch.contiguous_format}
+                    back = program.emit(aten.clone.default, gradient, **layout)
+                gradient.replace_all_uses_with(back, users.__contains__)

@@ -1,0 +1,18 @@
+"""The rewrites that serve an NVIDIA GPU alone."""
+
+from __future__ import annotations
+
+from amppass import ir
+from amppass.ir import Program
+from amppass.lowering.conversions import convert_last
+from amppass.lowering.cuda.multi_tensor import launch_together
+from amppass.lowering.cuda.reductions import spell_out_reductions
+from amppass.lowering.cuda.tasks import is_parameter_shaped, parameter_shapes
+
+
+def use_multi_tensor_kernels(program: Program) -> None:
+    spell_out_reductions(program)
+    shapes = parameter_shapes(program)
+    views = (node for node in program.nodes if ir.is_view(node))
+    convert_last(program, [node for node in views if is_parameter_shaped(node, shapes)])
+    launch_together(program)

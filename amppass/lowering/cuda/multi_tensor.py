@@ -1,0 +1,211 @@
+"""Replaces the work that is the same for all parameters with a few launches.
+
+Inductor would launch a kernel for each parameter: to cast it, to check its gradient and take the
+norm, and to update it. `tasks` finds this work, and `kernel_source` writes the kernels.
+
+    copy_(p, p - lr * g), copy_(q, q - lr * h)      ->      multi_tensor(source, [lr, g, h], [p, q])
+"""
+
+from __future__ import annotations
+
+import collections
+import heapq
+import json
+import math
+from typing import Any
+
+import torch
+from torch import fx
+
+from amppass import ir
+from amppass.ir import Program, aten
+from amppass.lowering.cuda.kernel_source import PARTIALS, Job, Place, job_for, kernel_source
+from amppass.lowering.cuda.launch import multi_tensor
+from amppass.lowering.cuda.tasks import MAX_POINTERS, Task, find_stages, ordering_constraints
+from amppass.lowering.memory_order import memory_order
+
+# A block reads whole cache lines of a transposed matrix if one side is this short, as are the
+# pixels of a convolution's weight. Inductor transposes any other.
+MAX_SHORT_SIDE = 64
+
+
+def launch_together(program: Program) -> None:
+    stages = find_stages(program)
+    _gather(program, stages)
+    partials = _Partials(program, stages)
+    for tasks in stages:
+        _Stage(program, partials).replace(tasks)
+    partials.replace_stacks()
+    program.remove_dead_code()
+
+
+def _gather(program: Program, stages: list[list[Task]]) -> None:
+    """Reorder the graph, as little as can be, so that the nodes of each stage lie together."""
+    needs = ordering_constraints(program)
+    position = {node: index for index, node in enumerate(needs)}
+    units = {index: [node] for node, index in position.items()}
+    for tasks in stages:
+        nodes = sorted(node for task in tasks for node in task.nodes)
+        # A stage that writes waits for every reader, and any other runs as soon as it can.
+        key = position[nodes[-1] if any(task.writes for task in tasks) else nodes[0]]
+        units[key] = nodes
+        position |= dict.fromkeys(nodes, key)
+    waits: dict[int, set[int]] = collections.defaultdict(set)
+    followers = collections.defaultdict(set)
+    for node, key in position.items():
+        waits[key].update(position[need] for need in needs[node] if position[need] != key)
+        for need in waits[key].intersection(map(position.get, needs[node])):
+            followers[need].add(key)
+    plain_writes = {position[w] for w in program.writes if len(units[position[w]]) == 1}
+
+    def rank(key: int) -> tuple[bool, int]:
+        return key in plain_writes or units[key][0] is program.output, key
+
+    ready = sorted(rank(key) for key, earlier in waits.items() if not earlier)
+    while ready:
+        _, key = heapq.heappop(ready)
+        for node in units[key]:
+            if node is not program.output:
+                program.output.prepend(node)
+        for follower in followers[key]:
+            waits[follower].remove(key)
+            if not waits[follower]:
+                heapq.heappush(ready, rank(follower))
+
+
+class _Partials:
+    """The matrices in which reductions leave their partial results, a row for each.
+
+    Reductions that are stacked share one, so that one kernel of Inductor's gives the stack.
+    """
+
+    def __init__(self, program: Program, stages: list[list[Task]]) -> None:
+        self._program = program
+        left = {n: i for i, tasks in enumerate(stages) for task in tasks for n in task.reductions}
+        groups: dict[Any, list[fx.Node]] = collections.defaultdict(list)
+        for stack in program.find(aten.stack.default):
+            parts: Any = stack.args[0]
+            is_whole = len(left.keys() & set(parts)) == len(parts)
+            if is_whole and len({part.target for part in parts}) == 1:
+                groups[stack] = list(parts)
+                left = {node: stage for node, stage in left.items() if node not in set(parts)}
+        self._stacks = list(groups)
+        for node, stage in left.items():
+            groups[stage, node.target].append(node)
+        self._rows = {n: (key, row) for key, nodes in groups.items() for row, n in enumerate(nodes)}
+        self._heights = {key: len(nodes) for key, nodes in groups.items()}
+        self._matrices: dict[Any, fx.Node] = {}
+        self._totals: dict[Any, fx.Node] = {}
+
+    def place(self, reduction: fx.Node) -> Place:
+        key, row = self._rows[reduction]
+        if key not in self._matrices:
+            shape, where = [self._heights[key], PARTIALS], {"device": self._program.device}
+            self._matrices[key] = self._program.emit(
+                aten.empty.memory_format, shape, dtype=torch.float32, **where
+            )
+        self._totals.pop(key, None)
+        return Place(self._matrices[key], row=row)
+
+    def result(self, reduction: fx.Node) -> fx.Node:
+        key, row = self._rows[reduction]
+        if key not in self._totals:
+            op = aten.sum.dim_IntList if reduction.target is aten.sum.default else aten.amax.default
+            self._totals[key] = self._program.emit(op, self._matrices[key], [1])
+        return self._program.emit(aten.select.int, self._totals[key], 0, row)
+
+    def replace_stacks(self) -> None:
+        for stack in self._stacks:
+            stack.replace_all_uses_with(self._totals[stack])
+
+
+class _Stage:
+    def __init__(self, program: Program, partials: _Partials) -> None:
+        self._program, self._partials = program, partials
+        self._read: set[fx.Node] = set()
+        self._written: set[fx.Node] = set()
+        self._results: dict[fx.Node, fx.Node] = {}
+
+    def replace(self, tasks: list[Task]) -> None:
+        program, nodes = self._program, sorted(node for task in tasks for node in task.nodes)
+        with program.before(nodes[0]):
+            launches: list[list[Job]] = [[]]
+            pointers: set[fx.Node] = set()
+            for job in map(self._job, tasks):
+                if len(pointers.union(job.pointers)) > MAX_POINTERS:
+                    launches.append([])
+                    pointers = set()
+                launches[-1].append(job)
+                pointers.update(job.pointers)
+            for jobs in launches:
+                self._launch(jobs)
+            for old, new in self._results.items():
+                is_block = memory_order(ir.val(old)) is not None
+                old.replace_all_uses_with(
+                    program.laid_out_like(new, ir.val(old)) if is_block else new
+                )
+            for reduction in (node for task in tasks for node in task.reductions):
+                reduction.replace_all_uses_with(self._partials.result(reduction))
+        for node in reversed(nodes):
+            program.graph.erase_node(node)
+
+    def _job(self, task: Task) -> Job:
+        order = task.order
+        sources = {node: self._source(node, order) for node in task.operands}
+        targets = {write: Place(write.all_input_nodes[0]) for write in task.writes}
+        targets |= {node: Place(self._allocate(node, order)) for node in task.stored}
+        targets |= {node: self._partials.place(node) for node in task.reductions}
+        self._read.update(place.tensor for place in sources.values())
+        self._written.update(place.tensor for place in targets.values())
+        return job_for(task, sources, targets)
+
+    def _source(self, node: fx.Node, order: list[int]) -> Place:
+        emit, value = self._program.emit, ir.val(node)
+        if not value.ndim:
+            return Place(node)
+        own = memory_order(value)
+        transposed = _transposition(value.shape, order, own)
+        if node.op == "placeholder" and (own == order or transposed):
+            return Place(node, transposed)
+        # The graph spells the order out, since Inductor is free to choose another layout.
+        dims = _all_dims(own if own and transposed else order, value.ndim)
+        ordered = emit(aten.permute.default, node, dims) if dims != sorted(dims) else node
+        return Place(emit(aten.contiguous.default, ordered), transposed)
+
+    def _allocate(self, node: fx.Node, order: list[int]) -> fx.Node:
+        value = ir.val(node)
+        op, layout = aten.empty_permuted.default, _all_dims(order, value.ndim)
+        if memory_order(value) == order:
+            op, layout = aten.empty_strided.default, list(value.stride())
+        where = {"dtype": value.dtype, "device": value.device}
+        self._results[node] = self._program.emit(op, list(value.shape), layout, **where)
+        return self._results[node]
+
+    def _launch(self, jobs: list[Job]) -> None:
+        tensors = list(dict.fromkeys(tensor for job in jobs for tensor in job.pointers))
+        reads = [tensor for tensor in tensors if tensor not in self._written]
+        writes = [tensor for tensor in tensors if tensor in self._written]
+        arguments = {tensor: f"in_{index}" for index, tensor in enumerate(reads)}
+        for index, tensor in enumerate(writes):
+            arguments[tensor] = f"{'in_out' if tensor in self._read else 'out'}_{index}"
+        source, programs = kernel_source(jobs, arguments), sum(job.programs for job in jobs)
+        self._program.add(multi_tensor, (json.dumps(source), programs, reads, writes), {}, None)
+
+
+def _all_dims(order: list[int], count: int) -> list[int]:
+    if order == sorted(order):
+        return list(range(count))
+    return [*(dim for dim in range(count) if dim not in order), *order]
+
+
+def _transposition(
+    shape: torch.Size, order: list[int], own: list[int] | None
+) -> tuple[int, int] | None:
+    """The sizes of two groups of dimensions, if swapping them turns `order` into `own`."""
+    if own is None or own == order:
+        return None
+    start = next(i for i, (a, b) in enumerate(zip(order, own, strict=True)) if a != b)
+    middle = order.index(own[start])
+    rows, columns = order[start:middle], order[middle:]
+    sizes = math.prod(shape[dim] for dim in rows), math.prod(shape[dim] for dim in columns)
+    return sizes if own[start:] == columns + rows and min(sizes) <= MAX_SHORT_SIDE else None

@@ -1,0 +1,89 @@
+"""Spells out checks and norms as elementwise work and a plain sum or maximum.
+
+1. That is the form that a multi-tensor kernel takes.
+2. The overflow check of an activation is summed in rows first. Inductor can fuse that with the
+   kernel that makes or reads the value, and the rows of all checks are added up in one launch.
+
+    overflow_check(x)      ->      sum(sum(where(abs(x) >= limit, 1, 0), -1))
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import fx
+
+from amppass import ir, symbols
+from amppass.ir import Program, aten
+from amppass.lowering.cuda.tasks import is_parameter_shaped, parameter_shapes
+from amppass.passes.operands import arguments
+
+# A shorter row would leave too many partial sums.
+MIN_ROW = 128
+
+
+def spell_out_reductions(program: Program) -> None:
+    shapes = parameter_shapes(program)
+    for node in program.nodes:
+        if node.target is not ir.overflow_check and node.target not in _RULES:
+            continue
+        x, is_weight = ir.val(node.args[0]), is_parameter_shaped(node.args[0], shapes)
+        if x.device != program.device or not x.is_floating_point() or ir.val(node).ndim:
+            continue
+        with program.before(node):
+            if node.target is ir.overflow_check:
+                node.replace_all_uses_with(_overflow_check(program, node, is_weight))
+            elif is_weight and (new := _RULES[node.target](program, node)):
+                node.replace_all_uses_with(new)
+    program.remove_dead_code()
+
+
+def _overflow_check(program: Program, node: fx.Node, is_weight: bool) -> fx.Node:
+    emit, (x, is_result) = program.emit, node.args
+    program.origin["label"] = "overflow_check"
+    size = emit(aten.abs.default, program.convert(x, dtype=torch.float32))  # type: ignore[arg-type]
+    excess = emit(aten.ge.Scalar, size, ir.FP16_OVERFLOW)
+    if is_result:
+        terms = program.convert(excess, dtype=torch.float32)
+    else:
+        fits = emit(aten.logical_not.default, excess)
+        terms = emit(aten.masked_fill.Scalar, emit(aten.mul.Tensor, size, 2.0**-64), fits, 0)
+    value, inner = ir.val(terms), []
+    for dim in () if is_weight else reversed(symbols.dim_order(value)):
+        if math.prod(symbols.hint(value.shape[each]) for each in inner) < MIN_ROW:
+            inner.append(dim)
+    if 0 < len(inner) < value.ndim:
+        terms = emit(aten.sum.dim_IntList, terms, sorted(inner))
+    return emit(aten.sum.default, terms)
+
+
+def _finite_check(program: Program, node: Any) -> fx.Node:
+    emit = program.emit
+    is_finite = emit(aten.lt.Scalar, emit(aten.abs.default, node.args[0]), math.inf)
+    spoiled = program.convert(emit(aten.logical_not.default, is_finite), dtype=torch.float32)
+    return emit(aten.eq.Scalar, emit(aten.sum.default, spoiled), 0)
+
+
+def _norm(program: Program, node: Any) -> fx.Node | None:
+    emit, x, order = program.emit, node.args[0], arguments(node)["ord"]
+    if not ir.dtype_of(x) == ir.dtype_of(node) == torch.float32:
+        return None
+    if order == 2:
+        return emit(aten.sqrt.default, emit(aten.sum.default, emit(aten.mul.Tensor, x, x)))
+    op = {1: aten.sum.default, math.inf: aten.max.default}.get(order)
+    return op and emit(op, emit(aten.abs.default, x))
+
+
+def _mean(program: Program, node: Any) -> fx.Node | None:
+    total = program.emit(aten.sum.default, *node.args, **node.kwargs)
+    is_wide = ir.dtype_of(node) == torch.float32
+    return program.emit(aten.div.Tensor, total, ir.val(node.args[0]).numel()) if is_wide else None
+
+
+_RULES: dict[Any, Any] = {
+    ir.finite_check: _finite_check,
+    aten.linalg_vector_norm.default: _norm,
+    aten.mean.default: _mean,
+}

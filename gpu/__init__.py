@@ -1,0 +1,1 @@
+"""Checks amppass on a GPU, or on a simulated one. `./run gpu` starts it."""

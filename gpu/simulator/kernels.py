@@ -1,0 +1,114 @@
+"""Logs each launch of a Triton kernel, and compiles it for sm_90 or hands it to the interpreter."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch._inductor import config
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from triton.backends.driver import GPUDriver
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+
+from gpu.simulator import stream
+
+# The PTX of each kernel that has been launched.
+ptx: set[str] = set()
+# Inductor and amppass both name a pointer by what the kernel does with it.
+_IS_READ, _IS_WRITTEN = re.compile(r"in_"), re.compile(r"(in_)?out_|ws_")
+_LIBDEVICE_NAMES = {"nearbyint": "round", "isfinited": "isfinite", "finitef": "isfinite"}
+
+
+def install() -> None:
+    driver = triton.backends.backends["nvidia"].driver
+    driver.__init__ = GPUDriver.__init__  # its own builds a module that calls the real driver
+    # There is nothing to time, so each kernel has its first configuration and no matmul is tuned.
+    CachingAutotuner.precompile = lambda *_, **__: None
+    CachingAutotuner.run = _run_generated
+    config.shape_padding = False
+    for name in ("use_static_cuda_launcher", "use_static_triton_launcher"):
+        if hasattr(config, name):
+            setattr(config, name, False)
+    if stream.HAS_VALUES:
+        _complete_interpreter()
+    kind = interpreter.InterpretedFunction if stream.HAS_VALUES else triton.JITFunction
+    kind.run = functools.partialmethod(_run_handwritten, kind.run)
+
+
+def _log(function: Any, args: Any) -> None:
+    pointers = [
+        (n, x) for n, x in zip(function.arg_names, args, strict=False) if torch.is_tensor(x)
+    ]
+    assert all(x.is_cuda for _, x in pointers), f"{function.__name__} got a CPU tensor"
+    reads, writes = (
+        stream.spans(x for name, x in pointers if kind.match(name))
+        for kind in (_IS_READ, _IS_WRITTEN)
+    )
+    stream.launches.value += 1
+    stream.log.append(stream.Launch(function.__name__, 1, reads, writes))
+
+
+def _run_generated(self: Any, *args: Any, stream: Any, **kwargs: Any) -> None:
+    choice = self.configs[0]
+    if self.triton_interpret:
+        args, grid = self._interpret_args_grid(args, choice)
+        self.fn[grid](*args, **kwargs, **choice.kwargs)
+        return
+    _log(self.fn, args)
+    if not hasattr(self, "binary"):
+        self.binary = self._precompile_config(choice).kernel
+        ptx.add(self.binary.asm["ptx"])
+
+
+def _run_handwritten(self: Any, run: Any, *args: Any, warmup: bool, **kwargs: Any) -> Any:
+    if warmup:
+        return run(self, *args, warmup=True, **kwargs)
+    _log(self, args)
+    if stream.HAS_VALUES:
+        aliases = [stream.on_host(arg) for arg in args]
+        return stream.enqueue(lambda: run(self, *aliases, warmup=False, **kwargs))
+    binary = run(self, *args, warmup=True, **kwargs)
+    ptx.add(binary.asm["ptx"])
+    return binary
+
+
+def _complete_interpreter() -> None:
+    """It has no libdevice, and it truncates to bf16 where a GPU rounds."""
+    for name in dir(libdevice):
+        if not name.startswith("_") and hasattr(torch, known := _LIBDEVICE_NAMES.get(name, name)):
+            setattr(libdevice, name, functools.partial(_by_torch, getattr(torch, known)))
+    # NumPy no longer takes an array of one element for an int.
+    interpreter._patch_lang_tensor = functools.partial(
+        _patch_tensor, interpreter._patch_lang_tensor
+    )
+    builder = interpreter.InterpreterBuilder
+    builder.cast_impl = functools.partialmethod(_cast, builder.cast_impl)
+
+
+def _by_torch(function: Callable[..., Tensor], *args: Any) -> Any:
+    operands = [torch.tensor(x.handle.data) if isinstance(x, tl.tensor) else x for x in args]
+    like = max((x for x in args if isinstance(x, tl.tensor)), key=lambda x: len(x.shape))
+    result = function(*operands).numpy()
+    dtype = tl.int1 if result.dtype == bool else like.dtype
+    kind = tl.block_type(dtype, list(result.shape)) if like.shape else dtype
+    return tl.tensor(interpreter.TensorHandle(result, dtype), kind)
+
+
+def _cast(self: Any, cast: Any, source: Any, wanted: Any) -> Any:
+    if source.dtype.scalar == tl.bfloat16:
+        wide = torch.tensor(source.data).view(torch.bfloat16).float().numpy()
+        source = interpreter.TensorHandle(wide, tl.float32)
+    if wanted.scalar == tl.bfloat16:
+        bits = torch.tensor(source.data).bfloat16().view(torch.uint16).numpy()
+        return interpreter.TensorHandle(bits, tl.bfloat16)
+    return cast(self, source, wanted)
+
+
+def _patch_tensor(patch: Any, tensor: Any, scope: Any) -> None:
+    patch(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())

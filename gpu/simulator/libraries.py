@@ -1,0 +1,112 @@
+"""Computes on the CPU what ATen has a kernel for on CUDA alone, or computes slowly in 16 bits."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from amppass import _torch
+
+aten = torch.ops.aten
+WITHOUT_FAKE_KERNEL = ("_cudnn_rnn_backward", "_cudnn_rnn_flatten_weight")
+_RNN_MODES = (torch.rnn_relu, torch.rnn_tanh, torch.lstm, torch.gru)
+
+
+def host_kernel(op: Any) -> Callable[..., Any]:
+    name = op._opname
+    if name.startswith("_scaled_dot_product"):
+        return functools.partial(
+            _by_name, _attention_backward if "backward" in name else _attention, op
+        )
+    if name in _BY_NAME:
+        return functools.partial(_by_name, _BY_NAME[name], op)
+    if name in ("mm", "addmm", "bmm", "baddbmm") or "convolution" in name:
+        return functools.partial(_in_fp32, op)
+    return op
+
+
+def _widened(values: Any) -> Any:
+    return tree_map_only(Tensor, lambda x: x.float() if x.itemsize == 2 else x, values)
+
+
+def _in_fp32(op: Any, *args: Any, **kwargs: Any) -> Any:
+    kwargs.pop("out", None)
+    return op.overloadpacket(*_widened(args), **kwargs)
+
+
+def _by_name(function: Callable[..., Any], op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+    given = defaults | dict(zip(defaults, _widened(args), strict=False)) | kwargs
+    return function(op=op, **given)
+
+
+def _scores(query: Tensor, key: Tensor, is_causal: bool, scale: Any, **rest: Any) -> Tensor:
+    key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if rest.get("attn_bias") is not None:
+        scores = scores + rest["attn_bias"]
+    if is_causal:
+        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -math.inf)
+    return scores
+
+
+def _attend(seed: int, value: Tensor, dropout_p: float, **rest: Any) -> Tensor:
+    weights = aten._safe_softmax(_scores(**rest), -1)
+    kept = torch.rand(weights.shape, generator=torch.Generator().manual_seed(seed)) >= dropout_p
+    value = value.repeat_interleave(weights.shape[1] // value.shape[1], 1)
+    return weights * kept / (1 - dropout_p) @ value
+
+
+def _attention(op: Any, **given: Any) -> list[Any]:
+    """The seed of the dropout reaches the backward in the result that a real kernel uses."""
+    seed = int(torch.randint(2**31, ())) if given["dropout_p"] else 0
+    state = torch.tensor([seed, 0] if "flash" in op._opname else seed)
+    seeds = ("philox_seed", "rng_state")
+    results = [state if result.name in seeds else None for result in op._schema.returns]
+    return [_attend(seed, **given), *results[1:]]
+
+
+def _attention_backward(philox_seed: Tensor, **given: Any) -> Any:
+    seed = philox_seed.flatten().tolist()[0] if given["dropout_p"] else 0
+    grad = given.get("grad_out", given.get("grad_out_"))
+    with _torch.autograd_restored():
+        qkv = {name: given[name].detach().requires_grad_() for name in ("query", "key", "value")}
+        return torch.autograd.grad(_attend(seed, **given | qkv), list(qkv.values()), grad)
+
+
+def _rnn(input: Tensor, weight: Any, hx: Tensor, cx: Any, mode: int, **given: Any) -> Any:
+    has_biases = given["weight_stride0"] >= 4
+    options = [given[name] for name in ("num_layers", "dropout", "train", "bidirectional")]
+    state = hx if cx is None else (hx, cx)
+    return _RNN_MODES[mode](input, state, weight, has_biases, *options, given["batch_first"])
+
+
+def _rnn_backward(grad_output: Any, grad_hy: Any, grad_cy: Any, **given: Any) -> Any:
+    with _torch.autograd_restored():
+        leaves = {name: given[name] for name in ("input", "hx", "cx", "weight")}
+        leaves = tree_map_only(Tensor, lambda x: x.detach().requires_grad_(), leaves)
+        pairs = zip(_rnn(**given | leaves), (grad_output, grad_hy, grad_cy), strict=False)
+        sum((result * grad).sum() for result, grad in pairs if grad is not None).backward()
+    return tuple(tree_map_only(Tensor, lambda x: x.grad, leaves).values())
+
+
+def _batch_norm(op: Any, **given: Any) -> Any:
+    return aten.native_batch_norm(*given.values())
+
+
+def _batch_norm_backward(op: Any, input: Tensor, grad_output: Tensor, **given: Any) -> Any:
+    *statistics, epsilon, _ = given.values()
+    return aten.native_batch_norm_backward(grad_output, input, *statistics, True, epsilon, [1] * 3)
+
+
+_BY_NAME: dict[str, Callable[..., Any]] = {
+    "cudnn_batch_norm": _batch_norm,
+    "cudnn_batch_norm_backward": _batch_norm_backward,
+    "_cudnn_rnn": _rnn,
+    "_cudnn_rnn_backward": _rnn_backward,
+    "_cudnn_rnn_flatten_weight": lambda weight_arr, **_: weight_arr[0].new_empty(0),
+}

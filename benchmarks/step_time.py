@@ -6,6 +6,8 @@ import math
 import shutil
 import statistics
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import recipes
@@ -64,10 +66,16 @@ def show(timings: dict[str, Timing], dtype: torch.dtype) -> None:
         raise SystemExit("the contenders have not reached the same loss")
 
 
-def timed(job: Job, rounds: int, cache: Path) -> tuple[float, str, str, dict[str, Timing]]:
+def timed(
+    job: Job, rounds: int, cache: Path, jobs: int = 1
+) -> tuple[float, str, str, dict[str, Timing]]:
     """Our speed over the best peer's, the fastest of ours and of the peers, and all timings."""
     device = torch.device(job.device)
     peers, ours = recipes.peers(device, job.dtype), recipes.ours(device)
+    if jobs > 1:  # fills the cache, which is most of the time that a large model takes
+        with ThreadPoolExecutor(jobs) as pool:
+            compiled = [name for name in ours + peers if not name.startswith("eager")]
+            list(pool.map(partial(in_new_process, cache, start_up, job), compiled))
     timings = in_new_process(cache, interleaved, job, peers + ours, rounds)
     show(timings, job.dtype)
     own = min(ours, key=lambda name: median(timings[name]))
@@ -155,6 +163,7 @@ def parse() -> argparse.Namespace:
     add("--watch", action="store_true", help="instead, the cost of float16's overflow watch")
     add("--scaling", action="store_true", help="instead, capture with ten times the layers")
     add("--speed", action="store_true", help="instead, the speeds alone")
+    add("--jobs", type=int, default=1, help="with --speed, compile so many recipes at once")
     add("--cache", type=Path, help="keep compiled code here, for all but the start-up times")
     args = parser.parse_args()
     if args.steps < 2:
@@ -185,7 +194,7 @@ def main() -> None:
             if pairs:
                 costs(job, pairs, args.steps, shared)
             elif args.speed:
-                speeds[job.workload] = timed(job, args.steps, shared)[0]
+                speeds[job.workload] = timed(job, args.steps, shared, args.jobs)[0]
                 print(f"  amppass runs at {speeds[job.workload]:.2f}x the speed of the best peer")
             else:
                 results[job.workload] = race(job, args.steps, caches, shared)

@@ -65,10 +65,11 @@ class Bottleneck(nn.Module):
         return (self.body(x) + self.shortcut(x)).relu()
 
 
-def resnet50(classes: int) -> nn.Module:
+def resnet50(classes: int, most_blocks: int = 6) -> nn.Module:
+    """`most_blocks` shortens each of its four stages."""
     blocks, inputs = [], 64
     for width, count in ((64, 3), (128, 4), (256, 6), (512, 3)):
-        for index in range(count):
+        for index in range(min(count, most_blocks)):
             blocks.append(Bottleneck(inputs, width, 2 if width > 64 and not index else 1))
             inputs = 4 * width
     return nn.Sequential(

@@ -79,25 +79,29 @@ def from_config(kind: str, head: str, size: int, length: int, **config: Any) -> 
     return Workload(model, batches, optimizer, loss=language_loss, clips=True)
 
 
-def gpt2(dropout: float = 0.0) -> Workload:
+def gpt2(dropout: float = 0.0, layers: int = 12) -> Workload:
     shares = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), dropout)
-    return from_config("gpt2", "CausalLM", 8, 1024, **shares)
+    return from_config("gpt2", "CausalLM", 8, 1024, n_layer=layers, **shares)
 
 
-def llama(size: int = 4, length: int = 128) -> Workload:
+def llama(size: int = 4, length: int = 128, layers: int = 4) -> Workload:
     sizes = {"hidden_size": 512, "intermediate_size": 1376, "vocab_size": 8000}
     heads = {"num_attention_heads": 8, "num_key_value_heads": 2}
-    return from_config("llama", "CausalLM", size, length, num_hidden_layers=4, **sizes, **heads)
+    return from_config(
+        "llama", "CausalLM", size, length, num_hidden_layers=layers, **sizes, **heads
+    )
 
 
-def bert(size: int, length: int, dropout: float = 0.0, **sizes: int) -> Workload:
+def bert(size: int, length: int, dropout: float = 0.0, layers: int = 12, **sizes: int) -> Workload:
     shares = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
-    return from_config("bert", "MaskedLM", size, length, **shares, **sizes)
+    return from_config(
+        "bert", "MaskedLM", size, length, num_hidden_layers=layers, **shares, **sizes
+    )
 
 
 def small_bert() -> Workload:
     widths = {"hidden_size": 256, "intermediate_size": 1024, "vocab_size": 8000}
-    return bert(8, 128, num_hidden_layers=4, num_attention_heads=4, **widths)
+    return bert(8, 128, layers=4, num_attention_heads=4, **widths)
 
 
 def resnet() -> Workload:
@@ -105,9 +109,11 @@ def resnet() -> Workload:
     return Workload(resnet18(10), labelled(8, 3, 112, 112), optimizer, channels_last=True)
 
 
-def large_resnet(size: int = 64) -> Workload:
+def large_resnet(layers: int = 6) -> Workload:
     optimizer = partial(torch.optim.SGD, lr=1e-4, momentum=0.9, weight_decay=1e-4)
-    return Workload(resnet50(1000), labelled(size, 3, 224, 224), optimizer, channels_last=True)
+    return Workload(
+        resnet50(1000, layers), labelled(64, 3, 224, 224), optimizer, channels_last=True
+    )
 
 
 def conv_net() -> Workload:

@@ -1,11 +1,16 @@
-"""Counts what one steady step does on the simulated GPU. It prints JSON for `simulate`."""
+"""Counts what one steady step does on the simulated H100, for amppass and for the stock recipe.
 
+The stock recipe is `torch.compile` on the model, `autocast`, a fused optimizer and, in fp16,
+`GradScaler`. docs/performance.md says how each figure is counted. The exit status is 1 if amppass
+misses a target.
+"""
+
+import argparse
+import dataclasses
 import gc
-import json
 import sys
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -16,6 +21,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
 import recipes
 import workloads
 
+MB = 10**6
 MODELS = {
     "gpt2": partial(workloads.gpt2, dropout=0.1),
     "llama": partial(workloads.llama, size=8, length=1024),
@@ -43,8 +49,21 @@ def _overlap(some: list[tuple[int, int]], others: list[tuple[int, int]]) -> bool
     return any(a < b + length and b < a + size for a, size in some for b, length in others)
 
 
-def count(model: str, dtype: torch.dtype, recipe: str) -> dict[str, Any]:
-    workload = MODELS[model]()
+@dataclasses.dataclass
+class Counts:
+    parameters: int
+    launches: int
+    after_last_gradient: int
+    megabytes_moved: int
+    peak_megabytes: int
+    heavy_ops_in_fp32: int
+    waits: int
+
+
+def count(model: str, dtype: torch.dtype, recipe: str, layers: int | None) -> Counts:
+    gc.collect()
+    held, kernels.compiles = torch.cuda.memory_allocated(), recipe == "amppass"
+    workload = MODELS[model](**{"layers": layers} if layers else {})
     workload.model.cuda()
     workload.batches = [tuple(x.cuda() for x in workload.batches[0])]
     step, log, backward_ends = recipes.make_step(workload, recipe, dtype), stream.log, []
@@ -59,19 +78,48 @@ def count(model: str, dtype: torch.dtype, recipe: str) -> dict[str, Any]:
     launches, waits = stream.launches.value, stream.waits.value
     step(*workload.batches[0])
     tail = log[backward_ends[-1] if backward_ends else last_gradient(log) + 1 :]
-    return {
-        "parameters": len(list(workload.model.parameters())),
-        "launches": stream.launches.value - launches,
-        "tail": sum(launch.count for launch in tail),
-        "bytes": sum(launch.bytes_moved for launch in log if not launch.heavy_dtype),
-        "peak": torch.cuda.max_memory_allocated(),
-        "in_fp32": sum(launch.heavy_dtype == torch.float32 for launch in log),
-        "waits": stream.waits.value - waits,
-        "compiled": sum(".target sm_90" in text for text in kernels.ptx),
-        "log": [(launch.name, launch.count, launch.bytes_moved) for launch in log],
+    return Counts(
+        parameters=len(list(workload.model.parameters())),
+        launches=stream.launches.value - launches,
+        after_last_gradient=sum(launch.count for launch in tail),
+        megabytes_moved=sum(launch.bytes_moved for launch in log if not launch.heavy_dtype) // MB,
+        peak_megabytes=(torch.cuda.max_memory_allocated() - held) // MB,
+        heavy_ops_in_fp32=sum(launch.heavy_dtype == torch.float32 for launch in log),
+        waits=stream.waits.value - waits,
+    )
+
+
+def misses(ours: Counts, stock: Counts) -> list[str]:
+    allowed = 12 + ours.parameters // 16
+    targets = {
+        f"at most {allowed} launches after the last gradient": ours.after_last_gradient <= allowed,
+        "fewer launches than the stock recipe": ours.launches < stock.launches,
+        "fewer bytes than the stock recipe": ours.megabytes_moved < stock.megabytes_moved,
+        "no matmul, convolution or attention in fp32": not ours.heavy_ops_in_fp32,
+        "no wait for the device": not ours.waits,
     }
+    return [target for target, holds in targets.items() if not holds]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("dtype", choices=("bfloat16", "float16"))
+    parser.add_argument("--layers", type=int, help="of a transformer, or of each stage of ResNet")
+    parser.add_argument("--launches", action="store_true", help="list every launch")
+    args, counts = parser.parse_args(), []
+    for recipe in ("amppass", "compile model"):
+        counts.append(count(args.model, getattr(torch, args.dtype), recipe, args.layers))
+        for launch in stream.log if args.launches else ():
+            print(f"{recipe}: {launch.count} x {launch.name}, {launch.bytes_moved / MB:.1f} MB")
+    print(f"{f'{args.model} in {args.dtype}':24}{'amppass':>10}{'stock':>10}")
+    for field in dataclasses.fields(Counts):
+        figures = "".join(f"{getattr(each, field.name):10}" for each in counts)
+        print(f"{field.name.replace('_', ' '):24}{figures}")
+    print(f"{sum('.target sm_90' in text for text in kernels.ptx)} kernels compiled for sm_90")
+    if missed := misses(*counts):
+        sys.exit(f"Missed: {'; '.join(missed)}")
 
 
 if __name__ == "__main__":
-    model, dtype, recipe, results = sys.argv[1:]
-    Path(results).write_text(json.dumps(count(model, getattr(torch, dtype), recipe)))
+    main()

@@ -20,6 +20,7 @@ from amppass.lowering.cuda.padding import pad_matmuls
 from amppass.lowering.eager import lower_eagerly
 from amppass.lowering.embeddings import add_rows_in_place
 from amppass.lowering.emulation import emulate_half_ops, keep_roundings
+from amppass.lowering.feature_maps import store_feature_maps_narrow
 from amppass.lowering.generators import thread_generator_states, with_generators
 from amppass.lowering.layouts import following_layouts
 from amppass.lowering.recomputation import pin_recomputation, recompute_activations
@@ -80,6 +81,7 @@ class Inductor:
             convolve_channels_last(program)
             emulate_half_ops(program, fused=True)
             keep_roundings(program)
+            store_feature_maps_narrow(program)
             read_narrow_copies(program)
             recompute_activations(program)
             pin_recomputation(program)
@@ -87,6 +89,8 @@ class Inductor:
         store_masks_as_bools(program)
         place_overflow_checks(program)
         config = watch_settings(program) | thread_settings(program)
+        if program.device.type == "cuda":  # so that kernels which share only a scalar are fused
+            config["score_fusion_memory_threshold"] = 1
         if program.exchanges:  # it would move every all-reduce behind the last matmul
             config["reorder_for_peak_memory"] = False
         compiler = Compiler(self._name, config | self._config(), self._on_recompile)
@@ -105,7 +109,8 @@ def _compile_for_cuda(program: Program, compiler: Compiler) -> Runner:
     use_multi_tensor_kernels(program)
     if not compiler.config.get("triton.cudagraphs"):
         return compiler.compile(program)
-    return graphs.with_own_outputs(compiler.compile(program, static), program)
+    run = graphs.released_with_groups(compiler.compile(program, static), program)
+    return graphs.with_own_outputs(run, program)
 
 
 def _constants_to_inputs(program: Program) -> list[Any]:

@@ -96,7 +96,15 @@ def _index_instead_of_stacking(program: Program, vectors: tuple[fx.Node, ...]) -
         parts = list(map(operator.attrgetter("args"), stack.args[0]))  # type: ignore[arg-type]
         for vector in vectors:
             if all(len(args) == 3 and args[0] is vector for args in parts):
-                with program.before(stack):
-                    order = torch.tensor([args[2] for args in parts], device=program.device)
-                    picked = program.emit(aten.index.Tensor, vector, [program.add_constant(order)])
-                stack.replace_all_uses_with(picked)
+                stack.replace_all_uses_with(_picked(program, stack, vector, [a[2] for a in parts]))
+
+
+def _picked(program: Program, stack: fx.Node, vector: fx.Node, order: list[int]) -> fx.Node:
+    """Indexing would keep Inductor from fusing, so it is left out where it changes nothing."""
+    everything = list(range(len(ir.val(vector))))
+    ignores_order = all(map(_is_euclidean_norm, stack.users))
+    if (sorted(order) if ignores_order else order) == everything:
+        return vector
+    with program.before(stack):
+        indices = program.add_constant(torch.tensor(order, device=program.device))
+        return program.emit(aten.index.Tensor, vector, [indices])

@@ -51,7 +51,9 @@ def read_narrow_copies(program: Program) -> None:
 
 
 def _is_operand(node: fx.Node) -> bool:
-    return any(ir.is_heavy(user) or (ir.is_view(user) and _is_operand(user)) for user in node.users)
+    on_the_way = (user for user in node.users if ir.is_view(user) or ir.packet(user) is aten.clone)
+    is_pooled = any(ir.packet(user) is aten.max_pool2d_with_indices for user in node.users)
+    return is_pooled or any(map(ir.is_heavy, node.users)) or any(map(_is_operand, on_the_way))
 
 
 def store_masks_as_bools(program: Program) -> None:

@@ -12,7 +12,6 @@ as they do on a GPU. Kernels are logged instead of launched. There are two modes
 import importlib.util
 import os
 import subprocess
-import tempfile
 from pathlib import Path
 
 import torch
@@ -32,18 +31,19 @@ def environment(folder: Path, values: bool) -> dict[str, str]:
     """The variables for a simulated process. `folder` gets the runtime and the compiled code."""
     if not is_possible():
         raise SystemExit("The simulation needs a CUDA 13 build of torch, and Triton.")
-    packages, root = Path(torch.__file__).parents[1], Path(__file__).parents[2]
+    packages = Path(torch.__file__).parents[1]
     headers = (packages / "nvidia/cu13/include", packages / "triton/backends/nvidia/include")
+    folder /= f"simulated-{torch.__version__}"
     folder.mkdir(parents=True, exist_ok=True)
-    runtime = Path(tempfile.mkdtemp(dir=folder)) / "libcuda.so.1"
+    runtime = folder / "libcuda.so.1"
     build = ["gcc", "-shared", "-fPIC", f"-Wl,-soname,{runtime.name}", "-o", str(runtime)]
     source = Path(__file__).with_name("runtime.c")
     subprocess.run([*build, *(f"-I{path}" for path in headers), str(source)], check=True)
-    return os.environ | {
+    return {
         "LD_PRELOAD": str(runtime),
         VALUES: str(int(values)),
         "TRITON_INTERPRET": str(int(values)),
         "TORCHINDUCTOR_CACHE_DIR": str(folder / ("interpreted" if values else "compiled")),
+        "TRITON_DEFAULT_FP_FUSION": "1",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
-        "PYTHONPATH": os.pathsep.join([str(root), os.environ.get("PYTHONPATH", "")]),
     }

@@ -23,7 +23,7 @@ _UNTOUCHED = re.compile(
     r"|_efficientzero|_use_cudnn|_sparse_coo|_nested"
 )
 _COMPOSITE_BUT_LAUNCHING = ("aten::copy_", "aten::convolution", "aten::_convolution")
-_HEAVY = re.compile(r"(add|badd)?b?m[mv]_?$|_addmm_act|_?convolution|_scaled_dot|_cudnn_rnn($|_b)")
+_HEAVY = re.compile(r"(add|badd)?b?m[mv]_?$|_addmm_act|_?convolution|_scaled_dot")
 _VENDOR = re.compile(
     r"(add|badd)?b?m[mv]_?$|_addmm_act|v?dot$|_?convolution|.*cudnn|_?linalg_(?!vector|cross)|_fft"
 )
@@ -43,6 +43,9 @@ def install() -> None:
                 if not op.is_view:
                     kernel = functools.partial(_run, op, torch.library.get_kernel(op, "CUDA"))
                     _library.impl(op, kernel, "CUDA", with_keyset=True, allow_override=True)
+        for op in libraries.RNNS:
+            _library.impl(op, functools.partial(libraries.rnn, op), "AutogradCUDA")
+            _library.impl(op, functools.partial(libraries.rnn, op), "CUDA")
 
 
 def _run(op: Any, original: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -111,13 +114,11 @@ def _written(op: Any, args: Any, kwargs: Any) -> list[Any]:
 def _results_without_kernel(op: Any, args: Any, kwargs: Any) -> Any:
     if written := _written(op, args, kwargs):
         return written[0] if len(written) == 1 else tuple(written)
-    if op._opname in libraries.WITHOUT_FAKE_KERNEL:
-        host_args, host_kwargs = tree_map(stream.on_host, (args, kwargs))
-        like = libraries.host_kernel(op)(*host_args, **host_kwargs)
-    else:
-        with FakeTensorMode():
-            fake_args, fake_kwargs = tree_map_only(Tensor, _fake_like, (args, kwargs))
-            like = op(*fake_args, **fake_kwargs)
+    if op._opname == "_cudnn_rnn_flatten_weight":
+        return args[0][0].new_empty(0)
+    with FakeTensorMode():
+        fake_args, fake_kwargs = tree_map_only(Tensor, _fake_like, (args, kwargs))
+        like = op(*fake_args, **fake_kwargs)
     return tree_map_only(Tensor, functools.partial(_fake_like, device="cuda"), like)
 
 

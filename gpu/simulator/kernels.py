@@ -5,11 +5,13 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from torch._inductor import config
+from torch._inductor.runtime.hints import TRITON_MAX_BLOCK
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from triton.backends.driver import GPUDriver
 from triton.language.extra import libdevice
@@ -19,6 +21,8 @@ from gpu.simulator import stream
 
 # The PTX of each kernel that has been launched.
 ptx: set[str] = set()
+# Whether Inductor's kernels are compiled. Counting them does not need that.
+compiles = True
 # Inductor and amppass both name a pointer by what the kernel does with it.
 _IS_READ, _IS_WRITTEN = re.compile(r"in_"), re.compile(r"(in_)?out_|ws_")
 _LIBDEVICE_NAMES = {"nearbyint": "round", "isfinited": "isfinite", "finitef": "isfinite"}
@@ -56,13 +60,23 @@ def _log(function: Any, args: Any) -> None:
 def _run_generated(self: Any, *args: Any, stream: Any, **kwargs: Any) -> None:
     choice = self.configs[0]
     if self.triton_interpret:
+        choice = _with_large_blocks(choice, self.size_hints)
         args, grid = self._interpret_args_grid(args, choice)
         self.fn[grid](*args, **kwargs, **choice.kwargs)
         return
     _log(self.fn, args)
-    if not hasattr(self, "binary"):
+    if compiles and not hasattr(self, "binary"):
         self.binary = self._precompile_config(choice).kernel
         ptx.add(self.binary.asm["ptx"])
+
+
+def _with_large_blocks(choice: Any, sizes: dict[str, int]) -> Any:
+    """The interpreter's time goes by the number of programs."""
+    if not {"XBLOCK"} <= choice.kwargs.keys() <= {"XBLOCK", "YBLOCK", "R0_BLOCK"}:
+        return choice
+    others = choice.kwargs.get("YBLOCK", 1) * choice.kwargs.get("R0_BLOCK", sizes.get("r0_", 1))
+    block = min(sizes["x"], TRITON_MAX_BLOCK["X"], max(1, 2**17 // others))
+    return triton.Config(choice.kwargs | {"XBLOCK": block})
 
 
 def _run_handwritten(self: Any, run: Any, *args: Any, warmup: bool, **kwargs: Any) -> Any:
@@ -78,7 +92,7 @@ def _run_handwritten(self: Any, run: Any, *args: Any, warmup: bool, **kwargs: An
 
 
 def _complete_interpreter() -> None:
-    """It has no libdevice, and it truncates to bf16 where a GPU rounds."""
+    """It has no libdevice, reduces slowly, and truncates to bf16 where a GPU rounds."""
     for name in dir(libdevice):
         if not name.startswith("_") and hasattr(torch, known := _LIBDEVICE_NAMES.get(name, name)):
             setattr(libdevice, name, functools.partial(_by_torch, getattr(torch, known)))
@@ -86,6 +100,7 @@ def _complete_interpreter() -> None:
     interpreter._patch_lang_tensor = functools.partial(
         _patch_tensor, interpreter._patch_lang_tensor
     )
+    interpreter.ReduceOps.generic_reduce = _reduce_by_halves
     builder = interpreter.InterpreterBuilder
     builder.cast_impl = functools.partialmethod(_cast, builder.cast_impl)
 
@@ -112,3 +127,18 @@ def _cast(self: Any, cast: Any, source: Any, wanted: Any) -> Any:
 def _patch_tensor(patch: Any, tensor: Any, scope: Any) -> None:
     patch(tensor, scope)
     scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+
+def _reduce_by_halves(self: Any, operands: Any) -> list[Any]:
+    """The interpreter's own way combines one element at a time, in Python."""
+    axis, dtypes = self.axis, [x.dtype for x in operands]
+    arrays = [x.handle.data.ravel() if axis is None else x.handle.data for x in operands]
+    while arrays[0].shape[axis or 0] > 1:
+        low, high = zip(*(np.split(array, 2, axis or 0) for array in arrays), strict=True)
+        combined = self.combine_fn.fn(*map(self.to_tensor, (*low, *high), 2 * dtypes))
+        arrays = [x.handle.data for x in (combined if len(dtypes) > 1 else [combined])]
+    if not self.keep_dims:
+        arrays = [array.squeeze(axis) for array in arrays]
+    elif axis is None:
+        arrays = [array.reshape([1] * len(operands[0].shape)) for array in arrays]
+    return list(map(self.to_tensor, arrays, dtypes))

@@ -12,8 +12,7 @@ from torch.utils._pytree import tree_map_only
 from amppass import _torch
 
 aten = torch.ops.aten
-WITHOUT_FAKE_KERNEL = ("_cudnn_rnn_backward", "_cudnn_rnn_flatten_weight")
-_RNN_MODES = (torch.rnn_relu, torch.rnn_tanh, torch.lstm, torch.gru)
+RNNS = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 
 
 def host_kernel(op: Any) -> Callable[..., Any]:
@@ -78,20 +77,10 @@ def _attention_backward(philox_seed: Tensor, **given: Any) -> Any:
         return torch.autograd.grad(_attend(seed, **given | qkv), list(qkv.values()), grad)
 
 
-def _rnn(input: Tensor, weight: Any, hx: Tensor, cx: Any, mode: int, **given: Any) -> Any:
-    has_biases = given["weight_stride0"] >= 4
-    options = [given[name] for name in ("num_layers", "dropout", "train", "bidirectional")]
-    state = hx if cx is None else (hx, cx)
-    return _RNN_MODES[mode](input, state, weight, has_biases, *options, given["batch_first"])
-
-
-def _rnn_backward(grad_output: Any, grad_hy: Any, grad_cy: Any, **given: Any) -> Any:
-    with _torch.autograd_restored():
-        leaves = {name: given[name] for name in ("input", "hx", "cx", "weight")}
-        leaves = tree_map_only(Tensor, lambda x: x.detach().requires_grad_(), leaves)
-        pairs = zip(_rnn(**given | leaves), (grad_output, grad_hy, grad_cy), strict=False)
-        sum((result * grad).sum() for result, grad in pairs if grad is not None).backward()
-    return tuple(tree_map_only(Tensor, lambda x: x.grad, leaves).values())
+def rnn(op: Any, *args: Any) -> Any:
+    """Torch calls cuDNN from inside these ops, so each is replaced as a whole."""
+    results = op(*tree_map_only(Tensor, lambda x: x.cpu().float(), args))
+    return tuple(result.to(args[0]) for result in results)
 
 
 def _batch_norm(op: Any, **given: Any) -> Any:
@@ -106,7 +95,5 @@ def _batch_norm_backward(op: Any, input: Tensor, grad_output: Tensor, **given: A
 _BY_NAME: dict[str, Callable[..., Any]] = {
     "cudnn_batch_norm": _batch_norm,
     "cudnn_batch_norm_backward": _batch_norm_backward,
-    "_cudnn_rnn": _rnn,
-    "_cudnn_rnn_backward": _rnn_backward,
-    "_cudnn_rnn_flatten_weight": lambda weight_arr, **_: weight_arr[0].new_empty(0),
+    "_cudnn_rnn_flatten_weight": lambda **_: None,
 }

@@ -28,7 +28,7 @@ class Launch:
     # The address and the number of bytes of each tensor.
     reads: list[tuple[int, int]]
     writes: list[tuple[int, int]]
-    # For a matmul, a convolution, an attention or an RNN, the dtype of its operands.
+    # For a matmul, a convolution or an attention, the dtype of its operands.
     heavy_dtype: torch.dtype | None = None
 
     @property

@@ -1,28 +1,22 @@
-"""What only a GPU can show."""
+"""Whole steps on CUDA."""
 
 import copy
 
 import pytest
 import torch
 import torch.nn.functional as F
+from cuda_support import graph_replays, kernels
 from support import BF16, FP16, FP32, assert_same, changes, state_of, textbook, weights
 from torch import nn
 
 import amppass
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 SCALE = amppass.DynamicScale(1024.0)
-
-
-@pytest.fixture(autouse=True)
-def true_fp32():
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
 
 
 def transformer():
     layer = nn.TransformerEncoderLayer(64, 2, 128, 0.0, F.gelu, batch_first=True, norm_first=True)
-    return layer.cuda(), (8, 128, 64)
+    return layer.cuda(), (4, 64, 64)
 
 
 def conv_net():
@@ -41,13 +35,6 @@ def warmed_up(make, optimizer=torch.optim.AdamW, **options):
     for _ in range(3):
         step(*data(shape))
     return step, model, opt, data(shape)
-
-
-def kernels(step, batch):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        step(*batch)
-        torch.cuda.synchronize()
-    return [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
 
 
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
@@ -100,7 +87,8 @@ def test_attention_runs_a_fused_16_bit_kernel(dtype):
     fused = [n for n in step.graph.graph.nodes if "_scaled_dot_product" in str(n.target)]
     assert [node.meta["val"][0].dtype for node in fused] == [dtype, dtype]
     assert all("flash" in str(node.target) or "cudnn" in str(node.target) for node in fused)
-    assert any(word in name.lower() for name in kernels(step, batch) for word in ("flash", "sdpa"))
+    words = ("flash", "sdpa", "cudnn")
+    assert any(word in name.lower() for name in kernels(step, batch) for word in words)
 
 
 def test_fusion_at_least_halves_the_kernel_count():
@@ -117,10 +105,7 @@ def test_reduce_overhead_replays_one_graph_that_can_skip():
     losses = [step(*batch) for _ in range(4)]
     values, before = [loss.item() for loss in losses], state_of(model)
     assert values == sorted(set(values), reverse=True), "earlier results stay valid"
-    with torch.profiler.profile() as profile:
-        step(batch[0] * torch.inf, batch[1])
-        torch.cuda.synchronize()
-    assert sum(event.name == "cudaGraphLaunch" for event in profile.events()) == 1
+    assert graph_replays(step, (batch[0] * torch.inf, batch[1])) == 1
     assert step.skipped and step.get_scale() == 512
     assert_same(state_of(model), before)
 
@@ -131,3 +116,16 @@ def test_an_overflow_in_the_forward_is_repaired_within_eight_calls():
         step(x * 1e5, y)
     assert not step.skipped and step.get_scale() == 1024
     assert step.state_dict()["widened"] == ["model.0#1"]
+
+
+def test_each_call_of_a_window_is_one_cuda_graph():
+    model, shape = conv_net()
+    twin, start, batch = copy.deepcopy(model), weights(model), data(shape)
+    steps = [textbook(m, torch.optim.SGD(m.parameters(), 0.1)) for m in (model, twin)]
+    step = amppass.compile(steps[0], dtype=FP32, accumulation_steps=2, mode="reduce-overhead")
+    for _ in range(6):
+        step(*batch)
+    assert [graph_replays(step, batch) for _ in range(2)] == [1, 1]
+    for _ in range(4):
+        steps[1](*batch)
+    assert_same(changes(model, start), changes(twin, start), 1e-3)

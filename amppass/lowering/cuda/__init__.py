@@ -7,6 +7,7 @@ from amppass.ir import Program
 from amppass.lowering.conversions import convert_last
 from amppass.lowering.cuda.multi_tensor import launch_together
 from amppass.lowering.cuda.reductions import spell_out_reductions
+from amppass.lowering.cuda.stacks import select_instead_of_stacking
 from amppass.lowering.cuda.tasks import is_parameter_shaped, parameter_shapes
 
 
@@ -16,3 +17,4 @@ def use_multi_tensor_kernels(program: Program) -> None:
     views = (node for node in program.nodes if ir.is_view(node))
     convert_last(program, [node for node in views if is_parameter_shaped(node, shapes)])
     launch_together(program)
+    select_instead_of_stacking(program)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from amppass import _torch
+from amppass import _torch, ir
 from amppass.ir import Program
 
 
@@ -46,3 +46,14 @@ def with_own_outputs(run: _torch.Boxed, program: Program) -> _torch.Boxed:
         return outputs
 
     return run_and_copy
+
+
+def released_with_groups(run: _torch.Boxed, program: Program) -> _torch.Boxed:
+    groups, device = {g for node in program.exchanges for g in ir.group_of(node)}, program.device
+
+    def run_and_note(inputs: list[Any]) -> Sequence[Any]:
+        outputs = run(inputs)
+        _torch.release_last_graph_with(groups, device)
+        return outputs
+
+    return run_and_note if groups else run

@@ -45,8 +45,8 @@ class Place:
     tensor: fx.Node
     # Where the task goes through a matrix of these sizes, the tensor holds its transpose.
     transposed: tuple[int, int] | None = None
-    # For a reduction, its row among the partial results.
-    row: int = 0
+    # For a scalar that shares its tensor, or a reduction's partial results, where they start.
+    offset: int | None = None
 
 
 @dataclasses.dataclass
@@ -63,7 +63,7 @@ class Job:
     def form(self) -> Any:
         """Triton loads whole vectors only if all of a form's lengths and addresses allow it."""
         values = map(ir.val, self.pointers)
-        kinds = [(x.dtype, x.ndim and misalignment(x) == 0) for x in values]
+        kinds = [(x.dtype, misalignment(x) == 0 or not x.ndim) for x in values]
         return self.code, tuple(kinds), self.numbers.get("length", 0) % ALIGNMENT == 0
 
 
@@ -86,6 +86,9 @@ def job_for(task: Task, sources: dict[fx.Node, Place], targets: dict[fx.Node, Pl
 
     def address(node: fx.Node, place: Place) -> str:
         pointer = f"@p{pointers.index(place.tensor)}"
+        if place.offset is not None:
+            numbers[f"{names[node][1:]}_offset"] = place.offset
+            return f"{pointer} + {names[node]}_offset"
         if not place.transposed:
             return f"{pointer} + @i" if ir.val(node).ndim else pointer
         rows, columns = (f"{names[node]}_{side}" for side in ("rows", "columns"))
@@ -106,8 +109,7 @@ def job_for(task: Task, sources: dict[fx.Node, Place], targets: dict[fx.Node, Pl
         term = f"tl.where(@mask, {names[node.all_input_nodes[0]]}, 0.0)"
         is_sum = node.target is aten.sum.default
         total = f"tl.sum({name})" if is_sum else f"tl.reduce({name}, 0, larger)"
-        numbers[f"{name[1:]}_row"] = targets[node].row * PARTIALS
-        row, slots = f"{address(node, targets[node])} + {name}_row", f"tl.arange(0, {PARTIALS})"
+        row, slots = address(node, targets[node]), f"tl.arange(0, {PARTIALS})"
         before.append(f"{name} = tl.zeros([{BLOCK}], tl.float32)")
         inside.append(f"{name} = {name} + {term}" if is_sum else f"{name} = larger({name}, {term})")
         after.append(f"tl.store({row} + (program - @first), {total})")
@@ -146,7 +148,7 @@ def kernel_source(jobs: list[Job], arguments: dict[fx.Node, str]) -> str:
 
 def _assignments(job: Job, first: int, arguments: dict[fx.Node, str]) -> str:
     values = {f"p{i}": arguments[tensor] for i, tensor in enumerate(job.pointers)}
-    numbers = {"first": first} | job.numbers if job.numbers else {}
+    numbers = {"first": first} | job.numbers
     return "\n".join(f"@{name} = {value}" for name, value in (values | numbers).items())
 
 

@@ -71,6 +71,7 @@ def _gather(program: Program, stages: list[list[Task]]) -> None:
             waits[follower].remove(key)
             if not waits[follower]:
                 heapq.heappush(ready, rank(follower))
+    assert not any(waits.values()), "a stage needs its own result"
 
 
 class _Partials:
@@ -105,7 +106,7 @@ class _Partials:
                 aten.empty.memory_format, shape, dtype=torch.float32, **where
             )
         self._totals.pop(key, None)
-        return Place(self._matrices[key], row=row)
+        return Place(self._matrices[key], offset=row * PARTIALS)
 
     def result(self, reduction: fx.Node) -> fx.Node:
         key, row = self._rows[reduction]
@@ -125,10 +126,13 @@ class _Stage:
         self._read: set[fx.Node] = set()
         self._written: set[fx.Node] = set()
         self._results: dict[fx.Node, fx.Node] = {}
+        self._copies: dict[fx.Node, fx.Node] = {}
+        self._scalars: dict[fx.Node, Place] = {}
 
     def replace(self, tasks: list[Task]) -> None:
         program, nodes = self._program, sorted(node for task in tasks for node in task.nodes)
         with program.before(nodes[0]):
+            self._allocate_scalars([n for task in tasks if not task.shape for n in task.stored])
             launches: list[list[Job]] = [[]]
             pointers: set[fx.Node] = set()
             for job in map(self._job, tasks):
@@ -153,7 +157,7 @@ class _Stage:
         order = task.order
         sources = {node: self._source(node, order) for node in task.operands}
         targets = {write: Place(write.all_input_nodes[0]) for write in task.writes}
-        targets |= {node: Place(self._allocate(node, order)) for node in task.stored}
+        targets |= {node: self._target(node, order) for node in task.stored}
         targets |= {node: self._partials.place(node) for node in task.reductions}
         self._read.update(place.tensor for place in sources.values())
         self._written.update(place.tensor for place in targets.values())
@@ -161,6 +165,10 @@ class _Stage:
 
     def _source(self, node: fx.Node, order: list[int]) -> Place:
         emit, value = self._program.emit, ir.val(node)
+        if node.target is aten.select.int and ir.val(node.args[0]).ndim == 1:
+            vector, _, index = node.args  # one pointer then serves all its scalars
+            if type(index) is int and index >= 0:
+                return Place(self._packed(vector), offset=index)
         if not value.ndim:
             return Place(node)
         own = memory_order(value)
@@ -170,16 +178,35 @@ class _Stage:
         # The graph spells the order out, since Inductor is free to choose another layout.
         dims = _all_dims(own if own and transposed else order, value.ndim)
         ordered = emit(aten.permute.default, node, dims) if dims != sorted(dims) else node
-        return Place(emit(aten.contiguous.default, ordered), transposed)
+        return Place(self._packed(ordered), transposed)
 
-    def _allocate(self, node: fx.Node, order: list[int]) -> fx.Node:
-        value = ir.val(node)
+    def _packed(self, node: Any) -> fx.Node:
+        if node not in self._copies:
+            self._copies[node] = self._program.emit(aten.contiguous.default, node)
+        return self._copies[node]
+
+    def _allocate_scalars(self, scalars: list[fx.Node]) -> None:
+        """Those of one dtype share a tensor, unless the step hands them out."""
+        groups = collections.defaultdict(list)
+        for node in scalars:
+            is_handed_out = any(user.op == "output" or ir.is_view(user) for user in node.users)
+            groups[node if is_handed_out else ir.dtype_of(node)].append(node)
+        for nodes in groups.values():
+            where = {"dtype": ir.dtype_of(nodes[0]), "device": self._program.device}
+            vector = self._program.emit(aten.empty.memory_format, [len(nodes)], **where)
+            self._scalars |= {node: Place(vector, offset=i) for i, node in enumerate(nodes)}
+
+    def _target(self, node: fx.Node, order: list[int]) -> Place:
+        value, emit = ir.val(node), self._program.emit
+        if place := self._scalars.get(node):
+            self._results[node] = emit(aten.select.int, place.tensor, 0, place.offset)
+            return place
         op, layout = aten.empty_permuted.default, _all_dims(order, value.ndim)
         if memory_order(value) == order:
             op, layout = aten.empty_strided.default, list(value.stride())
         where = {"dtype": value.dtype, "device": value.device}
-        self._results[node] = self._program.emit(op, list(value.shape), layout, **where)
-        return self._results[node]
+        self._results[node] = emit(op, list(value.shape), layout, **where)
+        return Place(self._results[node])
 
     def _launch(self, jobs: list[Job]) -> None:
         tensors = list(dict.fromkeys(tensor for job in jobs for tensor in job.pointers))

@@ -4,7 +4,7 @@
 2. An operand is padded once, under its transposes, so that the forward and the backward share it.
    Inductor fuses the padding into the kernel that narrows the operand.
 
-    mm(x, t(w))  # w has 50,257 rows      ->      mm(x, t(pad(w, 7 rows)))[:, :50257]
+    mm(x, t(w))      ->      mm(x, t(cat([w, zeros(7, k)])))[:, :50257]
 """
 
 from __future__ import annotations
@@ -30,8 +30,13 @@ def pad_matmuls(program: Program) -> None:
             return node
         if node.target is aten.t.default:
             return program.emit(aten.t.default, padded(node.args[0], extras[::-1]))
-        widths = [width for extra in reversed(extras) for width in (0, extra)]
-        return program.emit(aten.constant_pad_nd.default, node, widths)
+        # Inductor writes the parts of a `cat` in place, even from a kernel that reduces.
+        for dim in (dim for dim, extra in enumerate(extras) if extra):
+            shape = [extras[dim] if d == dim else n for d, n in enumerate(ir.val(node).shape)]
+            where = {"dtype": ir.dtype_of(node), "device": ir.val(node).device}
+            zeros = program.emit(aten.zeros.default, shape, **where)
+            node = program.emit(aten.cat.default, [node, zeros], dim)
+        return node
 
     for node in sorted((*program.find(aten.mm.default), *program.find(aten.addmm.default))):
         if not ir.val(node).is_cuda or ir.dtype_of(node) not in ir.HALF_DTYPES:

@@ -1,8 +1,9 @@
 """Spells out checks and norms as elementwise work and a plain sum or maximum.
 
 1. That is the form that a multi-tensor kernel takes.
-2. The overflow check of an activation is summed in rows first. Inductor can fuse that with the
-   kernel that makes or reads the value, and the rows of all checks are added up in one launch.
+2. The overflow check of an activation is summed in rows first, or by channel if a batch norm
+   reads it. Inductor can fuse that with the kernel that makes or reads the value, and the partial
+   sums of all checks are added up in one launch.
 
     overflow_check(x)      ->      sum(sum(where(abs(x) >= limit, 1, 0), -1))
 """
@@ -22,6 +23,7 @@ from amppass.passes.operands import arguments
 
 # A shorter row would leave too many partial sums.
 MIN_ROW = 128
+_BATCH_NORM = aten._native_batch_norm_legit_functional.default
 
 
 def spell_out_reductions(program: Program) -> None:
@@ -50,13 +52,21 @@ def _overflow_check(program: Program, node: fx.Node, is_weight: bool) -> fx.Node
     else:
         fits = emit(aten.logical_not.default, excess)
         terms = emit(aten.masked_fill.Scalar, emit(aten.mul.Tensor, size, 2.0**-64), fits, 0)
-    value, inner = ir.val(terms), []
-    for dim in () if is_weight else reversed(symbols.dim_order(value)):
-        if math.prod(symbols.hint(value.shape[each]) for each in inner) < MIN_ROW:
-            inner.append(dim)
-    if 0 < len(inner) < value.ndim:
-        terms = emit(aten.sum.dim_IntList, terms, sorted(inner))
-    return emit(aten.sum.default, terms)
+    return emit(aten.sum.default, terms if is_weight else _partial_sums(program, terms, x))
+
+
+def _partial_sums(program: Program, terms: fx.Node, checked: Any) -> fx.Node:
+    emit, value = program.emit, ir.val(terms)
+    readers = (reader for user in checked.users for reader in user.users)
+    if any(reader.target is _BATCH_NORM for reader in readers):
+        return emit(aten.sum.dim_IntList, terms, [0, *range(2, value.ndim)])
+    order, row = symbols.dim_order(value), 1
+    for dim in reversed(order[1:]):
+        row = row * value.shape[dim] if symbols.hint(row) < MIN_ROW else row
+    if symbols.hint(row) < MIN_ROW:
+        return terms
+    rows = emit(aten.reshape.default, emit(aten.permute.default, terms, order), [-1, row])
+    return emit(aten.sum.dim_IntList, rows, [1])
 
 
 def _finite_check(program: Program, node: Any) -> fx.Node:

@@ -7,8 +7,8 @@ is a set of tasks of which none needs another's result.
 1. Each node gets a level, which counts the stages that must come after it. So a node runs as late
    as it can, and the same work for all parameters comes to lie on one level.
 2. The cast and the unscale of a gradient belong to every task that reads it, so that no wide copy
-   is stored.
-3. A task that narrows or checks a weight, and needs nothing else, runs at the start of the step.
+   is stored. So does a constant.
+3. A task that needs only inputs and stores little, such as a cast, runs at the start of the step.
 4. A task writes an input in place, unless something else still needs the old value.
 5. Left to Inductor: stages of a few tasks, and work that it can fuse with the model's own.
 """
@@ -35,6 +35,8 @@ MAX_SCALAR_READERS = 8
 # A kernel indexes in 32 bits, and takes 4 KB of arguments.
 MAX_ELEMENTS, MAX_POINTERS = 2**30, 448
 REDUCTIONS = (aten.sum.default, aten.max.default)
+# The roles of inputs that are not kept for a parameter.
+_PASSING = ("argument", "constant", None)
 _CONVERSIONS = (*CONVERSIONS, aten.clone.default)
 
 
@@ -82,7 +84,7 @@ def _shape_worked_on(node: fx.Node) -> torch.Size:
 
 
 def parameter_shapes(program: Program) -> set[torch.Size]:
-    held = (node for node in program.inputs if node.meta.get("role") != "argument")
+    held = (node for node in program.inputs if node.meta.get("role") not in _PASSING)
     return {ir.val(node).shape for node in held if _is_plain(node, program.device)}
 
 
@@ -111,18 +113,41 @@ def find_stages(program: Program) -> list[list[Task]]:
     """In the order in which they run."""
     batchable, borrowable = _classify(program)
     levels = _levels(program, batchable)
-    stages = collections.defaultdict(list)
-    for task in _connect(batchable, levels):
-        starts = _needs_weights_alone(task)
-        stages[len(levels) if starts else levels[task.nodes[0]]].append(task)
-    stages[len(levels)] = _merge_by_operand(stages[len(levels)])
-    for task in itertools.chain(*stages.values()):
+    tasks = _connect(batchable, borrowable, levels)
+    for task in tasks:
+        _drop_unsafe_writes(task, levels, batchable)
+    by_level, early = collections.defaultdict(list), _known_at_the_start(program, batchable)
+    for task in filter(_is_worth_it, tasks):
+        given = {arg for node in task.nodes for arg in node.all_input_nodes}.difference(task.nodes)
+        starts = given <= early and _stores_little(task)
+        by_level[len(levels) if starts else levels[task.nodes[0]]].append(task)
+    by_level[len(levels)] = _merge_by_operand(by_level[len(levels)])
+    stages = [by_level[level] for level in sorted(by_level, reverse=True)]
+    for tasks in stages[1:-1]:  # Inductor fuses a few scalars with the reductions around them
+        if sum(not task.shape for task in tasks) < MIN_TASKS:
+            tasks[:] = [task for task in tasks if task.shape]
+    stages = _join_reductions(program, [tasks for tasks in stages if len(tasks) >= MIN_TASKS])
+    for task in itertools.chain(*stages):
         read = [arg for arg in task.operands if arg in borrowable]
         sources = ir.ancestors(*read, stop=lambda node: node not in borrowable)
         task.borrowed = sorted(sources & borrowable)
-        _drop_unsafe_writes(task, levels, batchable)
-    kept = [list(filter(_is_worth_it, stages[level])) for level in sorted(stages, reverse=True)]
-    return [tasks for tasks in kept if len(tasks) >= MIN_TASKS]
+    return stages
+
+
+def _join_reductions(program: Program, stages: list[list[Task]]) -> list[list[Task]]:
+    """Two stages of nothing but reductions become one, unless the second needs the first."""
+    joined: list[list[Task]] = []
+    for tasks in stages:
+        pair = [*joined[-1], *tasks] if joined else []
+        if pair and all(task.reductions and not (task.stored or task.writes) for task in pair):
+            earlier = {node for task in joined[-1] for node in task.nodes}
+            for node, needs in ordering_constraints(program).items():
+                earlier.update([] if earlier.isdisjoint(needs) else [node])
+            if earlier.isdisjoint(node for task in tasks for node in task.nodes):
+                joined[-1] = pair
+                continue
+        joined.append(tasks)
+    return joined
 
 
 def _classify(program: Program) -> tuple[dict[fx.Node, None], set[fx.Node]]:
@@ -147,11 +172,12 @@ def _classify(program: Program) -> tuple[dict[fx.Node, None], set[fx.Node]]:
         shape = ir.val(node).shape
         if shape not in shapes or any(ir.val(each).shape not in (shape, ()) for each in tensors):
             continue
-        if not is_expressible(node) or (not shape and len(node.users) > MAX_SCALAR_READERS):
+        is_shared = not shape and node.all_input_nodes and len(node.users) > MAX_SCALAR_READERS
+        if is_shared or not is_expressible(node):
             continue
         source: Any = node.args[0]
         is_computed = shape and node.target in _CONVERSIONS and source.op != "placeholder"
-        if is_computed and source not in batchable:
+        if node.target is aten.full.default or (is_computed and source not in batchable):
             borrowable.add(node)
         else:
             batchable[node] = None
@@ -179,13 +205,18 @@ def _levels(program: Program, batchable: Any) -> dict[fx.Node, int]:
     return levels
 
 
-def _connect(batchable: dict[fx.Node, None], levels: dict[fx.Node, int]) -> list[Task]:
+def _connect(
+    batchable: dict[fx.Node, None], borrowable: set[fx.Node], levels: dict[fx.Node, int]
+) -> list[Task]:
     def neighbours(node: fx.Node) -> list[fx.Node]:
         args = [arg for arg in node.all_input_nodes if _can_share_task(arg, node, batchable)]
         users = [user for user in node.users if _can_share_task(node, user, batchable)]
-        # All that reads a tensor goes with the write to it.
+        # The readers of a gradient go together, and those of an input go with the write to it.
+        gradients = [a for a in node.all_input_nodes if a in borrowable and ir.val(a).ndim]
         written = [a for a in node.all_input_nodes if _is_written_with(a, node)]
-        readers = [user for arg in written for user in arg.users if user in batchable]
+        readers = [
+            user for arg in (*gradients, *written) for user in arg.users if user in batchable
+        ]
         readers = [user for user in readers if _shape_worked_on(user) == _shape_worked_on(node)]
         return [other for other in (*args, *users, *readers) if levels[other] == levels[node]]
 
@@ -206,16 +237,27 @@ def _is_written_with(arg: fx.Node, reader: fx.Node) -> bool:
     return is_alike and any(ir.is_write(user) and user.args[0] is arg for user in arg.users)
 
 
-def _needs_weights_alone(task: Task) -> bool:
-    narrows = all(ir.dtype_of(node) in ir.HALF_DTYPES for node in task.stored)
-    from_inputs = all(node.op == "placeholder" for node in task.operands)
-    return bool(task.shape and task.operands) and from_inputs and narrows and not task.writes
+def _known_at_the_start(program: Program, batchable: Any) -> set[fx.Node]:
+    """The inputs, and the scalars that Inductor computes from scalar inputs."""
+    scalars: set[fx.Node] = set()
+    for node in program.nodes:
+        is_plain = node not in batchable and not (ir.is_random(node) or ir.is_collective(node))
+        is_scalar = getattr(ir.val(node), "ndim", None) == 0
+        if is_plain and is_scalar and scalars.issuperset(node.all_input_nodes):
+            scalars.add(node)
+    return scalars | set(program.inputs)
+
+
+def _stores_little(task: Task) -> bool:
+    is_light = not task.shape or all(ir.dtype_of(n) in ir.HALF_DTYPES for n in task.stored)
+    return is_light and not task.writes
 
 
 def _merge_by_operand(tasks: list[Task]) -> list[Task]:
+    """So that a weight is read once, for its cast and for its check."""
     nodes = collections.defaultdict(list)
     for task in tasks:
-        nodes[frozenset(task.operands)] += task.nodes
+        nodes[(task.shape, frozenset(task.operands)) if task.shape else task] += task.nodes
     return [Task(sorted(each)) for each in nodes.values()]
 
 
@@ -239,12 +281,12 @@ def _drop_unsafe_writes(task: Task, levels: dict[fx.Node, int], batchable: Any) 
 
 
 def _is_worth_it(task: Task) -> bool:
-    if not task.nodes or len(task.operands) + len(task.nodes) > MAX_POINTERS:
+    if not task.nodes or 2 * len(task.operands) + len(task.stored) > MAX_POINTERS:
         return False
     if not task.shape or task.writes or task.reductions:
         return True
     users = [user for node in task.stored for user in node.users]
-    if all(user.target is aten.constant_pad_nd.default for user in users):
+    if all(user.target is aten.cat.default for user in users):  # it is being padded
         return False
     reads_state = any(node.op == "placeholder" and ir.val(node).ndim for node in task.operands)
     return reads_state or any(user.op == "output" for user in users)

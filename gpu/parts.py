@@ -1,0 +1,82 @@
+"""The parts of `./run gpu`, the most telling first."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+from gpu import simulator
+
+ROOT = Path(__file__).parents[1]
+# Compiled code is kept here between parts.
+CACHE = ROOT / "build" / "gpu"
+DTYPES = ("bfloat16", "float16")
+SIMULATED_MODELS = ("gpt2", "llama", "bert", "resnet50")
+WORKLOADS = {
+    "gpt2": ["gpt2"],
+    "small": ["llama", "bert"],
+    "resnet50": ["resnet50"],
+    "tiny": ["convnet", "mlp"],
+}
+TESTS = {"steps": "test_cuda.py", "kernels": "test_multi_tensor.py", "ops": "test_cuda_ops.py"}
+
+
+@dataclasses.dataclass
+class Part:
+    arguments: list[str]  # for Python
+    environment: Callable[[], dict[str, str]] = dict
+
+
+def _tests(*options: str) -> dict[str, list[str]]:
+    pytest = ["-m", "pytest", "-q", "--tb=short", *options]
+    return {f"tests-{name}": [*pytest, f"tests/gpu/{file}"] for name, file in TESTS.items()}
+
+
+def _corpus(folder: Path | None, device: str) -> dict[str, list[str]]:
+    if folder is None:
+        return {}
+    idioms, hazards = (
+        [str(folder / f"run_{n}.py"), "--device", device] for n in ("idioms", "hazards")
+    )
+    return {
+        **{f"idioms-{dtype}": [*idioms, "--dtype", dtype] for dtype in (*DTYPES, "float32")},
+        "idioms-inductor": [
+            *idioms,
+            "--dtype",
+            "bfloat16",
+            "--tier",
+            "core",
+            "--backend",
+            "inductor",
+        ],
+        **{f"hazards-{name}": [*hazards, "--backend", name] for name in ("eager", "inductor")},
+    }
+
+
+def on_device(device: str, corpus: Path | None) -> dict[str, Part]:
+    """A rehearsal on the CPU times the smallest workload in the place of each."""
+    benchmark = ["benchmarks/step_time.py", "--speed", "--device", device, "--cache", str(CACHE)]
+    benchmark += ["--steps", "2"] if device == "cpu" else ["--steps", "6", "--jobs", "3"]
+    speeds = {
+        f"speed-{dtype}-{name}": [
+            *(*benchmark, "--dtype", dtype, "--workloads"),
+            *(["mlp"] if device == "cpu" else workloads),
+        ]
+        for name, workloads in WORKLOADS.items()
+        for dtype in DTYPES
+    }
+    commands = _tests() | speeds | _corpus(corpus, device)
+    return {name: Part(arguments) for name, arguments in commands.items()}
+
+
+def simulated(layers: int | None, corpus: Path | None) -> dict[str, Part]:
+    counted, computed = (functools.partial(simulator.environment, CACHE, v) for v in (False, True))
+    shorter = ["--layers", str(layers)] if layers else []
+    counts = {
+        f"count-{dtype}-{model}": Part(["-m", "gpu.count", model, dtype, *shorter], counted)
+        for model in SIMULATED_MODELS
+        for dtype in DTYPES
+    }
+    scripts = {n: ["-m", "gpu.simulator", *each] for n, each in _corpus(corpus, "cuda").items()}
+    commands = _tests("-p", "gpu.simulator.device") | scripts
+    return counts | {name: Part(arguments, computed) for name, arguments in commands.items()}

@@ -15,7 +15,7 @@ from amppass.ir import Program
 from amppass.lowering.attention import unfuse_short_attention
 from amppass.lowering.channels_last import convolve_channels_last
 from amppass.lowering.compiler import Compiler
-from amppass.lowering.cuda import graphs, use_multi_tensor_kernels
+from amppass.lowering.cuda import CUDA_SETTINGS, graphs, use_multi_tensor_kernels
 from amppass.lowering.cuda.padding import pad_matmuls
 from amppass.lowering.eager import lower_eagerly
 from amppass.lowering.embeddings import add_rows_in_place
@@ -89,8 +89,7 @@ class Inductor:
         store_masks_as_bools(program)
         place_overflow_checks(program)
         config = watch_settings(program) | thread_settings(program)
-        if program.device.type == "cuda":  # so that kernels which share only a scalar are fused
-            config["score_fusion_memory_threshold"] = 1
+        config |= CUDA_SETTINGS if program.device.type == "cuda" else {}
         if program.exchanges:  # it would move every all-reduce behind the last matmul
             config["reorder_for_peak_memory"] = False
         compiler = Compiler(self._name, config | self._config(), self._on_recompile)

@@ -52,8 +52,7 @@ def read_narrow_copies(program: Program) -> None:
 
 def _is_operand(node: fx.Node) -> bool:
     on_the_way = (user for user in node.users if ir.is_view(user) or ir.packet(user) is aten.clone)
-    is_pooled = any(ir.packet(user) is aten.max_pool2d_with_indices for user in node.users)
-    return is_pooled or any(map(ir.is_heavy, node.users)) or any(map(_is_operand, on_the_way))
+    return any(map(ir.is_heavy, node.users)) or any(map(_is_operand, on_the_way))
 
 
 def store_masks_as_bools(program: Program) -> None:

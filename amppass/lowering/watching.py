@@ -33,5 +33,5 @@ def place_overflow_checks(program: Program) -> None:
 
 
 def watch_settings(program: Program) -> dict[str, Any]:
-    """Reordering would gather all checks at the end of the forward, too far away to be fused."""
-    return {"reorder_for_locality": False} if _is_watched_on_cpu(program) else {}
+    """Reordering would move each check to the stack of all, too far away to be fused."""
+    return {"reorder_for_locality": False} if program.find(ir.overflow_check) else {}

@@ -92,7 +92,7 @@ def _run_outermost(op: Any, launch: Any, args: Any, kwargs: Any) -> Any:
     if count := stream.launches.value - before:
         dtype = given[0].dtype if _HEAVY.match(name) else None
         stream.log.append(stream.Launch(f"aten.{name}", count, reads, writes, dtype))
-    if stream.HAS_VALUES:
+    if stream.HAS_VALUES or torch._guards.TracingContext.try_get():  # Inductor folds constants
         stream.enqueue(functools.partial(_compute, op, *tree_map(_alias, (args, kwargs, result))))
     return result
 

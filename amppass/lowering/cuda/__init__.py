@@ -10,6 +10,15 @@ from amppass.lowering.cuda.reductions import spell_out_reductions
 from amppass.lowering.cuda.stacks import select_instead_of_stacking
 from amppass.lowering.cuda.tasks import is_parameter_shaped, parameter_shapes
 
+CUDA_SETTINGS = {
+    # Kernels that share only a scalar are fused too.
+    "score_fusion_memory_threshold": 1,
+    # Inductor stores an expression once it is this long. That is in fp32, in front of the cast, and
+    # the gradient of the logits must not be.
+    "realize_opcount_threshold": 100,
+    "realize_acc_reads_threshold": 16,
+}
+
 
 def use_multi_tensor_kernels(program: Program) -> None:
     spell_out_reductions(program)

@@ -50,8 +50,8 @@ def _overflow_check(program: Program, node: fx.Node, is_weight: bool) -> fx.Node
     if is_result:
         terms = program.convert(excess, dtype=torch.float32)
     else:
-        fits = emit(aten.logical_not.default, excess)
-        terms = emit(aten.masked_fill.Scalar, emit(aten.mul.Tensor, size, 2.0**-64), fits, 0)
+        zero = program.scalar(0, torch.float32, program.device)
+        terms = emit(aten.where.self, excess, emit(aten.mul.Tensor, size, 2.0**-64), zero)
     return emit(aten.sum.default, terms if is_weight else _partial_sums(program, terms, x))
 
 

@@ -26,7 +26,7 @@ from amppass.capture.functions import Functions
 from amppass.capture.guards import Check, Guards
 from amppass.capture.history import History, Restart
 from amppass.capture.host_calls import HostCalls
-from amppass.capture.labels import label_tensors
+from amppass.capture.labels import Lasting, label_tensors
 from amppass.capture.operands import Operands
 from amppass.capture.origins import Origins
 from amppass.capture.patches import patched
@@ -41,6 +41,7 @@ from amppass.capture.tables import Table
 from amppass.capture.templates import Template, Templates
 from amppass.capture.tensors import Tensors
 from amppass.capture.texts import Texts
+from amppass.capture.update import mark_update
 from amppass.capture.values import Values
 from amppass.capture.watcher import Watcher
 from amppass.errors import CaptureError
@@ -76,8 +77,7 @@ class Trace:
     result: Template
     stale_grads: list[Template]
     creates_optimizer_state: bool
-    named: dict[str, torch.Tensor]
-    optimizers: list[torch.optim.Optimizer]
+    lasting: Lasting
     # The exception in which the step ends. Only a `raise` is sure to come again.
     raises: BaseException | None
     is_repeatable: bool
@@ -96,7 +96,8 @@ class Tracer:
         self._argument_names = _parameter_names(function, len(request.args))
         self.definition = _definition(function)
         self.is_running = False
-        self.sums_gradients = options.accumulation_steps > 1 or options.process_group is not None
+        self.has_window = options.accumulation_steps > 1
+        self.sums_gradients = self.has_window or options.process_group is not None
         self.program, self.guards = ir.Program(), Guards()
         self.program.origin = {"stack_trace": self.definition, "nn_module_stack": {}}
         self.program.output.meta.update(self.program.origin)
@@ -105,8 +106,7 @@ class Tracer:
         self.slots, self.tensors, self.values = Slots(self), Tensors(self), Values(self)
         self.origins = Origins(self, options.keep_fp32, casts=options.dtype != torch.float32)
         self.draws, self.branches = Draws(self.program), Branches(self, request.answers)
-        absent = filter(history.parameters.__contains__, sorted(request.absent))
-        self.backward = Backward(self, [history.parameters[name] for name in absent])
+        self.backward = Backward(self, request.absent)
         self.sparse, self.distributed = Sparse(self), Distributed(self)
         self.templates, self.host_calls = Templates(self), HostCalls(self)
         self.effects, self.schedulers = Effects(self), Schedulers(self)
@@ -264,7 +264,9 @@ class Tracer:
             self.history.concrete |= keys
             raise Restart
         self.origins.keep.finish(guards)
-        named = label_tensors(self, [*self._argument_names, *self._request.kwargs])
+        lasting = label_tensors(self, [*self._argument_names, *self._request.kwargs])
+        if self.has_window:
+            mark_update(self)
         program.device = _main_device(program)
         numbers = self.numbers.inputs
         sources: dict[Any, Any] = {buffer.input: buffer.source for buffer in self.values.inputs}
@@ -279,8 +281,7 @@ class Tracer:
             result=returned,
             stale_grads=effects.stale_grads,
             creates_optimizer_state=effects.creates_optimizer_state,
-            named=named,
-            optimizers=[optimizer for optimizer, _ in self.slots.visitor.optimizers],
+            lasting=lasting,
             raises=failure,
             is_repeatable=failure is None or failures.is_deliberate(failure),
         )

@@ -32,6 +32,8 @@ class Buffer:
     zeroed: bool = False
     # It derives from a finished gradient, so it is the optimizer's business.
     after_gradient: bool = False
+    # Each value that it has been given, in order.
+    writes: list[fx.Node] = dataclasses.field(default_factory=list)
 
     @property
     def is_written(self) -> bool:
@@ -119,6 +121,7 @@ class Values:
             for view, parent in zip(reversed(alias.views), reversed(parents), strict=True):
                 whole = scatter(self._program, view, parent, whole)
         alias.node, alias.made_from, alias.buffer.node = new, whole, whole
+        alias.buffer.writes.append(whole)
 
     def tensor(self, node: fx.Node, like: Any = None) -> Tensor:
         """A new tensor for the step to hold, with the value of a node."""

@@ -7,7 +7,6 @@ import dataclasses
 import gc
 import logging
 import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -59,14 +58,13 @@ class Variant:
 
 class Variants:
     def __init__(
-        self, name: str, options: Options, companions: Companions, on_named: Callable[[], None]
+        self, name: str, options: Options, companions: Companions, on_named: Callable[..., None]
     ) -> None:
         """`on_named` is called when a trace has named the tensors that it reaches."""
         self._on_named = on_named
         self._name, self._options, self._companions = name, options, companions
         self._history = History()
         self._variants: list[Variant] = []  # the most recently used first
-        self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._recent: collections.deque[int] = collections.deque()
         self.retraces: collections.deque[Retrace] = collections.deque(maxlen=TRACE_LIMIT)
         self.calls = self.trace_count = self.retrace_count = 0
@@ -100,7 +98,7 @@ class Variants:
             self._variants.sort(key=lambda each: bool(each.trace.assumed) and not each.trains)
 
     def prepare_optimizers(self) -> bool:
-        return self._companions.prepare_optimizers(self._optimizers)
+        return self._companions.prepare_optimizers()
 
     def note_retrace(self, cause: str) -> None:
         recent = self._recent
@@ -130,11 +128,7 @@ class Variants:
         fetched = trace.check(function, request.args, request.kwargs)
         if isinstance(fetched, Miss):
             raise AmpError(f"Something changed while {self._name} was being traced: {fetched}.")
-        self._companions.named.update(trace.named)
-        self._on_named()
-        self._companions.adopt_loaded()
-        self._optimizers.update(trace.optimizers)
-        trace.named, trace.optimizers = {}, []  # a variant must not keep a model alive
+        self._on_named(trace, fetched)
         if self.prepare_optimizers():
             return self.trace(function, request)
         variant = Variant(trace, self._options, request.absent)

@@ -37,12 +37,16 @@ Passes = dict[str, Callable[[Program], None] | None]
 
 
 def passes_for(
-    program: Program, options: Options, accumulates: bool, widened: frozenset[str]
+    program: Program,
+    options: Options,
+    accumulates: bool,
+    widened: frozenset[str],
+    flushed: frozenset[int] | None = None,
 ) -> Passes:
     """Each pass by name, with None for one that these options leave out.
 
     `accumulates` asks for the graph of a call that is not the last of its window. `widened` are the
-    sites that have overflowed fp16.
+    sites that have overflowed fp16. `flushed` asks for the graph of a flush, with these outputs.
     """
     dtype, group, steps = (
         options.dtype_on(program.device),
@@ -51,6 +55,9 @@ def passes_for(
     )
     scale, checks = options.scale_for(dtype), options.skip_nonfinite
     is_fp16 = dtype == torch.float16
+    split = partial(window.split, steps=steps, accumulates=accumulates)
+    if flushed is not None:
+        split = partial(window.flush, outputs=flushed)
     return {
         "capture": Program.remove_dead_code,
         "masters": add_masters,
@@ -64,9 +71,7 @@ def passes_for(
         "finite_check": insert_finite_checks if checks else None,
         "watch": watch_forward if checks and is_fp16 else None,
         "blame": find_culprit if checks else None,
-        "window": partial(window.split, steps=steps, accumulates=accumulates)
-        if steps > 1
-        else None,
+        "window": split if steps > 1 else None,
         "verdict": partial(settle_flag, in_window=steps > 1, watches=is_fp16),
         "gate": gate_writes if checks else None,
         "update_scale": insert_scale_update if isinstance(scale, DynamicScale) else None,

@@ -23,6 +23,9 @@ from torch import fx
 from amppass import _torch, ir
 from amppass.ir import Program, aten
 
+# What capture says of a new value, and so of its rounding.
+_MARKS = ("state", "in_update", "has_update", "partial")
+
 
 def _is_half(node: Any) -> bool:
     return ir.dtype_of(node) in ir.HALF_DTYPES
@@ -112,7 +115,7 @@ class _Ending:
             return node.meta["widens"]
         else:
             rounded = self._program.emit(ir.cast, node, dtype)
-        rounded.meta["state"] = node.meta.get("state")
+        rounded.meta.update({key: node.meta.get(key) for key in _MARKS})
         return rounded
 
     def narrow_outputs(self) -> None:

@@ -1,16 +1,17 @@
 """Splits a step at its gradients, for `accumulation_steps`.
 
-In all calls of a window but the last:
-1. Each parameter's gradient is added to an fp32 sum, and goes no further.
-2. The update is left out: all state that depends on a gradient or that an optimizer writes, every
-   average of weights or buffers, and the counters of those averages.
-3. Other state, such as BatchNorm's statistics, is written as usual.
+Capture has marked the writes that belong to the update. There are three graphs:
+1. Every call of a window but the last adds each parameter's gradient to an fp32 sum, and leaves the
+   update out. Other state, such as BatchNorm's statistics, is written as usual.
+2. The last call is the whole step, with the mean over the window in place of each gradient.
+3. A flush is the update alone, from the mean of the calls so far. It leaves out the other state,
+   and runs only as much of the forward as the update reads.
 
-In the last call, each gradient is the mean over the window. In both, the loss that is reported is
-the mean so far.
+In each, the loss that is reported is the mean so far.
 
     accumulate:  p -= lr * g      ->      copy_(sum, sum + g)
     update:      p -= lr * g      ->      p -= lr * (sum + g) / N; copy_(sum, 0)
+    flush:       p -= lr * g      ->      p -= lr * sum / calls; copy_(sum, 0)
 
 A step in which a backward pass depends on the update cannot be split, and is refused.
 """
@@ -18,6 +19,7 @@ A step in which a backward pass depends on the update cannot be split, and is re
 from __future__ import annotations
 
 import collections
+from collections.abc import Callable
 
 import torch
 from torch import fx
@@ -62,43 +64,54 @@ def split(program: Program, steps: int, accumulates: bool) -> None:
         else:
             _update(program, gradients, steps)
         _average_loss(program)
+    _settle_partial_writes(program, lambda _: True)
 
 
 def _update(program: Program, gradients: dict[fx.Node, str], steps: int) -> None:
     for gradient, name in gradients.items():
         total = _sum_input(program, gradient, name)
-        users = [user for user in gradient.users if user.target is not ir.finite_check]
         with program.after(gradient):
             summed = program.emit(aten.add.Tensor, gradient, total)
             mean = program.emit(aten.div.Tensor, summed, steps)
-            empty = program.emit(aten.zeros_like.default, total)
-        gradient.replace_all_uses_with(mean, users.__contains__)
-        program.write(total, empty)
+        _take_mean(program, gradient, total, mean)
+
+
+def _take_mean(program: Program, gradient: fx.Node, total: fx.Node, mean: fx.Node) -> None:
+    """The step goes on from the mean, and the sum starts again."""
+    gradient.replace_all_uses_with(
+        mean, lambda user: user > mean and user.target is not ir.finite_check
+    )
+    with program.after(mean):
+        program.write(total, program.emit(aten.zeros_like.default, total))
+
+
+def _after(program: Program, gradients: dict[fx.Node, str]) -> set[fx.Node]:
+    """What depends on a gradient, or on the work of an optimizer."""
+    starts = {*gradients, *(node for node in program.nodes if node.meta.get("in_optimizer"))}
+    return ir.descendants(program.graph, starts, stop=lambda n: n.target is ir.finite_check)
 
 
 def _accumulate(program: Program, gradients: dict[fx.Node, str]) -> None:
-    def from_gradients() -> set[fx.Node]:
-        starts = {*gradients, *(node for node in program.nodes if node.meta.get("in_update"))}
-        return ir.descendants(program.graph, starts, stop=lambda n: n.target is ir.finite_check)
-
-    after = from_gradients()
-    averages = _averages(program, after, {node.meta["parameter"] for node in gradients})
-    of_update = {p for p in program.find(ir.propose) if p in after} | averages
-    _leave_out_writes(program, after, of_update)
-    after = from_gradients() | of_update
+    _settle_partial_writes(program, lambda proposal: not proposal.meta["in_update"])
+    of_update = {node for node in program.nodes if node.meta.get("in_update")}
+    # What the step computes later sees the old weights. An average that is taken before the
+    # forward pass is seen there, as the window's last call will leave it.
+    written = {write.args[1] for write in program.writes}
+    _hide({p for p in of_update & _after(program, gradients) if p in written or _is_weight(p)})
+    after = _after(program, gradients) | of_update
+    for write in program.writes:
+        target, proposal = write.all_input_nodes
+        if proposal in after and _old_value(proposal):
+            program.graph.erase_node(write)
+        elif proposal in after:  # a .grad that the step zeroes
+            with program.epilogue():
+                write.update_arg(1, program.emit(aten.zeros_like.default, target))
     for index, node in enumerate(program.outputs):
         if node in after:
             program.left_out.add(index)
             if node.meta.get("state"):
-                with program.epilogue():
-                    program.set_output(index, program.scalar(False, torch.bool, program.device))
-    for position, (node, assumed) in enumerate(program.assumptions):
-        if node in after:  # that branch is not reached in this call
-            with program.epilogue():
-                program.assumptions[position] = (
-                    program.scalar(assumed, torch.int64, program.device),
-                    assumed,
-                )
+                _blank(program, index)
+    _waive_branches(program, after.__contains__)  # they are not reached in this call
     for node in program.find(ir.average):  # the ranks exchange gradients at the window's end
         program.bypass(node)
     for gradient, name in gradients.items():
@@ -109,64 +122,108 @@ def _accumulate(program: Program, gradients: dict[fx.Node, str]) -> None:
     program.remove_dead_code()
 
 
-def _averages(program: Program, after: set[fx.Node], trained: set[str]) -> set[fx.Node]:
-    """The proposals that belong to the update, though no gradient flows into them."""
-    heavy, histories = ir.MATMULS | ir.CONVOLUTIONS, {}
-    for proposal in program.find(ir.propose):
-        if proposal not in after:
-            own = {
-                node
-                for node in ir.ancestors(proposal.all_input_nodes[-1])
-                if node.op == "placeholder"
-            }
-            past = ir.ancestors(proposal, stop=lambda node: ir.packet(node) in heavy)
-            histories[proposal] = own, {node for node in past if node.op == "placeholder"} - own
-
-    def is_average(proposal: fx.Node, own: set[fx.Node], source: fx.Node) -> bool:
-        name = source.meta.get("source", "")
-        twins = (node.meta.get("source", "").rpartition(".")[2] for node in own)
-        is_twin_buffer = source.meta.get("role") == "buffer" and name.rpartition(".")[2] in twins
-        return (name in trained or is_twin_buffer) and ir.val(source).shape == ir.val(
-            proposal
-        ).shape
-
-    found = {
-        p for p, (own, others) in histories.items() if any(is_average(p, own, n) for n in others)
-    }
-    update = [p for p in program.find(ir.propose) if p in after or p in found]
-    steering = ir.ancestors(*update, *(node for node, _ in program.assumptions))
-    steering -= ir.ancestors(*program.find(ir.gradient))
-    for proposal, (own, others) in histories.items():
-        is_counter = (
-            not ir.val(proposal).is_floating_point() and not others and own and own <= steering
-        )
-        found.update([proposal] if is_counter else [])
-    return found
-
-
-def _leave_out_writes(program: Program, after: set[fx.Node], of_update: set[fx.Node]) -> None:
+def flush(program: Program, outputs: frozenset[int]) -> None:
+    """`outputs` are those that the Python side of the update reads."""
+    gradients, emit = windowed_gradients(program), program.emit
+    _settle_partial_writes(program, lambda proposal: proposal.meta["in_update"])
+    of_calls = {p for p in program.find(ir.propose) if not p.meta.get("has_update")}
+    _hide(of_calls)  # the window's calls have made these already
+    after, moved = _after(program, gradients), _moved_on(program, of_calls)
+    _waive_branches(program, lambda node: node in moved and node not in after)
     for write in program.writes:
-        target, proposal = write.all_input_nodes
-        if proposal not in of_update:
-            continue
-        new, old = proposal.all_input_nodes[0], proposal.all_input_nodes[-1]
-        if old.op == "placeholder" or old.target is ir.follow:
+        if write.args[1] in of_calls:
             program.graph.erase_node(write)
-            if new in after:  # what the step computes later sees the old weights
-                new.replace_all_uses_with(old)
-        else:  # a .grad that the step zeroes
-            with program.epilogue():
-                write.update_arg(1, program.emit(aten.zeros_like.default, target))
+    masters = {master for index, (master, _) in program.new_masters.items() if index in outputs}
+    program.left_out = set(range(len(program.outputs))) - outputs - masters
+    for index in program.left_out:
+        _blank(program, index)
+    calls = program.state_input("loss_count", torch.float32)
+    for gradient, name in gradients.items():
+        total = _sum_input(program, gradient, name)
+        with program.after(gradient):
+            mean = emit(aten.div.Tensor, total, program.convert(calls, device=ir.val(total).device))
+        _take_mean(program, gradient, total, mean)
+    _check_nothing(program)
+    _average_loss(program, is_call=False)
+    held = filter(None, (program.finite, program.culprit, program.loss))
+    needed = ir.ancestors(
+        program.output, *program.writes, *held, *(node for node, _ in program.assumptions)
+    )
+    for node in reversed(program.nodes):  # random draws and collectives too
+        if node not in needed and node.op != "placeholder":
+            program.graph.erase_node(node)
 
 
-def _average_loss(program: Program) -> None:
+def _moved_on(program: Program, of_calls: set[fx.Node]) -> set[fx.Node]:
+    """What depends on the batch, or on state that the last call has changed."""
+    starts = {node for node in program.nodes if ir.is_random(node) or ir.is_heavy(node)}
+    starts.update(node for node in program.inputs if node.meta.get("role") == "argument")
+    return ir.descendants(program.graph, starts.union(filter(None, map(_old_value, of_calls))))
+
+
+def _check_nothing(program: Program) -> None:
+    """The calls have checked their gradients, and the verdict will add what they found."""
+    if program.finite is not None:
+        with program.before(program.finite):
+            program.finite = program.scalar(True, torch.bool, program.device)
+            program.culprit = program.scalar(-1, torch.int64, program.device)
+        program.fits = program.overflowed = None
+
+
+def _settle_partial_writes(program: Program, is_made: Callable[[fx.Node], bool]) -> None:
+    for proposal in program.find(ir.propose):
+        if proposal.meta.get("partial"):
+            chosen = proposal.all_input_nodes[0 if is_made(proposal) else -1]
+            proposal.replace_all_uses_with(chosen)
+            program.graph.erase_node(proposal)
+
+
+def _old_value(proposal: fx.Node) -> fx.Node | None:
+    """What its tensor held when the call began, if it falls back to that."""
+    old = proposal.all_input_nodes[-1]
+    is_kept = proposal.target is ir.propose and (old.op == "placeholder" or "widens" in old.meta)
+    return old if is_kept else None
+
+
+def _is_weight(proposal: fx.Node) -> bool:
+    old = _old_value(proposal)
+    return old is not None and old.meta.get("widens", old).meta.get("role") == "parameter"
+
+
+def _hide(proposals: set[fx.Node]) -> None:
+    """Whatever reads one of these tensors gets its old value."""
+    for proposal in sorted(proposals):
+        if old := _old_value(proposal):
+            new = proposal.all_input_nodes[0]
+            new.replace_all_uses_with(old, lambda user: user not in proposals)
+
+
+def _blank(program: Program, index: int) -> None:
+    with program.epilogue():
+        program.set_output(index, program.scalar(False, torch.bool, program.device))
+
+
+def _waive_branches(program: Program, is_waived: Callable[[fx.Node], bool]) -> None:
+    with program.epilogue():
+        program.assumptions = [
+            (
+                program.scalar(answer, torch.int64, program.device) if is_waived(node) else node,
+                answer,
+            )
+            for node, answer in program.assumptions
+        ]
+
+
+def _average_loss(program: Program, is_call: bool = True) -> None:
     if program.loss is None:
         return
     emit = program.emit
     total, calls = (program.state_input(n, torch.float32) for n in ("loss_sum", "loss_count"))
     with program.epilogue():
-        loss = program.convert(program.loss, device=program.device)
-        sums = emit(aten.add.Tensor, total, loss), emit(aten.add.Tensor, calls, 1)
+        sums = total, calls
+        if is_call:
+            loss = program.convert(program.loss, device=program.device)
+            sums = emit(aten.add.Tensor, total, loss), emit(aten.add.Tensor, calls, 1)
         program.loss = emit(aten.div.Tensor, *sums)
         kept = [s if program.only_accumulates else emit(aten.zeros_like.default, s) for s in sums]
     program.write(total, kept[0])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from amppass import _torch, ir
 from amppass.capture.frames import refuse
+from amppass.capture.labels import parameters_by_name
 from amppass.capture.values import is_fake
 from amppass.ir import aten
 
@@ -19,10 +20,10 @@ if TYPE_CHECKING:
 
 
 class Backward:
-    def __init__(self, tracer: Tracer, extra: Sequence[Tensor]) -> None:
+    def __init__(self, tracer: Tracer, absent: frozenset[str]) -> None:
         self._tracer = tracer
         # Parameters that must get a gradient, if only zeros, since the open window holds one.
-        self._extra = list(extra)
+        self._absent = absent
         self._has_accumulated = False
         self._marked: set[int] = set()
         self._reached: set[int] = set()
@@ -41,10 +42,11 @@ class Backward:
             self._report_loss(roots[0], accumulates)
             mark = tracer.recorder.mark
             seeds = tuple(seed if seed is None else mark(ir.seed, seed) for seed in seeds)
-            if accumulates:
-                roots, seeds = (*roots, *self._extra), (*seeds, *map(torch.zeros_like, self._extra))
-                self._extra, self._reached = [], set()
         with contextlib.ExitStack() as hooks:
+            if accumulates and not nested:
+                extra = self._take_absent(hooks)
+                roots, seeds = (*roots, *extra), (*seeds, *map(torch.zeros_like, extra))
+                self._reached = set()
             for leaf in self._leaves(roots) if accumulates else ():
                 if id(leaf) not in self._marked and not (nested and is_fake(leaf)):
                     hooks.enter_context(self._marking(leaf))
@@ -57,6 +59,18 @@ class Backward:
             return grads
         inputs = zip(grads, args[2], strict=True)
         return tuple(self._mark_gradient(grad, leaf, accumulates=False) for grad, leaf in inputs)
+
+    def _take_absent(self, undo: contextlib.ExitStack) -> list[Tensor]:
+        """One that has been frozen since it got its gradient is thawed for this pass."""
+        names, self._absent = sorted(self._absent), frozenset()
+        with self._tracer.paused():
+            known = parameters_by_name(self._tracer) if names else {}
+            found = [known[name] for name in names if name in known]
+            for parameter in found:
+                self._tracer.tensors.touch(parameter)
+                undo.callback(parameter.requires_grad_, parameter.requires_grad)
+                parameter.requires_grad_(True)
+        return found
 
     def _report_loss(self, root: Any, accumulates: bool) -> None:
         """The root of the first `backward()`, or of the first `autograd.grad` if there is none."""

@@ -14,6 +14,7 @@ from amppass import ir, symbols
 from amppass.capture.frames import refuse
 from amppass.capture.guards import Source
 from amppass.capture.places import MISSING, DictPlace, Place, SequencePlace
+from amppass.capture.scalars import is_scalar
 from amppass.capture.tables import Table, call_method
 from amppass.capture.templates import Template, constant
 from amppass.capture.tensors import Touched
@@ -47,6 +48,10 @@ class Effect:
     outputs: frozenset[int] = frozenset()
     # What a call does that leaves this effect out.
     instead: Effect | None = None
+    # All outputs that it uses.
+    reads: frozenset[int] = frozenset()
+    # It counts updates, so a window makes it once. A skip does not hold it back.
+    counts_updates: bool = False
 
 
 class Effects:
@@ -58,6 +63,8 @@ class Effects:
         self.stale_grads: list[Template] = []
         self.creates_optimizer_state = False
         self._created = False
+        # By the place of an effect that assigns a number: the id of its holder, and its key.
+        self._numbers: dict[int, tuple[int, Any]] = {}
         self._proposals: dict[tuple[fx.Node, fx.Node | None], fx.Node] = {}
 
     def add(
@@ -72,7 +79,7 @@ class Effects:
         used = self._templates.take_used_outputs()
         outputs = used if stores else frozenset()
         when = When.NOT_SKIPPED if self._created and when is not When.APPLIED else when
-        self.effects.append(Effect(function, args, when, outputs, instead))
+        self.effects.append(Effect(function, args, when, outputs, instead, used))
         self._created = False
 
     def flush(self) -> None:
@@ -159,7 +166,15 @@ class Effects:
                 when = When.ALWAYS
             elif not of_update and previous is None and tensors_in([value]):
                 when = When.UNSPOILED if self._tracer.slots.is_read(place, key) else when
+            if is_scalar(value) and isinstance(key, str):
+                self._numbers[len(self.effects)] = id(place.owner), key
             self.add(place.store, holder, plan(key), plan(value, previous, gate), when=when)
+
+    def count_updates(self, counters: set[tuple[int, str]]) -> None:
+        """The numbers in these attributes belong to the update."""
+        for index, slot in self._numbers.items():
+            if slot in counters:
+                self.effects[index] = dataclasses.replace(self.effects[index], counts_updates=True)
 
     def _gate(self, is_state: bool, in_optimizer: bool, node: fx.Node, previous: Any) -> fx.Node:
         """Keep the old value through a skip, if an assigned tensor is state and no mere record."""
@@ -173,7 +188,7 @@ class Effects:
             stored = self._propose(node, old)
         else:  # nothing could stand in its place, so the assignment itself is left out
             self._created, stored = True, self._program.emit(aten.clone.default, node)
-            stored.meta.update(state=True, in_update=in_optimizer)
+            stored.meta.update(state=True, in_optimizer=in_optimizer)
         stored.meta["optimizer_state"] = in_optimizer
         return stored
 

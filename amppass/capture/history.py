@@ -7,10 +7,8 @@ import itertools
 from collections import Counter
 from collections.abc import Container
 from typing import Any
-from weakref import WeakValueDictionary
 
-from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
+from amppass.capture.homes import ByHome
 
 
 class Restart(BaseException):
@@ -32,17 +30,8 @@ class History:
     # Two slots can share a path, as globals of two modules do.
     _seen: Counter[str] = dataclasses.field(default_factory=Counter)
 
-    _names: WeakTensorKeyDictionary = dataclasses.field(default_factory=WeakTensorKeyDictionary)
-    parameters: WeakValueDictionary[str, Tensor] = dataclasses.field(
-        default_factory=WeakValueDictionary
-    )
-
-    def parameter_name(self, parameter: Tensor, path: str) -> str:
-        """The first name that a parameter was given, which no other living one has."""
-        if parameter not in self._names:
-            name = self._names[parameter] = free_name(path, self.parameters)
-            self.parameters[name] = parameter
-        return self._names[parameter]
+    # The first name that each parameter was given.
+    names: ByHome[str] = dataclasses.field(default_factory=ByHome)
 
     def begin_trace(self) -> None:
         self._seen.clear()

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from torch.utils import checkpoint
 
 from amppass import _torch
-from amppass.capture.frames import PROGRAM, describe, owner, stack
+from amppass.capture.frames import PROGRAM, Owner, describe, owner, stack
 from amppass.capture.keep import Keep
+from amppass.capture.names import names_in
 
 if TYPE_CHECKING:
     from amppass.capture.tracer import Tracer
@@ -50,6 +51,8 @@ class Origins:
         self._now = Origin()
         # By id: objects of any class whose methods write gradients into parameters.
         self.updaters: dict[int, Any] = {}
+        # By id: each object whose methods have run ops, and the attributes that those assign.
+        self._keepers: dict[int, tuple[Any, set[str]]] = {}
 
     def meta(self, op: Any, device: torch.device | None) -> dict[str, Any]:
         """The meta of the nodes for an op that is being called now."""
@@ -70,6 +73,8 @@ class Origins:
             "nn_module_stack": self._stacks.setdefault(named, {pair[0]: pair for pair in named}),
         }
         meta["forward_op"] = origin.forward_op
+        if self._tracer.has_window and not (origin.in_formula or origin.in_optimizer):
+            meta["keeper"] = self._keeper()
         meta |= {"recomputed": True} if origin.recomputed else {}
         return meta | {"keep_fp32": origin.fp32_reason} if origin.fp32_reason else meta
 
@@ -114,11 +119,28 @@ class Origins:
         """A parameter is being updated. A method that does nothing else is an optimizer's."""
         frames = [frame for frame in stack() if owner(frame) in PROGRAM]
         holder = _receiver(frames[0]) if frames and not self._now.in_optimizer else None
-        if holder is None or isinstance(holder, nn.Module):
-            return
-        methods = [frame for frame in frames if _receiver(frame) is holder]
-        if frames[-1] not in methods and not any("backward" in f.f_code.co_names for f in methods):
+        if not isinstance(holder, nn.Module) and _methods_of_helper(holder, frames):
             self.updaters[id(holder)] = holder
+
+    def _keeper(self) -> int | None:
+        """The id of the object whose method runs this op, unless it is the one that trains."""
+        frames = [frame for frame in stack() if owner(frame) not in (Owner.AMPPASS, Owner.STDLIB)]
+        receivers = (x for x in map(_receiver, frames) if not issubclass(type(x), Tensor))
+        holder = next((x for x in receivers if x is not None), None)
+        methods = _methods_of_helper(holder, frames)
+        for frame in methods:
+            _, assigned = self._keepers.setdefault(id(holder), (holder, set()))
+            assigned.update(names_in(frame.f_code).stored)
+        return id(holder) if methods else None
+
+    def counters_of(self, keepers: set[Any]) -> set[tuple[int, str]]:
+        """The attributes that these objects' methods assign, each with its object's id."""
+        return {
+            (id(holder), name)
+            for keeper, names in map(self._keepers.__getitem__, keepers)
+            for holder in (keeper, getattr(keeper, "__dict__", keeper))
+            for name in names
+        }
 
     def follows_gradient(self, operands: list[Tensor]) -> bool:
         """Whether the op works on finished gradients. If so, its nodes are kept in fp32.
@@ -135,8 +157,15 @@ class Origins:
         if not (updating or any(buffer.after_gradient for buffer in buffers)):
             return False
         self._tracer.program.origin["keep_fp32"] = "it works on finished gradients"
-        self._tracer.program.origin["in_update"] = updating
+        self._tracer.program.origin["in_optimizer"] = updating
         return True
+
+
+def _methods_of_helper(holder: Any, frames: list[FrameType]) -> list[FrameType]:
+    """The frames of an object's methods, or none if it runs the step or a backward pass."""
+    methods = [frame for frame in frames if holder is not None and _receiver(frame) is holder]
+    trains = any(frame is frames[-1] or "backward" in frame.f_code.co_names for frame in methods)
+    return [] if trains else methods
 
 
 def _receiver(frame: FrameType) -> Any:

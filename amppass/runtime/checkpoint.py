@@ -135,6 +135,17 @@ def _validate_window(window: Any, steps: int) -> None:
         )
 
 
+def without_strays(saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A validated dict, without the optimizer state of parameters that had been replaced.
+
+    Format 2 was once saved with such entries, under `None` for want of a name.
+    """
+    if "masters" not in saved:
+        return saved
+    masters = {key: wide for key, wide in saved["masters"].items() if not key.startswith("None.")}
+    return {**saved, "masters": masters}
+
+
 def restore(saved: Mapping[str, Any], state: State) -> None:
     """Load a dict that has been validated. The options decide whether the scale is dynamic."""
     scaling = saved.get("scaling", "dynamic")

@@ -102,15 +102,8 @@ class _DryRun:
             elif key in self.state:
                 inputs.append(self.state[key])
             else:
-                inputs.append(self._master(key[1], stored[key[1]], ir.val(node)))
+                inputs.append(self._runner.state.companions.peek(key[1], stored[key[1]]))
         return inputs
-
-    def _master(self, name: str, stored: Tensor, like: Tensor) -> Tensor:
-        companions = self._runner.state.companions
-        loaded = companions.loaded.get(name)
-        if loaded is not None and loaded.shape == stored.shape:
-            return loaded.to(stored.device)
-        return companions.master(stored, like, is_grad=False)
 
 
 def _rewritten(captured: ir.Program, options: Options, widened: frozenset[str]) -> ir.Program:

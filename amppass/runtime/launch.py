@@ -23,10 +23,17 @@ T = TypeVar("T")
 
 class Launcher:
     def __init__(
-        self, trace: Trace, options: Options, accumulates: bool, widened: frozenset[str]
+        self,
+        trace: Trace,
+        options: Options,
+        accumulates: bool,
+        widened: frozenset[str],
+        update: list[Effect] | None = None,
     ) -> None:
-        self.trace = trace
-        self._passes = pipeline.passes_for(trace.program, options, accumulates, widened)
+        """Given the effects of the `update`, it is the launcher of a flush."""
+        self.trace, self._options, self._widened = trace, options, widened
+        read = None if update is None else frozenset(i for each in update for i in each.reads)
+        self._passes = pipeline.passes_for(trace.program, options, accumulates, widened, read)
         program = self.program
         self.traces = pipeline.Traces(trace.program, self._passes)
         self._random_state = RandomState(program)
@@ -39,12 +46,20 @@ class Launcher:
         self._grads = {name for name in grads if ("master", name) in program.state}
         self.sums = frozenset(key[1] for key in program.state if key[0] == "sum")
         self._effects = [(effect, self._leaves_out(effect)) for effect in trace.effects]
+        if update is not None:
+            self._effects = [(effect, False) for effect in update]
         self._draws: list[Tensor] = []
         self._module: fx.GraphModule | None = None
 
     @functools.cached_property
     def program(self) -> ir.Program:
         return pipeline.rewrite(self.trace.program, self._passes)
+
+    @functools.cached_property
+    def remainder(self) -> Launcher:
+        """The update that this graph, in mid-window, leaves out."""
+        update = [effect for effect, is_left_out in self._effects if is_left_out]
+        return Launcher(self.trace, self._options, False, self._widened, update)
 
     def module(self, function: Any, state: State) -> fx.GraphModule:
         """The graph for a person to read or call."""
@@ -84,16 +99,23 @@ class Launcher:
         if self.trace.numbers:
             self._numbers_to_tensors(inputs)
         tensors = state.on(self.program.device) if self._state else {}
+        companions, has_met = state.companions, False
         for key, like in self._state:
             if key in tensors:
                 inputs.append(tensors[key])
             elif key == "trusted":
                 inputs.append(torch.full((), trusted, device=like.device))
             elif key[0] == "master":
-                stored = inputs[self._positions[key[1]]]
-                inputs.append(state.companions.master(stored, like, key[1] in self._grads))
+                given = inputs[self._positions[key[1]]], like, key[1] in self._grads
+                master = companions.master(*given)
+                if master is None and key[1] in self.trace.lasting.tensors and not has_met:
+                    has_met = True  # the tensor is new, though the trace is not
+                    companions.meet(self.trace.lasting, fetched)
+                    companions.adopt_loaded()
+                    master = companions.master(*given)
+                inputs.append(companions.make_master(key[1], *given) if master is None else master)
             else:
-                inputs.append(state.companions.sum(key[1], like))
+                inputs.append(companions.sum(key[1], like, key[1] in state.open_sums))
         return inputs
 
     def _numbers_to_tensors(self, inputs: list[Any]) -> None:
@@ -182,13 +204,12 @@ class Launcher:
                 effect.function(*[build(call) for build in effect.args])
         for index, (master, name) in program.new_masters.items():
             if index not in program.left_out:
-                state.companions.set_master(call.outputs[index], call.outputs[master])
-                if name:
-                    state.companions.note_replaced(name, call.outputs[index])
+                state.companions.note_assigned(name, call.outputs[index], call.outputs[master])
 
     def _leaves_out(self, effect: Effect) -> bool:
         """Whether it belongs to an update that this graph, in mid-window, does not make."""
-        if effect.when is When.APPLIED and self.program.only_accumulates:
+        is_update = effect.when is When.APPLIED or effect.counts_updates
+        if is_update and self.program.only_accumulates:
             return True
         return not self.program.left_out.isdisjoint(effect.outputs)
 

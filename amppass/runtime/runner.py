@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amppass.capture import Call, Request
+from amppass.capture import Call, Request, Trace
 from amppass.errors import AmpError
 from amppass.lowering import Inductor
 from amppass.options import Options
 from amppass.runtime import checkpoint, fit
+from amppass.runtime.flush import KeptCall
 from amppass.runtime.launch import Launcher
 from amppass.runtime.skips import Skips
 from amppass.runtime.stall import StallWatch
@@ -36,7 +37,7 @@ class Runner:
         self.name, self.options = name, options
         self.last: Outcome | None = None
         self._state, self._is_ready = State(), False
-        self.variants = Variants(name, options, self._state.companions, self._confirm_checkpoint)
+        self.variants = Variants(name, options, self._state.companions, self._meet)
         self._inductor = (
             Inductor(options, name, self.variants.note_retrace)
             if options.backend == "inductor"
@@ -47,6 +48,8 @@ class Runner:
         self._scale_chosen = False
         # A loaded state dict that no call has matched with its model yet, and the one before it.
         self._unconfirmed: tuple[Mapping[str, Any], Mapping[str, Any]] | None = None
+        # The last call of the open window, through which a flush finds the update.
+        self.kept_call: KeptCall | None = None
 
     @property
     def state(self) -> State:
@@ -65,7 +68,28 @@ class Runner:
         self._stall.before_call(self._state, self.name)
         self.variants.calls += 1
         attempt = self._attempt_with_retries if self.options.retries else self._attempt
+        kept = KeptCall(request) if self.options.accumulation_steps > 1 else None
         launcher, call = attempt(function, request)
+        if launcher.sums:
+            self.kept_call = kept
+        self._conclude(launcher, call)
+        return launcher.trace.result(call)
+
+    def flush(self, function: Any, request: Request | None) -> None:
+        """`request` stands in for the last call, if it is given."""
+        if not self._state.position:
+            return
+        if request is None and self.kept_call is None:
+            raise AmpError(
+                f"{self.name} has loaded an open window, and needs a call's arguments to find the "
+                "update. Pass a batch, as in flush(x, y). It is not trained on."
+            )
+        # A flush often stands next to an evaluation.
+        with torch.inference_mode(False), torch.enable_grad():
+            request = request or self.kept_call.request()  # type: ignore[union-attr]
+            self._conclude(*self._attempt(function, request, flushes=True))
+
+    def _conclude(self, launcher: Launcher, call: Call) -> None:
         state, program = self._state, launcher.program
         skipped, loss = launcher.report(call, "skipped"), launcher.report(call, "loss")
         updates = "loss" in program.reports and not program.defers_verdict
@@ -73,10 +97,13 @@ class Runner:
         if launcher.sums:
             state.position = state.position + 1 if program.only_accumulates else 0
             state.open_sums = state.open_sums | launcher.sums if state.position else frozenset()
+            self.kept_call = self.kept_call if state.position else None
         launcher.apply_effects(call, state)
         if launcher.trace.creates_optimizer_state:
+            state.companions.meet(launcher.trace.lasting, call.fetched)
             self.variants.prepare_optimizers()
-        return launcher.trace.result(call)
+        if updates:
+            state.companions.note_training()
 
     def _attempt_with_retries(self, function: Any, request: Request) -> tuple[Launcher, Call]:
         state = self._state
@@ -92,14 +119,16 @@ class Runner:
             launcher, call = self._attempt(function, request)
         return launcher, call
 
-    def _attempt(self, function: Any, request: Request) -> tuple[Launcher, Call]:
+    def _attempt(
+        self, function: Any, request: Request, flushes: bool = False
+    ) -> tuple[Launcher, Call]:
         """Launch graphs until one has guessed every branch right."""
         trusted, may_repeat = 0, self.options.retries > 0
         while True:
-            launcher, fetched = self.prepare(function, request)
+            launcher, fetched = self.prepare(function, request, flushes)
             if self.last and self.last.launcher.trace.creates_optimizer_state:
                 self.last.launcher = launcher  # lets go of that trace before the compile
-            launcher.lower(self._inductor)
+            launcher.lower(None if flushes else self._inductor)  # too rare to be worth a compile
             answers = launcher.probe(fetched, self._state, len(request.answers))
             if answers is not None:
                 request = _answered(request, answers)
@@ -135,30 +164,38 @@ class Runner:
         answers = self.variants.trace(function, request)[0].trace.assumed
         return None if answers == launcher.trace.assumed else answers
 
-    def prepare(self, function: Any, request: Request) -> tuple[Launcher, Sequence[Any]]:
+    def prepare(
+        self, function: Any, request: Request, flushes: bool = False
+    ) -> tuple[Launcher, Sequence[Any]]:
         state, steps = self._state, self.options.accumulation_steps
         variant, fetched = self.variants.find(function, request)
-        self._confirm_checkpoint()
+        if state.companions.awaits_call:
+            self._meet(variant.trace, fetched)
         if not self._is_ready:
             self._first_trace(variant)
-        launcher = variant.launcher(variant.trains and state.position < steps - 1, state.widened)
-        if (
-            variant.trains
-            and not launcher.program.only_accumulates
-            and not state.open_sums <= launcher.sums
-        ):
+        if flushes and not variant.trains:
+            raise AmpError(
+                f"{self.name} would make no backward pass now, so flush() cannot find the update. "
+                "Flush before you switch to evaluation, or pass a batch, as in flush(x, y)."
+            ) from variant.trace.raises
+        is_last = flushes or state.position >= steps - 1
+        accumulates = variant.trains and (flushes or not is_last)
+        launcher = variant.launcher(accumulates, state.widened)
+        if variant.trains and is_last and not state.open_sums <= launcher.sums:
             absent = state.open_sums - launcher.sums
             variant, fetched = self.variants.find(
                 function, dataclasses.replace(request, absent=absent)
             )
-            launcher = variant.launcher(False, state.widened)
+            launcher = variant.launcher(accumulates, state.widened)
             if not state.open_sums <= launcher.sums:
                 raise AmpError(
                     f"The last call of this window makes no gradient to which the sum of "
                     f"{min(absent)} could be added. Give all calls of a window the same "
                     "backward passes."
                 )
-        return launcher, fetched
+        if flushes:
+            state.assign(loss_count=state.position)
+        return launcher.remainder if flushes else launcher, fetched
 
     def _first_trace(self, variant: Variant) -> None:
         program = variant.trace.program
@@ -168,39 +205,50 @@ class Runner:
         self._is_ready = True
 
     def save(self) -> dict[str, Any]:
-        if self._unconfirmed is None:
-            self.variants.prepare_optimizers()  # one may have replaced its state tensors
         return checkpoint.save(self.state, self.options.accumulation_steps)
 
     def load(self, function: Any, saved: Mapping[str, Any]) -> None:
-        saved = checkpoint.migrated(saved)
+        saved, companions = self._readable(saved), self._state.companions
         with checkpoint.refusing():
-            checkpoint.validate(saved, self.options.accumulation_steps)
-            if self.variants.trace_count:
-                saved = fit.fitted(saved, self._state.companions.named)
-            else:
-                fit.check_visible_fit(saved, function)
+            seen = companions.shapes if companions.knows_a_model else {}
+            saved = fit.fitted_so_far(saved, function, seen)
         before = self._unconfirmed[1] if self._unconfirmed else self.save()
         checkpoint.restore(saved, self.state)
         self._stall.forget()
         self.skips.forget()
-        self._unconfirmed = saved, before
+        if "masters" in saved:
+            self._unconfirmed = saved, before
 
-    def _confirm_checkpoint(self) -> None:
-        """Match a loaded state dict with the tensors of the call that follows it."""
-        if self._unconfirmed is None:
-            return
-        (saved, before), self._unconfirmed, state = self._unconfirmed, None, self._state
+    def inherit(self, saved: Mapping[str, Any]) -> None:
+        """Take the state of the step that this is a copy of. Its model may not exist yet."""
+        checkpoint.restore(self._readable(saved), self.state)
+
+    def _readable(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+        saved = checkpoint.migrated(saved)
+        with checkpoint.refusing():
+            checkpoint.validate(saved, self.options.accumulation_steps)
+        return checkpoint.without_strays(saved)
+
+    def _meet(self, trace: Trace, fetched: Sequence[Any]) -> None:
+        """Learn the tensors of a call, and match a loaded state dict with them."""
+        state, unconfirmed, self._unconfirmed = self._state, self._unconfirmed, None
+        state.companions.meet(trace.lasting, fetched)
         try:
-            with checkpoint.refusing():
-                renamed = fit.fitted(saved, state.companions.named)
-            if renamed is not saved:
-                checkpoint.restore_tensors(renamed, state)
-        except AmpError:
-            checkpoint.restore(before, state)
-            raise
+            if unconfirmed:
+                self._confirm_checkpoint(*unconfirmed)
         finally:
             state.companions.adopt_loaded()
+            state.match_sums(state.companions.shapes)
+
+    def _confirm_checkpoint(self, saved: Mapping[str, Any], before: Mapping[str, Any]) -> None:
+        try:
+            with checkpoint.refusing():
+                renamed = fit.fitted(saved, self._state.companions.shapes)
+        except AmpError:
+            checkpoint.restore(before, self._state)
+            raise
+        if renamed is not saved:
+            checkpoint.restore_tensors(renamed, self._state)
 
 
 def _answered(request: Request, answers: list[int]) -> Request:

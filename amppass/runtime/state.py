@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from amppass.options import DynamicScale
-from amppass.runtime.companions import Companions
+from amppass.runtime.companions import Companions, unnumbered
 
 # The 0-d inputs of a graph besides the scale's, each with the value that it starts from.
 _COUNTERS: dict[str, Any] = {
@@ -59,6 +59,16 @@ class State:
     def use_schedule(self, schedule: DynamicScale) -> None:
         self.schedule = schedule
         self.assign(schedule=dataclasses.astuple(schedule)[1:])
+
+    def match_sums(self, names: Container[str]) -> None:
+        """A loaded sum may carry a number, as in `weight@2`, that its parameter no longer has."""
+        sums = self.companions.sums
+        for name in sorted(self.open_sums):
+            if name.partition("#")[0] not in names and (plain := unnumbered(name)) != name:
+                total = sums.pop(name)
+                if plain in self.open_sums:
+                    total = total + sums[plain].to(total.device)
+                sums[plain], self.open_sums = total, self.open_sums - {name} | {plain}
 
     def _make(self, **values: Any) -> dict[str, Tensor]:
         with torch.inference_mode(False):

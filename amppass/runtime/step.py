@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
 import sys
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from amppass.capture import Request, running_tracer
+from amppass.capture.frames import refuse
 from amppass.errors import AmpError
 from amppass.options import Options, require_scale
 from amppass.report import Comparison, Explanation, Facts
@@ -51,6 +53,24 @@ class Step(Generic[P, R]):
         if running_tracer():  # part of a larger step, whose options decide
             return self.__wrapped__(*args, **kwargs)
         return self._runner.call(self.__wrapped__, Request(args, kwargs))
+
+    def flush(self, *args: Any, **kwargs: Any) -> None:
+        """End an open window early, with an update from the mean of its calls.
+
+        The update is found by tracing the last call. After a window has been loaded there is none,
+        so pass any batch in its place. It is not trained on.
+        """
+        if running_tracer():
+            refuse("The step calls flush().", "Call it between two calls of the step.")
+        takes_none = not (args or kwargs or self._runner.kept_call) and self._needs_no_arguments()
+        request = Request(args, kwargs) if args or kwargs or takes_none else None
+        self._runner.flush(self.__wrapped__, request)
+
+    def _needs_no_arguments(self) -> bool:
+        try:
+            return not inspect.signature(self.__wrapped__).parameters
+        except ValueError:  # it is written in C
+            return False
 
     def _last(self) -> Outcome:
         if self._runner.last is None:
@@ -173,16 +193,37 @@ class Step(Generic[P, R]):
             steps[key] = _bind(*self._member, instance)
         return steps[key]
 
+    def _recipe(self) -> tuple[Callable[..., Step[..., Any]], tuple[Any, ...], Any]:
+        function: Any = self.__wrapped__
+        kept = self._runner.kept_call
+        state = self.state_dict(), kept and kept.portable()
+        if self._member and inspect.ismethod(function):
+            return _bind, (*self._member, function.__self__), state
+        return Step, (function, self._runner.options), state
+
+    def _is_global(self) -> bool:
+        return getattr(sys.modules.get(self.__module__), self._runner.name, None) is self
+
     def __reduce__(self) -> Any:
         """A copy has the same options and state, and traces afresh."""
-        function: Any = self.__wrapped__
-        if getattr(sys.modules.get(self.__module__), self._runner.name, None) is self:
-            return self._runner.name
-        if self._member and inspect.ismethod(function):
-            return _bind, (*self._member, function.__self__), self.state_dict()
-        return Step, (function, self._runner.options), self.state_dict()
+        return self._runner.name if self._is_global() else self._recipe()
 
-    __setstate__ = load_state_dict
+    def __deepcopy__(self, memo: dict[int, Any]) -> Step[..., Any]:
+        if self._is_global():
+            return self
+        make, args, state = self._recipe()
+        if group := self._runner.options.process_group:
+            memo[id(group)] = group
+        args = copy.deepcopy(args, memo)
+        if id(self) not in memo:  # or the copy of its instance holds one by now
+            memo[id(self)] = make(*args)
+            memo[id(self)].__setstate__(state)
+        return memo[id(self)]
+
+    def __setstate__(self, state: Any) -> None:
+        # An earlier release pickled the state dict alone.
+        saved, self._runner.kept_call = (state, None) if isinstance(state, Mapping) else state
+        self._runner.inherit(saved)
 
     def __repr__(self) -> str:
         return f"<amppass step {self._runner.name}, traced {self.trace_count} times>"

@@ -1,5 +1,6 @@
 """What the tests share. The oracle is always the same step in plain PyTorch."""
 
+import contextlib
 import copy
 import inspect
 
@@ -120,3 +121,13 @@ def backends(test):
 
 def parameter(*values, dtype=FP32):
     return nn.Parameter(torch.tensor(values, dtype=dtype))
+
+
+@contextlib.contextmanager
+def swapping(is_on=True):
+    """Have `load_state_dict` and `to` go through `torch.utils.swap_tensors`."""
+    torch.__future__.set_swap_module_params_on_conversion(is_on)
+    try:
+        yield
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)

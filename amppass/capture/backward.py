@@ -135,8 +135,11 @@ class Backward:
         if not is_fake(leaf):
             self._tracer.tensors.touch(leaf)
         with self._tracer.paused():
-            handle = leaf.register_hook(mark)
-            hooks = getattr(leaf, _torch.TENSOR_HOOK_TABLES[0])
+            table = _torch.TENSOR_HOOK_TABLES[0]
+            had_table = getattr(leaf, table) is not None
+            handle, hooks = leaf.register_hook(mark), getattr(leaf, table)
+            if had_table:  # swap_tensors leaves a table behind, but cuts it off from autograd
+                setattr(leaf, table, hooks)
             for key in list(hooks)[:-1]:  # the engine goes by the order of insertion
                 hooks[key] = hooks.pop(key)
         self._marked.add(id(leaf))
@@ -145,6 +148,9 @@ class Backward:
         finally:
             self._marked.discard(id(leaf))
             handle.remove()
+            if not (had_table or hooks):  # or hooks that are added after a swap would never run
+                with self._tracer.paused():
+                    setattr(leaf, table, None)
 
 
 def check_seed_count(original: Callable[..., Any], seeds: Any, count: int) -> Any:

@@ -207,6 +207,8 @@ class Training(RuleBasedStateMachine):
         if not self.follows_plain_pytorch:
             self.compare_with_an_uninterrupted_run()
         Training.finished += 1
+        if not Training.finished % 100:
+            print(f"{Training.finished} sequences so far", flush=True)
 
     def compare_with_an_uninterrupted_run(self):
         other = self.replayed(Compiled(self.recipe))

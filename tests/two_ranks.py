@@ -57,6 +57,27 @@ def mean_over_calls_and_ranks(rank, backend):
 
 
 @scenario
+def a_flush_averages_over_the_ranks(rank):
+    for is_wrapped in (False, True):
+        model, opt = sgd(nn.Linear(1, 1, bias=False), lr=1)
+        model.register_buffer("marker", torch.ones(1))
+        nn.init.zeros_(model.weight)
+        net, wrap = (DDP(model), eager) if is_wrapped else (model, grouped)
+        step = wrap(
+            textbook(net, opt, lambda x, _, net=net: net(x).sum()),
+            accumulation_steps=3,
+            dtype=FP16,
+            loss_scale=8.0,
+        )
+        step(tensor([[1.0], [5.0]][rank]), None), step(tensor([[3.0], [7.0]][rank]), None)
+        step.flush()
+        assert model.weight.item() == -4
+        step(tensor([[1.0], [torch.inf]][rank]), None), step.flush()
+        assert model.weight.item() == -4 and step.skipped
+        assert_ranks_agree(copy.deepcopy(step).get_scale())
+
+
+@scenario
 def mean_over_calls_and_ranks_eager(rank):
     mean_over_calls_and_ranks(rank, "eager")
 

@@ -28,6 +28,8 @@ class Home(NamedTuple):
 
     def tensor(self) -> Tensor | None:
         """What lives here now."""
+        if self.anchor is None:  # it has just been collected
+            return None
         if not self.is_slot:
             dtype, *layout = self.place
             empty = torch.empty(0, dtype=dtype, device=self.anchor.device)

@@ -51,8 +51,8 @@ class Origins:
         self._now = Origin()
         # By id: objects of any class whose methods write gradients into parameters.
         self.updaters: dict[int, Any] = {}
-        # By id: each object whose methods have run ops, and the attributes that those assign.
-        self._keepers: dict[int, tuple[Any, set[str]]] = {}
+        # For each method that has run ops: its object, and the attributes that it assigns.
+        self._keepers: dict[tuple[int, int], tuple[Any, set[str]]] = {}
 
     def meta(self, op: Any, device: torch.device | None) -> dict[str, Any]:
         """The meta of the nodes for an op that is being called now."""
@@ -122,19 +122,20 @@ class Origins:
         if not isinstance(holder, nn.Module) and _methods_of_helper(holder, frames):
             self.updaters[id(holder)] = holder
 
-    def _keeper(self) -> int | None:
-        """The id of the object whose method runs this op, unless it is the one that trains."""
+    def _keeper(self) -> tuple[int, int] | None:
+        """By id: the object and its outermost method that run this op, unless the object trains."""
         frames = [frame for frame in stack() if owner(frame) not in (Owner.AMPPASS, Owner.STDLIB)]
         receivers = (x for x in map(_receiver, frames) if not issubclass(type(x), Tensor))
         holder = next((x for x in receivers if x is not None), None)
-        methods = _methods_of_helper(holder, frames)
-        for frame in methods:
-            _, assigned = self._keepers.setdefault(id(holder), (holder, set()))
-            assigned.update(names_in(frame.f_code).stored)
-        return id(holder) if methods else None
+        if not (methods := _methods_of_helper(holder, frames)):
+            return None
+        key = id(holder), id(methods[-1].f_code)
+        _, assigned = self._keepers.setdefault(key, (holder, set()))
+        assigned.update(*(names_in(frame.f_code).stored for frame in methods))
+        return key
 
     def counters_of(self, keepers: set[Any]) -> set[tuple[int, str]]:
-        """The attributes that these objects' methods assign, each with its object's id."""
+        """The attributes that these methods assign, each with the id of what holds it."""
         return {
             (id(holder), name)
             for keeper, names in map(self._keepers.__getitem__, keepers)

@@ -109,7 +109,7 @@ class _Verdict:
         }
         self._sources = {value: self._walk(value) for value in self._open()}
         averages = self._find_followers()
-        # The objects whose methods keep an average.
+        # The methods that keep an average.
         self.keepers = {value.meta.get("keeper") for value in averages} - {None}
         for each in changed:
             if each.start in trained or not self.update.isdisjoint(each.values):

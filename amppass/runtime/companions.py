@@ -196,9 +196,9 @@ class Companions:
 
     def wide_copies(self) -> dict[str, Tensor]:
         """What the 16-bit tensors hold in full, by name."""
-        copies = {name: _copy(wide) for name, wide in self._loaded.items()}
         if self.awaits_call:
-            return copies
+            return {name: _copy(wide) for name, wide in self._loaded.items()}
+        copies: dict[str, Tensor] = {}
         self._note_optimizer_state()
         for known, stored in self._tensors():
             found = self._masters.get(memory_of(stored)) or self._masters.get(known.home)
@@ -207,6 +207,13 @@ class Companions:
                 copies[name] = ir.follow(found.wide.to(stored.device), stored.detach())
                 for key, wide in (known.state | known.loaded_state).items():
                     copies[f"{name}.{key}"] = _copy(wide)
+        # What still waits for its model gives up the plain name, and its optimizer state follows.
+        names: dict[str, str] = {}
+        for name in sorted(self._loaded, key=len):
+            owner, _, key = name.rpartition(".")
+            wanted = f"{names[owner]}.{key}" if owner in names else unnumbered(name)
+            names[name] = free_name(wanted, copies)
+            copies[names[name]] = _copy(self._loaded[name])
         return copies
 
     def load(self, wide_copies: Mapping[str, Tensor], sums: Mapping[str, Tensor]) -> None:
@@ -245,8 +252,11 @@ class Companions:
                 for each in by_owner[name]
                 if each in self._loaded and each not in self.shapes
             }
+        self._restore_widened_state()
+
+    def _restore_widened_state(self) -> None:
+        """It may have been widened before it was matched. Torch never rounds a step count."""
         for known, parameter, state, key in self._optimizer_state():
-            # It may have been widened already. Torch never rounds a step count.
             wide = known.loaded_state.get(key) if known and key != "step" else None
             is_wide = wide is not None and state[key].dtype == wide.dtype
             if wide is not None and is_wide and _rounds_to(wide, state[key].to(parameter.dtype)):
@@ -315,6 +325,7 @@ class Companions:
         """From here on, the optimizers hold all the state that there is."""
         if not self._is_unsettled:
             return
+        self.prepare_optimizers()  # one that this call did not step may be narrow still
         self._is_unsettled, records = False, self._by_memory()
         groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
         for parameter in filter(has_memory, (p for group in groups for p in group["params"])):

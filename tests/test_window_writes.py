@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import BF16, assert_same, batch, eager, mlp, sgd, state_of
+from support import BF16, assert_same, batch, eager, mlp, parameter, sgd, state_of
 from torch import nn, optim
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
@@ -291,6 +291,33 @@ def test_a_forward_in_a_closure_or_a_checkpoint():
         step(*data), backward(twin, *data)
     step.flush()
     assert_same(state_of(model), state_of(twin), 1e-6)
+
+
+def test_an_average_whose_rate_follows_a_changing_batch_size():
+    w, average = parameter(1), torch.zeros(1)
+
+    @eager(accumulation_steps=2)
+    def step(x):
+        (w * x).sum().backward()
+        average.lerp_(w.detach(), x.new_ones(()) / len(x))
+
+    for size in (3, 2, 5, 4):
+        step(torch.ones(size))
+    assert average.item() == 0.5 + 0.5 / 4
+
+
+def test_statistics_of_a_forward_on_weights_that_an_inner_gradient_has_adapted():
+    def build():
+        model, opt = sgd(nn.Linear(8, 4, bias=False))
+        norm = nn.BatchNorm1d(4, affine=False)
+
+        def forward(x, y):
+            (inner,) = torch.autograd.grad(supervised(model)(x, y), model.weight, create_graph=True)
+            return F.mse_loss(norm(F.linear(x, model.weight - 0.1 * inner)), y)
+
+        return forward, opt.step, opt, lambda: state_of(model, norm)
+
+    same_as_the_loop(build)
 
 
 def test_a_step_that_is_a_forward_itself():

@@ -3,12 +3,13 @@
 Each write is judged by what it is made from and where it is made. The first rule that fits decides.
 
 1. The update: an optimizer makes it, or it is made from a gradient.
-2. Every call: it is made from the batch, or inside a module's forward on the way to the loss.
-3. The update: it follows the model. It averages or copies weights or buffers element by element,
+2. The update: it changes a trained parameter after the backward pass, outside any module's forward.
+3. Every call: it is made from the batch, or inside a module's forward on the way to the loss.
+4. The update: it follows the model. It averages or copies weights or buffers element by element,
    or it is computed from the weights alone after the last backward pass.
-4. The update: it changes a trained parameter, or a tensor that the update writes too.
-5. The update: it is the count that an average or an optimizer keeps of its updates.
-6. Every call: all else, such as a tally.
+5. The update: it changes a trained parameter, or a tensor that the update writes too.
+6. The update: it is the count that an average or an optimizer keeps of its updates.
+7. Every call: all else, such as a tally.
 
 A tensor's proposal is marked `has_update` if any of its writes is the update's, and `in_update` if
 all are. Where they are of both kinds, each run of one kind ends in a further proposal, which is
@@ -27,6 +28,7 @@ from torch import fx
 
 from amppass import ir, symbols
 from amppass.ir import aten
+from amppass.passes.flow import final_gradients, value_inputs
 
 if TYPE_CHECKING:
     from amppass.capture.tracer import Tracer
@@ -44,7 +46,7 @@ class _Changed:
 
 def mark_update(tracer: Tracer) -> None:
     program = tracer.program
-    gradients = {node for node in program.find(ir.gradient) if "parameter" in node.meta}
+    gradients = final_gradients(program)
     if not gradients:
         return
     writes = {buffer.input: buffer.writes for buffer in tracer.values.inputs if buffer.is_written}
@@ -126,7 +128,7 @@ class _Verdict:
         """What depends on these. A written tensor ends the trail, unless `through` accepts it."""
         found, carried = set(starts), set[fx.Node]()
         for node in self._program.nodes:
-            if not carried.isdisjoint(node.all_input_nodes):
+            if not carried.isdisjoint(value_inputs(node)):
                 found.add(node)
             if node in found and (through(node) or node not in self._tensors):
                 carried.add(node)
@@ -161,7 +163,7 @@ class _Verdict:
         def is_source(node: fx.Node) -> bool:
             return node is not value and (node in self._tensors or "role" in node.meta)
 
-        past = ir.ancestors(value, stop=is_source)
+        past = ir.ancestors(value, stop=lambda node: is_source(node) or not value_inputs(node))
         sources = set(filter(is_source, past))
         return sources, any(map(_mixes, past - sources))
 
@@ -228,7 +230,7 @@ class _Verdict:
 def _mixes(node: fx.Node) -> bool:
     """Whether an element of its result can depend on several of an operand's."""
     value: Any = ir.val(node)
-    if ir.base_of(node) is not node:
+    if ir.base_of(node) is not node or not value_inputs(node):
         return False
     operands = [x for x in map(ir.val, node.all_input_nodes) if isinstance(x, torch.Tensor)]
     if not isinstance(value, torch.Tensor):

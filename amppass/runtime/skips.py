@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import json
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -149,11 +150,24 @@ class Skips:
         return bool(fresh)
 
     def _agree(self, program: ir.Program) -> None:
-        for name, size in program.groups.items():
-            gathered: list[Any] = [None] * size
-            group = _torch.process_group(name)
-            torch.distributed.all_gather_object(gathered, sorted(self._state.widened), group)
-            self._state.widened = self._state.widened.union(*gathered)
+        for name in program.groups:
+            mine, group = json.dumps(sorted(self._state.widened)), _torch.process_group(name)
+            gathered = _gather_texts(mine, group, program.device)
+            self._state.widened = self._state.widened.union(*map(json.loads, gathered))
+
+
+def _gather_texts(text: str, group: Any, device: torch.device) -> list[str]:
+    """Each rank's text, padded with spaces.
+
+    `all_gather_object` would send from the current CUDA device, which may be another rank's.
+    """
+    data = text.encode()
+    longest = torch.tensor([len(data)], device=device)
+    torch.distributed.all_reduce(longest, torch.distributed.ReduceOp.MAX, group)
+    mine = torch.tensor(list(data.ljust(int(longest))), dtype=torch.uint8, device=device)
+    gathered = [torch.empty_like(mine) for _ in range(group.size())]
+    torch.distributed.all_gather(gathered, mine, group)
+    return [bytes(each.tolist()).decode() for each in gathered]
 
 
 def describe_site(site: str) -> str:

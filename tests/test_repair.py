@@ -112,10 +112,13 @@ def test_layers_behind_the_first_are_found_in_the_same_call(recompute):
 
 
 class HostReads(TorchFunctionMode):
-    count = 0
+    def __init__(self):
+        super().__init__()
+        self.shapes = []
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.count += func.__name__ in ("item", "tolist", "numpy", "__bool__", "__int__")
+        if func.__name__ in ("item", "tolist", "numpy", "__bool__", "__int__"):
+            self.shapes.append(args[0].shape)
         return func(*args, **kwargs or {})
 
 
@@ -126,9 +129,12 @@ def test_a_spoiled_batch_widens_nothing_and_is_not_waited_for(poison):
     spoiled[0, 0] = poison
     with HostReads() as reads:
         step(x, y)
-        reads.count = 0
+        reads.shapes.clear()
         step(x, y), step(spoiled, y)
-    assert reads.count == 0 and step.skipped and step.get_scale() == 128
+    # Only the findings are read, which a GPU has sent to the host some calls earlier.
+    findings = step.graph.graph.output_node().args[0][step.graph.meta["reports"]["findings"]]
+    assert reads.shapes == [findings.meta["val"].shape] * 2
+    assert step.skipped and step.get_scale() == 128
     assert step.state_dict()["widened"] == []
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import ctypes
 import dataclasses
 import functools
 import json
@@ -28,18 +27,23 @@ logger = logging.getLogger(__name__)
 # A GPU's findings are read this many calls later, when it has long moved on. The number is fixed,
 # so that all ranks act in the same call and a run can be repeated.
 GPU_LAG = 3
-_Findings = ctypes.c_int64 * 3
 
 
 @dataclasses.dataclass
 class _Letter:
     """The findings of one call on their way to the host, and what it takes to repeat the call."""
 
-    findings: Tensor
+    sent: Tensor
     arrival: torch.cuda.Event | None
     number: int
     launcher: Launcher
     fetched: Sequence[Any]
+
+    @functools.cached_property
+    def findings(self) -> list[int]:
+        if self.arrival and not self.arrival.query():
+            self.arrival.synchronize()
+        return self.sent.tolist()
 
 
 class Skips:
@@ -69,7 +73,7 @@ class Skips:
         """Every rank must call this at the same point."""
         while len(self._under_way) > lag:
             letter = self._under_way.popleft()
-            culprit, is_clean, fits = _read(letter)
+            culprit, is_clean, fits = letter.findings
             if is_clean:
                 continue
             is_verdict = not letter.launcher.program.defers_verdict
@@ -88,12 +92,12 @@ class Skips:
         """How many updates were skipped, and why the last was. This waits for the device."""
         count, describe = self._count, self._last
         for letter in self._under_way:
-            count += not (letter.launcher.program.defers_verdict or _read(letter)[1])
+            count += not (letter.launcher.program.defers_verdict or letter.findings[1])
             describe = self._describer(letter) or describe
         return count, describe()
 
     def _describer(self, letter: _Letter) -> Callable[[], str] | None:
-        culprit, is_clean, _ = _read(letter)
+        culprit, is_clean, _ = letter.findings
         program, start = letter.launcher.program, f"call {letter.number}: "
         if culprit < 0:
             is_foreign = not is_clean and program.groups and not letter.launcher.sums
@@ -173,12 +177,6 @@ def _gather_texts(text: str, group: Any, device: torch.device) -> list[str]:
 def describe_site(site: str) -> str:
     module, _, count = site.rpartition("#")
     return f"{module or 'the step'}: matmul, convolution or attention number {count}"
-
-
-def _read(letter: _Letter) -> list[int]:
-    if letter.arrival and not letter.arrival.query():
-        letter.arrival.synchronize()
-    return _Findings.from_address(letter.findings.data_ptr())[:]  # cheaper than any tensor op
 
 
 def _describe(suspect: Suspect) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from amppass import _torch, ir
+from amppass import ir
 from amppass.capture import History, Miss, Request, Trace, capture
 from amppass.errors import AmpError
 from amppass.options import Options
@@ -54,7 +54,6 @@ class Variant:
                 launcher.unload()
             self._launchers = {}
             gc.collect()  # a graph is full of cycles
-            _torch.release_free_memory()
 
 
 class Variants:

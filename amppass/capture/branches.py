@@ -6,19 +6,39 @@ checks on every call. The graph is pure, so running it changes nothing.
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import fx
 
 from amppass import ir
 from amppass.capture.guards import Source
+from amppass.capture.lines import Position, on_one_line, running_frame, running_position
+from amppass.capture.scalars import Number
+from amppass.capture.values import is_fake
 from amppass.ir import aten
 from amppass.randomness import RandomState
 
 if TYPE_CHECKING:
     from amppass.capture.tracer import Tracer
+
+
+class Question(NamedTuple):
+    """Where the step needs a value from the graph, and of which variable."""
+
+    name: str
+    is_branch: bool
+    position: Position | None
+
+    def change(self, before: int, now: int) -> str:
+        text = (
+            f"a condition on {self.name} was {bool(before)}, and is now {bool(now)}"
+            if self.is_branch
+            else f"an integer read from {self.name} was {before}, and is now {now}"
+        )
+        return f"{text} ({on_one_line(*self.position)})" if self.position else text
 
 
 class Branches:
@@ -28,6 +48,7 @@ class Branches:
         self._known = known
         self._answers: dict[fx.Node, int] = {}
         self._scalars: dict[fx.Node, Any] = {}
+        self.questions: list[Question] = []
 
     def assume(self, node: fx.Node) -> int:
         """The value of a one-element node that holds an integer or a bool."""
@@ -37,6 +58,8 @@ class Branches:
             scalar = program.emit(aten.reshape.default, node, [])
             program.assumptions.append((program.convert(scalar, dtype=torch.int64), answer))
             self._answers[node] = answer
+            is_branch = ir.dtype_of(node) == torch.bool
+            self.questions.append(Question(self._name(node), is_branch, running_position()))
         return self._answers[node]
 
     def before_launch(self, node: fx.Node) -> Source | None:
@@ -54,8 +77,26 @@ class Branches:
         function = torch.no_grad()(fx.GraphModule(self._program.constants, graph).forward)
         arguments = ", ".join(str(sources[each]) for each in inputs)
         return tracer.guards.fetch(
-            f"{tracer.guards.constant(function)}({arguments}).item()", "an .item()"
+            f"{tracer.guards.constant(function)}({arguments}).item()",
+            f"the number read from {self._name(node)}",
         )
+
+    def _name(self, node: fx.Node) -> str:
+        """The nearest of the user's variables that the node is computed from."""
+        names = {b.input: b.source.path for b in self._tracer.values.inputs if b.source}
+        frame = running_frame()
+        for name, value in frame.f_locals.items() if frame else ():
+            if type(value) is Number and name.isidentifier():
+                names[value.expr.node] = name
+            elif is_fake(value) and hasattr(value, "amppass_alias") and name.isidentifier():
+                names[value.amppass_alias.node] = name
+        pending, seen = collections.deque([node]), {node}
+        while pending:
+            if (each := pending.popleft()) in names:
+                return names[each]
+            pending += [arg for arg in each.all_input_nodes if arg not in seen]
+            seen.update(each.all_input_nodes)
+        return "a tensor"
 
     def value(self, wanted: fx.Node) -> Any:
         """What a one-element node holds in this call."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
+import functools
 import numbers
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from amppass.capture.differences import change_of_array, change_of_members
 from amppass.capture.guards import Source
 from amppass.capture.places import DictPlace, Place, SequencePlace
 from amppass.capture.scalars import is_plain_number
@@ -56,13 +58,13 @@ class Containers:
             return table
         place = self._slots.add(SequencePlace(value, source))
         if whole or not items:
-            self._guards.require_equal(
-                source, (set if isinstance(value, set) else type(value))(items)
-            )
+            self._guards.require_equal(source, value)
         else:
             self._visitor.require_type(value, source)
             sources = self._items(items, source, str(source), range(len(items)))
             self._fill(place, sources)
+        if isinstance(value, collections.deque):
+            self._visit_attribute(value, source, "maxlen")
         if type(value) not in (list, set, collections.deque):
             self._slots.add_instance(value, source)
         return value
@@ -81,18 +83,17 @@ class Containers:
         place = self._slots.add(DictPlace(value, source))
         keys, items = list(place.original), list(place.original.values())
         if not keys:
-            guards.require(
-                f"not {source} and {guards.has_type(source, value)}", f"{source.path} was empty"
-            )
-        elif "params" in place.original and _all_primitive(keys):
+            is_empty = f"not {source} and {guards.has_type(source, value)}"
+            guards.require(is_empty, f"{source.path} was empty", source)
+        elif _is_param_group(place.original):
             # Loading an optimizer's state dict changes the order of a group's keys.
-            guards.require(f"len({source}) == {len(keys)}", f"the keys of {source.path} changed")
+            reason = functools.partial(change_of_members, source.path, "key", keys)
+            guards.require(f"len({source}) == {len(keys)}", reason, source)
             self._fill(
                 place, [guards.fetch(f"{source}[{k!r}]", f"{source.path}[{k!r}]") for k in keys]
             )
         elif _is_bulk(items) and _all_primitive(keys):
-            same = f"{guards.constant(dict.__eq__)}({source}, {guards.constant(place.original)})"
-            guards.require(f"{same} is True", f"{source.path} changed")
+            guards.require_equal(source, value)
         else:
             self._visitor.require_type(value, source)
             base = guards.constant(
@@ -100,16 +101,22 @@ class Containers:
             )
             labels = self._keys(keys, source, f"{base}.keys({source})")
             self._fill(place, self._items(items, source, f"{base}.values({source})", labels))
+        if isinstance(value, collections.defaultdict):
+            self._visit_attribute(value, source, "default_factory")
         if type(value) not in (dict, collections.OrderedDict, collections.defaultdict):
             self._slots.add_instance(value, source)
+
+    def _visit_attribute(self, value: Any, source: Source, name: str) -> None:
+        held = self._guards.fetch(f"{source}.{name}", f"{source.path}.{name}")
+        self._tracer.numbers.fix(self._visitor.visit(getattr(value, name), held))
 
     def visit_array(self, value: Any, source: Source) -> Any:
         if value.ndim and (table := self._table(value, source)) is not None:
             return table
         content = (value.shape, value.dtype, value.tobytes())
         now = f"({source}.shape, {source}.dtype, {source}.tobytes())"
-        reason = f"the NumPy array {source.path} changed (pass it as a tensor)"
-        self._guards.require(f"{now} == {self._guards.constant(content)}", reason)
+        reason = functools.partial(change_of_array, source.path, value.copy())
+        self._guards.require(f"{now} == {self._guards.constant(content)}", reason, source)
         self._visitor.arrays.append((value, value.copy(), source))
         return value
 
@@ -132,8 +139,7 @@ class Containers:
         if source.path.endswith(_HOOK_TABLES):
             return list(range(len(keys)))  # keyed by handle ids, which mean nothing
         if _all_primitive(keys):
-            same = f"[*{expression}] == {self._guards.constant(keys)}"
-            self._guards.require(same, f"the keys of {source.path} changed")
+            self._guards.require_keys(Source(expression, source.path), keys)
             return keys
         paths = [f"{source.path}.keys()[{i}]" for i in range(len(keys))]
         for key, held in zip(
@@ -167,6 +173,12 @@ class Containers:
 
 def _all_primitive(items: Any) -> bool:
     return _PRIMITIVES.issuperset(map(type, items))
+
+
+def _is_param_group(mapping: dict[Any, Any]) -> bool:
+    params = dict.get(mapping, "params")
+    is_list = isinstance(params, list) and all(isinstance(each, torch.Tensor) for each in params)
+    return is_list and _all_primitive(mapping)
 
 
 def _is_bulk(items: Any) -> bool:

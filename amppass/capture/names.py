@@ -13,6 +13,7 @@ from typing import Any
 
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
 _GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME"}
+_CELL_HANDLING = {"MAKE_CELL", "LOAD_CLOSURE"}
 _FIELD = re.compile(r"{(\w*(?:\.\w+)+)")
 _DOTTED_NAME = re.compile(r"[A-Za-z_][\w.]*")
 
@@ -70,7 +71,9 @@ def names_in(code: CodeType) -> Names:
             names.stored.add(name)
         elif kind == "IMPORT_NAME":
             names.imports.add(name)
-        if isinstance(name, str) and "FREE" not in kind:
-            names.lines.setdefault(name, line)
+        # From Python 3.13 on, one instruction can load or store two locals.
+        for each in name if "FAST" in kind and isinstance(name, tuple) else [name]:
+            if isinstance(each, str) and "FREE" not in kind and kind not in _CELL_HANDLING:
+                names.lines.setdefault(each, line)
         previous = name
     return names

@@ -19,6 +19,7 @@ from torch import fx
 from amppass import _torch, ir
 from amppass.capture.frames import Owner, owner, refuse, running_tracer, stack
 from amppass.capture.guards import Source
+from amppass.capture.spelling import spell
 from amppass.ir import aten
 
 if TYPE_CHECKING:
@@ -243,7 +244,7 @@ class Numbers:
         value = function(*(arg.hint if isinstance(arg, Expr) else arg for arg in args))
         code = (str(arg.source) if isinstance(arg, Expr) else guards.constant(arg) for arg in args)
         shown = (arg.source.path if isinstance(arg, Expr) and arg.source else arg for arg in args)
-        path = f"{function.__name__}({', '.join(map(str, shown))})"[:120]
+        path = spell(function, list(map(str, shown)))
         source = guards.fetch(f"{guards.constant(function)}({', '.join(code)})", path)
         if not is_plain_number(value):
             guards.require_equal(source, value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -111,7 +112,8 @@ class Sizes:
                 return Number(tracer, Expr(kind, node=self._as_tensor(size)))
             function = self._symbols.function(expr)
             arguments = ", ".join(str(source) for source, _ in self._values)
-            held = self._guards.fetch(f"{self._guards.constant(function)}({arguments})", "a size")
+            call = f"{self._guards.constant(function)}({arguments})"
+            held = self._guards.fetch(call, _spelled(self._paths(), expr))
             return tracer.numbers.from_slot(function(*(n for _, n in self._values)), held, kind)
 
     def _as_tensor(self, size: Any) -> fx.Node:
@@ -184,12 +186,33 @@ class Sizes:
                 guards.require(f"{dense} is {source}", f"{source.path} has other strides")
         if self._values:
             sizes = f"[{', '.join(str(source) for source, _ in self._values)}]"
-            pairs = zip(self._symbols.symbols, self._values, strict=True)
-            legend = ", ".join(f"{symbol} is {source.path}" for symbol, (source, _) in pairs)
-            broken = guards.fetch(
-                f"{guards.constant(self._symbols.violated)}({sizes})", "the sizes"
-            )
-            guards.require(f"{broken} is None", f"the sizes ({legend}) no longer meet ", broken)
+            violated = self._symbols.violated
+            reason = functools.partial(_broken_assumption, self._paths(), violated)
+            found = Source(sizes, self._values[0][0].path)
+            guards.require(f"{guards.constant(violated)}({sizes}) is None", reason, found)
+
+    def _paths(self) -> dict[Any, str]:
+        pairs = zip(self._symbols.symbols, self._values, strict=True)
+        return {symbol: source.path for symbol, (source, _) in pairs}
+
+
+def _spelled(paths: dict[Any, str], expr: Any) -> str:
+    """An expression of sizes, with the user's names in place of the symbols."""
+    names = {str(symbol): path for symbol, path in paths.items()}
+    return re.sub(
+        r"\w+", lambda word: names.get(word[0], word[0]), _torch.PythonPrinter().doprint(expr)
+    )
+
+
+def _broken_assumption(paths: dict[Any, str], violated: Any, sizes: list[int]) -> str:
+    now = dict(zip(paths, sizes, strict=True))
+    if small := [symbol for symbol, size in now.items() if size < 2]:
+        return f"{paths[small[0]]} was 2 or more, and is now {now[small[0]]}"
+    expr = violated(sizes)
+    values = (
+        f"{paths[symbol]} is now {now[symbol]}" for symbol in now if symbol in expr.free_symbols
+    )
+    return f"{' and '.join(values)}, but the trace is for {_spelled(paths, expr)}"
 
 
 def is_size_error(error: BaseException) -> bool:

@@ -60,7 +60,9 @@ class Slots:
         self._named: list[tuple[Place, bool]] = []
         self._instances: list[tuple[Place, bool]] = []
         self._ran: set[int] = set()
-        self._program_code: list[types.CodeType] = []
+        # The places whose attributes the step may go through, in their order.
+        self._listed: set[int] = set()
+        self.program_code: list[types.CodeType] = []
         self._closures: dict[int, list[tuple[Any, Source]]] = collections.defaultdict(list)
 
     def mention(self, frame: types.FrameType, names: Names, owner: Owner) -> None:
@@ -68,7 +70,7 @@ class Slots:
         code, in_program = frame.f_code, owner in PROGRAM
         self._stored[in_program].update(names.stored)
         self._ran.add(id(code))
-        self._program_code += [code] if in_program else []
+        self.program_code += [code] if in_program else []
         for function, source in self._closures.pop(id(code), ()):
             self._enter_closure(function, source)
         self.mention_attributes(names.attributes, in_program)
@@ -121,6 +123,9 @@ class Slots:
     def mention_on(self, instance: Any, name: str | None) -> None:
         """Reach one attribute of one object, or all of them: `getattr` and `vars`."""
         for place in self._attributes.get(id(instance), ()):
+            if name is None and type(place) is DictPlace and id(place) not in self._listed:
+                self._listed.add(id(place))
+                self._guards.require_keys(place.source, list(place.original), "attribute")
             for key in place.original if name is None else [name]:
                 self._enter(place, key)
         if name is not None and not any(name in p.original for p in self._attributes[id(instance)]):
@@ -135,7 +140,7 @@ class Slots:
 
     def line_that_mentions(self, name: str) -> str:
         """Where the program first names a slot, for a change that is only noticed afterwards."""
-        for code in self._program_code:
+        for code in self.program_code:
             if line := names_in(code).lines.get(name):
                 return describe_line(code.co_filename, line, code.co_name)
         return self._tracer.definition
@@ -267,11 +272,16 @@ class Slots:
                     absent[keys] = frozenset(n for n in self._all_names - keys if n[:2] != "__")
                 held = f"{place.source}{'.__dict__' * isinstance(place, ClassPlace)}"
                 condition = f"{self._guards.constant(absent[keys])}.isdisjoint({held})"
-                self._guards.require(condition, f"{place.source.path} has a new attribute")
+                reason = functools.partial(_new_attribute, place.source.path, absent[keys])
+                self._guards.require(condition, reason, Source(held, place.source.path))
 
     def restore(self) -> None:
         for place in reversed(self.places.values()):
             place.restore()
+
+
+def _new_attribute(path: str, absent: frozenset[str], attributes: Iterable[str]) -> str:
+    return f"{path} has gained the attribute {min(absent.intersection(attributes))!r}"
 
 
 @functools.lru_cache(maxsize=4096)

@@ -18,7 +18,7 @@ import torch
 from amppass import _torch, ir
 from amppass.capture import failures, frames, settings
 from amppass.capture.backward import Backward, check_seed_count, check_seed_shapes
-from amppass.capture.branches import Branches
+from amppass.capture.branches import Branches, Question
 from amppass.capture.distributed import Distributed
 from amppass.capture.draws import Draws, state_functions
 from amppass.capture.effects import Effect, Effects, restore_arrays
@@ -68,6 +68,8 @@ class Trace:
 
     program: ir.Program
     check: Check
+    # For each assumption of the program, what the step asked of the data.
+    questions: list[Question]
     # For each input of the graph, its place in what `check` returns.
     inputs: list[int]
     # The inputs that are Python numbers, by position, with the device that each must go to.
@@ -211,7 +213,7 @@ class Tracer:
     def _visit_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         guards, visit = self.guards, self.slots.visitor.visit
         positional = guards.unpack(str(Guards.ARGS), "the argument list", self._argument_names)
-        guards.require(f"len({Guards.KWARGS}) == {len(kwargs)}", "the keyword arguments changed")
+        guards.require_keys(Guards.KWARGS, list(kwargs), "keyword")
         keywords = {name: guards.fetch(f"{Guards.KWARGS}[{name!r}]", name) for name in kwargs}
         seen = {name: visit(kwargs[name], source) for name, source in keywords.items()}
         return tuple(map(visit, args, positional)), seen
@@ -272,7 +274,8 @@ class Tracer:
         inputs = [guards.export(sources[node]) for node in program.inputs]
         return Trace(
             program=program,
-            check=guards.build(),
+            check=guards.build(self.slots.program_code),
+            questions=self.branches.questions,
             inputs=inputs,
             numbers={i: ir.val(n).device for i, n in enumerate(program.inputs) if n in numbers},
             effects=effects.effects,

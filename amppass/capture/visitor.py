@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 
 from amppass.capture.containers import Containers
+from amppass.capture.differences import show
 from amppass.capture.formats import as_format
 from amppass.capture.frames import PROGRAM, Owner, module_owner, refuse
 from amppass.capture.guards import Source
@@ -64,6 +65,10 @@ def _is_numpy_generator(value: Any) -> bool:
     """Whether this is one of NumPy's generators, or a method of one."""
     is_method = type(value) in (types.MethodType, types.BuiltinFunctionType)
     return str(type(value.__self__ if is_method else value).__module__).startswith("numpy.random")
+
+
+def _replaced(path: str, now: Any) -> str:
+    return f"{path} has been replaced by {show(now)}"
 
 
 class Visitor:
@@ -142,9 +147,8 @@ class Visitor:
         self._guards.require(self._guards.has_type(source, value), reason, source)
 
     def _require_identity(self, value: Any, source: Source) -> None:
-        self._guards.require(
-            f"{source} is {self._guards.constant(value)}", f"{source.path} changed"
-        )
+        is_same = f"{source} is {self._guards.constant(value)}"
+        self._guards.require(is_same, functools.partial(_replaced, source.path), source)
 
     def _object(self, value: Any, source: Source) -> Any:
         kind, slots = type(value), self._slots
@@ -158,7 +162,8 @@ class Visitor:
             return self._containers.visit_sequence(value, source)
         elif kind is types.FunctionType:
             code = self._guards.constant(value.__code__)
-            self._guards.require(f"{source}.__code__ is {code}", f"{source.path} changed")
+            reason = functools.partial(_replaced, source.path)
+            self._guards.require(f"{source}.__code__ is {code}", reason, source)
             slots.add_function(value, source)
         elif issubclass(kind, type):
             self._require_identity(value, source)
@@ -246,13 +251,12 @@ class Visitor:
         holder = function.__self__
         if isinstance(holder, (list, dict, set, collections.deque)):
             name = function.__name__
-            self._guards.require(f"{source}.__name__ == {name!r}", f"{source.path} changed")
+            self._guards.require_value(source, function, f"{source}.__name__ == {name!r}")
             held = self._guards.fetch(f"{source}.__self__", f"{source.path}.__self__")
             seen = self.visit(holder, held)
             return function if seen is holder else lambda *args: getattr(seen, name)(*args)
-        self._guards.require(
-            f"{source} == {self._guards.constant(function)}", f"{source.path} changed"
-        )
+        is_same = f"{source} == {self._guards.constant(function)}"
+        self._guards.require_value(source, function, is_same)
         if function is warnings.warn:
             return self._tracer.host_calls.warn
         return self._tracer.shadows.math(function) if holder is math else function

@@ -73,7 +73,7 @@ class Variants:
     def find(self, function: Any, request: Request) -> tuple[Variant, Sequence[Any]]:
         """A variant that fits, and what its guards have fetched."""
         answers, args, kwargs = request.answers, request.args, request.kwargs
-        misses = [Miss("a branch on tensor data went another way", (), 1)] if answers else []
+        misses = []
         for position, variant in enumerate(self._variants):
             if variant.absent != request.absent or (
                 answers and variant.trace.assumed[: len(answers)] != answers
@@ -88,9 +88,24 @@ class Variants:
         if self.prepare_optimizers():  # a checkpoint has been loaded into one
             return self.find(function, request)
         if self._variants:
-            absent = "the window holds gradients that this call lacks"
-            self.note_retrace(str(max(misses, key=lambda miss: miss.progress, default=absent)))
+            self.note_retrace(self._cause(request, misses))
         return self.trace(function, request)
+
+    def _cause(self, request: Request, misses: list[Miss]) -> str:
+        if misses:
+            return str(max(misses, key=lambda miss: miss.progress))
+        *earlier, answer = request.answers or [0]
+        for trace in (variant.trace for variant in self._variants if request.answers):
+            guess = trace.assumed[len(earlier) : len(earlier) + 1]
+            if trace.assumed[: len(earlier)] == earlier and guess not in ([], [answer]):
+                return trace.questions[len(earlier)].change(guess[0], answer)
+        if request.absent:
+            cause = (
+                f"the window holds a gradient of {min(request.absent)}, and this call makes none"
+            )
+        else:
+            cause = "no trace has been kept for a call like this"
+        return f"{cause} ({ir.line_of(self._variants[0].trace.program.output)})"
 
     def _put_first(self, variant: Variant) -> None:
         self._variants.insert(0, variant)

@@ -8,10 +8,7 @@ import types
 import numpy as np
 import pytest
 import torch
-from support import (
-    both_ways,
-    eager,
-)
+from support import batch, both_ways, changes, eager, mlp, textbook, weights
 
 NUMBERS = {
     "arithmetic": lambda i, v: (i // 2 + i % 3 - v) ** 2 / (1 + abs(v)) + divmod(i, 2)[1],
@@ -148,3 +145,70 @@ def test_a_window_of_recent_values_and_an_interpolated_warmup():
         return [step(i, torch.rand(())) for i in range(12)]
 
     assert both_ways(scenario).trace_count == 2
+
+
+SCHEDULES = {
+    "cosine": lambda i: 0.005 * (1 + np.cos(np.pi * i / 100)),
+    "clipped": lambda i: np.clip(0.01 * np.exp(-i / 5), 0.004, 1.0),
+    "where": lambda i: np.where(i < 3, 0.001 * (i + 1), 0.01 / np.sqrt(i + 1)),
+    "interpolated": lambda i: np.interp(i, [0, 4, 100], [0.001, 0.01, 0.0]),
+    "item": lambda i: (0.01 * np.power(0.9, i)).item(),
+    "single": lambda i: np.float32(0.01) / (i + 1),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "schedule"),
+    [
+        *(("AdamW", schedule) for schedule in SCHEDULES),
+        *((name, "cosine") for name in ("SGD", "NAdam", "RAdam", "Adamax", "Adagrad", "ASGD")),
+    ],
+)
+def test_a_learning_rate_from_numpy(name, schedule):
+    def scenario(wrap):
+        model = mlp()
+        start, opt = weights(model), getattr(torch.optim, name)(model.parameters())
+        update = textbook(model, opt)
+
+        @wrap
+        def step(i, x, y):
+            for group in opt.param_groups:
+                group["lr"] = SCHEDULES[schedule](i)
+            return update(x, y)
+
+        for i in range(8):
+            step(i, *batch())
+        return changes(model, start), float(opt.param_groups[0]["lr"])
+
+    # The first trace creates state, and a condition has a trace for each way.
+    assert both_ways(scenario, 1e-4).trace_count <= 3 + (schedule == "where")
+
+
+def test_an_optimizer_whose_settings_are_numpy_scalars():
+    def scenario(wrap):
+        model, settings = mlp(), np.array([0.8, 0.9, 1e-6, 0.1])
+        opt = torch.optim.AdamW(model.parameters(), 0.01, tuple(settings[:2]), *settings[2:])
+        step = wrap(textbook(model, opt))
+        for i in range(6):
+            opt.param_groups[0]["lr"] = np.where(i < 2, 0.01, 0.1 / (i + 1))
+            step(*batch())
+        return weights(model)
+
+    assert both_ways(scenario).trace_count <= 3
+
+
+OF_AN_ITEM = {
+    "scalars": lambda v: np.float64(2) / v - np.float64(3) ** v + np.int64(2) * v,
+    "functions": lambda v: np.maximum(np.sqrt(v), np.abs(np.log(v))) + np.square(np.arctan(v)),
+    "clip": lambda v: np.clip(v, 0.2, 0.7) + math.log(v, 2),
+    "comparison": lambda v: 2.0 if np.float64(2) > v and np.isfinite(v) else 3.0,
+}
+
+
+@pytest.mark.parametrize("name", OF_AN_ITEM)
+def test_numpy_functions_of_an_item_enter_the_graph(name):
+    def scenario(wrap):
+        step = wrap(lambda x: x * OF_AN_ITEM[name](x[0].item()))
+        return [step(torch.rand(2)) for _ in range(6)]
+
+    assert both_ways(scenario).trace_count == 1

@@ -5,24 +5,29 @@ from __future__ import annotations
 import collections
 import functools
 import numbers
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from amppass.capture.arrays import Array
 from amppass.capture.differences import change_of_array, change_of_members
+from amppass.capture.entries import PRIMITIVES, DictEntries, SequenceEntries, SetEntries, is_data
 from amppass.capture.guards import Source
 from amppass.capture.places import DictPlace, Place, SequencePlace
-from amppass.capture.scalars import is_plain_number
-from amppass.capture.tables import Access, Table
+from amppass.capture.scalars import Number, is_plain_number
+from amppass.capture.tables import Table
+from amppass.capture.values import tensors_in
 
 if TYPE_CHECKING:
     from amppass.capture.slots import Slots
     from amppass.capture.tracer import Tracer
     from amppass.capture.visitor import Visitor
 
-_PRIMITIVES = frozenset({int, float, str, bool, bytes, type(None)})
 # A longer container of primitives is data, and is compared as a whole.
 _MOST_SEPARATE_ITEMS = 32
+# Beyond this, guarding the items would cost more than a small step does.
+_MOST_GUARDED_ITEMS = 1024
 _HOOK_TABLES = ("_hooks", "_hooks_with_kwargs")
 _NO_LOGS = (*_HOOK_TABLES, "._modules", "._parameters", "._buffers")
 
@@ -37,32 +42,39 @@ class Containers:
     def visit_tuple(self, value: tuple[Any, ...], source: Source) -> Any:
         kind = type(value)
         rebuildable = kind is tuple or hasattr(kind, "_fields")
-        if _is_bulk(value) or not value or (not rebuildable and _all_primitive(value)):
-            if value and rebuildable and (table := self._table(value, source)) is not None:
-                return table
+        is_long = kind is tuple and self._is_long(value)
+        if (is_long or (rebuildable and _is_bulk(value))) and (
+            table := self._table(SequenceEntries, value, source, False)
+        ) is not None:
+            return table
+        moves = rebuildable and self._moves(value, source)
+        if not moves and (
+            _is_bulk(value) or not value or (not rebuildable and _all_primitive(value))
+        ):
             self._guards.require_equal(source, value)
             return value
         self._visitor.require_type(value, source)
         self._slots.add_class(kind)
         sources = self._items(list(value), source, str(source), range(len(value)))
-        seen = list(map(self._visitor.visit, value, sources))
+        seen = list(map(self._moving_item if moves else self._visitor.visit, value, sources))
         if all(new is old for new, old in zip(seen, value, strict=True)):
             return value
         return tuple.__new__(kind, seen) if rebuildable else kind(seen)
 
     def visit_sequence(self, value: Any, source: Source) -> Any:
-        items = list(value)
-        whole = isinstance(value, set) or _is_bulk(items)
-        is_table = self._tracer.history.changes(source.path, len(items)) or _is_bulk(items)
-        if is_table and (table := self._table(value, source)) is not None:
-            return table
+        items, is_set = list(value), isinstance(value, set)
+        grows = self._tracer.history.changes(source.path, len(items))
+        moves = not is_set and self._moves(items, source)
+        if grows or _is_bulk(items) or self._is_long(items):
+            access = SetEntries if is_set else SequenceEntries
+            if (table := self._table(access, value, source, grows)) is not None:
+                return table
         place = self._slots.add(SequencePlace(value, source))
-        if whole or not items:
+        if is_set or not items or (_is_bulk(items) and not moves):
             self._guards.require_equal(source, value)
         else:
             self._visitor.require_type(value, source)
-            sources = self._items(items, source, str(source), range(len(items)))
-            self._fill(place, sources)
+            self._fill(place, self._items(items, source, str(source), range(len(items))), moves)
         if isinstance(value, collections.deque):
             self._visit_attribute(value, source, "maxlen")
         if type(value) not in (list, set, collections.deque):
@@ -70,15 +82,39 @@ class Containers:
         return value
 
     def visit_mapping(self, value: dict[Any, Any], source: Source) -> Any:
-        grows = self._tracer.history.changes(source.path, len(value))
-        is_of_torch = source.path.endswith(_NO_LOGS) or "params" in value
-        is_log = grows and value and _all_primitive(value) and not is_of_torch
-        if is_log and (table := self._table(value, source)) is not None:
+        items = list(dict.values(value))
+        grows = self._tracer.history.changes(source.path, len(items))
+        moves = self._moves(items, source)
+        is_of_torch = source.path.endswith(_NO_LOGS) or _is_param_group(value)
+        is_table = grows or moves or len(items) > _MOST_GUARDED_ITEMS or self._is_long(items)
+        is_table = (
+            is_table and bool(items) and not is_of_torch and _are_plain_keys(dict.keys(value))
+        )
+        if is_table and (table := self._table(DictEntries, value, source, grows)) is not None:
             return table
-        self.visit_dict(value, source)
+        self.visit_dict(value, source, moves)
         return value
 
-    def visit_dict(self, value: dict[Any, Any], source: Source) -> None:
+    def _moves(self, items: Sequence[Any], source: Source) -> bool:
+        """Whether it is compared as a whole, has been seen to change, and can be taken apart."""
+        if len(items) > _MOST_GUARDED_ITEMS or not _is_bulk(items):
+            return False
+        return self._tracer.history.changes(f"{source.path}[:]", hash(tuple(items)))
+
+    def _is_long(self, items: Sequence[Any]) -> bool:
+        """Whether it may be a data set, of which a changing index picks one item."""
+        has_index = bool(self._tracer.numbers.changing_slots)
+        most = _MOST_SEPARATE_ITEMS if has_index else _MOST_GUARDED_ITEMS
+        return len(items) > most and is_data(items[0]) and not _is_bulk(items)
+
+    def _moving_item(self, value: Any, source: Source) -> Any:
+        """Its neighbours have changed, and waiting for each would take a trace apiece."""
+        if not is_plain_number(value) or source.path in self._tracer.history.concrete:
+            return self._visitor.visit(value, source)
+        self._tracer.numbers.changing_slots.add(source.path)
+        return self._visitor.changing_number(value, source)
+
+    def visit_dict(self, value: dict[Any, Any], source: Source, moves: bool = False) -> None:
         guards = self._guards
         place = self._slots.add(DictPlace(value, source))
         keys, items = list(place.original), list(place.original.values())
@@ -92,7 +128,7 @@ class Containers:
             self._fill(
                 place, [guards.fetch(f"{source}[{k!r}]", f"{source.path}[{k!r}]") for k in keys]
             )
-        elif _is_bulk(items) and _all_primitive(keys):
+        elif _is_bulk(items) and _are_plain_keys(keys) and not moves:
             guards.require_equal(source, value)
         else:
             self._visitor.require_type(value, source)
@@ -100,7 +136,7 @@ class Containers:
                 collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
             )
             labels = self._keys(keys, source, f"{base}.keys({source})")
-            self._fill(place, self._items(items, source, f"{base}.values({source})", labels))
+            self._fill(place, self._items(items, source, f"{base}.values({source})", labels), moves)
         if isinstance(value, collections.defaultdict):
             self._visit_attribute(value, source, "default_factory")
         if type(value) not in (dict, collections.OrderedDict, collections.defaultdict):
@@ -111,8 +147,12 @@ class Containers:
         self._tracer.numbers.fix(self._visitor.visit(getattr(value, name), held))
 
     def visit_array(self, value: Any, source: Source) -> Any:
-        if value.ndim and (table := self._table(value, source)) is not None:
+        if value.ndim and (table := self._table(Array, value, source)) is not None:
             return table
+        if not value.ndim and is_plain_number(value[()]):
+            number = self._guards.fetch(f"{source}[()]", source.path)
+            if type(seen := self._visitor.visit(value[()], number)) is Number:
+                return seen
         content = (value.shape, value.dtype, value.tobytes())
         now = f"({source}.shape, {source}.dtype, {source}.tobytes())"
         reason = functools.partial(change_of_array, source.path, value.copy())
@@ -120,13 +160,23 @@ class Containers:
         self._visitor.arrays.append((value, value.copy(), source))
         return value
 
-    def _table(self, value: Any, source: Source) -> Table | None:
+    def _table(self, access: Any, value: Any, source: Source, *grows: bool) -> Table | None:
         """None if an earlier trace has found that the step needs the container itself."""
         if source.path in self._tracer.history.concrete:
             return None
         table: Any = self._visitor.stand_in(Table, value, source)
-        table.amppass_access = Access(self._tracer, value, source, table.amppass_on_use)
+        table.amppass_access = access(self._tracer, value, source, table.amppass_on_use, *grows)
         return table
+
+    def finish(self) -> None:
+        """A skipped call must leave an optimizer's state alone, which takes ordinary slots."""
+        visitor, updaters = self._visitor, self._tracer.origins.updaters.values()
+        owners = map(visitor.source_of, [*(each for each, _ in visitor.optimizers), *updaters])
+        inside = tuple(f"{source.path}." for source in owners if source)
+        for table in visitor.unread:
+            is_inside = type(table) is Table and table.amppass_source.path.startswith(inside)
+            if is_inside and table.amppass_access.is_overwritten:
+                table.amppass_on_use()
 
     def _items(self, values: list[Any], source: Source, expression: str, keys: Any) -> list[Source]:
         holder, _, table = source.path.rpartition(".")
@@ -155,13 +205,14 @@ class Containers:
                 self._guards.require_equal(held, key)
         return list(range(len(keys)))
 
-    def _fill(self, place: Place, sources: list[Source]) -> None:
+    def _fill(self, place: Place, sources: list[Source], moves: bool = False) -> None:
+        visit = self._moving_item if moves else self._visitor.visit
         is_param_group = "params" in place.original
         for (key, item), source in zip(place.original.items(), sources, strict=True):
             is_lr = (
                 is_param_group and isinstance(key, str) and key == "lr" and is_plain_number(item)
             )
-            seen = (self._learning_rate if is_lr else self._visitor.visit)(item, source)
+            seen = (self._learning_rate if is_lr else visit)(item, source)
             if seen is not item:
                 place.install(key, seen)
 
@@ -172,7 +223,11 @@ class Containers:
 
 
 def _all_primitive(items: Any) -> bool:
-    return _PRIMITIVES.issuperset(map(type, items))
+    return PRIMITIVES.issuperset(map(type, items))
+
+
+def _are_plain_keys(keys: Any) -> bool:
+    return _all_primitive(keys) or (all(map(is_data, keys)) and not tensors_in(keys))
 
 
 def _is_param_group(mapping: dict[Any, Any]) -> bool:

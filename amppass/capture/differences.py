@@ -127,7 +127,7 @@ def show(value: Any) -> str:
         return ", ".join(shown)
     if isinstance(value, CONTAINERS) and (len(value) > 6 or not isinstance(value, tuple)):
         return f"a {kind.__name__} of {len(value)}"
-    if kind.__module__ == "numpy" and getattr(value, "ndim", 0):
+    if kind.__module__ == "numpy" and hasattr(value, "flat") and value.ndim:
         return f"a NumPy array of {value.dtype}{list(value.shape)}"
     if isinstance(value, torch.nn.Module) or kind.__repr__ is object.__repr__:
         return f"a {kind.__name__}"

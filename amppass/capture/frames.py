@@ -67,7 +67,12 @@ def module_owner(name: str | None) -> Owner:
 
 
 def owner(frame: FrameType) -> Owner:
-    return file_owner(frame.f_code.co_filename)
+    filename = frame.f_code.co_filename
+    if filename == "<string>":  # as are the methods that dataclass and namedtuple write
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith(("amppass.", "namedtuple_")):
+            return Owner.AMPPASS if module.startswith("amppass.") else Owner.STDLIB
+    return file_owner(filename)
 
 
 def stack(frame: FrameType | None = None) -> Iterator[FrameType]:

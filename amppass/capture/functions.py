@@ -44,8 +44,7 @@ class Functions(TorchFunctionMode):
             Tensor.__format__: lambda _, tensor, spec: tracer.texts.token(format, tensor, spec),
             Tensor.__repr__: lambda _, tensor, **__: tracer.texts.token(repr, tensor),
             Tensor.__deepcopy__: self._deep_copy,
-            Tensor.__getitem__: self._index,
-            Tensor.__setitem__: self._index,
+            **tracer.indexing.handlers(),
             Tensor.register_hook: self._register_hook,
             Tensor.register_post_accumulate_grad_hook: self._register_hook,
             F.scaled_dot_product_attention: functools.partial(traced_attention, tracer),
@@ -115,25 +114,6 @@ class Functions(TorchFunctionMode):
     def _deep_copy(self, _: Any, tensor: Tensor, memo: Any) -> Tensor:
         return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
-    def _index(self, func: Any, tensor: Tensor, index: Any, *value: Any) -> Any:
-        """Torch would read the value of a 0-d tensor in an index, and hold the trace to it."""
-        if _is_integer(index) and not value:
-            return func(tensor, index.reshape(1)).squeeze(0)
-
-        def as_number(part: Any) -> Any:
-            if type(part) is slice:
-                return slice(as_number(part.start), as_number(part.stop), part.step)
-            return self._tracer.numbers.from_tensor(part) if _is_integer(part) else part
-
-        args = (
-            tensor,
-            tuple(map(as_number, index)) if type(index) is tuple else as_number(index),
-            *value,
-        )
-        return (
-            self._tracer.operands.call(func, args, {}) if operands.has_number(args) else func(*args)
-        )
-
     def _register_hook(self, func: Any, tensor: Tensor, hook: Any) -> Any:
         if not is_fake(tensor):
             lines = (describe(frame) for frame in stack() if owner(frame) in PROGRAM)
@@ -171,9 +151,3 @@ class Functions(TorchFunctionMode):
 
 def _is_python(func: Any) -> bool:
     return isinstance(func, types.FunctionType)
-
-
-def _is_integer(value: Any) -> bool:
-    return (
-        isinstance(value, Tensor) and value.ndim == 0 and value.dtype in (torch.int64, torch.int32)
-    )

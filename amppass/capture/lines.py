@@ -17,6 +17,8 @@ def running_frame() -> FrameType | None:
     """The innermost frame of the user's own code, or else of a package."""
     in_package = None
     for frame in stack():
+        if frame.f_code.co_filename == "<string>" and frame.f_code.co_name.startswith("__"):
+            continue  # a dataclass's own method
         if owner(frame) is Owner.USER:
             return frame
         if in_package is None and owner(frame) in PROGRAM:

@@ -106,14 +106,12 @@ class Operands:
             )
             full = self._fixed(func, [*args, zero], kwargs)
             with torch.no_grad():
-                return full.fill_(self._tensor(value, full.dtype, full.device))
-        if name in ("getitem", "setitem"):
-            args[:2] = self._select(*args[:2])
+                return full.fill_(self.tensor(value, full.dtype, full.device))
         if name in _FILLS:
             position, keyword = _FILLS[name]
             holder, key = (args, position) if len(args) > position else (kwargs, keyword)
             if type(holder[key]) is Number:  # type: ignore[index]
-                holder[key] = self._tensor(holder[key], args[0].dtype, args[0].device)  # type: ignore[index]
+                holder[key] = self.tensor(holder[key], args[0].dtype, args[0].device)  # type: ignore[index]
         elif name in _FORMULAS:
             result = _FORMULAS[name](func.__name__.endswith("_"), *args, **kwargs)
             if result is not NotImplemented:
@@ -137,19 +135,6 @@ class Operands:
 
         return func(*map(plain, args), **{key: plain(value) for key, value in kwargs.items()})
 
-    def _select(self, tensor: Tensor, index: Any) -> tuple[Tensor, tuple[Any, ...]]:
-        """Take the changing ints out of an index, since torch's indexing would read them."""
-        parts = list(index) if type(index) is tuple else [index]
-        widths = [_dims_indexed(part) for part in parts]
-        widths = [
-            tensor.ndim - sum(widths) if p is ... else n for p, n in zip(parts, widths, strict=True)
-        ]
-        for position in reversed(range(len(parts))):
-            if type(parts[position]) is Number:
-                size = self._tracer.sizes.from_number(parts.pop(position))
-                tensor = tensor.select(sum(widths[:position]), size)
-        return tensor, tuple(parts)
-
     def _with_alpha(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         x, other = args if len(args) == 2 else (args[0], kwargs.pop("other"))
         alpha = kwargs.pop("alpha")
@@ -167,14 +152,14 @@ class Operands:
         def convert(value: Any) -> Any:
             # clamp has no form that mixes a number with a tensor.
             needed = type(value) is Number or (is_scalar(value) and name in ("clamp", "clip"))
-            return self._tensor(value, _result_dtype(peers), device) if needed else value
+            return self.tensor(value, _result_dtype(peers), device) if needed else value
 
         return func(*map(convert, args), **{key: convert(value) for key, value in kwargs.items()})
 
     def _operand(self, value: Any, peers: list[Tensor]) -> Any:
         if not _is_dynamic(value):
             return value
-        return self._tensor(value, _result_dtype([*peers, value]), peers[0].device)
+        return self.tensor(value, _result_dtype([*peers, value]), peers[0].device)
 
     def _construct(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
         data, like = args[_CONSTRUCTORS[name]], args[0] if name == "new_tensor" else None
@@ -192,11 +177,11 @@ class Operands:
         def build(part: Any) -> Tensor:
             if isinstance(part, (list, tuple)):
                 return torch.stack([build(each) for each in part])
-            return self._tensor(part, dtype, device).detach().clone()
+            return self.tensor(part, dtype, device).detach().clone()
 
         return build(data).requires_grad_(kwargs.get("requires_grad", False))
 
-    def _tensor(self, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    def tensor(self, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         if isinstance(value, Tensor):
             return value.reshape(()).to(device, dtype)
         value = self._tracer.numbers.of_size(value)
@@ -212,12 +197,6 @@ class Operands:
 
 def _as_new_tensor(data: Tensor, *, requires_grad: bool = False, **kwargs: Any) -> Tensor:
     return torch.as_tensor(data, **kwargs).clone().requires_grad_(requires_grad)
-
-
-def _dims_indexed(part: Any) -> int:
-    if part is None or part is ... or type(part) is bool:
-        return 0
-    return part.ndim if isinstance(part, Tensor) and part.dtype == torch.bool else 1
 
 
 def _dtype(value: Any) -> torch.dtype:

@@ -6,10 +6,12 @@ expression depends on an `.item()`, so it exists as 0-d nodes in the graph, or i
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import numbers
 import operator
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -20,45 +22,11 @@ from amppass import _torch, ir
 from amppass.capture.frames import Owner, owner, refuse, running_tracer, stack
 from amppass.capture.guards import Source
 from amppass.capture.spelling import spell
+from amppass.capture.tensor_forms import ARITHMETIC, COMPARISONS, emit_call
 from amppass.ir import aten
 
 if TYPE_CHECKING:
     from amppass.capture.tracer import Tracer
-
-_ARITHMETIC = {
-    operator.add: aten.add.Tensor,
-    operator.sub: aten.sub.Tensor,
-    operator.mul: aten.mul.Tensor,
-    operator.truediv: aten.div.Tensor,
-    operator.floordiv: aten.floor_divide.default,
-    operator.mod: aten.remainder.Tensor,
-    operator.pow: aten.pow.Tensor_Tensor,
-}
-_COMPARISONS = {
-    getattr(operator, name): getattr(aten, name).Tensor
-    for name in ("lt", "le", "gt", "ge", "eq", "ne")
-}
-_SAME_NAME = (
-    "sqrt exp expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh erf "
-    "floor ceil trunc isnan isinf isfinite hypot"
-)
-# The op that computes each Python function on 0-d tensors.
-_TENSOR_FORM: dict[Any, Any] = {
-    **_ARITHMETIC,
-    **_COMPARISONS,
-    **{getattr(math, name): getattr(aten, name).default for name in _SAME_NAME.split()},
-    operator.neg: aten.neg.default,
-    operator.pos: aten.alias.default,
-    abs: aten.abs.default,
-    round: aten.round.default,
-    max: aten.maximum.default,
-    min: aten.minimum.default,
-    float: aten.alias.default,
-    int: aten.trunc.default,
-    math.fabs: aten.abs.default,
-    math.pow: aten.pow.Tensor_Tensor,
-}
-
 
 _CAN_RAISE: set[Any] = {operator.truediv, operator.floordiv, operator.mod, operator.pow}
 _CAN_RAISE |= {math.exp, math.log, math.log2, math.log10, math.sqrt, math.pow}
@@ -126,6 +94,9 @@ class Number:
 
     def __getattr__(self, name: str) -> Any:
         getattr(self.expr.kind, name)
+        if name == "item":  # of a NumPy scalar
+            plain = int if issubclass(self.expr.kind, numbers.Integral) else float
+            return lambda: self.tracer.numbers.apply(plain, self)
         return getattr(self.tracer.numbers.fix(self), name)
 
     def __format__(self, spec: str) -> str:
@@ -147,6 +118,9 @@ class Number:
         return self
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        args = tuple(map(_as_scalar, args))
+        if any(hasattr(type(arg), "amppass_access") for arg in args):
+            return NotImplemented  # a table takes over
         if method == "__call__" and not kwargs and all(map(is_scalar, args)):
             return self.tracer.numbers.apply(ufunc, *args)
         return getattr(ufunc, method)(*map(self.tracer.numbers.fix, args), **kwargs)
@@ -157,9 +131,14 @@ class Number:
 
         def call(*values: Any) -> Any:
             args, kwargs = _torch.pytree.tree_unflatten(values, structure)
-            return function(*args, **kwargs)
+            return _as_scalar(function(*args, **kwargs))
 
-        call.__name__, numbers = function.__name__, self.tracer.numbers
+        if any(hasattr(type(leaf), "amppass_access") for leaf in leaves):
+            return NotImplemented
+        leaves, numbers = list(map(_as_scalar, leaves)), self.tracer.numbers
+        call.__name__ = function.__name__
+        if not kwargs and len(leaves) == len(args):  # so its tensor form takes them in this order
+            call.__module__ = "numpy"
         return (
             numbers.apply(call, *leaves)
             if all(map(is_scalar, leaves))
@@ -172,11 +151,19 @@ class Number:
 
 
 def is_scalar(value: Any) -> bool:
-    return type(value) in (Number, bool, torch.SymInt, torch.SymFloat) or is_plain_number(value)
+    kind = type(value)
+    return (
+        kind in (Number, torch.SymInt, torch.SymFloat) or _is_bool(kind) or is_plain_number(value)
+    )
+
+
+def _is_bool(kind: type) -> bool:
+    return kind is bool or (kind.__module__ == "numpy" and kind.__name__ in ("bool", "bool_"))
 
 
 def _method(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
     def method(self: Number, *others: Any) -> Any:
+        others = tuple(map(_as_scalar, others))
         if all(map(is_scalar, others)):
             args = (*others, self) if reflected else (self, *others)
             return self.tracer.numbers.apply(function, *args)
@@ -186,10 +173,10 @@ def _method(function: Callable[..., Any], reflected: bool = False) -> Callable[.
 
 
 _function: Any
-for _function in (*_ARITHMETIC, operator.and_, operator.or_, operator.lshift, operator.rshift):
+for _function in (*ARITHMETIC, operator.and_, operator.or_, operator.lshift, operator.rshift):
     setattr(Number, f"__{_function.__name__.strip('_')}__", _method(_function))
     setattr(Number, f"__r{_function.__name__.strip('_')}__", _method(_function, reflected=True))
-for _function in (*_COMPARISONS, operator.neg, operator.pos, abs, round):
+for _function in (*COMPARISONS, operator.neg, operator.pos, abs, round):
     setattr(Number, f"__{_function.__name__}__", _method(_function))
 for _function in (math.floor, math.ceil, math.trunc):
     setattr(Number, f"__{_function.__name__}__", _method(_function))
@@ -254,7 +241,9 @@ class Numbers:
 
     def _on_device(self, function: Any, args: tuple[Any, ...]) -> Any:
         try:
-            kind = type(function(*(arg.kind(1) if isinstance(arg, Expr) else arg for arg in args)))
+            numpy = sys.modules.get("numpy")  # it warns where Python raises
+            with numpy.errstate(all="ignore") if numpy else contextlib.nullcontext():
+                kind = type(function(*(x.kind(1) if isinstance(x, Expr) else x for x in args)))
         except (ArithmeticError, ValueError):
             kind = float
         expr = Expr(_widest_kind(args) if function in (min, max) else kind, function, args)
@@ -266,7 +255,7 @@ class Numbers:
             with self._tracer.internal():
                 values = [self._tracer.branches.value(self.node(arg, _home(expr))) for arg in args]
             function(*values)  # raises where Python would
-        return bool(self._assume(expr)) if kind is bool else Number(self._tracer, expr)
+        return kind(self._assume(expr)) if _is_bool(kind) else Number(self._tracer, expr)
 
     def _assume(self, expr: Expr) -> int:
         with self._tracer.internal():
@@ -328,18 +317,19 @@ class Numbers:
             if ir.val(node).ndim:
                 node = program.emit(aten.reshape.default, node, [])
             return program.convert(node, dtype=torch.float64, device=device)
-        op = _TENSOR_FORM.get(expr.function)
-        if op is None or len(expr.args) != _arity(op):
+        made = emit_call(program, expr.function, [self.node(arg, device) for arg in expr.args])
+        if made is None:
             refuse(
-                f"The step passes {expr.function.__name__}() of an .item() on to a tensor op or a "
-                "branch, and that call has no form in the graph.",
+                f"The step passes {expr.function.__name__}() of a number that was read from a "
+                "tensor on to a tensor op or a branch, and that call has no form in the graph.",
                 "Use the torch function on the tensor itself.",
             )
-        return program.emit(op, *(self.node(arg, device) for arg in expr.args))
+        return made
 
 
-def _arity(op: Any) -> int:
-    return sum(not argument.kwarg_only for argument in _torch.schema(op).arguments)
+def _as_scalar(value: Any) -> Any:
+    """Some functions of NumPy, such as `where`, make a 0-d array of numbers."""
+    return value[()] if type(value).__name__ == "ndarray" and not value.ndim else value
 
 
 def _widest_kind(args: tuple[Any, ...]) -> type:

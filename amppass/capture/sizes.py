@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import numbers
 import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -88,6 +89,8 @@ class Sizes:
     def from_number(self, number: Number) -> Any:
         """What a torch function gets for an int that changes: a symbol, if it can be one."""
         expr, tracer = number.expr, self._tracer
+        if expr.kind is not int and issubclass(expr.kind, numbers.Integral):  # one of NumPy's
+            return self.from_number(tracer.numbers.apply(int, number))
         if expr.kind is int and not expr.source:
             with tracer.internal():
                 early = tracer.numbers.ahead_of_launch(expr)

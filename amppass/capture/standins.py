@@ -23,7 +23,7 @@ class StandIn:
 
     __slots__ = ("amppass_on_use", "amppass_source", "amppass_value")
 
-    def __init__(self, value: Any, source: Source, on_use: Callable[[], None]) -> None:
+    def __init__(self, value: Any, source: Source, on_use: Callable[[], Any]) -> None:
         self.amppass_value, self.amppass_source, self.amppass_on_use = value, source, on_use
 
     @property  # type: ignore[misc]

@@ -1,26 +1,30 @@
-"""A container whose contents cannot be guarded: a growing log, a long schedule, a NumPy array.
+"""A container whose contents are not guarded: a growing log, a long schedule, a NumPy array.
 
-The step can add to it, index it for a number, ask for its length or sum, take its last few items,
-or make a tensor of it. Any other use makes it an ordinary container again, guarded item by item.
+The guard code reads just what the step reads of it, and the step's changes are made after the
+graph. Any use that its `Access` cannot follow makes it an ordinary container again.
 """
 
 from __future__ import annotations
 
-import collections
+import copy
 import functools
 import operator
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 
+from amppass.capture.differences import show
 from amppass.capture.frames import running_tracer
 from amppass.capture.guards import Source
-from amppass.capture.scalars import Number, is_plain_number, is_scalar
+from amppass.capture.scalars import Number, is_plain_number
+from amppass.capture.spelling import spell
 from amppass.capture.standins import StandIn
 
 if TYPE_CHECKING:
     from amppass.capture.tracer import Tracer
+
+_CONSTANTS = (type(None), type(...), bool, bytes, type)
 
 
 class Table(StandIn):
@@ -32,12 +36,17 @@ class Table(StandIn):
         return self.amppass_access if running_tracer() else self.amppass_value
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("append", "extend", "add") and hasattr(self.amppass_value, name):
-            return getattr(self._amppass_target(), name)
-        return super().__getattr__(name)
+        found = getattr(self.amppass_value, name)
+        return self.amppass_access.member(name) if running_tracer() else found
 
     def __bool__(self) -> bool:
         return bool(self._amppass_target())
+
+    def __contains__(self, item: Any) -> bool:
+        return item in self._amppass_target()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._amppass_target())
 
     def __getitem__(self, index: Any) -> Any:
         return self._amppass_target()[index]
@@ -45,125 +54,141 @@ class Table(StandIn):
     def __setitem__(self, key: Any, value: Any) -> None:
         self._amppass_target()[key] = value
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__getattr__("__reduce_ex__")(protocol)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        return _operate(
+            self, ufunc if method == "__call__" else getattr(ufunc, method), args, kwargs
+        )
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return _operate(self, function, args, kwargs)
+
+
+def _operate(table: Table, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if running_tracer():
+        return table.amppass_access.operate(function, args, kwargs)
+    return function(*(arg.amppass_value if type(arg) is Table else arg for arg in args), **kwargs)
+
+
+def _operator(function: Any, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Table, *others: Any) -> Any:
+        return _operate(self, function, (*others, self) if reflected else (self, *others), {})
+
+    return method
+
+
+for _name in "add sub mul truediv floordiv mod pow matmul and or xor".split():
+    setattr(Table, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
+    setattr(Table, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), reflected=True))
+    setattr(Table, f"__i{_name}__", _operator(getattr(operator, f"__i{_name}__")))
+for _name in "lt le gt ge eq ne neg abs invert".split():
+    setattr(Table, f"__{_name}__", _operator(getattr(operator, _name)))
+
+
+class Known(NamedTuple):
+    """A value that the guard code can work out."""
+
+    code: str
+    value: Any
+    path: str
+    changes: bool = False
+
 
 class Access:
-    """The uses of one table in one trace."""
+    """The uses of one table in one trace. Here they all give up."""
+
+    # The methods of the container that a subclass stands in for.
+    METHODS: tuple[str, ...] = ()
 
     def __init__(
-        self, tracer: Tracer, real: Any, source: Source, give_up: Callable[[], None]
+        self, tracer: Tracer, real: Any, source: Source, give_up: Callable[[], NoReturn]
     ) -> None:
-        self._tracer, self._real, self._source, self._give_up = tracer, real, source, give_up
-        self._appended: list[Any] = []
+        self._tracer, self._guards = tracer, tracer.guards
+        self._real, self._source, self.give_up = real, source, give_up
         # The method calls that have not been made effects yet.
         self.calls: list[tuple[str, tuple[Any, ...]]] = []
-        self._last: dict[int, Any] = {}
+        self.is_changed = self.is_overwritten = False
 
-    def append(self, item: Any) -> None:
-        self._appended.append(item)
-        self.calls.append(("append", (item,)))
+    def member(self, name: str) -> Any:
+        return getattr(self, name) if name in self.METHODS else self.give_up()
 
-    def extend(self, items: Iterable[Any]) -> None:
-        for item in items:
-            self.append(item)
+    def _unfollowed(self, *args: Any) -> Any:
+        self.give_up()
 
-    def add(self, item: Any) -> None:
-        self.calls.append(("add", (item,)))
+    __bool__ = __contains__ = __iter__ = __getitem__ = __setitem__ = _unfollowed
+    operate = length = total = _unfollowed
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        if not isinstance(self._real, dict):
-            self._give_up()
-        self.calls.append(("__setitem__", (key, value)))
-
-    def _fetch(self, expression: str, path: str, value: Any) -> Number:
-        """A number that the guard code takes from the real container on every call."""
-        guards = self._tracer.guards
-        if not is_plain_number(value):
-            self._give_up()
-        held = guards.fetch(expression, path)
-        guards.require_value(held, value, guards.has_type(held, value))
-        return self._tracer.numbers.from_slot(value, held, type(value))
-
-    def _measure(self, function: Callable[[Any], Any]) -> Number:
-        """Of the items from earlier calls that are still there after this call's appends."""
-        if isinstance(self._real, (dict, set)):
-            self._give_up()
-        room = getattr(self._real, "maxlen", None)
-        if room is not None and room <= len(self._appended):
-            self._give_up()
-        start = None if room is None else len(self._appended) - room
-
-        def measure(items: Any) -> Any:
-            return function(items if start is None else list(items)[start:])
-
-        guards = self._tracer.guards
-        guards.require(
-            f"getattr({self._source}, 'maxlen', None) == {room}", f"{self._source.path} changed"
-        )
-        expression = f"{guards.constant(measure)}({self._source})"
-        return self._fetch(
-            expression, f"{function.__name__}({self._source.path})", measure(self._real)
-        )
-
-    def length(self) -> Any:
-        return operator.add(self._measure(len), len(self._appended))
-
-    def __bool__(self) -> bool:
-        return self.length() > 0
-
-    def total(self) -> Any:
-        if not all(map(is_scalar, self._real)):
-            self._give_up()
-        return sum(self._appended, self._measure(sum))
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(self._real, dict) or (
-            isinstance(self._real, collections.deque) and index != -1
-        ):
-            self._give_up()
-        if type(index) is int and index < 0:
-            return self._from_end(-index)
-        if type(index) is slice and type(index.start) is int and index.start < 0:
-            if index.stop is not None or index.step is not None or not isinstance(self._real, list):
-                self._give_up()
-            present = operator.index(self._tracer.numbers.apply(min, self.length(), -index.start))
-            return [self._from_end(distance) for distance in range(present, 0, -1)]
-        code, position = (
-            (index.expr.source, index.expr.hint) if type(index) is Number else (index, index)
-        )
-        if type(position) is not int or self._appended:
-            self._give_up()
-        return self._fetch(
-            f"{self._source}[{code}]", f"{self._source.path}[...]", self._real[position]
-        )
-
-    def _from_end(self, distance: int) -> Any:
-        if distance <= len(self._appended):
-            return self._appended[-distance]
-        index, tracer = len(self._appended) - distance, self._tracer
-        if index not in self._last:
-            item, code, path = (
-                self._real[index],
-                f"{self._source}[{index}]",
-                f"{self._source.path}[{index}]",
-            )
-            with tracer.paused():
-                self._last[index] = (
-                    self._fetch(code, path, item)
-                    if is_plain_number(item)
-                    else tracer.slots.visitor.visit(item, tracer.guards.fetch(code, path))
-                )
-        return self._last[index]
+    def whole(self) -> Known | None:
+        """The container as the call finds it, unless the step has changed it."""
+        known = Known(str(self._source), self._real, self._source.path, changes=True)
+        return None if self.is_changed else known
 
     def tensor(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         """An input of the graph, which the guard code makes from the real container."""
-        tracer, guards = self._tracer, self._tracer.guards
-        if self._appended:
-            self._give_up()
-        with tracer.paused():
-            convert = functools.partial(torch.as_tensor, dtype=dtype, device="cpu")
-            call = f"{guards.constant(convert)}({self._source})"
-            held = guards.fetch(call, f"tensor({self._source.path})")
-            return tracer.slots.visitor.visit(convert(self._real), held)
+        convert = functools.partial(torch.as_tensor, dtype=dtype, device="cpu")
+        path = f"tensor({self._source.path})"
+        return self._visit(*self._call(convert, [self.whole() or self.give_up()], path))
+
+    def _call(self, function: Any, args: list[Known], path: str = "") -> tuple[Any, Source]:
+        """Have the guard code make a call. Returns the result for this trace, and its variable."""
+        with self._tracer.paused():
+            value = function(*(arg.value for arg in args))
+        code = f"{self._guards.constant(function)}({', '.join(arg.code for arg in args)})"
+        return value, self._guards.fetch(code, path or spell(function, [arg.path for arg in args]))
+
+    def _visit(self, value: Any, source: Source) -> Any:
+        with self._tracer.paused():
+            return self._tracer.slots.visitor.visit(value, source)
+
+    def _input(self, value: Any, source: Source) -> Any:
+        """A number out of a table is an input from the start."""
+        if not is_plain_number(value):
+            return self._visit(value, source)
+        return self._tracer.slots.visitor.changing_number(value, source)
+
+    def _known(self, value: Any) -> Known | None:
+        """None if it depends on the graph, or is nothing that can be handed to the guard code."""
+        tracer, value = self._tracer, self._tracer.numbers.of_size(value)
+        kind = type(value)
+        if kind is Table:
+            return value.amppass_access.whole()
+        if kind is StandIn and isinstance(value.amppass_value, str):
+            source = value.amppass_source
+            return Known(str(source), value.amppass_value, source.path, changes=True)
+        if kind is Number:
+            with tracer.internal():
+                early = tracer.numbers.ahead_of_launch(value.expr)
+            if type(early) is not Number or not (source := early.expr.source):
+                return None
+            return Known(str(source), early.expr.hint, source.path, changes=True)
+        if kind in (tuple, list, slice):
+            return self._known_parts(value)
+        if issubclass(kind, str):
+            is_constant = not tracer.texts.is_pending(value)
+        else:
+            is_constant = issubclass(kind, _CONSTANTS) or is_plain_number(value)
+            if kind.__module__ in ("numpy", "numpy.dtypes"):
+                is_constant, value = True, copy.copy(value)  # the step may go on to write to it
+        value = getattr(value, "real_type", value) if issubclass(kind, type) else value
+        return Known(self._guards.constant(value), value, show(value)) if is_constant else None
+
+    def _known_parts(self, value: Any) -> Known | None:
+        is_slice = type(value) is slice
+        found = list(map(self._known, (value.start, value.stop, value.step) if is_slice else value))
+        parts = [part for part in found if part]
+        if len(parts) < len(found):
+            return None
+        codes, values = "".join(f"{p.code}, " for p in parts), [part.value for part in parts]
+        changes = any(part.changes for part in parts)
+        if is_slice:
+            path = ":".join("" if part.value is None else part.path for part in parts)
+            return Known(f"slice({codes})", slice(*values), path.removesuffix(":"), changes)
+        path = ", ".join(part.path for part in parts)
+        if type(value) is list:
+            return Known(f"[{codes}]", values, f"[{path}]", changes)
+        return Known(f"({codes})", tuple(values), path, changes)
 
 
 def call_method(container: Any, name: str, args: tuple[Any, ...]) -> None:

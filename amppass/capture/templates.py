@@ -298,4 +298,4 @@ def _view_of(base: Template, views: Sequence[Any]) -> Template:
 
 
 def _has_symbols(views: Sequence[Any]) -> bool:
-    return any(isinstance(arg, torch.SymInt) for arg in _torch.pytree.tree_leaves(views))
+    return any(isinstance(arg, (torch.SymInt, fx.Node)) for arg in _torch.pytree.tree_leaves(views))

@@ -26,6 +26,7 @@ from amppass.capture.functions import Functions
 from amppass.capture.guards import Check, Guards
 from amppass.capture.history import History, Restart
 from amppass.capture.host_calls import HostCalls
+from amppass.capture.indexing import Indexing
 from amppass.capture.labels import label_tensors
 from amppass.capture.operands import Operands
 from amppass.capture.origins import Origins
@@ -112,6 +113,7 @@ class Tracer:
         self.sparse, self.distributed = Sparse(self), Distributed(self)
         self.templates, self.host_calls = Templates(self), HostCalls(self)
         self.effects, self.schedulers = Effects(self), Schedulers(self)
+        self.indexing = Indexing(self)
         self.recorder, self.functions = Recorder(self), Functions(self)
         self.shadows, self._watcher = Shadows(self), Watcher(self)
 
@@ -257,6 +259,8 @@ class Tracer:
         self.templates.where = self.definition
         program.origin = {"stack_trace": self.definition, "nn_module_stack": {}}
         with self.paused():
+            self.indexing.finish()
+            self.slots.visitor.containers.finish()
             returned = failures.raising(self, failure) if failure else self.templates.plan(result)
             effects.finish()
             self.slots.finish()

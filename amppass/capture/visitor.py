@@ -74,7 +74,7 @@ def _replaced(path: str, now: Any) -> str:
 class Visitor:
     def __init__(self, tracer: Tracer, slots: Slots) -> None:
         self._tracer, self._slots, self._guards = tracer, slots, tracer.guards
-        self._containers = Containers(tracer, slots, self)
+        self.containers = Containers(tracer, slots, self)
         # By id: every object reached, where it was first found, and what the step sees of it.
         self.reached: dict[int, tuple[Any, Source, Any]] = {}
         # Objects written in C, whose state cannot be seen.
@@ -108,7 +108,7 @@ class Visitor:
             self._slots.mention_attributes(fields_in(value))
             return as_format(value)
         if issubclass(kind, tuple):
-            return self._containers.visit_tuple(value, source)
+            return self.containers.visit_tuple(value, source)
         if id(value) in self.reached:
             _, first, seen = self.reached[id(value)]
             self._guards.require(f"{source} is {first}", f"{source.path} is no longer {first.path}")
@@ -122,8 +122,11 @@ class Visitor:
         if not self._gets_stand_in(source, repr(value)):
             self._guards.require_equal(source, value)
             return value
-        self._guards.require_value(source, value, self._guards.has_type(source, value))
         self._tracer.numbers.changing_slots.add(source.path)
+        return self.changing_number(value, source)
+
+    def changing_number(self, value: Any, source: Source) -> Any:
+        self._guards.require_value(source, value, self._guards.has_type(source, value))
         return self._tracer.numbers.from_slot(value, source, type(value))
 
     def _gets_stand_in(self, source: Source, fingerprint: Any) -> bool:
@@ -157,9 +160,9 @@ class Visitor:
             slots.add_instance(value, source, fetch=False)
             return self._tracer.sizes.stand_in(value, source)
         elif issubclass(kind, dict):
-            return self._containers.visit_mapping(value, source)
+            return self.containers.visit_mapping(value, source)
         elif issubclass(kind, (list, collections.deque, set)):
-            return self._containers.visit_sequence(value, source)
+            return self.containers.visit_sequence(value, source)
         elif kind is types.FunctionType:
             code = self._guards.constant(value.__code__)
             reason = functools.partial(_replaced, source.path)
@@ -183,7 +186,7 @@ class Visitor:
         elif hasattr(kind, "__next__") and not issubclass(kind, io.IOBase):
             return self._forbidden(value, source, "advances an iterator", _ITERATOR_CURE)
         elif kind.__module__ == "numpy" and hasattr(kind, "tobytes"):
-            return self._containers.visit_array(value, source)
+            return self.containers.visit_array(value, source)
         else:
             return self._instance(value, source)
         return value
@@ -202,7 +205,7 @@ class Visitor:
                 self._guards.fetch(f"bytes({source})", source.path), bytes(value)
             )
         if value is os.environ:
-            self._containers.visit_dict(
+            self.containers.visit_dict(
                 vars(value)["_data"], self._guards.fetch(f"{source}._data", source.path)
             )
             return value

@@ -58,9 +58,10 @@ class _Kernel:
     def __init__(self, program: Program, args: Any, backends: list[Any]) -> None:
         def joint(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grad: Tensor) -> Any:
             qkv = [x.detach().requires_grad_() for x in (q, k, v)]
-            with torch.enable_grad():
+            # Anomaly mode would read the values of fake tensors.
+            with torch.enable_grad(), torch.autograd.set_detect_anomaly(False):
                 out = ir.attention(*qkv, mask, *args[4:])
-            return out, *torch.autograd.grad(out, qkv, grad)
+                return out, *torch.autograd.grad(out, qkv, grad)
 
         operands = [arg and program.fake_like(ir.val(arg)) for arg in args[:4]]
         with sdpa_kernel(backends), program.faking():

@@ -7,6 +7,7 @@ gives the buffer a new node, and other views of it are made again when they are 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -193,7 +194,10 @@ class Values:
             f"[{', '.join(str(b.source) for b in part)}]" for part in (written, others)
         )
         condition = f"{guards.constant(_sharing)}({lists}) == {expected}"
-        guards.require(condition, "the tensors that the step writes share memory differently")
+        ordered = [buffer.source for buffer in (*written, *others) if buffer.source]
+        before = [_torch.storage_address(buffer.real) for buffer in (*written, *others)]
+        reason = functools.partial(_change_of_sharing, [each.path for each in ordered], before)
+        guards.require(condition, reason, Source(f"[{', '.join(map(str, ordered))}]", ""))
 
 
 def refuse_conversion() -> NoReturn:
@@ -206,6 +210,18 @@ def refuse_conversion() -> NoReturn:
 def _sharing(written: list[Tensor], others: list[Tensor]) -> tuple[int, int]:
     storages = set(map(_torch.storage_address, written))
     return len(storages), len(storages.intersection(map(_torch.storage_address, others)))
+
+
+def _change_of_sharing(paths: list[str], before: list[int], tensors: list[Tensor]) -> str:
+    first_before: dict[int, int] = {}
+    first_now: dict[int, int] = {}
+    for index, (path, old, tensor) in enumerate(zip(paths, before, tensors, strict=True)):
+        was = first_before.setdefault(old, index)
+        now = first_now.setdefault(_torch.storage_address(tensor), index)
+        if was != now:
+            when = "now" if now < was else "no longer"
+            return f"{paths[min(was, now)]} and {path} {when} share memory"
+    return "the tensors that the step writes share memory differently"
 
 
 def _extent(buffer: Buffer) -> tuple[int, int, int]:

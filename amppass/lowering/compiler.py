@@ -56,7 +56,7 @@ class Compiler:
                 sizes = version.sizes(inputs)
                 if version.assumed.violated(sizes) is None:
                     return version.run(inputs + sizes)
-            self.on_recompile("the sizes have left the range that Inductor compiled for")
+            self.on_recompile(_new_sizes(program, versions[-1], inputs))
             versions.append(version := self._version(program, static, inputs))
             return version.run(inputs + version.sizes(inputs))
 
@@ -105,6 +105,15 @@ class Compiler:
             seconds = time.perf_counter() - start
             logger.log(level, "amppass: compiled %s in %.0f s", self.name, seconds)
         return _Version(with_separate_outputs(run, bases) if bases else run, assumed, places)
+
+
+def _new_sizes(program: Program, version: _Version, inputs: Sequence[Any]) -> str:
+    nodes, shown = program.inputs, []
+    for i, dim, _ in version.places:
+        name = nodes[i].meta.get("source", "a size") + ("" if dim is None else f".shape[{dim}]")
+        shown.append(f"{name} is now {_size_at(inputs, i, dim)}")
+    line = ir.line_of(nodes[version.places[0][0]])
+    return f"{' and '.join(shown)}, outside the range that Inductor compiled for ({line})"
 
 
 def _with_sizes(run: _torch.Boxed, sizes: list[int]) -> _torch.Boxed:

@@ -7,7 +7,8 @@
 4. An overflow in the forward skips too. It travels as a flag of its own, since it must not back
    off the loss scale.
 5. The loss, whether the call was skipped, and the findings become the last outputs. Those are this
-   call's culprit, whether the verdict is clean, and whether it is free of such an overflow.
+   call's culprit, whether the verdict is clean, whether the loss scale can go no lower, and
+   whether the verdict is free of such an overflow.
 
     finite      ->      finite = all_reduce(finite & carried, "min"); copy_(carried, True)
 """
@@ -46,13 +47,21 @@ def settle_flag(program: Program, in_window: bool, watches: bool) -> None:
         finite, program.fits = flags["carried"], flags.get("carried_fit")
         finite = emit(aten.logical_and.default, finite, program.fits) if program.fits else finite
         program.report("skipped", emit(aten.logical_not.default, finite))
-        found = [program.culprit, finite, program.fits or fresh]
+        found = [program.culprit, finite, _is_at_floor(program), program.fits or fresh]
         found = [program.convert(node, dtype=torch.int64) for node in filter(None, found)]
         program.report("findings", emit(aten.stack.default, found))
     if not program.defers_verdict:
         program.finite = finite
         _count_skips(program, finite)
     program.rename(program.finite, "finite")
+
+
+def _is_at_floor(program: Program) -> fx.Node:
+    if "loss_scale" not in program.state:
+        return program.scalar(True, torch.bool, program.device)
+    schedule = program.state_input("schedule", torch.float64, 6)
+    lowest = program.convert(program.emit(aten.select.int, schedule, 0, 3), dtype=torch.float32)
+    return program.emit(aten.le.Tensor, program.state["loss_scale"], lowest)
 
 
 def _is_under_no_sync(program: Program) -> bool:

@@ -28,11 +28,14 @@ class Source:
         return self.variable
 
 
+# A function is given what the check has found. It may return a position with its text.
+Text = str | Callable[[Any], str | tuple[str, Position | None]]
+
+
 class _Reason(NamedTuple):
     """What to say if a line of the check fails."""
 
-    # A function is given what the line has found.
-    text: str | Callable[[Any], str]
+    text: Text
     path: str
     position: Position | None
 
@@ -53,9 +56,10 @@ class Miss:
             text += "".join(f", and is now {show(value)}" for value in self.found)
         else:
             try:
-                text = text(*self.found)
+                said = text(*self.found)
             except Exception:  # it has become something else altogether
-                text = f"{path} changed"
+                said = f"{path or 'a value'} changed"
+            text, position = (said, position) if isinstance(said, str) else said
         line = line_for(path or text, position, self.program)
         return _WAY_IN.sub("", text) + (f" ({line})" if line else "")
 
@@ -93,9 +97,7 @@ class Guards:
         self._add(f"[{', '.join(map(str, items))}] = {expression}", reason, path)
         return items
 
-    def require(
-        self, condition: str, reason: str | Callable[[Any], str], found: Source | None = None
-    ) -> None:
+    def require(self, condition: str, reason: Text, found: Source | None = None) -> None:
         """A reason that is no function is followed by what was found, if that is given."""
         shown = f"({found},)" if found else "()"
         line = f"if not ({condition}): return miss({len(self._lines)}, {shown})"
@@ -138,7 +140,7 @@ class Guards:
         """The place of a variable in what the check returns."""
         return self._exports.setdefault(source.variable, len(self._exports))
 
-    def _add(self, line: str, reason: str | Callable[[Any], str], path: str) -> None:
+    def _add(self, line: str, reason: Text, path: str) -> None:
         self._lines.append(line)
         self._reasons.append(_Reason(reason, path, running_position()))
 

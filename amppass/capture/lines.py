@@ -6,7 +6,15 @@ import re
 from collections.abc import Sequence
 from types import CodeType, FrameType
 
-from amppass.capture.frames import PROGRAM, Owner, describe_line, file_owner, owner, stack
+from amppass.capture.frames import (
+    PROGRAM,
+    Owner,
+    describe_line,
+    file_owner,
+    owner,
+    running_tracer,
+    stack,
+)
 from amppass.capture.names import names_in
 
 # Code and a line in it. The first line means that the code is about to run.
@@ -16,7 +24,7 @@ Position = tuple[CodeType, int]
 def running_frame() -> FrameType | None:
     """The innermost frame of the user's own code, or else of a package."""
     in_package = None
-    for frame in stack():
+    for frame in stack() if running_tracer() else ():
         if frame.f_code.co_filename == "<string>" and frame.f_code.co_name.startswith("__"):
             continue  # a dataclass's own method
         if owner(frame) is Owner.USER:

@@ -19,7 +19,9 @@ _FLAGS = [
 
 
 def guard(guards: Guards) -> None:
-    for setting in (torch.is_grad_enabled, torch.get_default_dtype, _torch.default_device):
+    settings = [torch.is_grad_enabled, torch.get_default_dtype, _torch.default_device]
+    settings += [torch.is_anomaly_enabled, torch.is_anomaly_check_nan_enabled]
+    for setting in settings:
         now = guards.fetch(f"{guards.constant(setting)}()", f"{setting.__name__}()")
         guards.require_equal(now, setting())
 

@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from amppass import _torch, symbols
 from amppass.capture.guards import Source
 from amppass.capture.history import Restart
+from amppass.capture.lines import Position, running_position
 from amppass.capture.scalars import Expr, Number
 from amppass.ir import aten
 
@@ -35,6 +36,8 @@ class Sizes:
         self._symbols = symbols.Symbols(tracer.program.fake_mode.shape_env)  # type: ignore[arg-type]
         self._values: list[tuple[Source, int]] = []
         self._of_numbers: dict[Expr, torch.SymInt] = {}
+        # Where the step has made torch assume each thing of the sizes.
+        self._positions: dict[Any, Position | None] = {}
         # The graph inputs that are Python ints used as sizes.
         self.inputs: dict[fx.Node, Expr] = {}
         self.stand_ins: list[tuple[Tensor, Source, Source]] = []
@@ -155,11 +158,17 @@ class Sizes:
             ),
         ]
 
+    def _noting_lines(self, original: Callable[..., Any], *args: Any) -> Any:
+        assumed = self._tracer.program.shape_env.guards
+        count, result = len(assumed), original(*args)
+        self._positions.update({guard.expr: running_position() for guard in assumed[count:]})
+        return result
+
     def _read(self, original: Callable[[Any], Any], size: Any) -> Any:
         """Python wants a size's value. If it depends on data, that is a branch on data."""
         with self._tracer.internal():
             if not _torch.depends_on_data(size):
-                return original(size)
+                return self._noting_lines(original, size)
             known = _torch.static_value(size)
             value = self._tracer.branches.assume(self._as_tensor(size)) if known is None else known
         return bool(value) if isinstance(size, torch.SymBool) else int(value)
@@ -169,7 +178,7 @@ class Sizes:
         size = (torch.SymBool if node.pytype is bool else torch.SymInt)(node)
         with self._tracer.paused():
             if not _torch.depends_on_data(size) or _torch.static_value(size) is not None:
-                return original(node, *args)
+                return self._noting_lines(original, node, *args)
         value = self._read(lambda _: None, size)
         with self._tracer.paused():
             _torch.take_as_fact(
@@ -190,8 +199,8 @@ class Sizes:
         if self._values:
             sizes = f"[{', '.join(str(source) for source, _ in self._values)}]"
             violated = self._symbols.violated
-            reason = functools.partial(_broken_assumption, self._paths(), violated)
-            found = Source(sizes, self._values[0][0].path)
+            reason = functools.partial(_broken_assumption, self._paths(), violated, self._positions)
+            found = Source(sizes, " ".join(source.path for source, _ in reversed(self._values)))
             guards.require(f"{guards.constant(violated)}({sizes}) is None", reason, found)
 
     def _paths(self) -> dict[Any, str]:
@@ -207,15 +216,15 @@ def _spelled(paths: dict[Any, str], expr: Any) -> str:
     )
 
 
-def _broken_assumption(paths: dict[Any, str], violated: Any, sizes: list[int]) -> str:
+def _broken_assumption(
+    paths: dict[Any, str], violated: Any, positions: dict[Any, Any], sizes: list[int]
+) -> tuple[str, Position | None]:
     now = dict(zip(paths, sizes, strict=True))
     if small := [symbol for symbol, size in now.items() if size < 2]:
-        return f"{paths[small[0]]} was 2 or more, and is now {now[small[0]]}"
+        return f"{paths[small[0]]} was 2 or more, and is now {now[small[0]]}", None
     expr = violated(sizes)
-    values = (
-        f"{paths[symbol]} is now {now[symbol]}" for symbol in now if symbol in expr.free_symbols
-    )
-    return f"{' and '.join(values)}, but the trace is for {_spelled(paths, expr)}"
+    values = " and ".join(f"{paths[n]} is now {now[n]}" for n in now if n in expr.free_symbols)
+    return f"{values}, but the trace is for {_spelled(paths, expr)}", positions.get(expr)
 
 
 def is_size_error(error: BaseException) -> bool:

@@ -273,7 +273,7 @@ class Slots:
                 held = f"{place.source}{'.__dict__' * isinstance(place, ClassPlace)}"
                 condition = f"{self._guards.constant(absent[keys])}.isdisjoint({held})"
                 reason = functools.partial(_new_attribute, place.source.path, absent[keys])
-                self._guards.require(condition, reason, Source(held, place.source.path))
+                self._guards.require(condition, reason, Source(held, ""))
 
     def restore(self) -> None:
         for place in reversed(self.places.values()):

@@ -17,6 +17,7 @@ import torch
 
 from amppass import _torch, ir
 from amppass.capture import failures, frames, settings
+from amppass.capture.anomalies import Anomalies
 from amppass.capture.backward import Backward, check_seed_count, check_seed_shapes
 from amppass.capture.branches import Branches, Question
 from amppass.capture.distributed import Distributed
@@ -71,6 +72,8 @@ class Trace:
     check: Check
     # For each assumption of the program, what the step asked of the data.
     questions: list[Question]
+    # A backward pass runs under `detect_anomaly`.
+    detects_anomalies: bool
     # For each input of the graph, its place in what `check` returns.
     inputs: list[int]
     # The inputs that are Python numbers, by position, with the device that each must go to.
@@ -113,7 +116,7 @@ class Tracer:
         self.sparse, self.distributed = Sparse(self), Distributed(self)
         self.templates, self.host_calls = Templates(self), HostCalls(self)
         self.effects, self.schedulers = Effects(self), Schedulers(self)
-        self.indexing = Indexing(self)
+        self.indexing, self.anomalies = Indexing(self), Anomalies(self)
         self.recorder, self.functions = Recorder(self), Functions(self)
         self.shadows, self._watcher = Shadows(self), Watcher(self)
 
@@ -142,6 +145,8 @@ class Tracer:
         """Paused, and the nodes that are added come from the line that the step is at."""
         with self.paused():
             self.program.origin = self.origins.meta(op, operands[0].device if operands else None)
+            if derivative := _torch.current_autograd_node():
+                self.program.origin["derivative"] = sys.intern(derivative.name())
             yield
 
     def mention_on(self, instance: Any, name: Any) -> None:
@@ -154,6 +159,7 @@ class Tracer:
         self.history.begin_trace()
         with _lock, contextlib.ExitStack() as undo:
             undo.callback(restore_arrays, self.slots.visitor.arrays)
+            undo.callback(self.anomalies.restore)
             undo.callback(self.slots.restore)
             undo.callback(self.tensors.restore)
             refusals: list[CaptureError] = []
@@ -229,7 +235,9 @@ class Tracer:
             autocast[args[0] if args[1:] else "cuda"] = args[-1]
 
         in_autograd: dict[str, Any] = {
-            _torch.ENGINE_ENTRY: self.backward.run,
+            _torch.ENGINE_ENTRY: lambda engine, *args, **kwargs: self.backward.run(
+                self.anomalies.around(engine), *args, **kwargs
+            ),
             _torch.SEED_PAIRING: check_seed_count,
             _torch.SEED_CHECK: check_seed_shapes,
         }
@@ -263,6 +271,7 @@ class Tracer:
             self.slots.visitor.containers.finish()
             returned = failures.raising(self, failure) if failure else self.templates.plan(result)
             effects.finish()
+            self.anomalies.finish()
             self.slots.finish()
             self.sizes.finish()
             self.values.guard_sharing()
@@ -280,6 +289,7 @@ class Tracer:
             program=program,
             check=guards.build(self.slots.program_code),
             questions=self.branches.questions,
+            detects_anomalies=self.anomalies.has_marked,
             inputs=inputs,
             numbers={i: ir.val(n).device for i, n in enumerate(program.inputs) if n in numbers},
             effects=effects.effects,

@@ -19,7 +19,9 @@ from amppass import _torch, ir
 from amppass.capture import Call
 from amppass.ir import Suspect
 from amppass.passes import probes
+from amppass.runtime import causes
 from amppass.runtime.launch import Launcher
+from amppass.runtime.stall import StallWarning
 from amppass.runtime.state import State
 
 logger = logging.getLogger(__name__)
@@ -38,6 +40,7 @@ class _Letter:
     number: int
     launcher: Launcher
     fetched: Sequence[Any]
+    scaling: str
 
     @functools.cached_property
     def findings(self) -> list[int]:
@@ -50,7 +53,7 @@ class Skips:
     def __init__(self, name: str, state: State) -> None:
         self._name, self._state = name, state
         self._under_way: collections.deque[_Letter] = collections.deque()
-        self._count = 0
+        self._count, self._stall = 0, StallWarning()
         self._last: Callable[[], str | None] = lambda: None
 
     def after_call(self, number: int, launcher: Launcher, call: Call) -> None:
@@ -61,7 +64,8 @@ class Skips:
             device, findings = findings.device, findings.to("cpu", non_blocking=findings.is_cuda)
             if device.type == "cuda":
                 arrival = torch.cuda.current_stream(device).record_event()
-        self._under_way.append(_Letter(findings, arrival, number, launcher, call.fetched))
+        scaling = "fixed" if self._state.is_overridden else self._state.scaling
+        self._under_way.append(_Letter(findings, arrival, number, launcher, call.fetched, scaling))
         self._catch_up(GPU_LAG if arrival else 0)
 
     def note_retry(self) -> None:
@@ -73,10 +77,12 @@ class Skips:
         """Every rank must call this at the same point."""
         while len(self._under_way) > lag:
             letter = self._under_way.popleft()
-            culprit, is_clean, fits = letter.findings
-            if is_clean:
-                continue
+            culprit, is_clean, is_at_floor, fits = letter.findings
             is_verdict = not letter.launcher.program.defers_verdict
+            if is_clean:
+                if is_verdict:
+                    self._stall.note_update()
+                continue
             self._count += is_verdict
             if describe := self._describer(letter):
                 self._last = describe
@@ -84,9 +90,24 @@ class Skips:
                 self.repair(letter.launcher, letter.fetched, suspect)
             if is_verdict and not fits:
                 self._agree(letter.launcher.program)
+            if is_verdict:
+                self._note_skip(letter, bool(is_at_floor), bool(fits))
+
+    def _note_skip(self, letter: _Letter, is_at_floor: bool, fits: bool) -> None:
+        if not fits and letter.launcher.widened != self._state.widened:
+            return  # the next graph is another
+        if letter.scaling != "dynamic":
+            self._stall.note_skip(letter.scaling)
+        elif is_at_floor or not fits:
+            self._stall.note_skip("floor" if fits else "forward")
+
+    def warn_if_stalled(self) -> None:
+        """At the end of a call, since a filter may turn the warning into an error."""
+        self._stall.warn(self._name, self._last)
 
     def forget(self) -> None:
         self._under_way.clear()
+        self._stall.note_update()
 
     def summary(self) -> tuple[int, str | None]:
         """How many updates were skipped, and why the last was. This waits for the device."""
@@ -96,8 +117,11 @@ class Skips:
             describe = self._describer(letter) or describe
         return count, describe()
 
+    def last_cause(self) -> str | None:
+        return self.summary()[1]
+
     def _describer(self, letter: _Letter) -> Callable[[], str] | None:
-        culprit, is_clean, _ = letter.findings
+        culprit, is_clean, *_ = letter.findings
         program, start = letter.launcher.program, f"call {letter.number}: "
         if culprit < 0:
             is_foreign = not is_clean and program.groups and not letter.launcher.sums
@@ -107,21 +131,10 @@ class Skips:
                 else None
             )
         suspect = program.suspects[culprit]
-        if suspect.kind == "loss":
-            return functools.cache(lambda: start + self._trace_back(letter, suspect))
-        return functools.partial(str, start + _describe(suspect))
-
-    def _trace_back(self, letter: _Letter, loss: Suspect) -> str:
-        nodes, answers = letter.launcher.replay(probes.origin_probe, letter.fetched, self._state)
-        node = probes.first_spoiled(nodes, answers)
-        if node is None:
-            return f"a forward node made the loss not finite, but not when rerun ({loss.where})"
-        if node.op == "placeholder":
-            return _describe(Suspect.at(node, "input", node.meta.get("source", node.name)))
-        place = f" in {ir.module_of(node)}" if ir.module_of(node) else ""
-        return (
-            f"the forward node {node.name}{place} was first to be not finite ({ir.line_of(node)})"
-        )
+        call = letter.launcher, letter.fetched, self._state
+        if suspect.kind in ("loss", "gradient"):  # these take a rerun, which can wait
+            return functools.cache(lambda: start + causes.describe(suspect, *call))
+        return functools.partial(str, start + causes.describe(suspect, *call))
 
     def repair(
         self,
@@ -177,14 +190,3 @@ def _gather_texts(text: str, group: Any, device: torch.device) -> list[str]:
 def describe_site(site: str) -> str:
     module, _, count = site.rpartition("#")
     return f"{module or 'the step'}: matmul, convolution or attention number {count}"
-
-
-def _describe(suspect: Suspect) -> str:
-    if suspect.kind == "input":
-        return f"the input {suspect.name} was not finite"
-    if suspect.kind == "overflow":
-        place = f" in {suspect.name}" if suspect.name else ""
-        return f"a forward node{place} overflowed float16 ({suspect.where})"
-    if suspect.name:
-        return f"the gradient of {suspect.name} was first to be not finite"
-    return f"a gradient was first to be not finite ({suspect.where})"

@@ -6,7 +6,6 @@ import collections
 import dataclasses
 import gc
 import logging
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +19,7 @@ from amppass.options import Options
 from amppass.report import Retrace
 from amppass.runtime.companions import Companions
 from amppass.runtime.launch import Launcher
+from amppass.runtime.warning import warn
 
 logger = logging.getLogger(__name__)
 
@@ -135,7 +135,7 @@ class Variants:
                 f"{self._name} keeps being traced again ({len(recent)} times of {TRACE_LIMIT} "
                 f"allowed), now because {cause}"
             )
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warn(message)
 
     def trace(self, function: Any, request: Request) -> tuple[Variant, Sequence[Any]]:
         for variant in self._variants:

@@ -41,6 +41,8 @@ class Launcher:
         self._effects = [(effect, self._leaves_out(effect)) for effect in trace.effects]
         self._draws: list[Tensor] = []
         self._module: fx.GraphModule | None = None
+        self.widened = widened
+        self._parts: dict[Any, tuple[Any, Runner, int]] = {}
 
     @functools.cached_property
     def program(self) -> ir.Program:
@@ -135,13 +137,20 @@ class Launcher:
         return call
 
     def replay(
-        self, cut: Callable[[ir.Program], T], fetched: Sequence[Any], state: State
+        self,
+        cut: Callable[[ir.Program], T],
+        fetched: Sequence[Any],
+        state: State,
+        keep: bool = False,
     ) -> tuple[T, list[Any]]:
         """Run a part of a call again in fp32. Returns what `cut` does, and the part's outputs."""
-        part = pipeline.rewrite(self.trace.program, self._passes, before="cast")
-        found, inputs = cut(part), self.inputs(fetched, state)[: len(part.inputs)]
+        if cut not in self._parts:
+            part = pipeline.rewrite(self.trace.program, self._passes, before="cast")
+            self._parts[cut] = cut(part), lower_eagerly(part), len(part.inputs)
+        found, run, count = self._parts[cut] if keep else self._parts.pop(cut)
+        inputs = self.inputs(fetched, state)[:count]
         with torch.no_grad(), _torch.DisableAutocast(), self._random_state.preserved():
-            return found, [output.tolist() for output in lower_eagerly(part)(inputs)]
+            return found, [output.tolist() for output in run(inputs)]
 
     def rewind_draws(self) -> None:
         self._random_state.restore(self._draws)

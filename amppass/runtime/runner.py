@@ -13,7 +13,7 @@ from amppass.capture import Call, Request
 from amppass.errors import AmpError
 from amppass.lowering import Inductor
 from amppass.options import Options
-from amppass.runtime import checkpoint, fit
+from amppass.runtime import causes, checkpoint, fit
 from amppass.runtime.launch import Launcher
 from amppass.runtime.skips import Skips
 from amppass.runtime.stall import StallWatch
@@ -62,7 +62,7 @@ class Runner:
         self._scale_chosen = True
 
     def call(self, function: Any, request: Request) -> Any:
-        self._stall.before_call(self._state, self.name)
+        self._stall.before_call(self._state, self.name, self.skips.last_cause)
         self.variants.calls += 1
         attempt = self._attempt_with_retries if self.options.retries else self._attempt
         launcher, call = attempt(function, request)
@@ -76,6 +76,7 @@ class Runner:
         launcher.apply_effects(call, state)
         if launcher.trace.creates_optimizer_state:
             self.variants.prepare_optimizers()
+        self.skips.warn_if_stalled()
         return launcher.trace.result(call)
 
     def _attempt_with_retries(self, function: Any, request: Request) -> tuple[Launcher, Call]:
@@ -104,6 +105,8 @@ class Runner:
             if answers is not None:
                 request = _answered(request, answers)
                 continue
+            if launcher.trace.detects_anomalies:
+                causes.raise_on_anomaly(launcher, fetched, self._state, trusted)
             try:
                 call = launcher.launch(fetched, self._state, trusted, may_repeat)
             except (RuntimeError, IndexError):

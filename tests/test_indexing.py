@@ -212,3 +212,35 @@ def test_a_drawn_window_widens_no_matmul():
     step = eager(textbook(model, opt, loss_fn), dtype=BF16)
     step(None, None)
     assert set(matmul_dtypes(step.graph)) == {BF16}
+
+
+def test_a_drawn_range_and_bounds_of_one_element():
+    def scenario(wrap):
+        data = torch.randn(50)
+
+        @wrap
+        def step():
+            i, j = torch.randint(40, (1,)), torch.randint(40, ()).item()
+            return data[i : i + 4], data[torch.arange(j, j + 3)]
+
+        return [step() for _ in range(6)]
+
+    assert both_ways(scenario).trace_count == 1
+
+
+def test_a_slice_object_that_changes():
+    def scenario(wrap):
+        data = torch.randn(50)
+        step = wrap(lambda part: (data[part] * 2, part))
+        return [step(slice(n, n + 4)) for n in range(2, 10)]
+
+    assert both_ways(scenario).trace_count == 2
+
+
+def test_a_list_of_tensors_is_indexed_from_an_array():
+    def scenario(wrap):
+        items = [torch.randn(2) for _ in range(50)]
+        step = wrap(lambda rows: torch.stack([items[i] for i in rows]))
+        return [step(np.array([n, 49 - n, 2 * n + 20])) for n in range(6)]
+
+    assert both_ways(scenario).trace_count == 1

@@ -259,3 +259,66 @@ def test_a_step_may_write_to_its_own_copy_of_an_array():
         return step(), step(), array.tolist()
 
     both_ways(scenario)
+
+
+REDUCTIONS = {
+    "sum": lambda v: sum(v),
+    "extremes": lambda v: max(v) - min(v),
+    "mean": np.mean,
+    "loop": lambda v: sum(2 * each for each in v) + max(each for each in v),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [*((name, size) for name in ("sum", "extremes", "mean") for size in (12, 3000)), ("loop", 600)],
+)
+def test_a_reduction_over_what_the_step_has_just_stored(name, size):
+    def scenario(wrap):
+        slots, recent = [0.25] * size, collections.deque(maxlen=size)
+
+        @wrap
+        def step(i, x):
+            slots[i % size] = x.item()
+            if name == "loop":
+                return x * REDUCTIONS[name](slots)
+            recent.append(x.item())
+            return x * REDUCTIONS[name](slots), REDUCTIONS[name](recent)
+
+        return [step(i if name != "loop" else 0, torch.rand(())) for i in range(16)]
+
+    assert both_ways(scenario).trace_count == 2
+
+
+def test_a_reduction_over_the_values_of_a_huge_dict():
+    def scenario(wrap):
+        table = numbers(dict, 3000)
+
+        @wrap
+        def step(x):
+            table["k2999"] = table["new"] = x.item()
+            return sum(table.values()), max(table.values())
+
+        return [step(torch.rand(())) for _ in range(6)]
+
+    assert both_ways(scenario).trace_count == 1
+
+
+CONVERSIONS = {
+    "array": lambda a, rows: np.array([a[i] for i in rows]),
+    "asarray": lambda a, rows: np.asarray(a[rows], dtype=np.float32),
+    "contiguous": lambda a, rows: np.ascontiguousarray(a[rows][::-1]),
+    "drawn": lambda a, rows: np.stack([a[i : i + 3] for i in torch.randint(40, (3,))]),
+    "drawn_rows": lambda a, rows: a[torch.randint(40, (3,))],
+}
+
+
+@pytest.mark.parametrize("use", CONVERSIONS)
+def test_a_batch_that_is_put_together_in_numpy(use):
+    def scenario(wrap):
+        random = np.random.default_rng(0)
+        array = random.random(50)
+        step = wrap(lambda rows: torch.from_numpy(CONVERSIONS[use](array, rows)))
+        return [step(random.integers(50, size=4)) for _ in range(6)]
+
+    assert both_ways(scenario).trace_count == 1

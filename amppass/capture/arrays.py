@@ -9,23 +9,30 @@ from __future__ import annotations
 import functools
 import operator
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from amppass.capture.guards import Source
+from amppass.capture.history import Restart
+from amppass.capture.lines import running_line
+from amppass.capture.scalars import Number
 from amppass.capture.spelling import spell
 from amppass.capture.tables import Access, Known, Table
 
+if TYPE_CHECKING:
+    from amppass.capture.tracer import Tracer
+
+CONVERSIONS = ("array", "asarray", "ascontiguousarray")
 # Functions and methods that change none of their arguments, short of an `out`.
 _PURE = frozenset(
     "add sub mul truediv floordiv mod pow matmul and_ or_ xor lt le gt ge eq ne neg abs invert "
     "all any argmax argmin argsort astype clip concatenate copy cumsum dot expand_dims flatten "
     "flip hstack interp item max mean min moveaxis nonzero prod ravel repeat reshape roll round "
     "squeeze stack std sum swapaxes take tile tolist transpose var vstack where".split()
-)
+).union(CONVERSIONS)
 _MOST_ITEMS_IN_A_LOOP = 1024
 
 
@@ -45,10 +52,10 @@ class Array(Access):
         if name not in _PURE:
             self.give_up()
         method = getattr(type(self._real), name)
-        return lambda *args, **kwargs: self.operate(method, (_table_of(self), *args), kwargs)
+        return lambda *args, **kwargs: self.operate(method, (self.table(), *args), kwargs)
 
     def _arguments(self, *more: Any) -> list[Known]:
-        return [self._known(each) or self.give_up() for each in (_table_of(self), *more)]
+        return [self._known(each) or self.give_up() for each in (self.table(), *more)]
 
     def operate(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_pure = function.__name__ in _PURE or isinstance(function, sys.modules["numpy"].ufunc)
@@ -65,13 +72,13 @@ class Array(Access):
         if not value.ndim:
             return self._input(value[()], Source(f"{source}[()]", source.path))
         # If the step needs the result itself, it needs this array itself.
-        return _table_of(Array(self._tracer, value, source, self.give_up))
+        return Array(self._tracer, value, source, self.give_up).table()
 
     def length(self) -> Any:
         return self._visit(*self._call(len, self._arguments()))
 
-    def total(self) -> Any:
-        return self._result(*self._call(sum, self._arguments()))
+    def reduced(self, function: Any) -> Any:
+        return self._result(*self._call(function, self._arguments()))
 
     def __iter__(self) -> Iterator[Any]:
         if len(self._real) > _MOST_ITEMS_IN_A_LOOP:
@@ -104,6 +111,13 @@ class ArrayInGraph(Access):
         name = sys.modules["numpy"].dtype(getattr(dtype, "real_type", dtype)).name
         return _in_graph(self, self._value.to(getattr(torch, name), copy=True))
 
+    def operate(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        join = {"stack": torch.stack, "concatenate": torch.cat}.get(function.__name__)
+        if not join or not all(type(each) is Table for each in args[0]) or kwargs.keys() - {"axis"}:
+            self.give_up()
+        parts = [each.amppass_access.tensor() for each in args[0]]
+        return _in_graph(self, join(parts, *args[1:], *kwargs.values()))
+
     def copy(self) -> Any:
         return _in_graph(self, self._value.clone())
 
@@ -111,14 +125,28 @@ class ArrayInGraph(Access):
         return _in_graph(self, self._value[index])
 
 
+def converting(tracer: Tracer, function: Any) -> Callable[..., Any]:
+    """A version of `np.array` or its like, which would ask a stand-in for its contents."""
+
+    def convert(*args: Any, **kwargs: Any) -> Any:
+        data = args[0] if args else None
+        parts = data if type(data) in (list, tuple) else [data]
+        line = f"an array at {running_line()}"
+        is_known = (type(x) is Table or (type(x) is Number and x.expr.source) for x in parts)
+        if not (parts and all(is_known)) or line in tracer.history.concrete:
+            return function(*args, **kwargs)
+
+        def give_up() -> NoReturn:
+            tracer.history.concrete.add(line)
+            raise Restart
+
+        return Array(tracer, None, Source("", ""), give_up).operate(function, args, kwargs)
+
+    return convert
+
+
 def _in_graph(of: Access, value: Tensor) -> Any:
-    return _table_of(ArrayInGraph(of, value)) if value.ndim else value.item()
-
-
-def _table_of(access: Access) -> Table:
-    table: Any = Table(access._real, access._source, access.give_up)
-    table.amppass_access = access
-    return table
+    return ArrayInGraph(of, value).table() if value.ndim else value.item()
 
 
 def _with_keywords(function: Any, keywords: tuple[str, ...], *values: Any) -> Any:

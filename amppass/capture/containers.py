@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 # A longer container of primitives is data, and is compared as a whole.
 _MOST_SEPARATE_ITEMS = 32
+# A longer list of numbers is data once it has changed.
+_MOST_SETTINGS = 8
 # Beyond this, guarding the items would cost more than a small step does.
 _MOST_GUARDED_ITEMS = 1024
 _HOOK_TABLES = ("_hooks", "_hooks_with_kwargs")
@@ -65,7 +67,7 @@ class Containers:
         items, is_set = list(value), isinstance(value, set)
         grows = self._tracer.history.changes(source.path, len(items))
         moves = not is_set and self._moves(items, source)
-        if grows or _is_bulk(items) or self._is_long(items):
+        if grows or moves or _is_bulk(items) or self._is_long(items):
             access = SetEntries if is_set else SequenceEntries
             if (table := self._table(access, value, source, grows)) is not None:
                 return table
@@ -82,7 +84,7 @@ class Containers:
         return value
 
     def visit_mapping(self, value: dict[Any, Any], source: Source) -> Any:
-        items = list(dict.values(value))
+        items = tuple(dict.values(value))
         grows = self._tracer.history.changes(source.path, len(items))
         moves = self._moves(items, source)
         is_of_torch = source.path.endswith(_NO_LOGS) or _is_param_group(value)
@@ -96,14 +98,16 @@ class Containers:
         return value
 
     def _moves(self, items: Sequence[Any], source: Source) -> bool:
-        """Whether it is compared as a whole, has been seen to change, and can be taken apart."""
-        if len(items) > _MOST_GUARDED_ITEMS or not _is_bulk(items):
+        """Whether it is data that has been seen to change, and can be taken apart."""
+        is_row = type(items) is list and len(items) > _MOST_SETTINGS
+        is_row = is_row and all(map(is_plain_number, items))
+        if len(items) > _MOST_GUARDED_ITEMS or not (is_row or _is_bulk(items)):
             return False
         return self._tracer.history.changes(f"{source.path}[:]", hash(tuple(items)))
 
     def _is_long(self, items: Sequence[Any]) -> bool:
         """Whether it may be a data set, of which a changing index picks one item."""
-        has_index = bool(self._tracer.numbers.changing_slots)
+        has_index = self._tracer.numbers.changing_slots or self._visitor.unread
         most = _MOST_SEPARATE_ITEMS if has_index else _MOST_GUARDED_ITEMS
         return len(items) > most and is_data(items[0]) and not _is_bulk(items)
 

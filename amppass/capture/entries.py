@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import functools
 import numbers
 import operator
+import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -15,7 +17,7 @@ from amppass import _torch
 from amppass.capture.guards import Source
 from amppass.capture.places import MISSING
 from amppass.capture.scalars import Number, is_plain_number, is_scalar
-from amppass.capture.tables import Access, Known
+from amppass.capture.tables import Access, Known, Table
 
 if TYPE_CHECKING:
     from amppass.capture.tracer import Tracer
@@ -108,9 +110,27 @@ class Entries(Access):
             if key.changes and not is_data(value):
                 self._guards.require_equal(Source(key.code, key.path), key.value)
                 source = Source(source.variable, f"{self._source.path}[{key.value!r}]")
-            self._read[name] = self._input(value, source)
+            # An int under a name may be a size, which is better a constant while it can be.
+            is_setting = type(value) is int and isinstance(key.value, str) and not key.changes
+            self._read[name] = (self._visit if is_setting else self._input)(value, source)
             self._require_no_state()
         return self._read[name]
+
+    def _reduced(self, function: Any, items: Any, start: int, appended: list[Any]) -> Any:
+        """`sum`, `max` or `min`. The guard code does the part that this call has not changed."""
+        writes = self._distinct_writes()
+        fresh = [*(value for _, value in writes), *appended]
+        if not all(map(is_scalar, (*items, *fresh))):
+            self.give_up()
+        args = [self._whole, self._key(start), *(self._key(key) for key, _ in writes)]
+        call, path = functools.partial(_reduce_without, function), self._source.path
+        stored = self._input(*self._call(call, args, f"{function.__name__}({path})"))
+        parts = fresh if stored is None else [stored, *fresh]
+        if not parts:
+            self.give_up()
+        numbers = self._tracer.numbers
+        pair = operator.add if function is sum else functools.partial(numbers.apply, function)
+        return numbers.reduce(pair, parts)
 
     def _stored_length(self) -> Any:
         if "len()" not in self._read:
@@ -142,7 +162,7 @@ class SetEntries(Entries):
 
 
 class DictEntries(SetEntries):
-    METHODS = ("get", "setdefault", "update")
+    METHODS = ("get", "setdefault", "update", "values")
 
     __setitem__ = Entries._write
 
@@ -151,6 +171,11 @@ class DictEntries(SetEntries):
             self.give_up()
         for key, value in dict(*args, **kwargs).items():
             self[key] = value
+
+    def values(self) -> Table:
+        if type(self._real) not in _PLAIN_DICTS:
+            self.give_up()
+        return _Values(self).table()
 
     def get(self, key: Any, default: Any = None) -> Any:
         if (value := self._last_written(key)) is not MISSING:
@@ -178,6 +203,20 @@ class DictEntries(SetEntries):
             self.give_up()
         self[key] = value
         return value
+
+
+class _Values(Access):
+    """`values()` of a dict, on its way to `sum`, `max` or `min`."""
+
+    def __init__(self, of: DictEntries) -> None:
+        super().__init__(of._tracer, of._real.values(), Source("", of._source.path), of.give_up)
+        self._of = of
+
+    def whole(self) -> None:
+        return None
+
+    def reduced(self, function: Any) -> Any:
+        return self._of._reduced(function, self._real, 0, [])
 
 
 class SequenceEntries(Entries):
@@ -232,14 +271,19 @@ class SequenceEntries(Entries):
                 return self._tracer.numbers.apply(min, length, room)
         return length
 
-    def total(self) -> Any:
-        if not all(map(is_scalar, self._real)):
-            self.give_up()
-        room, writes = self._room(), self._distinct_writes()
+    def reduced(self, function: Any) -> Any:
+        room = self._room()
         start = self._dropped if room is None else len(self._appended) - room
-        args = [self._whole, self._key(start), *(self._key(index) for index, _ in writes)]
-        stored = self._input(*self._call(_sum_without, args, f"sum({self._source.path})"))
-        return sum([*(value for _, value in writes), *self._appended], stored)
+        return self._reduced(function, self._real, start, self._appended)
+
+    def operate(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """NumPy's reductions of the whole sequence."""
+        name, numpy = function.__name__, sys.modules.get("numpy")
+        reduction = {"mean": sum, "sum": sum, "max": max, "min": min}.get(name)
+        if not (reduction and numpy) or len(args) > 1 or kwargs or not self:
+            self.give_up()
+        result = self.reduced(reduction)
+        return numpy.divide(result, self.length()) if name == "mean" else numpy.positive(result)
 
     def __contains__(self, item: Any) -> bool:
         whole, known = self.whole() or self.give_up(), self._key(item)
@@ -300,13 +344,15 @@ class SequenceEntries(Entries):
         return self._stored(self._key(len(self._appended) - distance))
 
 
-def _sum_without(items: Any, start: int, *left_out: int) -> Any:
-    if not (start or left_out):
-        return sum(items)
-    items = list(items)
-    for index in left_out:
-        items[index] = 0
-    return sum(items[start:])
+def _reduce_without(function: Any, container: Any, start: int, *left_out: Any) -> Any:
+    """Of the items from earlier calls that this call leaves in place."""
+    if isinstance(container, dict):
+        items = [item for key, item in container.items() if key not in left_out]
+    else:
+        items = list(container)
+        for index in sorted({index % len(items) for index in left_out}, reverse=True):
+            del items[index]
+    return function(items[start:]) if items[start:] or function is sum else None
 
 
 def _holds_only(items: Any, kind: type) -> bool:

@@ -63,6 +63,8 @@ class Functions(TorchFunctionMode):
         for tensor in tensors_in((*args, *kwargs.values())):
             if not (is_fake(tensor) or _torch.is_transformed(tensor)):
                 tracer.tensors.touch(tensor)
+        if type(kwargs.get("dtype")) is ShadowType:
+            kwargs["dtype"] = kwargs["dtype"].real_type
         name = getattr(func, "__name__", "")
         outer, tracer.origins.function_name = tracer.origins.function_name, name
         try:
@@ -74,8 +76,6 @@ class Functions(TorchFunctionMode):
             # A function written in Python hands its numbers on to the ones written in C++.
             if not _is_python(func) and operands.needs_rewrite(func, args, kwargs):
                 return tracer.operands.call(func, args, kwargs)
-            if type(kwargs.get("dtype")) is ShadowType:
-                kwargs["dtype"] = kwargs["dtype"].real_type
             return func(*args, **kwargs)
         finally:
             tracer.origins.function_name = outer

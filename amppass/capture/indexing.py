@@ -18,7 +18,7 @@ from amppass import ir
 from amppass._torch.autograd import history_of
 from amppass.capture import offsets
 from amppass.capture.history import Restart
-from amppass.capture.lines import running_position
+from amppass.capture.lines import running_line
 from amppass.capture.operands import has_number
 from amppass.capture.scalars import Expr, Number
 from amppass.capture.tables import Table
@@ -50,6 +50,7 @@ class Indexing:
             **dict.fromkeys((Tensor.__getitem__, Tensor.__setitem__), self._index),
             **dict.fromkeys((Tensor.narrow, torch.narrow), self._narrow),
             **dict.fromkeys((Tensor.select, torch.select), self._select),
+            torch.arange: self._arange,
         }
 
     def _index(self, func: Any, tensor: Tensor, index: Any, *value: Any) -> Any:
@@ -102,6 +103,18 @@ class Indexing:
         before = [slice(None)] * range(tensor.ndim)[given["dim"]]
         return self._index(Tensor.__getitem__, tensor, (*before, index))
 
+    def _arange(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        """A range of known length that starts at a value of the graph."""
+        ends = (
+            list(map(self._as_number, args)) if len(args) == 2 and "out" not in kwargs else [None]
+        )
+        if type(ends[0]) is Number and ends[0].expr.kind is int and not ends[0].expr.source:
+            length = self._length(*ends)
+            if length is not None and length >= 0:
+                steps = func(length, **kwargs)
+                return steps + self._tracer.operands.tensor(ends[0], steps.dtype, steps.device)
+        return self._tracer.operands.call(func, args, kwargs)
+
     def _as_number(self, part: Any) -> Any:
         is_scalar = isinstance(part, Tensor) and part.ndim == 0
         is_integer = is_scalar and part.dtype in (torch.int64, torch.int32)
@@ -109,7 +122,9 @@ class Indexing:
 
     def _plain(self, part: Any, tensor: Tensor) -> Any:
         if type(part) is slice:
-            return slice(self._as_number(part.start), self._as_number(part.stop), part.step)
+            ends = (x.reshape(()) if _is_one_element(x) else x for x in (part.start, part.stop))
+            start, stop = map(self._as_number, ends)
+            return slice(start, stop, part.step)
         if type(part) is Table:
             index = part.amppass_access.tensor()
         elif type(part) is list and has_number(part):
@@ -201,8 +216,11 @@ class Indexing:
 
 
 def _line() -> str:
-    position = running_position()
-    return f"an index at {position and (position[0].co_filename, position[1])}"
+    return f"an index at {running_line()}"
+
+
+def _is_one_element(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0 and value.numel() == 1
 
 
 def _dims_indexed(part: Any) -> int:

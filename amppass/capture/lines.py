@@ -39,6 +39,11 @@ def running_position() -> Position | None:
     return frame and (frame.f_code, frame.f_lineno)
 
 
+def running_line() -> str:
+    position = running_position()
+    return on_one_line(*position) if position else ""
+
+
 def line_for(path: str, position: Position | None, program: Sequence[CodeType]) -> str:
     """A slot is guarded before the code that names it runs, so its line is found by its name."""
     if position and position[1] != position[0].co_firstlineno:

@@ -38,6 +38,8 @@ def terms_of(value: Any, inputs: Mapping[fx.Node, Expr], selects: tuple[Any, ...
         function, args, term = value.target, value.args, (value, selects)
         if function is aten.select.int:
             return terms_of(args[0], inputs, (args[1:], *selects))
+        if function is aten.reshape.default and not _rank(value):  # of a single element
+            return terms_of(args[0], inputs)
         if "alpha" in value.kwargs or not all(_has_shape_of(value, arg) for arg in args):
             return {term: 1}
     is_linear = function in _SIGNS or function in _PRODUCTS or function in _IDENTITIES

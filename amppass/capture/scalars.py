@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import numbers
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 _CAN_RAISE: set[Any] = {operator.truediv, operator.floordiv, operator.mod, operator.pow}
 _CAN_RAISE |= {math.exp, math.log, math.log2, math.log10, math.sqrt, math.pow}
+_LONGEST_CHAIN = 64
 _ARITHMETIC_ERRORS = {"ArithmeticError", "OverflowError", "ZeroDivisionError", "ValueError"}
 
 
@@ -225,6 +227,18 @@ class Numbers:
             on_host = all(arg.source for arg in args if isinstance(arg, Expr))
             self._known[key] = (self._on_host if on_host else self._on_device)(function, args)
         return self._known[key]
+
+    def reduce(self, pair: Callable[[Any, Any], Any], items: Sequence[Any]) -> Any:
+        """A sum or an extreme. Many items make a tree, as expressions are walked by recursion."""
+        if len(items) <= _LONGEST_CHAIN:
+            return functools.reduce(pair, items)
+        # The guard code folds all that it knows, so that only one number enters the graph.
+        known = [x for x in items if type(x) is not Number or x.expr.source]
+        rest = [x for x in items if type(x) is Number and not x.expr.source]
+        parts = [functools.reduce(pair, known)] if known else []
+        while len(rest) > 1:
+            rest = [functools.reduce(pair, rest[i : i + 2]) for i in range(0, len(rest), 2)]
+        return functools.reduce(pair, parts + rest)
 
     def _on_host(self, function: Any, args: tuple[Any, ...]) -> Any:
         guards = self._tracer.guards

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import operator
 import sys
 import threading
 from collections.abc import Callable
@@ -65,13 +66,13 @@ class Shadows:
             "int": shadow_int,
             "max": self._extreme(max),
             "min": self._extreme(min),
-            "len": self._in_trace(len, _length),
-            "sum": self._in_trace(sum, _total),
+            "len": self.in_trace(len, _length),
+            "sum": self.in_trace(sum, self._total),
             "getattr": self._by_name(getattr),
             "hasattr": self._by_name(hasattr),
             "setattr": self._by_name(setattr),
             "vars": self._by_name(vars),
-            "print": self._in_trace(print, tracer.host_calls.print),
+            "print": self.in_trace(print, tracer.host_calls.print),
         }
         self._installed: tuple[dict[str, Any], tuple[str, ...]] = ({}, ())
 
@@ -90,7 +91,7 @@ class Shadows:
         for name in names:
             scope[name] = self._all[name]
 
-    def _in_trace(self, original: Any, traced: Callable[..., Any]) -> Callable[..., Any]:
+    def in_trace(self, original: Any, traced: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original, updated=())
         def shadow(*args: Any, **kwargs: Any) -> Any:
             active = threading.get_ident() == self._thread and self._tracer.is_running
@@ -114,7 +115,7 @@ class Shadows:
                 return function(*read, **kwargs)
             return numbers.apply(function, *read)
 
-        return self._in_trace(function, traced)
+        return self.in_trace(function, traced)
 
     def _extreme(self, function: Any) -> Callable[..., Any]:
         """`max` and `min` of numbers are ops, not branches."""
@@ -126,12 +127,22 @@ class Shadows:
             return self._tracer.numbers.apply(function, a, b) if is_symbolic else function(a, b)
 
         def traced(*args: Any, **kwargs: Any) -> Any:
+            if len(args) == 1 and type(args[0]) is Table and not kwargs:
+                return args[0].amppass_access.reduced(function)
             items = list(args[0]) if len(args) == 1 else args
             if items and not kwargs and all(map(is_scalar, items)):
-                return functools.reduce(pair, items)
+                return self._tracer.numbers.reduce(pair, items)
             return function(items, **kwargs)
 
-        return self._in_trace(function, traced)
+        return self.in_trace(function, traced)
+
+    def _total(self, items: Any, /, start: Any = 0) -> Any:
+        if type(items) is Table:
+            return start + items.amppass_access.reduced(sum)
+        items = [start, *items]
+        if Number in map(type, items) and all(map(is_scalar, items)):
+            return self._tracer.numbers.reduce(operator.add, items)
+        return sum(items[1:], start)
 
     def _by_name(self, function: Any) -> Callable[..., Any]:
         """An attribute whose name is computed is reached at that moment."""
@@ -151,7 +162,3 @@ def _length(sized: Any) -> Any:
     if type(sized) is Table:
         return sized.amppass_access.length()
     return sized.shape[0] if isinstance(sized, Tensor) and sized.ndim else len(sized)
-
-
-def _total(items: Any, /, start: Any = 0) -> Any:
-    return start + items.amppass_access.total() if type(items) is Table else sum(items, start)

@@ -111,6 +111,11 @@ class Access:
         self.calls: list[tuple[str, tuple[Any, ...]]] = []
         self.is_changed = self.is_overwritten = False
 
+    def table(self) -> Table:
+        table: Any = Table(self._real, self._source, self.give_up)
+        table.amppass_access = self
+        return table
+
     def member(self, name: str) -> Any:
         return getattr(self, name) if name in self.METHODS else self.give_up()
 
@@ -118,7 +123,7 @@ class Access:
         self.give_up()
 
     __bool__ = __contains__ = __iter__ = __getitem__ = __setitem__ = _unfollowed
-    operate = length = total = _unfollowed
+    operate = length = reduced = _unfollowed
 
     def whole(self) -> Known | None:
         """The container as the call finds it, unless the step has changed it."""

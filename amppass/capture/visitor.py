@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
+from amppass.capture import arrays
 from amppass.capture.containers import Containers
 from amppass.capture.differences import show
 from amppass.capture.formats import as_format
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
 
 # Immutable, and guarded by equality.
 CONSTANTS = (
-    *(type(None), bool, bytes, complex, range, slice, frozenset, type(...), enum.Enum),
+    *(type(None), bool, bytes, complex, range, frozenset, type(...), enum.Enum),
     *(re.Pattern, pathlib.PurePath, torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
 # Attributes through which a wrapper leads to other values.
@@ -55,6 +56,7 @@ _RAW_MEMORY = (
     memoryview,
     ctypes.c_int.__mro__[-2],
 )  # the base of all ctypes
+_SLICE = ("start", "stop", "step")
 _LRU_CACHE = type(functools.cache(print))
 _PATHS = {".__func__": "", ".fget": "", ".__self__": ".self"}
 _DRAW_CURE = "Draw with torch, or draw before the call and pass the value as an argument."
@@ -96,6 +98,10 @@ class Visitor:
         kind = type(value)
         if value is None:  # a number that takes its place will have changed once already
             self._tracer.history.changes(source.path, None)
+        if kind is slice:
+            self.require_type(value, source)
+            ends = (self._guards.fetch(f"{source}.{n}", f"{source.path}.{n}") for n in _SLICE)
+            return slice(*map(self.visit, (value.start, value.stop, value.step), ends))
         if issubclass(kind, CONSTANTS):
             self._guards.require_equal(source, value)
             return value
@@ -260,6 +266,10 @@ class Visitor:
             return function if seen is holder else lambda *args: getattr(seen, name)(*args)
         is_same = f"{source} == {self._guards.constant(function)}"
         self._guards.require_value(source, function, is_same)
+        if function.__module__ == "numpy" and function.__name__ in arrays.CONVERSIONS:
+            return self._tracer.shadows.in_trace(
+                function, arrays.converting(self._tracer, function)
+            )
         if function is warnings.warn:
             return self._tracer.host_calls.warn
         return self._tracer.shadows.math(function) if holder is math else function

@@ -322,3 +322,27 @@ def test_a_batch_that_is_put_together_in_numpy(use):
         return [step(random.integers(50, size=4)) for _ in range(6)]
 
     assert both_ways(scenario).trace_count == 1
+
+
+def test_an_error_that_the_step_catches_is_not_frozen():
+    def scenario(wrap):
+        items = [1.0] * 40
+
+        @wrap
+        def step(i):
+            try:
+                return items[i]
+            except IndexError:
+                return -1.0
+
+        return [step(i) for i in (0, 50, 1, 60, 2)]
+
+    both_ways(scenario)
+
+
+def test_a_number_from_an_array_keeps_its_dtype_in_a_tensor():
+    def scenario(wrap):
+        step = wrap(lambda a: (torch.tensor(a[0]), torch.tensor([a.astype(np.int32)[1]])))
+        return [step(np.arange(3.0) + n) for n in range(3)]
+
+    both_ways(scenario)

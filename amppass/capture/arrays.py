@@ -130,7 +130,7 @@ def converting(tracer: Tracer, function: Any) -> Callable[..., Any]:
 
     def convert(*args: Any, **kwargs: Any) -> Any:
         data = args[0] if args else None
-        parts = data if type(data) in (list, tuple) else [data]
+        parts: Any = data if type(data) in (list, tuple) else [data]
         line = f"an array at {running_line()}"
         is_known = (type(x) is Table or (type(x) is Number and x.expr.source) for x in parts)
         if not (parts and all(is_known)) or line in tracer.history.concrete:

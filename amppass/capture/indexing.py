@@ -105,7 +105,7 @@ class Indexing:
 
     def _arange(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         """A range of known length that starts at a value of the graph."""
-        ends = (
+        ends: Any = (
             list(map(self._as_number, args)) if len(args) == 2 and "out" not in kwargs else [None]
         )
         if type(ends[0]) is Number and ends[0].expr.kind is int and not ends[0].expr.source:

@@ -166,7 +166,7 @@ class Operands:
         if type(data) is Table:
             args[_CONSTRUCTORS[name]] = data.amppass_access.tensor(kwargs.get("dtype")).detach()
             return func(*args, **kwargs) if name != "tensor" else _as_new_tensor(*args, **kwargs)
-        dtypes = map(_dtype, _leaves(data))
+        dtypes = map(_stored_dtype, _leaves(data))
         inferred = functools.reduce(_promoted, dtypes) if like is None else like.dtype
         dtype = kwargs.get("dtype") or (args[1] if like is None and args[1:] else inferred)
         device = kwargs.get("device") or (
@@ -207,6 +207,16 @@ def _dtype(value: Any) -> torch.dtype:
     if type(value) is torch.SymFloat:
         return torch.get_default_dtype()
     return torch.int64 if hasattr(value.__class__, "__index__") else torch.get_default_dtype()
+
+
+def _stored_dtype(value: Any) -> torch.dtype:
+    """In a new tensor, a NumPy scalar keeps its dtype."""
+    kind = value.__class__
+    return (
+        getattr(torch, kind.__name__, _dtype(value))
+        if kind.__module__ == "numpy"
+        else _dtype(value)
+    )
 
 
 def _result_dtype(operands: list[Any]) -> torch.dtype:

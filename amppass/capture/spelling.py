@@ -18,7 +18,7 @@ def spell(function: Any, arguments: list[str]) -> str:
     if name in _SIGNS and len(arguments) == 2:
         text = f" {_SIGNS[name]} ".join(map(_grouped, arguments))
     elif name == "getitem":
-        text = f"{_grouped(arguments[0])}[{arguments[1]}]"
+        return f"{_grouped(arguments[0])}[{arguments[1]}]"
     else:
         text = f"{name}({', '.join(arguments)})"
     return text[:_LONGEST]

@@ -138,8 +138,11 @@ class Access:
 
     def _call(self, function: Any, args: list[Known], path: str = "") -> tuple[Any, Source]:
         """Have the guard code make a call. Returns the result for this trace, and its variable."""
-        with self._tracer.paused():
-            value = function(*(arg.value for arg in args))
+        try:
+            with self._tracer.paused():
+                value = function(*(arg.value for arg in args))
+        except Exception:  # the step may catch it, and no guard would say that it comes again
+            self.give_up()
         code = f"{self._guards.constant(function)}({', '.join(arg.code for arg in args)})"
         return value, self._guards.fetch(code, path or spell(function, [arg.path for arg in args]))
 
@@ -177,7 +180,10 @@ class Access:
             if kind.__module__ in ("numpy", "numpy.dtypes"):
                 is_constant, value = True, copy.copy(value)  # the step may go on to write to it
         value = getattr(value, "real_type", value) if issubclass(kind, type) else value
-        return Known(self._guards.constant(value), value, show(value)) if is_constant else None
+        if not is_constant:
+            return None
+        path = repr(value) if issubclass(kind, str) else show(value)  # it may name a saved tensor
+        return Known(self._guards.constant(value), value, path)
 
     def _known_parts(self, value: Any) -> Known | None:
         is_slice = type(value) is slice

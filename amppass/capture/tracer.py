@@ -17,8 +17,9 @@ import torch
 
 from amppass import _torch, ir
 from amppass.capture import failures, frames, settings
+from amppass.capture.anomalies import Anomalies
 from amppass.capture.backward import Backward, check_seed_count, check_seed_shapes
-from amppass.capture.branches import Branches
+from amppass.capture.branches import Branches, Question
 from amppass.capture.distributed import Distributed
 from amppass.capture.draws import Draws, state_functions
 from amppass.capture.effects import Effect, Effects, restore_arrays
@@ -26,6 +27,7 @@ from amppass.capture.functions import Functions
 from amppass.capture.guards import Check, Guards
 from amppass.capture.history import History, Restart
 from amppass.capture.host_calls import HostCalls
+from amppass.capture.indexing import Indexing
 from amppass.capture.labels import Lasting, label_tensors
 from amppass.capture.operands import Operands
 from amppass.capture.origins import Origins
@@ -69,6 +71,10 @@ class Trace:
 
     program: ir.Program
     check: Check
+    # For each assumption of the program, what the step asked of the data.
+    questions: list[Question]
+    # A backward pass runs under `detect_anomaly`.
+    detects_anomalies: bool
     # For each input of the graph, its place in what `check` returns.
     inputs: list[int]
     # The inputs that are Python numbers, by position, with the device that each must go to.
@@ -110,6 +116,7 @@ class Tracer:
         self.sparse, self.distributed = Sparse(self), Distributed(self)
         self.templates, self.host_calls = Templates(self), HostCalls(self)
         self.effects, self.schedulers = Effects(self), Schedulers(self)
+        self.indexing, self.anomalies = Indexing(self), Anomalies(self)
         self.recorder, self.functions = Recorder(self), Functions(self)
         self.shadows, self._watcher = Shadows(self), Watcher(self)
 
@@ -138,6 +145,8 @@ class Tracer:
         """Paused, and the nodes that are added come from the line that the step is at."""
         with self.paused():
             self.program.origin = self.origins.meta(op, operands[0].device if operands else None)
+            if derivative := _torch.current_autograd_node():
+                self.program.origin["derivative"] = sys.intern(derivative.name())
             yield
 
     def mention_on(self, instance: Any, name: Any) -> None:
@@ -150,6 +159,7 @@ class Tracer:
         self.history.begin_trace()
         with _lock, contextlib.ExitStack() as undo:
             undo.callback(restore_arrays, self.slots.visitor.arrays)
+            undo.callback(self.anomalies.restore)
             undo.callback(self.slots.restore)
             undo.callback(self.tensors.restore)
             refusals: list[CaptureError] = []
@@ -211,7 +221,7 @@ class Tracer:
     def _visit_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         guards, visit = self.guards, self.slots.visitor.visit
         positional = guards.unpack(str(Guards.ARGS), "the argument list", self._argument_names)
-        guards.require(f"len({Guards.KWARGS}) == {len(kwargs)}", "the keyword arguments changed")
+        guards.require_keys(Guards.KWARGS, list(kwargs), "keyword")
         keywords = {name: guards.fetch(f"{Guards.KWARGS}[{name!r}]", name) for name in kwargs}
         seen = {name: visit(kwargs[name], source) for name, source in keywords.items()}
         return tuple(map(visit, args, positional)), seen
@@ -225,7 +235,9 @@ class Tracer:
             autocast[args[0] if args[1:] else "cuda"] = args[-1]
 
         in_autograd: dict[str, Any] = {
-            _torch.ENGINE_ENTRY: self.backward.run,
+            _torch.ENGINE_ENTRY: lambda engine, *args, **kwargs: self.backward.run(
+                self.anomalies.around(engine), *args, **kwargs
+            ),
             _torch.SEED_PAIRING: check_seed_count,
             _torch.SEED_CHECK: check_seed_shapes,
         }
@@ -255,8 +267,11 @@ class Tracer:
         self.templates.where = self.definition
         program.origin = {"stack_trace": self.definition, "nn_module_stack": {}}
         with self.paused():
+            self.indexing.finish()
+            self.slots.visitor.containers.finish()
             returned = failures.raising(self, failure) if failure else self.templates.plan(result)
             effects.finish()
+            self.anomalies.finish()
             self.slots.finish()
             self.sizes.finish()
             self.values.guard_sharing()
@@ -274,7 +289,9 @@ class Tracer:
         inputs = [guards.export(sources[node]) for node in program.inputs]
         return Trace(
             program=program,
-            check=guards.build(),
+            check=guards.build(self.slots.program_code),
+            questions=self.branches.questions,
+            detects_anomalies=self.anomalies.has_marked,
             inputs=inputs,
             numbers={i: ir.val(n).device for i, n in enumerate(program.inputs) if n in numbers},
             effects=effects.effects,

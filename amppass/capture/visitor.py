@@ -21,7 +21,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
+from amppass.capture import arrays
 from amppass.capture.containers import Containers
+from amppass.capture.differences import show
 from amppass.capture.formats import as_format
 from amppass.capture.frames import PROGRAM, Owner, module_owner, refuse
 from amppass.capture.guards import Source
@@ -36,7 +38,7 @@ if TYPE_CHECKING:
 
 # Immutable, and guarded by equality.
 CONSTANTS = (
-    *(type(None), bool, bytes, complex, range, slice, frozenset, type(...), enum.Enum),
+    *(type(None), bool, bytes, complex, range, frozenset, type(...), enum.Enum),
     *(re.Pattern, pathlib.PurePath, torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
 # Attributes through which a wrapper leads to other values.
@@ -54,6 +56,7 @@ _RAW_MEMORY = (
     memoryview,
     ctypes.c_int.__mro__[-2],
 )  # the base of all ctypes
+_SLICE = ("start", "stop", "step")
 _LRU_CACHE = type(functools.cache(print))
 _PATHS = {".__func__": "", ".fget": "", ".__self__": ".self"}
 _DRAW_CURE = "Draw with torch, or draw before the call and pass the value as an argument."
@@ -66,10 +69,14 @@ def _is_numpy_generator(value: Any) -> bool:
     return str(type(value.__self__ if is_method else value).__module__).startswith("numpy.random")
 
 
+def _replaced(path: str, now: Any) -> str:
+    return f"{path} has been replaced by {show(now)}"
+
+
 class Visitor:
     def __init__(self, tracer: Tracer, slots: Slots) -> None:
         self._tracer, self._slots, self._guards = tracer, slots, tracer.guards
-        self._containers = Containers(tracer, slots, self)
+        self.containers = Containers(tracer, slots, self)
         # By id: every object reached, where it was first found, and what the step sees of it.
         self.reached: dict[int, tuple[Any, Source, Any]] = {}
         # Objects written in C, whose state cannot be seen.
@@ -91,6 +98,10 @@ class Visitor:
         kind = type(value)
         if value is None:  # a number that takes its place will have changed once already
             self._tracer.history.changes(source.path, None)
+        if kind is slice:
+            self.require_type(value, source)
+            ends = (self._guards.fetch(f"{source}.{n}", f"{source.path}.{n}") for n in _SLICE)
+            return slice(*map(self.visit, (value.start, value.stop, value.step), ends))
         if issubclass(kind, CONSTANTS):
             self._guards.require_equal(source, value)
             return value
@@ -103,7 +114,7 @@ class Visitor:
             self._slots.mention_attributes(fields_in(value))
             return as_format(value)
         if issubclass(kind, tuple):
-            return self._containers.visit_tuple(value, source)
+            return self.containers.visit_tuple(value, source)
         if id(value) in self.reached:
             _, first, seen = self.reached[id(value)]
             self._guards.require(f"{source} is {first}", f"{source.path} is no longer {first.path}")
@@ -117,8 +128,11 @@ class Visitor:
         if not self._gets_stand_in(source, repr(value)):
             self._guards.require_equal(source, value)
             return value
-        self._guards.require_value(source, value, self._guards.has_type(source, value))
         self._tracer.numbers.changing_slots.add(source.path)
+        return self.changing_number(value, source)
+
+    def changing_number(self, value: Any, source: Source) -> Any:
+        self._guards.require_value(source, value, self._guards.has_type(source, value))
         return self._tracer.numbers.from_slot(value, source, type(value))
 
     def _gets_stand_in(self, source: Source, fingerprint: Any) -> bool:
@@ -142,9 +156,8 @@ class Visitor:
         self._guards.require(self._guards.has_type(source, value), reason, source)
 
     def _require_identity(self, value: Any, source: Source) -> None:
-        self._guards.require(
-            f"{source} is {self._guards.constant(value)}", f"{source.path} changed"
-        )
+        is_same = f"{source} is {self._guards.constant(value)}"
+        self._guards.require(is_same, functools.partial(_replaced, source.path), source)
 
     def _object(self, value: Any, source: Source) -> Any:
         kind, slots = type(value), self._slots
@@ -153,12 +166,13 @@ class Visitor:
             slots.add_instance(value, source, fetch=False)
             return self._tracer.sizes.stand_in(value, source)
         elif issubclass(kind, dict):
-            return self._containers.visit_mapping(value, source)
+            return self.containers.visit_mapping(value, source)
         elif issubclass(kind, (list, collections.deque, set)):
-            return self._containers.visit_sequence(value, source)
+            return self.containers.visit_sequence(value, source)
         elif kind is types.FunctionType:
             code = self._guards.constant(value.__code__)
-            self._guards.require(f"{source}.__code__ is {code}", f"{source.path} changed")
+            reason = functools.partial(_replaced, source.path)
+            self._guards.require(f"{source}.__code__ is {code}", reason, source)
             slots.add_function(value, source)
         elif issubclass(kind, type):
             self._require_identity(value, source)
@@ -178,7 +192,7 @@ class Visitor:
         elif hasattr(kind, "__next__") and not issubclass(kind, io.IOBase):
             return self._forbidden(value, source, "advances an iterator", _ITERATOR_CURE)
         elif kind.__module__ == "numpy" and hasattr(kind, "tobytes"):
-            return self._containers.visit_array(value, source)
+            return self.containers.visit_array(value, source)
         else:
             return self._instance(value, source)
         return value
@@ -197,7 +211,7 @@ class Visitor:
                 self._guards.fetch(f"bytes({source})", source.path), bytes(value)
             )
         if value is os.environ:
-            self._containers.visit_dict(
+            self.containers.visit_dict(
                 vars(value)["_data"], self._guards.fetch(f"{source}._data", source.path)
             )
             return value
@@ -246,13 +260,16 @@ class Visitor:
         holder = function.__self__
         if isinstance(holder, (list, dict, set, collections.deque)):
             name = function.__name__
-            self._guards.require(f"{source}.__name__ == {name!r}", f"{source.path} changed")
+            self._guards.require_value(source, function, f"{source}.__name__ == {name!r}")
             held = self._guards.fetch(f"{source}.__self__", f"{source.path}.__self__")
             seen = self.visit(holder, held)
             return function if seen is holder else lambda *args: getattr(seen, name)(*args)
-        self._guards.require(
-            f"{source} == {self._guards.constant(function)}", f"{source.path} changed"
-        )
+        is_same = f"{source} == {self._guards.constant(function)}"
+        self._guards.require_value(source, function, is_same)
+        if function.__module__ == "numpy" and function.__name__ in arrays.CONVERSIONS:
+            return self._tracer.shadows.in_trace(
+                function, arrays.converting(self._tracer, function)
+            )
         if function is warnings.warn:
             return self._tracer.host_calls.warn
         return self._tracer.shadows.math(function) if holder is math else function

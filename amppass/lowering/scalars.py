@@ -12,13 +12,14 @@ from amppass import _torch, ir
 from amppass.ir import Program
 
 
-def _is_scalar(node: Any) -> bool:
-    return getattr(ir.val(node), "ndim", None) == 0
+def _is_computed_scalar(node: Any) -> bool:
+    is_stored = ir.is_view(node) and ir.packet(ir.base_of(node)) is ir.aten.empty
+    return getattr(ir.val(node), "ndim", None) == 0 and not is_stored
 
 
 def compute_scalars_once(program: Program) -> None:
     for node in program.nodes:
-        if node.op == "call_function" and node.all_input_nodes and _is_scalar(node):
+        if node.op == "call_function" and node.all_input_nodes and _is_computed_scalar(node):
             loops = [user for user in node.users if getattr(ir.val(user), "ndim", 0)]
             loops = [
                 user

@@ -13,7 +13,7 @@ from amppass.capture import Call, Request, Trace
 from amppass.errors import AmpError
 from amppass.lowering import Inductor
 from amppass.options import Options
-from amppass.runtime import checkpoint, fit
+from amppass.runtime import causes, checkpoint, fit
 from amppass.runtime.flush import KeptCall
 from amppass.runtime.launch import Launcher
 from amppass.runtime.skips import Skips
@@ -65,7 +65,7 @@ class Runner:
         self._scale_chosen = True
 
     def call(self, function: Any, request: Request) -> Any:
-        self._stall.before_call(self._state, self.name)
+        self._stall.before_call(self._state, self.name, self.skips.last_cause)
         self.variants.calls += 1
         attempt = self._attempt_with_retries if self.options.retries else self._attempt
         kept = KeptCall(request) if self.options.accumulation_steps > 1 else None
@@ -104,6 +104,7 @@ class Runner:
             self.variants.prepare_optimizers()
         if updates:
             state.companions.note_training()
+        self.skips.warn_if_stalled()
 
     def _attempt_with_retries(self, function: Any, request: Request) -> tuple[Launcher, Call]:
         state = self._state
@@ -133,6 +134,8 @@ class Runner:
             if answers is not None:
                 request = _answered(request, answers)
                 continue
+            if launcher.trace.detects_anomalies:
+                causes.raise_on_anomaly(launcher, fetched, self._state, trusted)
             try:
                 call = launcher.launch(fetched, self._state, trusted, may_repeat)
             except (RuntimeError, IndexError):

@@ -17,6 +17,7 @@ from amppass.passes.assumptions import branch_probe, check_assumptions
 from amppass.passes.attention import choose_attention_kernels
 from amppass.passes.blame import find_culprit
 from amppass.passes.cast import insert_casts
+from amppass.passes.check_update import check_updates
 from amppass.passes.cleanup import clean_up
 from amppass.passes.dataflow import keep_sensitive_ops
 from amppass.passes.finite_check import insert_finite_checks
@@ -73,6 +74,7 @@ def passes_for(
         "blame": find_culprit if checks else None,
         "window": split if steps > 1 else None,
         "verdict": partial(settle_flag, in_window=steps > 1, watches=is_fp16),
+        "check_update": check_updates if checks else None,
         "gate": gate_writes if checks else None,
         "update_scale": insert_scale_update if isinstance(scale, DynamicScale) else None,
         "assumptions": check_assumptions if program.assumptions else None,

@@ -29,7 +29,8 @@ def find_culprit(program: Program) -> None:
     with program.after(max(filter(None, (program.finite, program.fits, program.loss)))):
         spoiled = []
         for argument in _arguments(program):
-            spoiled.append(emit(aten.any.default, _is_spoiled(program, argument)))
+            with program.after(argument):  # so that the end of the step does not wait for it
+                spoiled.append(emit(aten.any.default, _is_spoiled(program, argument)))
             suspects.append(Suspect.at(argument, "input", name=argument.meta["source"]))
         if program.loss:
             spoiled.append(

@@ -43,6 +43,7 @@ from amppass.ir.ops import (
     scale,
     seed,
     unscale,
+    update_check,
     update_scale,
 )
 from amppass.ir.program import ALIGNMENT, ORIGIN_KEYS, Program
@@ -98,6 +99,7 @@ __all__ = [
     "scale",
     "seed",
     "unscale",
+    "update_check",
     "update_scale",
     "val",
 ]

@@ -147,6 +147,13 @@ def overflow_check(x: Tensor, is_result: bool) -> Tensor:
     return torch.where(size >= FP16_OVERFLOW, 1.0 if is_result else size * 2.0**-64, 0.0).sum()
 
 
+@_op("(Tensor new, Tensor old) -> Tensor")
+def update_check(new: Tensor, old: Tensor) -> Tensor:
+    """Positive if an element that was finite no longer is, and else zero."""
+    is_spoiled = (old.abs() < torch.inf) & ~(new.abs() < torch.inf)
+    return is_spoiled.float().amax()
+
+
 @_op("(Tensor flag, Tensor new, Tensor old) -> Tensor")
 def commit(flag: Tensor, new: Tensor, old: Tensor) -> Tensor:
     return torch.where(flag.to(new.device), new, old)

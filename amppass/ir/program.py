@@ -36,7 +36,7 @@ ORIGIN_KEYS = ("stack_trace", "nn_module_stack", "recomputed")
 # The attributes of a program that hold a node, and those that hold none.
 _HELD = ("finite", "loss", "overflowed", "fits", "culprit")
 _PLAIN = "device constants reports groups only_accumulates left_out defers_verdict".split()
-_PLAIN += ["new_masters", "suspects"]
+_PLAIN += ["new_masters", "suspects", "checked_weights"]
 
 
 class Program:
@@ -65,6 +65,8 @@ class Program:
         # The place among the suspects of the first that is not finite in this call, or -1.
         self.culprit: fx.Node | None = None
         self.suspects: list[Suspect] = []
+        # The names of the parameters in the report "spoiled".
+        self.checked_weights: list[str] = []
         # The mean of the first backward pass's root.
         self.loss: fx.Node | None = None
         # The process groups that gradients are averaged over, by name, with their sizes.

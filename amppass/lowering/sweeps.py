@@ -1,4 +1,4 @@
-"""Takes the updates that many parameters have in common out of the graph.
+"""Takes the updates that many parameters have in common out of the graph, on any device but CUDA.
 
 A sweep is all the elementwise work that ends in the writes of one parameter: unscale, clip, update,
 EMA and gate, with that parameter's own scalars. Sweeps that differ in their length alone share one
@@ -9,6 +9,7 @@ small graph over flat tensors, so the update costs one compile however many para
 3. The main graph returns what the sweeps need, and they run after it. A sweep gets a copy of
    whatever someone else writes before it runs.
 4. A result of a sweep, such as a clipped `.grad`, overwrites the gradient that it is made from.
+5. The check of a new weight goes with its sweep, and fills its own place in the stack of all.
 """
 
 from __future__ import annotations
@@ -23,14 +24,13 @@ from torch import Tensor, fx
 
 from amppass import _torch, ir, symbols
 from amppass.ir import Program, aten
+from amppass.lowering.conversions import CONVERSIONS, convert_last
+from amppass.lowering.memory_order import memory_order
 
 # Fewer equal sweeps than this compile about as fast in the main graph, and launch faster there.
 MIN_SHARED = 8
-# A GPU kernel loads whole vectors only if it knows that its length is a multiple of this.
-GPU_GRANULE = 16
 
-_CONVERSIONS = (ir.cast, ir.unscale, _torch.rounded)
-_ELEMENTWISE = {*_CONVERSIONS, ir.commit, ir.follow, aten.copy_.default, aten.copy.default}
+_ELEMENTWISE = {*CONVERSIONS, ir.commit, ir.follow, aten.copy_.default, aten.copy.default}
 _ELEMENTWISE |= {aten.clone.default, aten._to_copy.default, aten.zeros_like.default}
 
 
@@ -42,6 +42,8 @@ class Call:
     operands: list[int]
     # The outputs of the step that it makes: the index, the place, the sizes and the strides.
     results: list[tuple[int, int, tuple[int, ...], tuple[int, ...]]]
+    # For each of its checks: the place of their stack, and the index in that.
+    checks: list[tuple[int, int]]
 
 
 @dataclasses.dataclass
@@ -69,9 +71,8 @@ class _Sweep:
         return max(ir.val(node).numel() for node in self.nodes)
 
     @property
-    def granule(self) -> int:
-        is_whole = self.length % GPU_GRANULE == 0 and self.length > GPU_GRANULE
-        return GPU_GRANULE if is_whole and not ir.val(self.nodes[-1]).is_cpu else 1
+    def checks(self) -> list[fx.Node]:
+        return [node for node in self.nodes if node.target is ir.update_check]
 
     def form(self) -> str:
         """Equal for sweeps that one kernel can serve."""
@@ -80,7 +81,7 @@ class _Sweep:
         calls = [
             (n.target, fx.map_arg((n.args, n.kwargs), lambda a: [places[a]])) for n in self.nodes
         ]
-        return repr((kinds, calls, [places[node] for node in self.results], self.granule))
+        return repr((kinds, calls, [places[node] for node in self.results]))
 
 
 def split_off_sweeps(program: Program) -> list[Kernel]:
@@ -100,15 +101,8 @@ def split_off_sweeps(program: Program) -> list[Kernel]:
 
 def _layout(value: Any) -> Any:
     """Equal for tensors whose elements lie in the same order. None unless that is a fixed block."""
-    if not isinstance(value, Tensor) or not all(type(n) is int for n in value.shape):
-        return None
-    dims = [(s, n) for n, s in zip(value.shape, value.stride(), strict=True) if n > 1]
-    block = 1
-    for stride, size in sorted(dims):
-        if stride != block:
-            return None
-        block *= size
-    return value.shape, dims
+    order = memory_order(value) if isinstance(value, Tensor) else None
+    return None if order is None else (value.shape, order)
 
 
 def _is_elementwise(node: fx.Node, layouts: dict[fx.Node, Any]) -> bool:
@@ -124,41 +118,45 @@ def _is_elementwise(node: fx.Node, layouts: dict[fx.Node, Any]) -> bool:
     return node.kwargs.get("memory_format") in (None, torch.preserve_format)
 
 
+def _is_stacked_check(node: fx.Node) -> bool:
+    if node.target is not ir.update_check:
+        return False
+    new, old = (_layout(ir.val(arg)) for arg in node.args)
+    is_stacked = all(user.target is aten.stack.default for user in node.users)
+    return is_stacked and new is not None and new == old
+
+
 def _find_tail(program: Program) -> set[fx.Node]:
     tail: set[fx.Node] = set()
     layouts: dict[fx.Node, Any] = {}
     for node in reversed(program.graph.nodes):
         may_be_returned = node.target is ir.commit and ir.val(node).ndim
         allowed = (user in tail or (may_be_returned and user.op == "output") for user in node.users)
-        if all(allowed) and _is_elementwise(node, layouts):
+        if _is_stacked_check(node) or (all(allowed) and _is_elementwise(node, layouts)):
             tail.add(node)
     return tail
 
 
 def _move_conversions_into(program: Program, tail: set[fx.Node]) -> None:
     """Have the tail widen and unscale a gradient itself, so that no wide copy is stored."""
-    for operand in sorted({arg for node in tail for arg in node.all_input_nodes} - tail):
-        chain, source = [], operand
-        while source.target in _CONVERSIONS or _is_rearrangement(source):
-            chain.append(source)
-            source = source.all_input_nodes[0]
-        conversions = [node for node in reversed(chain) if node.target in _CONVERSIONS]
-        if not conversions or ir.val(source).element_size() > ir.val(operand).element_size():
-            continue
-        users = [user for user in operand.users if user in tail]
-        with program.before(min(users)):
-            for node in filter(_is_rearrangement, reversed(chain)):
-                source = program.emit(node.target, source, *node.args[1:])
-            if _layout(ir.val(source)) == _layout(ir.val(operand)):
-                for node in conversions:
-                    source = program.emit(node.target, source, *node.args[1:])
-                    tail.add(source)
-                operand.replace_all_uses_with(source, users.__contains__)
+    convert_last(program, {arg for node in tail for arg in node.all_input_nodes} - tail)
+    twins: dict[fx.Node, fx.Node] = {}
+
+    def twin_of(node: Any) -> fx.Node:
+        source = node.all_input_nodes[0] if node.target in CONVERSIONS else None
+        if node in tail or not source or _layout(ir.val(source)) != _layout(ir.val(node)):
+            return node
+        if ir.val(source).element_size() > ir.val(node).element_size():
+            return node
+        if node not in twins:
+            twins[node] = program.emit(node.target, twin_of(source), *node.args[1:])
+        return twins[node]
+
+    for node in sorted(tail):
+        with program.before(node):
+            node.args = fx.map_arg(node.args, twin_of)  # type: ignore[assignment]
+    tail.update(twins.values())
     program.remove_dead_code()
-
-
-def _is_rearrangement(node: fx.Node) -> bool:
-    return ir.packet(node) in (aten.t, aten.transpose, aten.permute, aten.reshape)
 
 
 def _find_sweeps(program: Program, tail: set[fx.Node]) -> list[_Sweep]:
@@ -176,7 +174,8 @@ def _find_sweeps(program: Program, tail: set[fx.Node]) -> list[_Sweep]:
     for node in reversed(program.graph.nodes):
         if node not in tail and node not in written:
             continue
-        users = [user for user in node.users if user.op != "output"]
+        is_check = node.target is ir.update_check
+        users = [user for user in node.users if user.op != "output" and not is_check]
         owners = list({leader(user): 0 for user in users if user in leaders})
         is_whole = all(user in leaders for user in users)
         if ir.val(node).ndim or node in private:
@@ -194,9 +193,9 @@ def _find_sweeps(program: Program, tail: set[fx.Node]) -> list[_Sweep]:
 
 
 def _flat_program(sweeps: list[_Sweep]) -> Program:
-    """Its inputs are the operands of a sweep, and then the places for its results."""
+    """Its inputs are the operands of a sweep, and then the places for its results and checks."""
     flat, sweep = Program(), max(sweeps, key=lambda sweep: sweep.length)
-    length = sweep.granule * symbols.Symbols(flat.shape_env).new(sweep.length // sweep.granule)
+    length = symbols.Symbols(flat.shape_env).new(sweep.length)
 
     def flat_input(like: fx.Node) -> fx.Node:
         value = ir.val(like)
@@ -210,6 +209,8 @@ def _flat_program(sweeps: list[_Sweep]) -> Program:
         twins[node] = flat.emit(node.target, *args, **kwargs)
     for result, donor in zip(sweep.results, _donors(sweep), strict=True):
         flat.write(twins[donor] if donor else flat_input(result), twins[result])
+    for check in sweep.checks:
+        flat.write(flat_input(check), twins[check])
     flat.device = ir.val(sweep.nodes[-1]).device
     return flat
 
@@ -232,6 +233,7 @@ class _Handover:
         self._inputs = {node: i for i, node in enumerate(program.inputs)}
         self._shared: dict[fx.Node, int] = {}
         self._moved: list[fx.Node] = []
+        self._stacks: set[fx.Node] = set()
         # The memory that someone overwrites, and the memory that someone else needs.
         self._written = {write.args[0] for write in program.writes}
         self._taken = set(map(ir.base_of, self._outputs)) | set(self._inputs)
@@ -242,7 +244,7 @@ class _Handover:
             node: self._private(node) if node in donors else self._stable(node, targets)
             for node in sweep.operands
         }
-        call = Call(sweep.length, list(places.values()), [])
+        call = Call(sweep.length, list(places.values()), [], list(map(self._slot, sweep.checks)))
         for result, donor in zip(sweep.results, donors, strict=True):
             value = ir.val(result)
             if not donor:
@@ -256,6 +258,11 @@ class _Handover:
                 self._outputs[index] = self._outputs[place - len(self._inputs)]
         self._moved += sweep.nodes
         return call
+
+    def _slot(self, check: fx.Node) -> tuple[int, int]:
+        [stack] = check.users
+        self._stacks.add(stack)
+        return len(self._inputs) + self._outputs.index(stack), stack.all_input_nodes.index(check)
 
     def _stable(self, node: fx.Node, targets: list[fx.Node]) -> int:
         is_overwritten = ir.base_of(node) in self._written
@@ -286,8 +293,23 @@ class _Handover:
         self._outputs.append(node)
         return len(self._inputs) + len(self._outputs) - 1
 
+    def _leave_room(self, stack: fx.Node) -> None:
+        """The main graph still makes the stack, and puts in the checks that stay with it."""
+        program, value, moved = self._program, ir.val(stack), set(self._moved)
+        with program.before(stack):
+            made = program.emit(
+                aten.zeros.default, value.shape, dtype=value.dtype, device=value.device
+            )
+            for index, check in enumerate(stack.all_input_nodes):
+                if check not in moved:
+                    made = program.emit(aten.select_scatter.default, made, check, 0, index)
+        stack.replace_all_uses_with(made)
+        program.graph.erase_node(stack)
+
     def finish(self) -> None:
         self._program.output.args = (tuple(self._outputs),)
+        for stack in self._stacks:
+            self._leave_room(stack)
         for node in sorted(self._moved, reverse=True):
             self._program.graph.erase_node(node)
 
@@ -303,15 +325,16 @@ def with_sweeps(
     for runs, kernel in kernels:
         is_flat = [ir.val(node).ndim for node in kernel.program.inputs]
         for call in kernel.calls:
-            operands = list(zip(call.operands, is_flat, strict=True))
-            calls.append((runs[call.length], (call.length,), operands))
+            operands = list(zip(call.operands, is_flat, strict=False))
+            calls.append((runs[call.length], (call.length,), operands, call.checks))
             results += call.results
 
     def run_all(inputs: list[Any]) -> Sequence[Any]:
         outputs = list(main(inputs.copy()))
         values = inputs + outputs
-        for run, shape, operands in calls:
-            run([view(values[i], shape, (1,), 0) if flat else values[i] for i, flat in operands])
+        for run, shape, operands, checks in calls:
+            given = [view(values[i], shape, (1,), 0) if flat else values[i] for i, flat in operands]
+            run(given + [view(values[place], (), (), index) for place, index in checks])
         for index, place, size, strides in results:
             outputs[index] = view(values[place], size, strides, 0)
         return outputs[:count]

@@ -104,7 +104,7 @@ class Runner:
             self.variants.prepare_optimizers()
         if updates:
             state.companions.note_training()
-        self.skips.warn_if_stalled()
+        self.skips.warn_of_trouble()
 
     def _attempt_with_retries(self, function: Any, request: Request) -> tuple[Launcher, Call]:
         state = self._state

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 import logging
 import math
@@ -23,6 +24,7 @@ from amppass.runtime import causes
 from amppass.runtime.launch import Launcher
 from amppass.runtime.stall import StallWarning
 from amppass.runtime.state import State
+from amppass.runtime.warning import warn
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +38,7 @@ class _Letter:
     """The findings of one call on their way to the host, and what it takes to repeat the call."""
 
     sent: Tensor
+    spoiled: Tensor | None
     arrival: torch.cuda.Event | None
     number: int
     launcher: Launcher
@@ -55,17 +58,26 @@ class Skips:
         self._under_way: collections.deque[_Letter] = collections.deque()
         self._count, self._stall = 0, StallWarning()
         self._last: Callable[[], str | None] = lambda: None
+        # The parameters that an update has spoiled, and with their calls those not yet warned of.
+        self._spoiled: set[str] = set()
+        self._unreported: list[tuple[int, str]] = []
 
     def after_call(self, number: int, launcher: Launcher, call: Call) -> None:
-        arrival, findings = None, launcher.report(call, "findings")
+        findings, spoiled = launcher.report(call, "findings"), launcher.report(call, "spoiled")
         if findings is None:
             return
+        device, arrival = findings.device, None
         if not findings.is_cpu:
-            device, findings = findings.device, findings.to("cpu", non_blocking=findings.is_cuda)
-            if device.type == "cuda":
-                arrival = torch.cuda.current_stream(device).record_event()
+            spoiled = (
+                spoiled if spoiled is None else spoiled.to("cpu", non_blocking=spoiled.is_cuda)
+            )
+            findings = findings.to("cpu", non_blocking=findings.is_cuda)
+        if device.type == "cuda":
+            arrival = torch.cuda.current_stream(device).record_event()
         scaling = "fixed" if self._state.is_overridden else self._state.scaling
-        self._under_way.append(_Letter(findings, arrival, number, launcher, call.fetched, scaling))
+        self._under_way.append(
+            _Letter(findings, spoiled, arrival, number, launcher, call.fetched, scaling)
+        )
         self._catch_up(GPU_LAG if arrival else 0)
 
     def note_retry(self) -> None:
@@ -82,6 +94,7 @@ class Skips:
             if is_clean:
                 if is_verdict:
                     self._stall.note_update()
+                self._note_spoiled(letter)
                 continue
             self._count += is_verdict
             if describe := self._describer(letter):
@@ -93,6 +106,13 @@ class Skips:
             if is_verdict:
                 self._note_skip(letter, bool(is_at_floor), bool(fits))
 
+    def _note_spoiled(self, letter: _Letter) -> None:
+        counts = [] if letter.spoiled is None else letter.spoiled.tolist()
+        for name in itertools.compress(letter.launcher.program.checked_weights, counts):
+            if name not in self._spoiled:
+                self._spoiled.add(name)
+                self._unreported.append((letter.number, name))
+
     def _note_skip(self, letter: _Letter, is_at_floor: bool, fits: bool) -> None:
         if not fits and letter.launcher.widened != self._state.widened:
             return  # the next graph is another
@@ -101,12 +121,21 @@ class Skips:
         elif is_at_floor or not fits:
             self._stall.note_skip("floor" if fits else "forward")
 
-    def warn_if_stalled(self) -> None:
+    def warn_of_trouble(self) -> None:
         """At the end of a call, since a filter may turn the warning into an error."""
+        if self._unreported:
+            (number, name), more, self._unreported = self._unreported[0], self._unreported[1:], []
+            others = f" So did {', '.join(each for _, each in more)}." if more else ""
+            warn(
+                f"{name} became not finite in the update of call {number} of {self._name}, though "
+                f"every gradient was finite.{others} Look at the optimizer's settings, such as "
+                "eps and lr, and go back to an earlier checkpoint."
+            )
         self._stall.warn(self._name, self._last)
 
     def forget(self) -> None:
         self._under_way.clear()
+        self._spoiled.clear()
         self._stall.note_update()
 
     def summary(self) -> tuple[int, str | None]:

@@ -145,3 +145,21 @@ def test_a_model_stored_in_16_bits_keeps_updates_that_are_too_small_for_it(graph
         step()
     assert all(weight.tolist() == [1 - 2.0**-7] * len(weight) for weight in held)
     assert nodes(graphs[-1], "multi_tensor")
+
+
+def test_an_update_that_spoils_a_weight_is_named_without_a_wait(graphs):
+    tables = nn.ModuleList(nn.Embedding(rows, 4) for rows in (2, 2, 3000, 2)).cuda()
+    opt, rows = torch.optim.AdamW(tables.parameters(), eps=1.0), torch.arange(2).cuda()
+
+    @amppass.compile(dtype=FP32)
+    def step():
+        sum(table(rows).sum() for table in tables).backward()
+        opt.step()
+        opt.zero_grad()
+
+    step(), step()
+    opt.param_groups[0]["eps"] = 0.0
+    with pytest.warns(RuntimeWarning, match=r"^tables.2.weight became not finite in .* call 3 "):
+        for _ in range(4):
+            step()
+    assert not nodes(graphs[-1], "update_check"), "it is a part of the multi-tensor kernel"

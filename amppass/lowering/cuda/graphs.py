@@ -31,7 +31,7 @@ def static_inputs(program: Program) -> list[int]:
 
 def with_own_outputs(run: _torch.Boxed, program: Program) -> _torch.Boxed:
     """The next replay overwrites the graph's outputs, so those that outlive the call are copied."""
-    read_at_once = {program.reports.get(name) for name in ("findings", "branches")}
+    read_at_once = {program.reports.get(name) for name in ("findings", "branches", "spoiled")}
     kept = [i for i in range(len(program.outputs)) if i not in read_at_once | program.left_out]
 
     def run_and_copy(inputs: list[Any]) -> Sequence[Any]:

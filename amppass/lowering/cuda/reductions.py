@@ -76,6 +76,15 @@ def _finite_check(program: Program, node: Any) -> fx.Node:
     return emit(aten.eq.Scalar, emit(aten.sum.default, spoiled), 0)
 
 
+def _update_check(program: Program, node: Any) -> fx.Node:
+    emit = program.emit
+    is_finite, was_finite = (
+        emit(aten.lt.Scalar, emit(aten.abs.default, x), math.inf) for x in node.args
+    )
+    spoiled = emit(aten.logical_and.default, was_finite, emit(aten.logical_not.default, is_finite))
+    return emit(aten.sum.default, program.convert(spoiled, dtype=torch.float32))
+
+
 def _norm(program: Program, node: Any) -> fx.Node | None:
     emit, x, order = program.emit, node.args[0], arguments(node)["ord"]
     if not ir.dtype_of(x) == ir.dtype_of(node) == torch.float32:
@@ -93,6 +102,7 @@ def _mean(program: Program, node: Any) -> fx.Node | None:
 
 
 _RULES: dict[Any, Any] = {
+    ir.update_check: _update_check,
     ir.finite_check: _finite_check,
     aten.linalg_vector_norm.default: _norm,
     aten.mean.default: _mean,

@@ -4,10 +4,12 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from cuda_support import graph_replays, kernels
 from support import BF16, FP16, FP32, assert_same, changes, state_of, textbook, weights
 from torch import nn
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import amppass
 
@@ -129,3 +131,16 @@ def test_each_call_of_a_window_is_one_cuda_graph():
     for _ in range(4):
         steps[1](*batch)
     assert_same(changes(model, start), changes(twin, start), 1e-3)
+
+
+def test_a_cuda_graph_with_collectives_is_released_before_its_group_ends(monkeypatch):
+    released = []
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "reset", lambda graph: released.append(graph))
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        options = {"process_group": dist.group.WORLD, "mode": "reduce-overhead"}
+        step, _, _, batch = warmed_up(conv_net, torch.optim.SGD, dtype=BF16, **options)
+        assert graph_replays(step, batch) == 1 and not released
+    finally:
+        dist.destroy_process_group()
+    assert len(released) == 1

@@ -37,7 +37,7 @@ MAX_ELEMENTS, MAX_POINTERS = 2**30, 448
 REDUCTIONS = (aten.sum.default, aten.max.default)
 # The roles of inputs that are not kept for a parameter.
 _PASSING = ("argument", "constant", None)
-_CONVERSIONS = (*CONVERSIONS, aten.clone.default)
+_CONVERSIONS = (*CONVERSIONS, aten.clone.default, aten.copy.default)
 
 
 @dataclasses.dataclass(eq=False)
@@ -115,7 +115,7 @@ def find_stages(program: Program) -> list[list[Task]]:
     levels = _levels(program, batchable)
     tasks = _connect(batchable, borrowable, levels)
     for task in tasks:
-        _drop_unsafe_writes(task, levels, batchable)
+        _drop_unsafe_writes(task, levels, batchable, borrowable)
     by_level, early = collections.defaultdict(list), _known_at_the_start(program, batchable)
     for task in filter(_is_worth_it, tasks):
         given = {arg for node in task.nodes for arg in node.all_input_nodes}.difference(task.nodes)
@@ -172,16 +172,23 @@ def _classify(program: Program) -> tuple[dict[fx.Node, None], set[fx.Node]]:
         shape = ir.val(node).shape
         if shape not in shapes or any(ir.val(each).shape not in (shape, ()) for each in tensors):
             continue
-        is_shared = not shape and node.all_input_nodes and len(node.users) > MAX_SCALAR_READERS
-        if is_shared or not is_expressible(node):
+        if not is_expressible(node):
             continue
-        source: Any = node.args[0]
-        is_computed = shape and node.target in _CONVERSIONS and source.op != "placeholder"
-        if node.target is aten.full.default or (is_computed and source not in batchable):
+        if _is_borrowable(node, batchable):
             borrowable.add(node)
-        else:
+        elif shape or len(node.users) <= MAX_SCALAR_READERS:
             batchable[node] = None
     return batchable, borrowable
+
+
+def _is_borrowable(node: Any, batchable: Any) -> bool:
+    if node.target is aten.full.default:
+        return True
+    if not ir.val(node).ndim:  # such as the learning rate in fp32
+        is_shared = node.target is aten._to_copy.default and len(node.users) > 1
+        return is_shared and node.args[0].op == "placeholder"
+    source = node.args[1] if node.target is aten.copy.default else node.args[0]
+    return node.target in _CONVERSIONS and source.op != "placeholder" and source not in batchable
 
 
 def _can_share_task(node: fx.Node, user: fx.Node, batchable: Any) -> bool:
@@ -261,14 +268,16 @@ def _merge_by_operand(tasks: list[Task]) -> list[Task]:
     return [Task(sorted(each)) for each in nodes.values()]
 
 
-def _drop_unsafe_writes(task: Task, levels: dict[fx.Node, int], batchable: Any) -> None:
+def _drop_unsafe_writes(
+    task: Task, levels: dict[fx.Node, int], batchable: Any, borrowable: Any
+) -> None:
     """Inductor then does the write, after the stage."""
     own, order = set(task.nodes), task.order
 
     def is_done_with(node: fx.Node) -> bool:
         return all(
             is_done_with(user)
-            if ir.is_view(user) or (user.target in _CONVERSIONS and user not in batchable)
+            if ir.is_view(user) or user in borrowable
             else levels[user] >= (user in batchable)
             for user in node.users
             if user not in own or node.op != "placeholder"

@@ -4,6 +4,7 @@
    attention would never be picked on CUDA.
 2. An attention that stays in fp32 may also use the kernels that take fp32.
 3. The backward node becomes the derivative of that kernel, from `attention_kernels`.
+4. A mask that a flag can replace has gone by then: see `fixed_masks`.
 
     out = attention(q, k, v)    ->    out, lse, ... = _scaled_dot_product_flash_attention(q, k, v)
 """
@@ -19,6 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from amppass import _torch, ir
 from amppass.ir import Program
 from amppass.passes import attention_kernels as kernels
+from amppass.passes.fixed_masks import replace_fixed_masks
 
 _ON_CUDA: dict[SDPBackend, type[kernels.Attention]] = {
     SDPBackend.FLASH_ATTENTION: kernels.Flash,
@@ -29,6 +31,7 @@ _ON_CPU: dict[SDPBackend, type[kernels.Attention]] = {SDPBackend.FLASH_ATTENTION
 
 
 def choose_attention_kernels(program: Program) -> None:
+    replace_fixed_masks(program)
     forwards: dict[fx.Node | None, kernels.Attention] = {}
     results: dict[fx.Node, fx.Node] = {}
     masks: kernels.Masks = {}

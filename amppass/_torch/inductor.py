@@ -59,7 +59,8 @@ def inductor_compile(
     def compile_inner(*args: Any, **kwargs: Any) -> Any:
         on_miss()
         register_lowerings()
-        return compile_fx_inner(*args, **kwargs | {"static_input_idxs": list(static)})
+        kwargs["static_input_idxs"] = list(static)
+        return compile_fx_inner(*args, **kwargs)
 
     # The cache's key lacks what our ops mean, the static inputs and the number of threads.
     settings = torch.compiler.config

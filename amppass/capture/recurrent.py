@@ -78,7 +78,8 @@ class _Rnn(torch.autograd.Function):
 def _step_by_step(layers: ir.Layers, given: Any, *tensors: Any) -> list[Tensor | None]:
     """The gradients, as ops that can be differentiated again."""
     # Through views, so that a gradient stops there if one operand was made from another.
-    x, flat, h, c = operands = [each if each is None else each.view_as(each) for each in tensors]
+    operands: Any = [each if each is None else each.view_as(each) for each in tensors]
+    x, flat, h, c = operands
     wanted = [each for each in operands if each is not None and each.requires_grad]
     with _torch.unfused_rnn():
         results = layers.call(x, layers.split(flat), h, c)

@@ -12,7 +12,6 @@ alone, so the backward would get a second copy of each activation.
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import torch
 from torch import fx
@@ -27,7 +26,7 @@ def convolve_channels_last(program: Program) -> None:
     """Leaves stale layouts behind, for `layouts.following_layouts` to bring up to date."""
 
     @functools.cache
-    def transposed(node: Any) -> fx.Node:
+    def transposed(node: fx.Node) -> fx.Node:
         layout = _FORMATS[ir.val(node).ndim]
         return program.emit(aten.clone.default, node, memory_format=layout)
 
@@ -39,7 +38,7 @@ def convolve_channels_last(program: Program) -> None:
             continue
         count = 3 if ir.packet(node) is aten.convolution_backward else 2
         with program.before(node):
-            node.args = (*map(transposed, node.args[:count]), *node.args[count:])
+            node.args = (*fx.map_arg(node.args[:count], transposed), *node.args[count:])
         for gradient in [item for item in node.users if count == 3 and item.args[1] == 1]:
             if ir.val(gradient).is_contiguous():
                 users = set(gradient.users)

@@ -154,7 +154,7 @@ def _move_conversions_into(program: Program, tail: set[fx.Node]) -> None:
 
     for node in sorted(tail):
         with program.before(node):
-            node.args = fx.map_arg(node.args, twin_of)  # type: ignore[assignment]
+            node.args = fx.map_arg(node.args, twin_of)
     tail.update(twins.values())
     program.remove_dead_code()
 

@@ -38,10 +38,11 @@ torch.library.register_fake(multi_tensor, lambda *_: None, lib=_library)
 def compile_kernels(program: ir.Program) -> None:
     """Triton would compile each at its first launch, and a failure there would split the update."""
     for node in program.find(multi_tensor):
-        source, _, reads, writes = node.args
+        given: Any = node.args
+        source, _, reads, writes = given
         pointers = [
             types.SimpleNamespace(dtype=x.dtype, data_ptr=functools.partial(misalignment, x))
-            for x in map(ir.val, (*reads, *writes))  # type: ignore[misc]
+            for x in map(ir.val, (*reads, *writes))
         ]
         with torch.cuda.device(program.device):
             _kernel(source).run(*pointers, grid=(1,), warmup=True, num_warps=WARPS)

@@ -41,7 +41,8 @@ def pad_matmuls(program: Program) -> None:
     for node in sorted((*program.find(aten.mm.default), *program.find(aten.addmm.default))):
         if not ir.val(node).is_cuda or ir.dtype_of(node) not in ir.HALF_DTYPES:
             continue
-        *bias, a, b = node.args
+        given: Any = node.args
+        *bias, a, b = given
         m, k, n = _extras(ir.val(a), ir.val(b))
         if not (m or k or n) or any(ir.val(x).shape != ir.val(node).shape[1:] for x in bias):
             continue

@@ -92,7 +92,7 @@ def _norm(program: Program, node: Any) -> fx.Node | None:
     if order == 2:
         return emit(aten.sqrt.default, emit(aten.sum.default, emit(aten.mul.Tensor, x, x)))
     op = {1: aten.sum.default, math.inf: aten.max.default}.get(order)
-    return op and emit(op, emit(aten.abs.default, x))
+    return emit(op, emit(aten.abs.default, x)) if op else None
 
 
 def _mean(program: Program, node: Any) -> fx.Node | None:

@@ -262,7 +262,7 @@ def _stores_little(task: Task) -> bool:
 
 def _merge_by_operand(tasks: list[Task]) -> list[Task]:
     """So that a weight is read once, for its cast and for its check."""
-    nodes = collections.defaultdict(list)
+    nodes: dict[Any, list[fx.Node]] = collections.defaultdict(list)
     for task in tasks:
         nodes[(task.shape, frozenset(task.operands)) if task.shape else task] += task.nodes
     return [Task(sorted(each)) for each in nodes.values()]

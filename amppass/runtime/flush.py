@@ -34,17 +34,15 @@ class KeptCall:
         args, kwargs = self._request.args, self._request.kwargs
         return Request(tuple(map(whole, args)), {key: whole(x) for key, x in kwargs.items()})
 
-    def portable(self) -> KeptCall | None:
-        """For a copy of the step. None unless the arguments are mere data."""
+    def portable(self) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        """The arguments and keywords for a copy of the step. None unless they are mere data."""
         request = self.request()
         given = request.args, request.kwargs
         for leaf in _torch.pytree.tree_leaves(given):
             if type(leaf) not in _PLAIN and (type(leaf) is not Tensor or leaf.requires_grad):
                 return None
         # Cloned, or a slice would take its whole data set along.
-        kept = KeptCall(Request(*_torch.pytree.tree_map_only(Tensor, Tensor.clone, given)))
-        kept._before = {}
-        return kept
+        return _torch.pytree.tree_map_only(Tensor, Tensor.clone, given)
 
 
 def _has_lost_items(now: Any, before: Any) -> bool:

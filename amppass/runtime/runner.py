@@ -79,14 +79,14 @@ class Runner:
         """`request` stands in for the last call, if it is given."""
         if not self._state.position:
             return
-        if request is None and self.kept_call is None:
+        request = request or (self.kept_call.request() if self.kept_call else None)
+        if request is None:
             raise AmpError(
                 f"{self.name} has loaded an open window, and needs a call's arguments to find the "
                 "update. Pass a batch, as in flush(x, y). It is not trained on."
             )
         # A flush often stands next to an evaluation.
         with torch.inference_mode(False), torch.enable_grad():
-            request = request or self.kept_call.request()  # type: ignore[union-attr]
             self._conclude(*self._attempt(function, request, flushes=True))
 
     def _conclude(self, launcher: Launcher, call: Call) -> None:

@@ -20,6 +20,7 @@ from amppass.errors import AmpError
 from amppass.options import Options, require_scale
 from amppass.report import Comparison, Explanation, Facts
 from amppass.runtime.compare import compare_gradients
+from amppass.runtime.flush import KeptCall
 from amppass.runtime.runner import Outcome, Runner
 from amppass.runtime.skips import describe_site
 from amppass.runtime.state import State
@@ -222,8 +223,9 @@ class Step(Generic[P, R]):
 
     def __setstate__(self, state: Any) -> None:
         # An earlier release pickled the state dict alone.
-        saved, self._runner.kept_call = (state, None) if isinstance(state, Mapping) else state
+        saved, arguments = (state, None) if isinstance(state, Mapping) else state
         self._runner.inherit(saved)
+        self._runner.kept_call = KeptCall(Request(*arguments)) if arguments else None
 
     def __repr__(self) -> str:
         return f"<amppass step {self._runner.name}, traced {self.trace_count} times>"

@@ -212,3 +212,11 @@ def test_numpy_functions_of_an_item_enter_the_graph(name):
         return [step(torch.rand(2)) for _ in range(6)]
 
     assert both_ways(scenario).trace_count == 1
+
+
+def test_tolist_of_a_result_gives_numbers_that_change():
+    def scenario(wrap):
+        step = wrap(lambda x: ((x * 2).tolist(), x.argmax(1).tolist(), x.sum().tolist()))
+        return [step(torch.rand(2, 3)) for _ in range(5)]
+
+    assert both_ways(scenario).trace_count == 1

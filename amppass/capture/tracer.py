@@ -256,6 +256,8 @@ class Tracer:
             ),
             (torch.inference_mode, "__exit__", lambda _, *error: grad_modes.pop().__exit__(*error)),
             (torch, "from_numpy", functools.partial(_from_numpy, torch.from_numpy)),
+            # From torch 2.16 on, a fake tensor's own version goes around the function mode.
+            (_torch.FakeTensor, "tolist", torch.Tensor.tolist),
             *state_functions(self.draws),
             *self.host_calls.patches(),
             *self.sizes.patches(),

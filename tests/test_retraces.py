@@ -33,7 +33,7 @@ def loop_bound(count):
 
 def whole(table):
     x = X + 1
-    return x * max(table)  # here
+    return x * sorted(table)[-1]  # here
 
 
 def keys(table):

@@ -134,7 +134,7 @@ class Runner:
             if answers is not None:
                 request = _answered(request, answers)
                 continue
-            if launcher.trace.detects_anomalies:
+            if launcher.trace.detects_anomalies and not flushes:
                 causes.raise_on_anomaly(launcher, fetched, self._state, trusted)
             try:
                 call = launcher.launch(fetched, self._state, trusted, may_repeat)

@@ -113,8 +113,8 @@ def job_for(task: Task, sources: dict[fx.Node, Place], targets: dict[fx.Node, Pl
         before.append(f"{name} = tl.zeros([{BLOCK}], tl.float32)")
         inside.append(f"{name} = {name} + {term}" if is_sum else f"{name} = larger({name}, {term})")
         after.append(f"tl.store({row} + (program - @first), {total})")
-        is_unused = f"({slots} >= @programs) & (program == @first)"
-        after.append(f"tl.store({row} + {slots}, 0.0, mask={is_unused})")
+        clear_the_rest = f"tl.store({row} + {slots}, 0.0, mask={slots} >= @programs)"
+        after += ["if program == @first:", _indented(clear_the_rest)]
     for node, place in targets.items():
         if node.target not in REDUCTIONS:
             inside.append(f"tl.store({address(node, place)}, {names[node]}{mask})")

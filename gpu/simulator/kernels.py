@@ -106,7 +106,9 @@ def _complete_interpreter() -> None:
 
 
 def _by_torch(function: Callable[..., Tensor], *args: Any) -> Any:
-    operands = [torch.tensor(x.handle.data) if isinstance(x, tl.tensor) else x for x in args]
+    operands = [
+        torch.tensor(x.handle.data, device="cpu") if isinstance(x, tl.tensor) else x for x in args
+    ]
     like = max((x for x in args if isinstance(x, tl.tensor)), key=lambda x: len(x.shape))
     result = function(*operands).numpy()
     dtype = tl.int1 if result.dtype == bool else like.dtype
@@ -116,10 +118,10 @@ def _by_torch(function: Callable[..., Tensor], *args: Any) -> Any:
 
 def _cast(self: Any, cast: Any, source: Any, wanted: Any) -> Any:
     if source.dtype.scalar == tl.bfloat16:
-        wide = torch.tensor(source.data).view(torch.bfloat16).float().numpy()
+        wide = torch.tensor(source.data, device="cpu").view(torch.bfloat16).float().numpy()
         source = interpreter.TensorHandle(wide, tl.float32)
     if wanted.scalar == tl.bfloat16:
-        bits = torch.tensor(source.data).bfloat16().view(torch.uint16).numpy()
+        bits = torch.tensor(source.data, device="cpu").bfloat16().view(torch.uint16).numpy()
         return interpreter.TensorHandle(bits, tl.bfloat16)
     return cast(self, source, wanted)
 

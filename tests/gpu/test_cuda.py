@@ -85,7 +85,7 @@ def test_step_counts_move_to_the_device_also_after_a_checkpoint():
 
 @pytest.mark.parametrize("dtype", [FP16, BF16])
 def test_attention_runs_a_fused_16_bit_kernel(dtype):
-    step, _, _, batch = warmed_up(transformer, dtype=dtype, loss_scale=None)
+    step, _, _, batch = warmed_up(transformer, dtype=dtype, loss_scale=None, backend="eager")
     fused = [n for n in step.graph.graph.nodes if "_scaled_dot_product" in str(n.target)]
     assert [node.meta["val"][0].dtype for node in fused] == [dtype, dtype]
     assert all("flash" in str(node.target) or "cudnn" in str(node.target) for node in fused)
@@ -96,14 +96,14 @@ def test_attention_runs_a_fused_16_bit_kernel(dtype):
 def test_fusion_at_least_halves_the_kernel_count():
     counts = {}
     for backend in ("eager", "inductor"):
-        step, _, _, batch = warmed_up(transformer, dtype=FP16, loss_scale=SCALE, backend=backend)
+        step, _, _, batch = warmed_up(conv_net, dtype=FP16, loss_scale=SCALE, backend=backend)
         counts[backend] = len(kernels(step, batch))
     assert 0 < counts["inductor"] <= counts["eager"] / 2, counts
 
 
 def test_reduce_overhead_replays_one_graph_that_can_skip():
     options = {"dtype": FP16, "loss_scale": SCALE, "mode": "reduce-overhead"}
-    step, model, _, batch = warmed_up(transformer, **options)
+    step, model, _, batch = warmed_up(conv_net, **options)
     losses = [step(*batch) for _ in range(4)]
     values, before = [loss.item() for loss in losses], state_of(model)
     assert values == sorted(set(values), reverse=True), "earlier results stay valid"

@@ -131,9 +131,10 @@ def test_a_spoiled_batch_widens_nothing_and_is_not_waited_for(poison):
         step(x, y)
         reads.shapes.clear()
         step(x, y), step(spoiled, y)
-    # Only the findings are read, which a GPU has sent to the host some calls earlier.
-    findings = step.graph.graph.output_node().args[0][step.graph.meta["reports"]["findings"]]
-    assert reads.shapes == [findings.meta["val"].shape] * 2
+    # Only these reports are read, which a GPU has sent to the host some calls earlier.
+    outputs, reports = step.graph.graph.output_node().args[0], step.graph.meta["reports"]
+    findings, updates = (outputs[reports[n]].meta["val"].shape for n in ("findings", "spoiled"))
+    assert reads.shapes == [findings, updates, findings]
     assert step.skipped and step.get_scale() == 128
     assert step.state_dict()["widened"] == []
 

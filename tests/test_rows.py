@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 TOKENS, WIDTH = 6, 8
 
 
-def training(model, loss_of, wrap):
+def training(model, loss_of, wrap, dtype=FP32):
     _, opt = sgd(model)
 
     @wrap
@@ -23,7 +23,7 @@ def training(model, loss_of, wrap):
         opt.step()
         return loss.detach()
 
-    losses = [step(torch.randn(3, TOKENS, WIDTH)) for _ in range(2)]
+    losses = [step(torch.randn(3, TOKENS, WIDTH).to(dtype)) for _ in range(2)]
     return losses, weights(model), [p.grad for p in model.parameters()]
 
 
@@ -102,9 +102,10 @@ def test_any_chain_of_ops_trains_as_it_does_plainly(seed, graphs):
                 h = op(h, w)
             return sum(pick(h).sin().mean() for pick in picks)
 
-        return training(model, loss_of, wrap)
+        # In fp32, some chains amplify the rounding beyond any useful tolerance.
+        return training(model.double(), loss_of, wrap, torch.float64)
 
-    both_ways(scenario, 1e-4, backend="inductor")
+    both_ways(scenario, 1e-9, backend="inductor")
 
 
 def test_a_tensor_that_is_returned_keeps_all_its_rows(graphs):

@@ -346,3 +346,19 @@ def test_a_number_from_an_array_keeps_its_dtype_in_a_tensor():
         return [step(np.arange(3.0) + n) for n in range(3)]
 
     both_ways(scenario)
+
+
+def test_a_function_with_many_defaults_costs_no_retrace():
+    def scenario(wrap):
+        def weighted(x, gain=2.0):
+            return x * gain
+
+        weighted.__defaults__ = (*map(float, range(40)), 2.0)
+        weighted.__kwdefaults__ = {f"unused{i}": float(i) for i in range(40)}
+        log = []
+        step = wrap(lambda x: log.append(weighted(x)))
+        for _ in range(5):
+            step(torch.randn(2))
+        return log
+
+    assert both_ways(scenario).trace_count == 2

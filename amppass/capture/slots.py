@@ -200,6 +200,8 @@ class Slots:
                 "__code__", with_formats(function.__code__)
             )
             for key in defaults:
+                # Python takes only a real tuple or dict here, however long it is.
+                self._tracer.history.concrete.add(f"{source.path}.{key}".lstrip("."))
                 self._enter(place, key)
         if id(function.__code__) in self._ran:
             self._enter_closure(function, source)

@@ -84,6 +84,7 @@ def main() -> None:
         return
     is_real = args.device == "cuda" and not args.simulate
     device = torch.cuda.get_device_name() if is_real else "simulated" if args.simulate else "cpu"
+    args.results.parent.mkdir(parents=True, exist_ok=True)
     results = json.loads(args.results.read_text()) if args.results.exists() else {}
     for name, part in parts.items():
         print(f"== {name}", flush=True)

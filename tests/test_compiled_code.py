@@ -44,6 +44,7 @@ def compiles(caplog, call):
     return any("compiling" in message for message in caplog.messages)
 
 
+@pytest.mark.slow
 def test_a_second_step_loads_the_first_one_s_compile_and_its_assumptions(caplog):
     def scenario(wrap):
         model, opt = sgd()
@@ -54,6 +55,7 @@ def test_a_second_step_loads_the_first_one_s_compile_and_its_assumptions(caplog)
     assert not compiles(caplog, lambda: both_ways(scenario, backend="inductor"))
 
 
+@pytest.mark.slow
 def test_a_warm_start_compiles_nothing_and_a_damaged_cache_is_named(tmp_path):
     cold, warm = train_in_new_process(tmp_path), train_in_new_process(tmp_path)
     assert cold.returncode == warm.returncode == 0, cold.stderr + warm.stderr

@@ -51,6 +51,7 @@ def kernels_run(call):
 
 
 @torch._inductor.config.patch(fx_graph_cache=False)
+@pytest.mark.slow
 def test_adamw_in_fp16(caplog, monkeypatch):
     monkeypatch.setattr(compiler, "LONG_COMPILE_NODES", 10)
     model = mlp()
@@ -125,6 +126,7 @@ def test_an_emulated_matmul_really_rounds(dtype, backend, monkeypatch):
     assert_same(result_rounded, (3 * x.to(dtype).float()).to(dtype).float())
 
 
+@pytest.mark.slow
 def test_native_16_bit_kernels_with_attention_and_convolution(monkeypatch):
     monkeypatch.setattr(_torch, "cpu_is_native", lambda _: True)
 

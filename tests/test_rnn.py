@@ -42,6 +42,7 @@ def test_it_trains_as_in_plain_pytorch(kind):
 
 
 @backends
+@pytest.mark.slow
 def test_the_graph_does_not_grow_with_the_sequence(backend):
     def scenario(wrap):
         return training(wrap, "lstm", lambda rnn, x: rnn(x)[0].square().mean(), (10, 1000, 33))
@@ -73,6 +74,7 @@ def unbatched(rnn, x):
 
 @pytest.mark.parametrize("loss_of", [penalized, twice, checkpointed, unbatched])
 @pytest.mark.parametrize("kind", ["gru", "tanh"])
+@pytest.mark.slow
 def test_other_ways_through_it(kind, loss_of):
     both_ways(lambda wrap: training(wrap, kind, loss_of))
 

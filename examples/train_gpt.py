@@ -42,7 +42,8 @@ def show_kernels(run_once: Callable[[], object]) -> None:
     """Inductor names each kernel after the nodes in it, so a profile shows what was fused."""
     with torch.profiler.profile() as profile:
         run_once()
-    names = dict.fromkeys(event.name for event in profile.events() if "_fused_" in event.name)
+    seen = dict.fromkeys(event.name for event in profile.events())
+    names = [name for name in seen if "_fused_" in name or name.startswith("multi_tensor_")]
     print(f"\nThey were fused into these {len(names)} kernels, between the matmuls:")
     for name in names:
         print(f"  {name.removeprefix('graph_0_')}")

@@ -1,7 +1,7 @@
 """Counts what one steady step does on the simulated H100, for amppass and for the stock recipe.
 
 The stock recipe is `torch.compile` on the model, `autocast`, a fused optimizer and, in fp16,
-`GradScaler`. docs/performance.md says how each figure is counted. The exit status is 1 if amppass
+`GradScaler`. docs/gpu.md says how each figure is counted. The exit status is 1 if amppass
 misses a target.
 """
 

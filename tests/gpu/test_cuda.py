@@ -40,7 +40,10 @@ def warmed_up(make, optimizer=torch.optim.AdamW, **options):
 
 
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(FP32, 1e-3), (FP16, 0.02), (BF16, 0.06)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"),
+    [pytest.param(FP32, 1e-3, marks=pytest.mark.slow), (FP16, 0.02), (BF16, 0.06)],
+)
 @pytest.mark.parametrize("make", [transformer, conv_net])
 def test_results_match_eager(make, dtype, tolerance, backend):
     model, shape = make()
@@ -56,7 +59,9 @@ def test_results_match_eager(make, dtype, tolerance, backend):
     assert_same(got, want, tolerance)
 
 
-@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.AdamW])
+@pytest.mark.parametrize(
+    "optimizer", [pytest.param(torch.optim.SGD, marks=pytest.mark.slow), torch.optim.AdamW]
+)
 def test_a_steady_call_never_waits_even_to_skip(optimizer):
     step, model, opt, batch = warmed_up(conv_net, optimizer, dtype=FP16, loss_scale=SCALE)
     before, poisoned = state_of(model), (batch[0] * torch.inf, batch[1])
@@ -112,6 +117,7 @@ def test_reduce_overhead_replays_one_graph_that_can_skip():
     assert_same(state_of(model), before)
 
 
+@pytest.mark.slow
 def test_an_overflow_in_the_forward_is_repaired_within_eight_calls():
     step, _, _, (x, y) = warmed_up(conv_net, dtype=FP16, loss_scale=SCALE)
     for _ in range(8):

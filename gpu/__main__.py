@@ -33,7 +33,7 @@ def parse() -> argparse.Namespace:
     add("--corpus", type=Path, help="the folder of the acceptance corpus")
     add("--results", type=Path, default=Path("gpu-results.json"))
     add("--simulate", action="store_true", help="needs a CUDA build of torch, and no GPU")
-    add("--layers", type=int, help="simulate shorter models, which is quicker")
+    add("--quick", action="store_true", help="simulate fewer layers, kernels and tests, as CI does")
     args = parser.parse_args()
     if args.corpus and not (args.corpus / "run_idioms.py").is_file():
         parser.error(f"{args.corpus} does not hold the corpus")
@@ -76,7 +76,7 @@ def run(part: Part) -> dict[str, Any]:
 def main() -> None:
     args = parse()
     corpus = args.corpus and args.corpus.resolve()
-    known = simulated(args.layers, corpus) if args.simulate else on_device(args.device, corpus)
+    known = simulated(args.quick, corpus) if args.simulate else on_device(args.device, corpus)
     parts, outcomes = chosen(known, args.parts), {}
     if args.list:
         for name, part in parts.items():

@@ -30,6 +30,10 @@ MODELS = {
 }
 
 
+# Of a transformer, or of each stage of the ResNet.
+QUICK_LAYERS = {"gpt2": 2, "llama": 2, "bert": 1, "resnet50": 1}
+
+
 def last_gradient(log: list[stream.Launch]) -> int:
     """The place in amppass's log of the last launch that writes a gradient that is checked."""
     checks = [
@@ -60,10 +64,10 @@ class Counts:
     waits: int
 
 
-def count(model: str, dtype: torch.dtype, recipe: str, layers: int | None) -> Counts:
+def count(model: str, dtype: torch.dtype, recipe: str, quick: bool) -> Counts:
     gc.collect()
-    held, kernels.compiles = torch.cuda.memory_allocated(), recipe == "amppass"
-    workload = MODELS[model](**{"layers": layers} if layers else {})
+    held = torch.cuda.memory_allocated()
+    workload = MODELS[model](**{"layers": QUICK_LAYERS[model]} if quick else {})
     workload.model.cuda()
     workload.batches = [tuple(x.cuda() for x in workload.batches[0])]
     step, log, backward_ends = recipes.make_step(workload, recipe, dtype), stream.log, []
@@ -105,11 +109,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("dtype", choices=("bfloat16", "float16"))
-    parser.add_argument("--layers", type=int, help="of a transformer, or of each stage of ResNet")
+    parser.add_argument("--quick", action="store_true", help="as for ./run gpu")
     parser.add_argument("--launches", action="store_true", help="list every launch")
     args, counts = parser.parse_args(), []
     for recipe in ("amppass", "compile model"):
-        counts.append(count(args.model, getattr(torch, args.dtype), recipe, args.layers))
+        kernels.compiles = recipe == "amppass" and not args.quick
+        counts.append(count(args.model, getattr(torch, args.dtype), recipe, args.quick))
         for launch in stream.log if args.launches else ():
             print(f"{recipe}: {launch.count} x {launch.name}, {launch.bytes_moved / MB:.1f} MB")
     print(f"{f'{args.model} in {args.dtype}':24}{'amppass':>10}{'stock':>10}")

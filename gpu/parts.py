@@ -69,14 +69,14 @@ def on_device(device: str, corpus: Path | None) -> dict[str, Part]:
     return {name: Part(arguments) for name, arguments in commands.items()}
 
 
-def simulated(layers: int | None, corpus: Path | None) -> dict[str, Part]:
+def simulated(quick: bool, corpus: Path | None) -> dict[str, Part]:
     counted, computed = (functools.partial(simulator.environment, CACHE, v) for v in (False, True))
-    shorter = ["--layers", str(layers)] if layers else []
+    shorter = ["--quick"] * quick
     counts = {
         f"count-{dtype}-{model}": Part(["-m", "gpu.count", model, dtype, *shorter], counted)
         for model in SIMULATED_MODELS
         for dtype in DTYPES
     }
     scripts = {n: ["-m", "gpu.simulator", *each] for n, each in _corpus(corpus, "cuda").items()}
-    commands = _tests("-p", "gpu.simulator.device") | scripts
+    commands = _tests("-p", "gpu.simulator.device", *["-m", "not slow"] * quick) | scripts
     return counts | {name: Part(arguments, computed) for name, arguments in commands.items()}

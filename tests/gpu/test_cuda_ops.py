@@ -155,7 +155,7 @@ def test_an_odd_vocabulary_is_padded_once_for_all_three_matmuls(graphs, monkeypa
         return wrap(lambda: gradients_of(lambda *a: F.linear(*a) / 8, x, weight, bias))()
 
     both_ways(scenario, 0.01, dtype=FP16, loss_scale=None, backend="inductor")
-    pads = [cat.args[0][1].args[0] for cat in nodes(graphs[-1], "cat")]
+    pads = [zeros.args[0] for zeros in nodes(graphs[-1], "zeros")]
     assert pads == [[3], [3, 8], [16, 3]], "the bias, the weight and the gradient"
 
 

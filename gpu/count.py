@@ -31,7 +31,7 @@ MODELS = {
 
 
 # Of a transformer, or of each stage of the ResNet.
-QUICK_LAYERS = {"gpt2": 2, "llama": 2, "bert": 1, "resnet50": 1}
+QUICK_LAYERS = {"gpt2": 2, "llama": 2, "bert": 2, "resnet50": 1}
 
 
 def last_gradient(log: list[stream.Launch]) -> int:

@@ -27,6 +27,8 @@ from amppass.lowering.memory_order import memory_order
 # A block reads whole cache lines of a transposed matrix if one side is this short, as are the
 # pixels of a convolution's weight. Inductor transposes any other.
 MAX_SHORT_SIDE = 64
+# Inductor's time for a launch grows with the square of the tensors that it writes.
+MAX_WRITES = 192
 
 
 def launch_together(program: Program) -> None:
@@ -136,7 +138,8 @@ class _Stage:
             launches: list[list[Job]] = [[]]
             pointers: set[fx.Node] = set()
             for job in map(self._job, tasks):
-                if len(pointers.union(job.pointers)) > MAX_POINTERS:
+                joined = pointers.union(job.pointers)
+                if len(joined) > MAX_POINTERS or len(joined & self._written) > MAX_WRITES:
                     launches.append([])
                     pointers = set()
                 launches[-1].append(job)

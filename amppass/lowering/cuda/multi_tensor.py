@@ -27,7 +27,7 @@ from amppass.lowering.memory_order import memory_order
 # A block reads whole cache lines of a transposed matrix if one side is this short, as are the
 # pixels of a convolution's weight. Inductor transposes any other.
 MAX_SHORT_SIDE = 64
-# Inductor's time for a launch grows with the square of the tensors that it writes.
+# Inductor's time to schedule a launch grows much faster than the number of tensors that it writes.
 MAX_WRITES = 192
 
 

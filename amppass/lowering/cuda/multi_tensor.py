@@ -27,8 +27,9 @@ from amppass.lowering.memory_order import memory_order
 # A block reads whole cache lines of a transposed matrix if one side is this short, as are the
 # pixels of a convolution's weight. Inductor transposes any other.
 MAX_SHORT_SIDE = 64
-# Inductor's time to schedule a launch grows much faster than the number of tensors that it writes.
-MAX_WRITES = 192
+# Inductor orders each write to a weight after every result of the launch that has read the weight,
+# at a cost that grows with the square of the number of such pairs.
+MAX_WRITES, MAX_RESULTS = 192, 48
 
 
 def launch_together(program: Program) -> None:
@@ -137,9 +138,11 @@ class _Stage:
             self._allocate_scalars([n for task in tasks if not task.shape for n in task.stored])
             launches: list[list[Job]] = [[]]
             pointers: set[fx.Node] = set()
+            most = MAX_WRITES if any(task.writes for task in tasks) else MAX_RESULTS
             for job in map(self._job, tasks):
                 joined = pointers.union(job.pointers)
-                if len(joined) > MAX_POINTERS or len(joined & self._written) > MAX_WRITES:
+                is_full = len(joined) > MAX_POINTERS or len(joined & self._written) > most
+                if is_full and pointers:
                     launches.append([])
                     pointers = set()
                 launches[-1].append(job)

@@ -1,6 +1,8 @@
 """The measurements. Each runs in a process of its own, with the Inductor cache that it is given."""
 
+import contextlib
 import dataclasses
+import functools
 import gc
 import itertools
 import multiprocessing
@@ -9,8 +11,8 @@ import resource
 import sys
 import time
 import tracemalloc
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,6 +25,8 @@ import amppass
 T = TypeVar("T")
 # The call that creates the optimizer's state, the one that compiles, and one that is steady.
 STARTUP_CALLS = 3
+# Steps per timing on a GPU, so that the host can run ahead of it as it does in training.
+GPU_BURST = 10
 HEAVY_OPS = ("mm", "convolution", "attention")
 
 
@@ -44,10 +48,14 @@ class Timing:
     kernels: int | None = None
 
 
-def in_new_process(cache: Path, function: Callable[..., T], *args: Any) -> T:
+def _new_process(cache: Path) -> ProcessPoolExecutor:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def in_new_process(cache: Path, function: Callable[..., T], *args: Any) -> T:
+    with _new_process(cache) as process:
+        return process.submit(function, *args).result()
 
 
 class Contender:
@@ -97,23 +105,65 @@ def _cpu_peak(contender: Contender) -> int:
     return held + max(itertools.accumulate(changes, initial=0))
 
 
-def interleaved(job: Job, names: list[str], rounds: int) -> dict[str, Timing]:
+# By workload and by contender, the process that holds it.
+Field = dict[Job, dict[str, ProcessPoolExecutor]]
+
+
+@contextlib.contextmanager
+def warmed_up(names: dict[Job, list[str]], cache: Path, at_once: int = 1) -> Iterator[Field]:
+    """Each contender has a process, so none meets another's allocator or CUDA graphs."""
+    with contextlib.ExitStack() as stack:
+        field = {
+            job: {name: stack.enter_context(_new_process(cache)) for name in each}
+            for job, each in names.items()
+        }
+
+        def warm_up(job: Job, name: str) -> None:
+            error = field[job][name].submit(_burst, job, name, STARTUP_CALLS).exception()
+            if error and name.startswith("amppass"):
+                raise error
+            if error:
+                print(f"{name} cannot train {job.workload}: {error!r}")
+                field[job].pop(name).shutdown()
+
+        with ThreadPoolExecutor(at_once) as pool:
+            for done in [pool.submit(warm_up, job, n) for job in names for n in names[job]]:
+                done.result()
+        yield field
+
+
+def interleaved(job: Job, field: Field, rounds: int) -> dict[str, Timing]:
     """Noise hits all contenders alike, and each follows every other in turn."""
-    contenders = {name: Contender(job, name) for name in names}
-    timings = {name: Timing() for name in names}
-    for contender in contenders.values():
-        contender.run(STARTUP_CALLS + 1)
+    processes = field[job]
+    timings = {name: Timing() for name in processes}
     for index in range(rounds):
-        for name in names[:: -1 if index % 2 else 1]:
-            count = contenders[name].workload.burst if job.device == "cpu" else 20
-            seconds, timings[name].loss = contenders[name].run(count)
-            timings[name].milliseconds.append(1000 * seconds / count)
-    for name, contender in contenders.items():
-        if name.startswith("amppass"):
-            timings[name].narrow_share = contender.step.explain().share_in_16_bits  # type: ignore[attr-defined]
-        if name == "amppass" or job.device != "cpu":
-            _profile(contender, timings[name], job.device)
-    return timings
+        for name in list(processes)[:: -1 if index % 2 else 1]:
+            milliseconds, timings[name].loss = processes[name].submit(_burst, job, name).result()
+            timings[name].milliseconds.append(milliseconds)
+    return {n: processes[n].submit(_described, job, n, timings[n]).result() for n in timings}
+
+
+_contender = functools.cache(Contender)
+
+
+def _burst(job: Job, name: str, count: int | None = None) -> tuple[float, float]:
+    """The milliseconds of a step, and the last loss."""
+    contender = _contender(job, name)
+    count = count or max(contender.workload.burst, 1 if job.device == "cpu" else GPU_BURST)
+    contender.run(1)  # takes its memory back, while the last contender's threads fall idle
+    seconds, loss = contender.run(count)
+    torch.cuda.empty_cache()  # all contenders at their peak would not fit a GPU
+    return 1000 * seconds / count, loss
+
+
+def _described(job: Job, name: str, timing: Timing) -> Timing:
+    contender = _contender(job, name)
+    if name.startswith("amppass"):
+        timing.narrow_share = contender.step.explain().share_in_16_bits  # type: ignore[attr-defined]
+    if name == "amppass" or (job.device != "cpu" and not name.startswith("eager")):
+        _profile(contender, timing, job.device)
+    torch.cuda.empty_cache()
+    return timing
 
 
 def _profile(contender: Contender, timing: Timing, device: str, count: int = 3) -> None:

@@ -6,14 +6,22 @@ import math
 import shutil
 import statistics
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import recipes
 import torch
 import workloads
-from measure import Footprint, Job, Timing, in_new_process, interleaved, rewriting, start_up
+from measure import (
+    Field,
+    Footprint,
+    Job,
+    Timing,
+    in_new_process,
+    interleaved,
+    rewriting,
+    start_up,
+    warmed_up,
+)
 
 from amppass._torch import cpu_is_native
 
@@ -66,21 +74,36 @@ def show(timings: dict[str, Timing], dtype: torch.dtype) -> None:
         raise SystemExit("the contenders have not reached the same loss")
 
 
-def timed(
-    job: Job, rounds: int, cache: Path, jobs: int = 1
-) -> tuple[float, str, str, dict[str, Timing]]:
-    """Our speed over the best peer's, the fastest of ours and of the peers, and all timings."""
+def contenders(job: Job) -> list[str]:
     device = torch.device(job.device)
-    peers, ours = recipes.peers(device, job.dtype), recipes.ours(device)
-    if jobs > 1:  # fills the cache, which is most of the time that a large model takes
-        with ThreadPoolExecutor(jobs) as pool:
-            compiled = [name for name in ours + peers if not name.startswith("eager")]
-            list(pool.map(partial(in_new_process, cache, start_up, job), compiled))
-    timings = in_new_process(cache, interleaved, job, peers + ours, rounds)
+    return recipes.ours(device) + recipes.peers(device, job.dtype)
+
+
+def timed(job: Job, field: Field, rounds: int) -> tuple[float, str, str, dict[str, Timing]]:
+    """Our speed over the best peer's, the fastest of ours and of the peers, and all timings."""
+    timings = interleaved(job, field, rounds)
+    ours = recipes.ours(torch.device(job.device))
+    peers = [name for name in timings if name not in ours]
     show(timings, job.dtype)
     own = min(ours, key=lambda name: median(timings[name]))
     best = min(peers, key=lambda name: speed_ratio(timings[own], timings[name]))
     return speed_ratio(timings[own], timings[best]), own, best, timings
+
+
+def announce(job: Job) -> None:
+    print(f"\n{job.workload} in {job.dtype} on {job.device}", flush=True)
+
+
+def speeds_alone(jobs: list[Job], rounds: int, cache: Path, at_once: int) -> dict[str, float]:
+    """Compiling takes most of the time, so with cores to spare all workloads do it together."""
+    speeds = {}
+    for together in [jobs] if at_once > 1 else [[job] for job in jobs]:
+        with warmed_up({job: contenders(job) for job in together}, cache, at_once) as field:
+            for job in together:
+                announce(job)
+                speeds[job.workload], own, best, _ = timed(job, field, rounds)
+                print(f"  {own} runs at {speeds[job.workload]:.2f}x the speed of {best}")
+    return speeds
 
 
 def typical(starts: list[Footprint]) -> Footprint:
@@ -98,7 +121,8 @@ def race(job: Job, rounds: int, caches: Path, shared: Path) -> Result:
     warm = {name: typical(each[1:]) for name, each in starts.items()}
     for cache in folders.values():
         shutil.copytree(cache, shared, dirs_exist_ok=True)
-    speed, own, best, timings = timed(job, rounds, shared)
+    with warmed_up({job: contenders(job)}, shared) as field:
+        speed, own, best, timings = timed(job, field, rounds)
     for name in {best, own} - set(warm):
         warm[name] = in_new_process(shared, start_up, job, name)
     for name in (own, best):
@@ -133,7 +157,8 @@ def show_means(speeds: dict[str, float]) -> None:
 def costs(job: Job, pairs: dict[str, tuple[str, str]], rounds: int, cache: Path) -> None:
     """Each pair is amppass with something, and without it."""
     names = list(dict.fromkeys(name for pair in pairs.values() for name in pair))
-    timings = in_new_process(cache, interleaved, job, names, rounds)
+    with warmed_up({job: names}, cache) as field:
+        timings = interleaved(job, field, rounds)
     show(timings, torch.bfloat16)
     for label, (dearer, cheaper) in pairs.items():
         print(f"  {label}: {speed_ratio(timings[cheaper], timings[dearer]) - 1:+.1%}")
@@ -163,7 +188,7 @@ def parse() -> argparse.Namespace:
     add("--watch", action="store_true", help="instead, the cost of float16's overflow watch")
     add("--scaling", action="store_true", help="instead, capture with ten times the layers")
     add("--speed", action="store_true", help="instead, the speeds alone")
-    add("--jobs", type=int, default=1, help="with --speed, compile so many recipes at once")
+    add("--jobs", type=int, default=1, help="with --speed, warm so many contenders up at once")
     add("--cache", type=Path, help="keep compiled code here, for all but the start-up times")
     args = parser.parse_args()
     if args.steps < 2:
@@ -189,13 +214,12 @@ def main() -> None:
         shared = args.cache or caches / "all"
         if args.scaling:
             return scaling(jobs[0], shared)
+        if args.speed and not pairs:
+            return show_means(speeds_alone(jobs, args.steps, shared, args.jobs))
         for job in jobs:
-            print(f"\n{job.workload} in {dtype} on {job.device}", flush=True)
+            announce(job)
             if pairs:
                 costs(job, pairs, args.steps, shared)
-            elif args.speed:
-                speeds[job.workload] = timed(job, args.steps, shared, args.jobs)[0]
-                print(f"  amppass runs at {speeds[job.workload]:.2f}x the speed of the best peer")
             else:
                 results[job.workload] = race(job, args.steps, caches, shared)
                 speeds[job.workload] = results[job.workload].speed

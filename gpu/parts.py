@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -56,7 +57,7 @@ def _corpus(folder: Path | None, device: str) -> dict[str, list[str]]:
 def on_device(device: str, corpus: Path | None) -> dict[str, Part]:
     """A rehearsal on the CPU times the smallest workload in the place of each."""
     benchmark = ["benchmarks/step_time.py", "--speed", "--device", device, "--cache", str(CACHE)]
-    benchmark += ["--steps", "2"] if device == "cpu" else ["--steps", "6", "--jobs", "3"]
+    benchmark += ["--steps", "2" if device == "cpu" else "6", "--jobs", str(os.cpu_count())]
     speeds = {
         f"speed-{dtype}-{name}": [
             *(*benchmark, "--dtype", dtype, "--workloads"),

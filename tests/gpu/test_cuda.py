@@ -12,6 +12,7 @@ from torch import nn
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import amppass
+from gpu import simulator
 
 SCALE = amppass.DynamicScale(1024.0)
 
@@ -150,3 +151,23 @@ def test_a_cuda_graph_with_collectives_is_released_before_its_group_ends(monkeyp
     finally:
         dist.destroy_process_group()
     assert len(released) == 1
+
+
+@pytest.mark.skipif(simulator.is_running(), reason="the simulated GPU has no NCCL")
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_a_step_with_nccl_trains_repairs_an_overflow_and_lets_its_group_end(mode):
+    model, shape = conv_net()
+    twin, start, (x, y) = copy.deepcopy(model), weights(model), data(shape)
+    steps = [textbook(m, torch.optim.SGD(m.parameters(), 0.1)) for m in (model, twin)]
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        options = {"process_group": dist.group.WORLD, "loss_scale": SCALE, "mode": mode}
+        step = amppass.compile(steps[0], dtype=FP16, **options)
+        for _ in range(4):
+            assert_same(step(x, y), steps[1](x, y), 0.02)
+        assert_same(changes(model, start), changes(twin, start), 0.02)
+        for _ in range(8):
+            step(x * 1e5, y)
+        assert not step.skipped and step.state_dict()["widened"] == ["model.0#1"]
+    finally:
+        dist.destroy_process_group()

@@ -44,7 +44,8 @@ def test_no_feature_map_is_held_in_fp32(dtype, tolerance, graphs):
     convolutions = sorted(nodes(graph, "convolution") + nodes(graph, "convolution_backward"))
     for convolution in convolutions:
         assert convolution.args[0].kwargs == {"memory_format": torch.channels_last}
-    assert nodes(graph, "max_pool2d_with_indices")[0].args[0].args[0].target is cast
+    to_pool = nodes(graph, "materialized")[0].args[0]
+    assert to_pool.target is cast and to_pool.args == (nodes(graph, "relu")[0], dtype)
     for value in (*nodes(graph, "relu")[:-1], *nodes(graph, "threshold_backward")[1:]):
         late = [u for u in value.users if any(value < each < u for each in convolutions)]
         assert all(user.target is torch.ops.amppass.overflow_check.default for user in late)

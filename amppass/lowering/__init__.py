@@ -23,6 +23,7 @@ from amppass.lowering.emulation import emulate_half_ops, keep_roundings
 from amppass.lowering.feature_maps import store_feature_maps_narrow
 from amppass.lowering.generators import thread_generator_states, with_generators
 from amppass.lowering.layouts import following_layouts
+from amppass.lowering.pooling import spell_out_pooling
 from amppass.lowering.recomputation import pin_recomputation, recompute_activations
 from amppass.lowering.reductions import share_reductions
 from amppass.lowering.rows import leave_out_unused_rows
@@ -86,6 +87,7 @@ class Inductor:
             recompute_activations(program)
             pin_recomputation(program)
             pad_matmuls(program)
+        spell_out_pooling(program)
         store_masks_as_bools(program)
         place_overflow_checks(program)
         config = watch_settings(program) | thread_settings(program)

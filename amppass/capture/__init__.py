@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from amppass.capture.effects import Effect, When
-from amppass.capture.frames import running_tracer
-from amppass.capture.guards import Miss
-from amppass.capture.history import History, Restart
-from amppass.capture.host_calls import Host
-from amppass.capture.templates import Call
+from amppass.capture.base.frames import running_tracer
+from amppass.capture.base.history import History, Restart
+from amppass.capture.guards.builder import Miss
+from amppass.capture.replay.host_calls import Host
+from amppass.capture.replay.reconstruction import Call
+from amppass.capture.replay.side_effects import Effect, When
 from amppass.capture.tracer import Request, Trace, Tracer
 from amppass.options import Options
 

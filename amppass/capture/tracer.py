@@ -16,36 +16,38 @@ from typing import Any
 import torch
 
 from amppass import _torch, ir
-from amppass.capture import failures, frames, settings
-from amppass.capture.anomalies import Anomalies
-from amppass.capture.backward import Backward, check_seed_count, check_seed_shapes
-from amppass.capture.branches import Branches, Question
-from amppass.capture.distributed import Distributed
-from amppass.capture.draws import Draws, state_functions
-from amppass.capture.effects import Effect, Effects, restore_arrays
-from amppass.capture.functions import Functions
-from amppass.capture.guards import Check, Guards
-from amppass.capture.history import History, Restart
-from amppass.capture.host_calls import HostCalls
-from amppass.capture.indexing import Indexing
-from amppass.capture.labels import Lasting, label_tensors
-from amppass.capture.operands import Operands
-from amppass.capture.origins import Origins
-from amppass.capture.patches import patched
-from amppass.capture.recorder import Recorder
-from amppass.capture.scalars import Numbers
-from amppass.capture.schedulers import Schedulers
-from amppass.capture.shadows import Shadows
-from amppass.capture.sizes import Sizes
-from amppass.capture.slots import Slots
-from amppass.capture.sparse import Sparse
-from amppass.capture.tables import Table
-from amppass.capture.templates import Template, Templates
-from amppass.capture.tensors import Tensors
-from amppass.capture.texts import Texts
-from amppass.capture.update import mark_update
-from amppass.capture.values import Values
-from amppass.capture.watcher import Watcher
+from amppass.capture.base import frames
+from amppass.capture.base.history import History, Restart
+from amppass.capture.base.patches import patched
+from amppass.capture.guards import global_state
+from amppass.capture.guards.builder import Check, Guards
+from amppass.capture.recording.aliasing import Values
+from amppass.capture.recording.dispatch_mode import Recorder
+from amppass.capture.recording.provenance import Origins
+from amppass.capture.recording.real_tensors import Tensors
+from amppass.capture.recording.rng import Draws, state_functions
+from amppass.capture.replay import exceptions
+from amppass.capture.replay.host_calls import HostCalls
+from amppass.capture.replay.reconstruction import Template, Templates
+from amppass.capture.replay.side_effects import Effect, Effects, restore_arrays
+from amppass.capture.replay.strings import Texts
+from amppass.capture.replay.update_writes import mark_update
+from amppass.capture.rules.anomaly_mode import Anomalies
+from amppass.capture.rules.backward import Backward, check_seed_count, check_seed_shapes
+from amppass.capture.rules.builtin_overrides import Shadows
+from amppass.capture.rules.distributed import Distributed
+from amppass.capture.rules.function_mode import Functions
+from amppass.capture.rules.indexing import Indexing
+from amppass.capture.rules.profile_hook import Watcher
+from amppass.capture.rules.scalar_arguments import Operands
+from amppass.capture.rules.schedulers import Schedulers
+from amppass.capture.rules.sparse import Sparse
+from amppass.capture.state.container_proxy import Table
+from amppass.capture.state.tensor_names import Lasting, label_tensors
+from amppass.capture.state.walker import Slots
+from amppass.capture.symbolic.branches import Branches, Question
+from amppass.capture.symbolic.scalars import Numbers
+from amppass.capture.symbolic.sizes import Sizes
 from amppass.errors import CaptureError
 from amppass.options import Options
 
@@ -172,17 +174,17 @@ class Tracer:
             if refusals:
                 raise refusals[0]
             if failure:
-                failures.rule_out_the_trace(self, failure)
+                exceptions.rule_out_the_trace(self, failure)
             return self._finish(result, failure)
 
     def _run_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if "numpy" in sys.modules:
             import numpy.random  # noqa: F401  or the step would load it behind the walk's back
-        settings.guard(self.guards)
+        global_state.guard(self.guards)
         function = self.slots.visitor.visit(self._function, Guards.FUNCTION)
         args, kwargs = self._visit_arguments(args, kwargs)
         with contextlib.ExitStack() as tracing:
-            is_grad_enabled, before = torch.is_grad_enabled(), settings.backend_flags()
+            is_grad_enabled, before = torch.is_grad_enabled(), global_state.backend_flags()
             tracing.enter_context(torch.inference_mode(False))
             tracing.enter_context(torch.set_grad_enabled(is_grad_enabled))
             if self.history.has_symbolic_tensors:
@@ -207,7 +209,7 @@ class Tracer:
             sys.setprofile(self._watcher)
             result = function(*args, **kwargs)
             with self.paused():
-                settings.require_unchanged(before, is_grad_enabled, self.definition)
+                global_state.require_unchanged(before, is_grad_enabled, self.definition)
             return result
 
     def _is_not_ours(self, record: logging.LogRecord) -> bool:
@@ -271,7 +273,7 @@ class Tracer:
         with self.paused():
             self.indexing.finish()
             self.slots.visitor.containers.finish()
-            returned = failures.raising(self, failure) if failure else self.templates.plan(result)
+            returned = exceptions.raising(self, failure) if failure else self.templates.plan(result)
             effects.finish()
             self.anomalies.finish()
             self.slots.finish()
@@ -302,7 +304,7 @@ class Tracer:
             creates_optimizer_state=effects.creates_optimizer_state,
             lasting=lasting,
             raises=failure,
-            is_repeatable=failure is None or failures.is_deliberate(failure),
+            is_repeatable=failure is None or exceptions.is_deliberate(failure),
         )
 
 

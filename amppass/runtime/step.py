@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from amppass.capture import Request, running_tracer
-from amppass.capture.frames import refuse
+from amppass.capture.base.frames import refuse
 from amppass.errors import AmpError
 from amppass.options import Options, require_scale
 from amppass.report import Comparison, Explanation, Facts

@@ -1,0 +1,50 @@
+"""What the earlier traces of a step have shown about its slots."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections import Counter
+from collections.abc import Container
+from typing import Any
+
+from amppass.capture.base.tensor_refs import ByHome
+
+
+class Restart(BaseException):
+    """The trace made a bet that was lost. `History` knows better now, so trace again."""
+
+
+@dataclasses.dataclass
+class History:
+    _last: dict[tuple[str, int], Any] = dataclasses.field(default_factory=dict)
+    _changing: set[tuple[str, int]] = dataclasses.field(default_factory=set)
+    # Slots and source lines where a stand-in did not do, so that they get the real value.
+    concrete: set[str] = dataclasses.field(default_factory=set)
+
+    has_symbolic_tensors: bool = False
+    # After an error in the present capture: each set of stand-ins that it was tried without.
+    tried: list[set[str]] = dataclasses.field(default_factory=list)
+    # By source line: the ints that it has put into a name which the step hands out.
+    shown_names: dict[str, set[int]] = dataclasses.field(default_factory=dict)
+    # Two slots can share a path, as globals of two modules do.
+    _seen: Counter[str] = dataclasses.field(default_factory=Counter)
+
+    # The first name that each parameter was given.
+    names: ByHome[str] = dataclasses.field(default_factory=ByHome)
+
+    def begin_trace(self) -> None:
+        self._seen.clear()
+
+    def changes(self, path: str, fingerprint: Any) -> bool:
+        """Note what a slot holds, and say whether it has ever held anything else."""
+        self._seen[path] += 1
+        slot = path, self._seen[path]
+        if self._last.setdefault(slot, fingerprint) != fingerprint:
+            self._changing.add(slot)
+        return slot in self._changing
+
+
+def free_name(name: str, taken: Container[str]) -> str:
+    numbered = (f"{name}@{n}" for n in itertools.count(2))
+    return next(each for each in itertools.chain([name], numbered) if each not in taken)

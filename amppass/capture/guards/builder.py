@@ -1,0 +1,163 @@
+"""Straight-line Python that fetches a trace's inputs and checks that the trace still applies."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Sequence
+from types import CodeType
+from typing import Any, NamedTuple
+
+from amppass.capture.base.source_lines import Position, line_for, running_position
+from amppass.capture.guards import differences
+from amppass.capture.guards.differences import show
+
+# The way from a method to what its user calls `self`.
+_WAY_IN = re.compile(r"(?<![\w.])step\.(?=self\b)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A variable of the generated code, and how the user would spell what it holds."""
+
+    variable: str
+    path: str
+
+    def __str__(self) -> str:
+        return self.variable
+
+
+# A function is given what the check has found. It may return a position with its text.
+Text = str | Callable[[Any], str | tuple[str, Position | None]]
+
+
+class _Reason(NamedTuple):
+    """What to say if a line of the check fails."""
+
+    text: Text
+    path: str
+    position: Position | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Miss:
+    """Why a trace does not apply to a call. Most are never shown, so the text is made late."""
+
+    reason: _Reason
+    found: tuple[Any, ...]
+    # How far the check got, from 0 to 1. The trace that came closest gives the best reason.
+    progress: float
+    program: Sequence[CodeType]
+
+    def __str__(self) -> str:
+        text, path, position = self.reason
+        if isinstance(text, str):
+            text += "".join(f", and is now {show(value)}" for value in self.found)
+        else:
+            try:
+                said = text(*self.found)
+            except Exception:  # it has become something else altogether
+                said = f"{path or 'a value'} changed"
+            text, position = (said, position) if isinstance(said, str) else said
+        line = line_for(path or text, position, self.program)
+        return _WAY_IN.sub("", text) + (f" ({line})" if line else "")
+
+
+# Takes the function, its arguments and its keywords. Returns the exported values, or the miss.
+Check = Callable[[Any, tuple[Any, ...], dict[str, Any]], "tuple[Any, ...] | Miss"]
+
+
+class Guards:
+    """Collects the lines of a `Check`."""
+
+    FUNCTION = Source("function", "step")
+    ARGS = Source("args", "args")
+    KWARGS = Source("kwargs", "the call")
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._reasons: list[_Reason] = []
+        self._constants: dict[int, tuple[str, Any]] = {}
+        self._exports: dict[str, int] = {}
+
+    def constant(self, value: Any) -> str:
+        """The name under which the generated code finds this very object."""
+        return self._constants.setdefault(id(value), (f"c{len(self._constants)}", value))[0]
+
+    def fetch(self, expression: str, path: str) -> Source:
+        source = Source(f"v{len(self._lines)}", path)
+        self._add(f"{source} = {expression}", f"{path} no longer has a value", path)
+        return source
+
+    def unpack(self, expression: str, path: str, paths: list[str]) -> list[Source]:
+        """Fetch the items of an iterable, which must keep its length."""
+        items = [Source(f"v{len(self._lines)}_{i}", item) for i, item in enumerate(paths)]
+        reason = f"{path} no longer has {len(items)} {'entry' if len(items) == 1 else 'entries'}"
+        self._add(f"[{', '.join(map(str, items))}] = {expression}", reason, path)
+        return items
+
+    def require(self, condition: str, reason: Text, found: Source | None = None) -> None:
+        """A reason that is no function is followed by what was found, if that is given."""
+        shown = f"({found},)" if found else "()"
+        line = f"if not ({condition}): return miss({len(self._lines)}, {shown})"
+        self._add(line, reason, found.path if found else "")
+
+    def require_value(self, source: Source, value: Any, condition: str) -> None:
+        self.require(condition, f"{source.path} was {show(value)}", source)
+
+    def require_equal(self, source: Source, value: Any) -> None:
+        """For an immutable value, or a container of hashable ones."""
+        reason: Callable[[Any], str]
+        if isinstance(value, differences.CONTAINERS):
+            contents = differences.Contents(value, source.path)
+            same, reason = f"{self.constant(contents.is_in)}({source})", contents.change
+            if not value:
+                same = f"{self.has_type(source, value)} and not {source}"
+            elif isinstance(value, (tuple, frozenset)):
+                same = f"{source} is {self.constant(value)} or {same}"
+        else:
+            before = self.constant(value)
+            same = f"{self.has_type(source, value)} and {source} == {before}"
+            if value != value or (type(value) not in (int, bool) and value == 0):
+                same = f"{source} is {before} or {self.constant(differences.is_same)}"
+                same += f"({before}, {source})"
+            reason = functools.partial(differences.change_of_value, source.path, value)
+        self.require(same, reason, source)
+
+    def require_keys(self, source: Source, keys: list[Any], noun: str = "key") -> None:
+        """`source` must yield these, in this order."""
+        same = f"[*{source}] == {self.constant(keys)}"
+        if not {str}.issuperset(map(type, keys)):
+            same = f"{self.constant(differences.Contents(keys, source.path).is_in)}([*{source}])"
+        reason = functools.partial(differences.change_of_members, source.path, noun, keys)
+        self.require(same, reason, source)
+
+    def has_type(self, source: Source, value: Any) -> str:
+        return f"type({source}) is {self.constant(type(value))}"
+
+    def export(self, source: Source) -> int:
+        """The place of a variable in what the check returns."""
+        return self._exports.setdefault(source.variable, len(self._exports))
+
+    def _add(self, line: str, reason: Text, path: str) -> None:
+        self._lines.append(line)
+        self._reasons.append(_Reason(reason, path, running_position()))
+
+    def build(self, program: Sequence[CodeType]) -> Check:
+        """`program` is the code that has run, in which a miss looks for its line."""
+        head = ["def check(function, args, kwargs):", "  try:"]
+        body = [*self._lines, f"return ({''.join(f'{name}, ' for name in self._exports)})"]
+        tail = [
+            "  except Exception as error:",
+            f"    return miss(error.__traceback__.tb_lineno - {len(head) + 1}, ())",
+        ]
+        reasons = self._reasons
+
+        def miss(line: int, found: tuple[Any, ...]) -> Miss:
+            return Miss(reasons[line], found, line / len(reasons), program)
+
+        scope: dict[str, Any] = {"miss": miss, **dict(self._constants.values())}
+        code = "\n".join([*head, *(f"    {line}" for line in body), *tail])
+        exec(compile(code, "<amppass guards>", "exec"), scope)
+        return scope["check"]

@@ -1,0 +1,280 @@
+"""The dispatch mode that turns each ATen op into nodes, without running it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import Tensor, fx
+
+from amppass import _torch, ir
+from amppass.capture.base.frames import refuse, stack
+from amppass.capture.recording import mutations
+from amppass.capture.recording.aliasing import is_fake, refuse_conversion, same_layout, tensors_in
+from amppass.capture.recording.views import View, views_of
+from amppass.capture.rules.decompositions import STAND_INS
+from amppass.capture.symbolic.scalars import refuse_value_read
+from amppass.capture.symbolic.sizes import is_size_error
+from amppass.errors import AmpError
+from amppass.ir import aten
+
+if TYPE_CHECKING:
+    from amppass.capture.tracer import Tracer
+
+_METADATA = (aten.size.default, aten.stride.default)
+_NEEDS_ONE_DTYPE = ir.MATMULS | ir.CONVOLUTIONS
+
+
+class Recorder(_torch.TorchDispatchMode):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer, self._program, self._values = tracer, tracer.program, tracer.values
+        self._marker: Any = None
+        self.last_marker: fx.Node
+        self._special: dict[Any, Callable[..., Any]] = {
+            aten.lift_fresh.default: self._constant,
+            aten._local_scalar_dense.default: self._read_value,
+            aten.equal.default: self._equal,
+            aten.allclose.default: self._allclose,
+            **STAND_INS,
+        }
+
+    def mark(self, marker: Any, tensor: Tensor) -> Tensor:
+        """Pass a tensor through a marker op. To autograd it is a clone."""
+        self._marker = marker
+        try:
+            return tensor.clone()
+        finally:
+            self._marker = None
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op is torch.ops.prim.device.default:
+            return args[0].fake_device
+        if op.namespace == "profiler":
+            return op(*args, **kwargs)
+        if op in _METADATA:  # C++ asks this way about a tensor with symbolic sizes
+            return getattr(args[0], _torch.op_name(op))()
+        if op.namespace == "c10d":
+            refuse(
+                f"The step calls {op}, a collective that amppass cannot put into the graph.",
+                "Use all_reduce, broadcast or all_gather, or wrap the call in amppass.host.",
+            )
+        tensors = tensors_in((*args, *kwargs.values()))
+        with self._tracer.internal(op, tensors):
+            if _torch.is_composite(op):  # reaches a mode only when autograd is out of the way
+                with self:
+                    return op.decompose(*args, **kwargs)
+            if op in self._special:
+                with self:
+                    return self._special[op](*args, **kwargs)
+            if self._tracer.sparse.takes(op, tensors):
+                marker, self._marker = self._marker, None
+                with self:
+                    if marker:
+                        return self._tracer.sparse.marked(marker, args[0])
+                    return self._tracer.sparse.dispatch(op, args, kwargs)
+            try:
+                return self._record(op, args, kwargs, tensors)
+            except AmpError:
+                raise
+            except Exception as error:
+                _explain_failure(op, args, kwargs, error)
+
+    def _record(self, op: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        if op.is_view or torch.Tag.inplace_view in op.tags:
+            return self._view(op, args, kwargs)
+        after_gradient = self._tracer.origins.follows_gradient(tensors)
+        nodes, keywords = _torch.pytree.tree_map(self._operand, (args, kwargs))
+        if op.overloadpacket in mutations.BATCH_NORMS:
+            results, statistics = mutations.emit_batch_norm(self._program, op, nodes)
+            for running, new in zip(args[3:5], statistics, strict=False):
+                self._values.write(running, new)
+            return tuple(map(self._values.tensor, results))
+        if mutations.written_names(op):
+            result = self._mutate(op, args, kwargs, nodes, keywords)
+        else:
+            result = self.results(self._emit(op, nodes, keywords))
+        for tensor in tensors_in([result]):
+            buffer = self._values.alias(tensor).buffer
+            if after_gradient and buffer.is_written and buffer.real.requires_grad:
+                self._tracer.origins.note_update()
+            # The user's own tensors go on to the next forward pass.
+            buffer.after_gradient = not buffer.input and (
+                after_gradient or self._marker is ir.gradient
+            )
+        return result
+
+    def _operand(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self._values.read(value)
+        if isinstance(value, torch.Generator):
+            return self._tracer.draws.generator(value)
+        return value
+
+    def _emit(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if op.overloadpacket in mutations.BATCH_NORM_BACKWARDS:
+            op, args = mutations.native_batch_norm_backward(args)
+        elif op.overloadpacket in _NEEDS_ONE_DTYPE:
+            args = self._agree_on_dtype(args)
+        elif op is aten._to_copy.default and _in_module_conversion():
+            refuse_conversion()
+        elif op is aten._unsafe_view.default:
+            op = aten.reshape.default
+        elif op is aten.clone.default and self._marker:
+            self.last_marker = self._program.emit(self._marker, *args)
+            return self.last_marker
+        return self._tracer.draws.settle(self._program.emit(op, *args, **kwargs))
+
+    def _agree_on_dtype(self, args: Any) -> Any:
+        """Widen 16-bit operands that meet fp32 ones, as they may in a step written for autocast."""
+        dtypes = {ir.dtype_of(arg) for arg in args} - {None}
+        if len(dtypes) == 1:
+            return args
+        if not dtypes <= {torch.float32, *ir.HALF_DTYPES}:
+            raise RuntimeError(f"operands of different dtypes: {dtypes}")
+        return fx.map_arg(args, lambda node: self._program.convert(node, dtype=torch.float32))
+
+    def results(self, node: fx.Node | tuple[fx.Node, ...]) -> Any:
+        if isinstance(node, tuple):
+            return tuple(map(self.results, node))
+        value = ir.val(node)
+        if isinstance(value, (tuple, list)):
+            return type(value)(self.results(self._program.item(node, i)) for i in range(len(value)))
+        return self._values.tensor(node) if isinstance(value, Tensor) else value
+
+    def _view(self, op: Any, args: Any, kwargs: Any) -> Any:
+        base, faking = args[0], self._program.faking
+        if op is aten.detach_.default:
+            return base
+        if op.is_view:
+            with faking():
+                result = op(
+                    base if is_fake(base) else self._program.fake_like(base), *args[1:], **kwargs
+                )
+            parts = [result] if isinstance(result, Tensor) else result
+            for part, view in zip(parts, views_of(op, args, kwargs, result), strict=True):
+                self._values.view(base, view, part)
+            return result
+        if op is aten.resize_.default and is_fake(base) and not base.numel():
+            like = {"dtype": base.dtype, "device": base.device}
+            with faking():
+                op(*args, **kwargs)
+            return self._values.tensor(
+                self._program.emit(aten.empty.memory_format, args[1], **like), base
+            )
+        pure = mutations.pure_form(op)
+        if not is_fake(base) or pure is None or not pure.is_view:
+            refuse(
+                f"The step changes the shape or storage of a tensor in place ({op}).",
+                "Use the form that returns a new tensor.",
+            )
+        with faking():
+            op(*args, **kwargs)
+        return self._values.view(base, View(pure, args[1:], kwargs), base)
+
+    def _mutate(self, op: Any, args: Any, kwargs: Any, nodes: Any, keywords: Any) -> Any:
+        program, given = self._program, mutations.by_name(op, args, kwargs)
+        targets = [given.get(name) for name in mutations.written_names(op)]
+        if op is aten.copy_.default and same_layout(ir.val(nodes[0]), ir.val(nodes[1])):
+            node = program.emit(aten.clone.default, nodes[1])
+        else:
+            if op is aten.lerp_.Scalar or op is aten.lerp_.Tensor:
+                nodes = self._agree_on_dtype(nodes)
+            node = self._tracer.draws.settle(mutations.emit_pure(program, op, nodes, keywords))
+        value = ir.val(node)
+        items = (
+            [node]
+            if isinstance(value, Tensor)
+            else [program.item(node, i) for i in range(len(value))]
+        )
+        for target, new in zip(targets, items[-len(targets) :], strict=True):
+            if isinstance(target, list):
+                for index, each in enumerate(target):
+                    self._write(op, each, program.item(new, index))
+            elif target is not None:
+                self._write(op, target, new)
+        fills_zero = op is aten.fill_.Scalar and args[1] == 0
+        if op is aten.zero_.default or fills_zero:
+            self._values.alias(args[0]).buffer.zeroed = True
+        fresh, written = iter(items), iter(targets)
+        results = [
+            next(written) if returned.alias_info else self.results(next(fresh))
+            for returned in _torch.schema(op).returns
+        ]
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+    def _write(self, op: Any, target: Tensor, new: fx.Node) -> None:
+        old = self._values.read(target)
+        before, after = ir.val(old), ir.val(new)
+        if before.shape != after.shape or not torch.can_cast(after.dtype, before.dtype):
+            if before.numel() or not is_fake(target):
+                raise RuntimeError(f"the result of {op} does not fit the tensor that it writes")
+            with self._program.fake_mode:  # an empty out= tensor takes the size of the result
+                target.resize_(after.shape)
+            self._values.tensor(new, like=target)
+            return
+        if not same_layout(before, after):
+            new = self._program.emit(aten.copy.default, old, new)
+        self._values.write(target, new)
+
+    def _constant(self, tensor: Tensor) -> Tensor:
+        """A tensor that the step made from Python data."""
+        if is_fake(tensor):
+            return tensor
+        program = self._program
+        with self._tracer.paused():
+            if tensor.ndim == 0:
+                return self._values.tensor(
+                    program.scalar(tensor.item(), tensor.dtype, tensor.device)
+                )
+            constant = program.add_constant(tensor.clone())
+            return self._values.tensor(program.emit(aten.clone.default, constant))
+
+    def _read_value(self, tensor: Tensor) -> int:
+        """C++ code wants a tensor's value, so the trace holds for that value alone."""
+        if tensor.is_floating_point() or tensor.is_complex():
+            refuse_value_read()
+        with self._tracer.paused():
+            value = self._tracer.branches.assume(self._values.read(tensor))
+        return bool(value) if tensor.dtype == torch.bool else value
+
+    def _equal(self, a: Tensor, b: Tensor) -> bool:
+        return a.shape == b.shape and bool(self._read_value((a == b).all()))
+
+    def _allclose(self, *args: Any, **kwargs: Any) -> bool:
+        return bool(self._read_value(torch.isclose(*args, **kwargs).all()))
+
+
+def _in_module_conversion() -> bool:
+    return any(frame.f_code is _torch.MODULE_CONVERSION for frame in stack())
+
+
+def _explain_failure(op: Any, args: Any, kwargs: Any, error: Exception) -> NoReturn:
+    """Raise what plain PyTorch would have raised, or else say why the op cannot be traced."""
+    if is_size_error(error):
+        raise error
+    if isinstance(error, _torch.DataDependentOutputException):
+        refuse_value_read()
+    leaves = _torch.pytree.tree_leaves((args, kwargs))
+    if any(isinstance(n, torch.SymInt) for x in leaves for n in getattr(x, "shape", [x])):
+        raise error  # the trace is repeated with plain sizes
+    if op.namespace == "aten":
+
+        def zeros(x: Tensor) -> Tensor:
+            return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).fill_(0)
+
+        real_args, real_kwargs = _torch.pytree.tree_map_only(Tensor, zeros, (args, kwargs))
+        try:
+            with torch.random.fork_rng(devices=[]):
+                op(*real_args, **real_kwargs)
+        except Exception as real_error:
+            raise real_error from None
+    cause = str(error).strip().partition("\n")[0][:200]
+    refuse(
+        f"{op} has no working fake kernel, so its result's shape is unknown ({cause}).",
+        "Call it outside the step, or use another op."
+        if op.namespace == "aten"
+        else "Give it one with torch.library.register_fake, or call it outside the step.",
+    )

@@ -1,0 +1,164 @@
+"""The user's own tensors: their guards, and the autograd state that tracing changes on them."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from amppass import _torch
+from amppass.capture.base.frames import refuse
+from amppass.capture.guards.builder import Source
+from amppass.ir import ALIGNMENT
+
+if TYPE_CHECKING:
+    from amppass.capture.tracer import Tracer
+
+
+@dataclasses.dataclass
+class GradSlot:
+    """What the step has done to one `.grad`."""
+
+    initial: Tensor | None
+    read: bool = False
+    assigned: bool = False
+    # What earlier calls accumulated has been thrown away.
+    cleared: bool = False
+
+
+@dataclasses.dataclass
+class Touched:
+    """A tensor that the step has used, as it was before."""
+
+    tensor: Tensor
+    source: Source
+    requires_grad: bool
+    grad_fn: Any
+    hooks: list[dict[int, Any]]
+    grad: GradSlot | None = None
+    hooked_at: str | None = None
+
+
+def _hooks(tensor: Tensor) -> list[dict[int, Any]]:
+    return [dict(getattr(tensor, table) or {}) for table in _torch.TENSOR_HOOK_TABLES]
+
+
+class Tensors:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer, self._guards = tracer, tracer.guards
+        self.touched: dict[int, Touched] = {}
+
+    def reach(self, tensor: Tensor, source: Source) -> None:
+        """A tensor that the step never uses may be any tensor."""
+        self._guards.require_value(source, tensor, self._guards.has_type(source, tensor))
+
+    def touch(self, tensor: Tensor) -> Touched:
+        """Note that the step uses a real tensor, if only to ask for its shape."""
+        if id(tensor) not in self.touched:
+            with self._tracer.paused():
+                self.touched[id(tensor)] = self._first_touch(tensor)
+        return self.touched[id(tensor)]
+
+    def _first_touch(self, tensor: Tensor) -> Touched:
+        source = self._tracer.slots.visitor.source_of(tensor)
+        if source is None:
+            refuse(
+                "The step uses a tensor that it got from a place where amppass cannot look, such "
+                "as a cache or an object written in C.",
+                "Pass the tensor as an argument, or keep it in an attribute.",
+            )
+        _require_ordinary(tensor, source)
+        self._guard_metadata(tensor, source)
+        for table in _torch.TENSOR_HOOK_TABLES if tensor.requires_grad else ():
+            path = f"{source.path}.{table}"
+            if hooks := getattr(tensor, table):
+                self._tracer.slots.visitor.visit(
+                    hooks, self._guards.fetch(f"{source}.{table}", path)
+                )
+            else:
+                self._guards.require(f"not {source}.{table}", f"{source.path} has a new hook")
+        return Touched(tensor, source, tensor.requires_grad, tensor.grad_fn, _hooks(tensor))
+
+    def _guard_metadata(self, tensor: Tensor, source: Source) -> None:
+        constant = self._guards.constant
+        layout = f"stride() == {tensor.stride()}" if not tensor.is_sparse else "is_sparse"
+        checks = [
+            f"shape == {tuple(tensor.shape)}",
+            f"dtype is {constant(tensor.dtype)}",
+            "is_cpu" if tensor.is_cpu else f"device == {constant(tensor.device)}",
+            f"requires_grad is {tensor.requires_grad}",
+            layout,
+            *([f"is_leaf is {tensor.is_leaf}"] if tensor.requires_grad else []),
+        ]
+        # A CUDA graph does not check this of the inputs that it uses where they lie.
+        if tensor.is_cuda and isinstance(tensor, torch.nn.Parameter) and not tensor.is_sparse:
+            checks.append(f"data_ptr() % {ALIGNMENT} == {tensor.data_ptr() % ALIGNMENT}")
+        condition = " and ".join(f"{source}.{check}" for check in checks)
+        self._guards.require_value(source, tensor, condition)
+
+    def _grad_slot(self, tensor: Tensor) -> GradSlot:
+        touched = self.touch(tensor)
+        if touched.grad is None:
+            with self._tracer.paused():
+                touched.grad = GradSlot(tensor.grad)
+        return touched.grad
+
+    def note_grad_read(self, tensor: Tensor) -> None:
+        slot = self._grad_slot(tensor)
+        if not (slot.read or slot.assigned):
+            slot.read = True
+            source = self.touch(tensor).source
+            with self._tracer.paused():
+                held = self._guards.fetch(f"{source}.grad", f"{source.path}.grad")
+                self._tracer.slots.visitor.visit(slot.initial, held)
+
+    def note_grad_assigned(self, tensor: Tensor, grad: Tensor | None) -> None:
+        slot = self._grad_slot(tensor)
+        slot.cleared |= grad is None or not slot.read
+        slot.assigned = True
+
+    def check_hooks(self) -> None:
+        for touched in self.touched.values():
+            if _hooks(touched.tensor) != touched.hooks:
+                refuse(
+                    f"The step changes the hooks of {touched.source.path} for good.",
+                    "Register the hook once, before training, or remove it before the step ends.",
+                    touched.hooked_at or self._tracer.definition,
+                )
+
+    def restore(self) -> None:
+        for touched in self.touched.values():
+            tensor = touched.tensor
+            if tensor.grad_fn is not None and touched.grad_fn is None:
+                tensor.detach_()  # an in-place op tied it to the trace's autograd graph
+            if tensor.is_leaf and tensor.requires_grad != touched.requires_grad:
+                tensor.requires_grad_(touched.requires_grad)
+            if touched.grad:
+                tensor.grad = touched.grad.initial
+            for table, hooks in zip(_torch.TENSOR_HOOK_TABLES, touched.hooks, strict=True):
+                if (live := getattr(tensor, table)) is not None:
+                    live.clear()
+                    live.update(hooks)
+
+
+def _require_ordinary(tensor: Tensor, source: Source) -> None:
+    kind = type(tensor)
+    if torch.nn.parameter.is_lazy(tensor):
+        refuse(
+            f"{source.path} belongs to a lazy module that has not been initialized.",
+            "Run one forward pass before the first compiled call.",
+        )
+    overrides = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    exotic = tensor.is_nested or tensor.is_quantized or tensor.is_meta
+    if overrides or exotic or tensor.layout not in (torch.strided, torch.sparse_coo):
+        what = (
+            kind.__name__.replace("DTensor", "DTensor, as FSDP makes them")
+            if overrides
+            else "nested, quantized, compressed or meta tensor"
+        )
+        refuse(
+            f"{source.path} is a {what}, which amppass cannot compile.",
+            "Use ordinary tensors in the step.",
+        )

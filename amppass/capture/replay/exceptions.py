@@ -1,0 +1,100 @@
+"""An exception that leaves the step: the user's own, or one that the trace has caused."""
+
+from __future__ import annotations
+
+import dis
+import traceback
+from types import FrameType, TracebackType
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from amppass.capture.base.frames import PROGRAM, Owner, describe_line, owner, refuse
+from amppass.capture.base.history import Restart
+from amppass.capture.replay.reconstruction import Call, Template
+from amppass.capture.symbolic.scalars import Number
+from amppass.capture.symbolic.sizes import is_size_error
+
+if TYPE_CHECKING:
+    from amppass.capture.tracer import Tracer
+
+
+def _innermost(error: BaseException) -> TracebackType:
+    entry = error.__traceback__
+    assert entry
+    while entry.tb_next:
+        entry = entry.tb_next
+    return entry
+
+
+def is_deliberate(error: BaseException) -> bool:
+    """Whether a `raise` or an `assert` made it, so that the guards decide if it comes again."""
+    entry = _innermost(error)
+    frame = entry.tb_frame
+    by_statement = dis.opname[frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
+    checks_arguments = frame.f_globals.get("__name__", "").startswith("torch.distributions")
+    return isinstance(error, SystemExit) or (
+        by_statement and (owner(frame) is Owner.USER or checks_arguments)
+    )
+
+
+def rule_out_the_trace(tracer: Tracer, error: BaseException) -> None:
+    """Return only if plain PyTorch would raise this too. Each kind of stand-in is tried without."""
+    if is_deliberate(error):
+        return
+    unread = {stand_in.amppass_source.path for stand_in in tracer.slots.visitor.unread}
+    history, sizes = tracer.history, {source.path for _, source, _ in tracer.sizes.stand_ins}
+    kinds = [unread | tracer.texts.suspected_keys(), sizes, tracer.numbers.changing_slots]
+    tried = history.tried
+    history.concrete -= tried[-1] if tried else set()  # those were not the cause, or not alone
+    while len(tried) <= len(kinds):
+        tried.append(set(kinds[len(tried)]) if len(tried) < len(kinds) else set().union(*tried))
+        if tried[-1] and tried[-1] not in tried[:-1]:
+            history.concrete |= tried[-1]
+            raise Restart
+    frame = _innermost(error).tb_frame
+    if is_size_error(error):
+        problem = "Torch needs the value of a size that depends on the data."
+        refuse(problem, "Keep the size fixed: weigh by the mask, or use torch.where.", _line(error))
+    if isinstance(error, TypeError) and ("Number" in str(error) or _is_handed_a_number(frame)):
+        refuse(
+            "The step hands a number that is only known after the graph has run to code that "
+            "needs it now.",
+            "Wrap that call in amppass.host, or return the number and use it after the call.",
+            _line(error),
+        )
+
+
+def _is_handed_a_number(frame: FrameType) -> bool:
+    is_library = owner(frame) not in (Owner.USER, Owner.AMPPASS)
+    return is_library and Number in map(type, frame.f_locals.values())
+
+
+def _line(error: BaseException) -> str:
+    entries = [
+        (f, line) for f, line in traceback.walk_tb(error.__traceback__) if owner(f) in PROGRAM
+    ]
+    own = [(frame, line) for frame, line in entries if owner(frame) is Owner.USER]
+    shown = dict.fromkeys(own[-1:] + entries[-1:])
+    return "".join(describe_line(f.f_code.co_filename, line, f.f_code.co_name) for f, line in shown)
+
+
+def raising(tracer: Tracer, error: BaseException) -> Template:
+    """Raises the exception anew, with this call's values in it and the user's traceback."""
+    parts = tracer.templates.plan((error.args, dict(vars(error)))) if is_deliberate(error) else None
+    message = (
+        tracer.templates.plan(error.args) if all(type(arg) is str for arg in error.args) else None
+    )
+    where = error.__traceback__
+
+    def build(call: Call) -> NoReturn:
+        if parts is None:
+            error.args = message(call) if message else error.args
+            raise error
+        args, attributes = parts(call)
+        again = type(error).__new__(type(error), *args)  # its __init__ may want other arguments
+        builtin: Any = next(base for base in type(error).__mro__ if base.__module__ == "builtins")
+        builtin.__init__(again, *args)
+        again.__cause__ = error.__cause__
+        vars(again).update(attributes)
+        raise again.with_traceback(where)
+
+    return build

@@ -1,0 +1,281 @@
+"""What the step has changed: writes in the graph, and calls that repeat the rest after it."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, fx
+
+from amppass import ir, symbols
+from amppass.capture.base.frames import refuse
+from amppass.capture.guards.builder import Source
+from amppass.capture.recording.aliasing import tensors_in
+from amppass.capture.recording.real_tensors import Touched
+from amppass.capture.replay.reconstruction import Template, constant
+from amppass.capture.state.container_proxy import Table, call_method
+from amppass.capture.state.snapshots import MISSING, DictPlace, Place, SequencePlace
+from amppass.capture.symbolic.scalars import is_scalar
+from amppass.ir import aten
+
+if TYPE_CHECKING:
+    from amppass.capture.tracer import Tracer
+
+
+class When(enum.Enum):
+    """On which calls an effect happens. For all but the first kind, the host waits to know."""
+
+    ALWAYS = enum.auto()
+    # It starts a running value. A skipped call leaves it out if the value is not finite.
+    UNSPOILED = enum.auto()
+    # It creates state, which a skipped call must not.
+    NOT_SKIPPED = enum.auto()
+    # It is part of the update, which a call in mid-window does not make either.
+    APPLIED = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Effect:
+    """A call of `function` after the graph has run."""
+
+    function: Callable[..., Any]
+    args: tuple[Template, ...]
+    when: When = When.ALWAYS
+    # The outputs of the graph that it stores. In mid-window, some of them do not count.
+    outputs: frozenset[int] = frozenset()
+    # What a call does that leaves this effect out.
+    instead: Effect | None = None
+    # All outputs that it uses.
+    reads: frozenset[int] = frozenset()
+    # It counts updates, so a window makes it once. A skip does not hold it back.
+    counts_updates: bool = False
+
+
+class Effects:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer, self._program = tracer, tracer.program
+        self._values, self._templates = tracer.values, tracer.templates
+        self.effects: list[Effect] = []
+        # Tensors whose `.grad` the step throws away unread.
+        self.stale_grads: list[Template] = []
+        self.creates_optimizer_state = False
+        self._created = False
+        # By the place of an effect that assigns a number: the id of its holder, and its key.
+        self._numbers: dict[int, tuple[int, Any]] = {}
+        self._proposals: dict[tuple[fx.Node, fx.Node | None], fx.Node] = {}
+
+    def add(
+        self,
+        function: Callable[..., Any],
+        *args: Template,
+        when: When = When.ALWAYS,
+        stores: bool = True,
+        instead: Effect | None = None,
+    ) -> None:
+        """`args` must have been planned since the last effect was added."""
+        used = self._templates.take_used_outputs()
+        outputs = used if stores else frozenset()
+        when = When.NOT_SKIPPED if self._created and when is not When.APPLIED else when
+        self.effects.append(Effect(function, args, when, outputs, instead, used))
+        self._created = False
+
+    def flush(self) -> None:
+        """Turn the assignments that the step has made since the last flush into effects."""
+        tracer = self._tracer
+        of_update, state_tables = self._update_places()
+        self._templates.take_used_outputs()  # those of results and of texts
+        with self._templates.afresh():
+            for key, place in list(tracer.slots.places.items()):
+                if changes := place.changes(place.initial):
+                    is_new = (place.initial.get(slot) is None for slot in changes)
+                    self.creates_optimizer_state |= key in state_tables and any(is_new)
+                    self._place(place, changes, key in of_update)
+                    place.assigned.update(changes)
+                    place.initial = place.read()
+            for table in tracer.slots.visitor.unread:
+                calls = table.amppass_access.calls if type(table) is Table else []
+                while calls:
+                    self.add(
+                        call_method,
+                        *map(self._templates.plan, (table, *calls.pop(0))),
+                        stores=False,
+                    )
+
+    def finish(self) -> None:
+        tracer = self._tracer
+        tracer.tensors.check_hooks()
+        self._check_arrays()
+        self.flush()
+        for touched in list(tracer.tensors.touched.values()):
+            self._autograd_state(touched)
+        self._rebindings()
+        tracer.sparse.write_back()
+        self._writes()
+
+    def _check_arrays(self) -> None:
+        for array, before, source in self._tracer.slots.visitor.arrays:
+            if array.tobytes() != before.tobytes():
+                refuse(
+                    f"The step writes to the NumPy array {source.path}.",
+                    "Keep the values in a tensor or a list, or write them through amppass.host.",
+                    self._tracer.slots.line_that_mentions(source.path.rpartition(".")[2]),
+                )
+
+    def _update_places(self) -> tuple[set[int], set[int]]:
+        """By id: all Python state of optimizers and schedulers, and the per-parameter tables."""
+        tracer, visitor = self._tracer, self._tracer.slots.visitor
+        owned, tables = {id(vars(each)) for each in tracer.schedulers.reached}, set[int]()
+        for optimizer, _ in visitor.optimizers:
+            tables.update(map(id, (optimizer.state, *optimizer.state.values())))
+            owned.update(map(id, (optimizer.param_groups, *optimizer.param_groups)))
+        optimizers = [*(each for each, _ in visitor.optimizers), *tracer.origins.updaters.values()]
+        inside = _prefixes(filter(None, map(visitor.source_of, optimizers)))
+        # An optimizer of the user's own may hold the model, whose state is not its own.
+        in_models = _prefixes(source for _, source in visitor.modules)
+        for key, place in tracer.slots.places.items():
+            path = f"{place.source.path}."
+            if path.startswith(inside) and not path.startswith(in_models):
+                owned.add(key)
+        return owned | tables, tables
+
+    def _place(self, place: Place, changes: dict[Any, Any], of_update: bool) -> None:
+        plan, holder = self._templates.plan, self._templates.source(place.source)
+        is_state = of_update or place.source.path.endswith(("._buffers", "._parameters"))
+        gate = functools.partial(self._gate, is_state, of_update)
+        usually = When.APPLIED if of_update else When.ALWAYS
+        if isinstance(place, SequencePlace):
+            if not isinstance(place.owner, set) and min(changes) >= len(place.initial):
+                added = plan(list(changes.values()))
+                self.add(place.extend, holder, added, when=usually, stores=False)
+            else:
+                items = plan(list(place.owner), list(place.original.values()), gate)
+                self.add(place.refill, holder, items, when=usually)
+            return
+        reordered = isinstance(place, DictPlace) and place.is_reordered(place.initial)
+        for key, value in changes.items():
+            previous, when = place.original.get(key, MISSING), usually
+            self._tracer.texts.note_key(key)
+            if reordered:
+                self.add(place.store, holder, plan(key), constant(MISSING))
+            is_gated = isinstance(value, Tensor) and isinstance(previous, Tensor)
+            # That flag only tells a scheduler that step() has been called.
+            if is_gated or (isinstance(key, str) and key == "_opt_called"):
+                when = When.ALWAYS
+            elif not of_update and previous is None and tensors_in([value]):
+                when = When.UNSPOILED if self._tracer.slots.is_read(place, key) else when
+            if is_scalar(value) and isinstance(key, str):
+                self._numbers[len(self.effects)] = id(place.owner), key
+            self.add(place.store, holder, plan(key), plan(value, previous, gate), when=when)
+
+    def count_updates(self, counters: set[tuple[int, str]]) -> None:
+        """The numbers in these attributes belong to the update."""
+        for index, slot in self._numbers.items():
+            if slot in counters:
+                self.effects[index] = dataclasses.replace(self.effects[index], counts_updates=True)
+
+    def _gate(self, is_state: bool, in_optimizer: bool, node: fx.Node, previous: Any) -> fx.Node:
+        """Keep the old value through a skip, if an assigned tensor is state and no mere record."""
+        new, is_dense = ir.val(node), isinstance(previous, Tensor) and not previous.is_sparse
+        old = self._values.input_of(previous, lift=False) if is_dense else None
+        if not (is_state or self._looks_like_state(node, old)):
+            return node
+        if is_dense and self._tracer.slots.visitor.source_of(previous):
+            old = self._values.input_of(previous, lift=True)
+        if old and _alike(ir.val(old), new) and (in_optimizer or ir.dtype_of(old) == new.dtype):
+            stored = self._propose(node, old)
+        else:  # nothing could stand in its place, so the assignment itself is left out
+            self._created, stored = True, self._program.emit(aten.clone.default, node)
+            stored.meta.update(state=True, in_optimizer=in_optimizer)
+        stored.meta["optimizer_state"] = in_optimizer
+        return stored
+
+    def _looks_like_state(self, node: fx.Node, old: fx.Node | None) -> bool:
+        """It builds on its own old value, or copies or averages a tensor that is updated."""
+        history, new = ir.ancestors(node), ir.val(node)
+        inputs = [buffer for buffer in self._values.inputs if buffer.real.ndim]
+        if old in history:
+            # An item of a batch that is moved or converted builds on its old value too.
+            is_same_kind = _alike(ir.val(old), new) and ir.dtype_of(old) == new.dtype
+            return is_same_kind or any(b.input in history and b.real.requires_grad for b in inputs)
+        return any(
+            b.is_written and b.node in history and _alike(ir.val(b.node), new) for b in inputs
+        )
+
+    def _propose(self, new: fx.Node, old: fx.Node | None) -> fx.Node:
+        """`old` is None for zeros."""
+        program, value = self._program, ir.val(new)
+        if (new, old) not in self._proposals:
+            with program.before(program.output, like=new):
+                kept = old or program.scalar(0, value.dtype, value.device)
+                self._proposals[new, old] = program.emit(ir.propose, new, kept)
+            self._proposals[new, old].meta["state"] = True
+        return self._proposals[new, old]
+
+    def _autograd_state(self, touched: Touched) -> None:
+        tensor, slot = touched.tensor, touched.grad
+        if tensor.is_leaf and tensor.requires_grad != touched.requires_grad:
+            owner = self._templates.source(touched.source)
+            self.add(Tensor.requires_grad_, owner, constant(tensor.requires_grad))
+        if slot is None or (slot.read and tensor.grad is slot.initial):
+            return
+        owner = self._templates.source(touched.source)
+        if not slot.read:
+            self.stale_grads.append(owner)
+        zeroed = slot.initial is not None and self._values.was_zeroed(slot.initial)
+        kept = None if slot.cleared or zeroed else slot.initial
+
+        def gate(node: fx.Node, _: Any) -> fx.Node:
+            if kept is None:
+                return self._propose(node, None)
+            if kept.is_sparse or tensor.grad.is_sparse:  # type: ignore[union-attr]
+                return self._gate(True, False, node, None)
+            return self._propose(node, self._values.input_of(kept, lift=True))
+
+        cleared = (
+            Effect(setattr, (owner, constant("grad"), constant(None))) if kept is None else None
+        )
+        self.add(
+            setattr,
+            owner,
+            constant("grad"),
+            self._templates.plan(tensor.grad, kept, gate),
+            instead=cleared,
+        )
+
+    def _rebindings(self) -> None:
+        for tensor, original in self._values.rebound.values():
+            if self._values.is_abandoned(original):
+                new = self._templates.output(
+                    self._propose(self._values.read(tensor), original.input)
+                )
+                self.add(setattr, self._templates.plan(tensor), constant("data"), new)
+
+    def _writes(self) -> None:
+        slots = (touched.grad for touched in self._tracer.tensors.touched.values())
+        grads = [slot.initial for slot in slots if slot and slot.read and slot.initial is not None]
+        zeroed = {id(grad) for grad in grads if self._values.was_zeroed(grad)}
+        written = [buffer for buffer in self._values.inputs if buffer.is_written]
+        proposals = [
+            self._propose(b.node, None if id(b.real) in zeroed else b.input) for b in written
+        ]
+        for buffer, proposal in zip(written, proposals, strict=True):
+            assert buffer.input
+            self._program.write(buffer.input, proposal)
+
+
+def _prefixes(sources: Iterable[Source]) -> tuple[str, ...]:
+    """How the paths of all that these objects hold begin."""
+    return tuple(f"{source.path}{mark}" for source in sources for mark in ".[")
+
+
+def _alike(a: Tensor, b: Tensor) -> bool:
+    return a.device == b.device and symbols.known_equal(tuple(a.shape), tuple(b.shape))
+
+
+def restore_arrays(arrays: list[tuple[Any, Any, Any]]) -> None:
+    for array, before, _ in arrays:
+        if array.tobytes() != before.tobytes():
+            array[...] = before

@@ -1,0 +1,78 @@
+"""Strings made from values that are known only after the graph has run.
+
+Formatting such a value gives a token, which survives concatenation, `join`, `repr` and JSON.
+Wherever the string ends up, each token is replaced by the real text.
+
+A token would make a wrong key, as in `heads[f"task{i}"]`, and such a use cannot be seen. So an int
+gets its real text, under a guard, if its string goes to no output or reads as a name.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from amppass.capture.base.frames import PROGRAM, describe, owner, stack
+from amppass.capture.replay.reconstruction import Template
+from amppass.capture.symbolic.scalars import Number
+
+if TYPE_CHECKING:
+    from amppass.capture.tracer import Tracer
+
+_TOKEN = re.compile(r"<~amppass(\d+)~>")
+_END_OF_NAME = re.compile(r"[A-Za-z_][_./-]?$")
+# An int in a name that has had this many values is a counter, as in f"checkpoint_{step}".
+_MOST_NAMES = 16
+
+
+class Texts:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._tokens: list[Template] = []
+        # By token: the source line of an int that may be part of a key.
+        self._maybe_keys: dict[int, str] = {}
+        self._lines: dict[int, str] = {}
+
+    def token(self, render: Callable[..., str], value: Any, *args: str) -> str:
+        tracer, history = self._tracer, self._tracer.history
+        if type(value) is Number and value.expr.source and isinstance(value, int):
+            line = next((describe(frame) for frame in stack() if owner(frame) in PROGRAM), "")
+            names = history.shown_names.get(line)
+            is_counter = names is not None and len(names) >= _MOST_NAMES
+            if line in history.concrete and not is_counter:
+                if names is not None:
+                    names.add(value.expr.hint)
+                return render(tracer.numbers.fix(value), *args)
+            if not is_counter:
+                self._maybe_keys[len(self._tokens)] = self._lines[len(self._tokens)] = line
+        with tracer.internal():
+            fetch = tracer.templates.snapshot(value)
+        self._tokens.append(lambda call: render(fetch(call), *args))
+        return f"<~amppass{len(self._tokens) - 1}~>"
+
+    def is_pending(self, text: str) -> bool:
+        return bool(_TOKEN.search(text))
+
+    def template(self, text: str) -> Template | None:
+        """How to fill in a string, if it has tokens."""
+        tokens = {}
+        for match in _TOKEN.finditer(text):
+            index = int(match[1])
+            tokens[index] = self._tokens[index]
+            if index in self._lines and _END_OF_NAME.search(text[: match.start()][-2:]):
+                self._tracer.history.shown_names.setdefault(self._lines[index], set())
+            else:
+                self._maybe_keys.pop(index, None)
+        if not tokens:
+            return None
+        return lambda call: _TOKEN.sub(lambda match: tokens[int(match[1])](call), text)
+
+    def note_key(self, key: Any) -> None:
+        """The step has stored something under this key."""
+        for index in map(int, _TOKEN.findall(key) if type(key) is str else ()):
+            if index in self._lines:
+                self._maybe_keys[-1 - index] = self._lines[index]
+
+    def suspected_keys(self) -> set[str]:
+        return set(self._maybe_keys.values())

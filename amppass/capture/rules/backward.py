@@ -1,0 +1,179 @@
+"""Marks where each backward pass starts, and where its gradients end."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, fx
+
+from amppass import _torch, ir
+from amppass.capture.base.frames import refuse
+from amppass.capture.recording.aliasing import is_fake
+from amppass.capture.state.tensor_names import parameters_by_name
+from amppass.ir import aten
+
+if TYPE_CHECKING:
+    from amppass.capture.tracer import Tracer
+
+
+class Backward:
+    def __init__(self, tracer: Tracer, absent: frozenset[str]) -> None:
+        self._tracer = tracer
+        # Parameters that must get a gradient, if only zeros, since the open window holds one.
+        self._absent = absent
+        self._has_accumulated = False
+        self._marked: set[int] = set()
+        self._reached: set[int] = set()
+        # For each gradient marker, the tensor whose gradient it is.
+        self.leaves: dict[fx.Node, Tensor] = {}
+
+    def run(
+        self, engine: Callable[..., Any], roots: Any, seeds: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Stands in for the call that starts the autograd engine."""
+        tracer = self._tracer
+        # A backward inside another, as in a reentrant checkpoint, only carries the outer one on.
+        nested = _torch.current_autograd_node() is not None
+        accumulates = kwargs["accumulate_grad"]
+        if not nested:
+            self._report_loss(roots[0], accumulates)
+            mark = tracer.recorder.mark
+            seeds = tuple(seed if seed is None else mark(ir.seed, seed) for seed in seeds)
+        with contextlib.ExitStack() as hooks:
+            if accumulates and not nested:
+                extra = self._take_absent(hooks)
+                roots, seeds = (*roots, *extra), (*seeds, *map(torch.zeros_like, extra))
+                self._reached = set()
+            for leaf in self._leaves(roots) if accumulates else ():
+                if id(leaf) not in self._marked and not (nested and is_fake(leaf)):
+                    hooks.enter_context(self._marking(leaf))
+            # Handling backward() has switched the function mode off, but hooks need it.
+            with tracer.functions:
+                grads = engine(roots, seeds, *args, **kwargs)
+                if accumulates and not nested:
+                    tracer.distributed.after_backward(self._reached)
+        if accumulates or nested:
+            return grads
+        inputs = zip(grads, args[2], strict=True)
+        return tuple(self._mark_gradient(grad, leaf, accumulates=False) for grad, leaf in inputs)
+
+    def _take_absent(self, undo: contextlib.ExitStack) -> list[Tensor]:
+        """One that has been frozen since it got its gradient is thawed for this pass."""
+        names, self._absent = sorted(self._absent), frozenset()
+        with self._tracer.paused():
+            known = parameters_by_name(self._tracer) if names else {}
+            found = [known[name] for name in names if name in known]
+            for parameter in found:
+                self._tracer.tensors.touch(parameter)
+                undo.callback(parameter.requires_grad_, parameter.requires_grad)
+                parameter.requires_grad_(True)
+        return found
+
+    def _report_loss(self, root: Any, accumulates: bool) -> None:
+        """The root of the first `backward()`, or of the first `autograd.grad` if there is none."""
+        tracer, program = self._tracer, self._tracer.program
+        if (
+            not isinstance(root, Tensor)
+            or _torch.is_transformed(root)
+            or self._has_accumulated
+            or (program.loss and not accumulates)
+        ):
+            return
+        self._has_accumulated = accumulates
+        with tracer.internal():
+            node = tracer.values.read(root)
+            if root.is_complex():
+                node = program.emit(aten.abs.default, node)
+            program.loss = program.emit(aten.mean.default, node, dtype=torch.float32)
+
+    def _mark_gradient(self, grad: Tensor | None, leaf: Any, accumulates: bool) -> Tensor | None:
+        if grad is None:
+            return None
+        marked = self._tracer.recorder.mark(ir.gradient, grad)
+        node = self._tracer.recorder.last_marker
+        node.meta["accumulates"], self.leaves[node] = accumulates, leaf
+        return marked
+
+    def _leaves(self, roots: Any) -> list[Tensor]:
+        tracer = self._tracer
+        outside = {t.grad_fn: t.source for t in tracer.tensors.touched.values() if t.grad_fn}
+        leaves = [
+            root
+            for root in roots
+            if isinstance(root, Tensor) and root.is_leaf and root.requires_grad
+        ]
+        pending = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+        seen = set()
+        while pending:
+            node = pending.pop()
+            if node is None or node in seen:
+                continue
+            if node in outside:
+                refuse(
+                    f"The backward pass leaves the step through {outside[node].path}, which was "
+                    "computed before the call.",
+                    "Detach that tensor, or compute it inside the step.",
+                )
+            seen.add(node)
+            leaves += [node.variable] if hasattr(node, "variable") else []
+            pending += [parent for parent, _ in node.next_functions]
+        return leaves
+
+    @contextlib.contextmanager
+    def _marking(self, leaf: Tensor) -> Iterator[None]:
+        """Mark a leaf's gradient before any hook of the user's sees it."""
+
+        def mark(grad: Tensor | None) -> Tensor | None:
+            if not is_fake(leaf):
+                self._tracer.tensors.note_grad_read(leaf)
+                self._reached.add(id(leaf))
+            return self._mark_gradient(grad, leaf, accumulates=True)
+
+        if not is_fake(leaf):
+            self._tracer.tensors.touch(leaf)
+        with self._tracer.paused():
+            table = _torch.TENSOR_HOOK_TABLES[0]
+            had_table = getattr(leaf, table) is not None
+            handle, hooks = leaf.register_hook(mark), getattr(leaf, table)
+            if had_table:  # swap_tensors leaves a table behind, but cuts it off from autograd
+                setattr(leaf, table, hooks)
+            for key in list(hooks)[:-1]:  # the engine goes by the order of insertion
+                hooks[key] = hooks.pop(key)
+        self._marked.add(id(leaf))
+        try:
+            yield
+        finally:
+            self._marked.discard(id(leaf))
+            handle.remove()
+            if not (had_table or hooks):  # or hooks that are added after a swap would never run
+                with self._tracer.paused():
+                    setattr(leaf, table, None)
+
+
+def check_seed_count(original: Callable[..., Any], seeds: Any, count: int) -> Any:
+    """Stands in for the function that pairs seeds with outputs. Torch drops surplus ones."""
+    paired = original(seeds, count)
+    if len(paired) != count:
+        raise RuntimeError(f"backward got {len(paired)} seeds for {count} outputs: give one each")
+    return paired
+
+
+def check_seed_shapes(
+    original: Callable[..., Any], outputs: Any, seeds: Any, is_grads_batched: bool
+) -> Any:
+    """Stands in for torch's own check, which fails to name any output but the first."""
+    for index, (output, seed) in enumerate(zip(outputs, seeds, strict=True)):
+        if (
+            isinstance(output, Tensor)
+            and isinstance(seed, Tensor)
+            and seed.shape[is_grads_batched:] != output.shape
+        ):
+            batched = ", after its batch dimension," if is_grads_batched else ""
+            raise RuntimeError(
+                f"Mismatch in shape: grad_output[{index}] has the shape {list(seed.shape)}, but"
+                f"{batched} must have that of output[{index}], {list(output.shape)}"
+            )
+    return original(outputs, seeds, is_grads_batched)

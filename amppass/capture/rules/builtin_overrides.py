@@ -1,0 +1,164 @@
+"""Versions of builtins and `math` functions that can take what the trace hands them.
+
+A builtin is shadowed in the globals of the code that is running, for as long as it runs. For
+ordinary values, and in other threads, every shadow acts as the original.
+"""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import operator
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from amppass.capture.base.bytecode import Names
+from amppass.capture.base.frames import refuse
+from amppass.capture.state.container_proxy import Table
+from amppass.capture.symbolic.scalars import Number, is_scalar
+
+if TYPE_CHECKING:
+    from amppass.capture.tracer import Tracer
+
+
+class ShadowType(type):
+    """Makes a shadow of `float` or `int` pass for the type itself."""
+
+    real_type: type
+    convert: Callable[..., Any]
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls.convert(*args, **kwargs)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, cls.real_type)
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return issubclass(kind, cls.real_type)
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.real_type
+
+    def __hash__(cls) -> int:
+        return hash(cls.real_type)
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls.real_type, name)
+
+
+class Shadows:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer, self._thread = tracer, threading.get_ident()
+        shadow_float, shadow_int = (
+            ShadowType(
+                kind.__name__, (), {"real_type": kind, "convert": staticmethod(self.math(kind))}
+            )
+            for kind in (float, int)
+        )
+        self._all: dict[str, Any] = {
+            "float": shadow_float,
+            "int": shadow_int,
+            "max": self._extreme(max),
+            "min": self._extreme(min),
+            "len": self.in_trace(len, _length),
+            "sum": self.in_trace(sum, self._total),
+            "getattr": self._by_name(getattr),
+            "hasattr": self._by_name(hasattr),
+            "setattr": self._by_name(setattr),
+            "vars": self._by_name(vars),
+            "print": self.in_trace(print, tracer.host_calls.print),
+        }
+        self._installed: tuple[dict[str, Any], tuple[str, ...]] = ({}, ())
+
+    def wanted(self, frame: FrameType, names: Names, numeric: bool) -> tuple[str, ...]:
+        """The builtins to shadow while the code of a frame runs."""
+        used = names.globals.intersection(self._all if numeric else ("getattr", "hasattr", "vars"))
+        # `type(x) is float` needs the real type.
+        used -= {"float", "int"} - (set() if "type" in names.globals else names.called)
+        return tuple(name for name in used if name not in frame.f_globals)
+
+    def install(self, scope: dict[str, Any], names: tuple[str, ...]) -> None:
+        """Shadow these builtins in this scope, and no others anywhere."""
+        for name in self._installed[1]:
+            self._installed[0].pop(name, None)
+        self._installed = scope, names
+        for name in names:
+            scope[name] = self._all[name]
+
+    def in_trace(self, original: Any, traced: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original, updated=())
+        def shadow(*args: Any, **kwargs: Any) -> Any:
+            active = threading.get_ident() == self._thread and self._tracer.is_running
+            return (traced if active else original)(*args, **kwargs)
+
+        return shadow
+
+    def math(self, function: Any) -> Callable[..., Any]:
+        numbers = self._tracer.numbers
+
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            if args and isinstance(args[0], str) and self._tracer.texts.is_pending(args[0]):
+                refuse(
+                    "The step parses a string that holds a value from the graph.",
+                    "Use round() on the number.",
+                )
+            if function is int and type(args[0] if args else None) is torch.SymInt:
+                return args[0]
+            read = [arg.item() if isinstance(arg, Tensor) else numbers.of_size(arg) for arg in args]
+            if kwargs or not all(map(is_scalar, read)) or Number not in map(type, read):
+                return function(*read, **kwargs)
+            return numbers.apply(function, *read)
+
+        return self.in_trace(function, traced)
+
+    def _extreme(self, function: Any) -> Callable[..., Any]:
+        """`max` and `min` of numbers are ops, not branches."""
+
+        def pair(a: Any, b: Any) -> Any:
+            is_symbolic = Number in (type(a), type(b)) or torch.SymFloat in (type(a), type(b))
+            if not is_symbolic and torch.SymInt in (type(a), type(b)):
+                return (torch.sym_max if function is max else torch.sym_min)(a, b)
+            return self._tracer.numbers.apply(function, a, b) if is_symbolic else function(a, b)
+
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            if len(args) == 1 and type(args[0]) is Table and not kwargs:
+                return args[0].amppass_access.reduced(function)
+            items = list(args[0]) if len(args) == 1 else args
+            if items and not kwargs and all(map(is_scalar, items)):
+                return self._tracer.numbers.reduce(pair, items)
+            return function(items, **kwargs)
+
+        return self.in_trace(function, traced)
+
+    def _total(self, items: Any, /, start: Any = 0) -> Any:
+        if type(items) is Table:
+            return start + items.amppass_access.reduced(sum)
+        items = [start, *items]
+        if Number in map(type, items) and all(map(is_scalar, items)):
+            return self._tracer.numbers.reduce(operator.add, items)
+        return sum(items[1:], start)
+
+    def _by_name(self, function: Any) -> Callable[..., Any]:
+        """An attribute whose name is computed is reached at that moment."""
+
+        def shadow(*args: Any) -> Any:
+            if not args:
+                return sys._getframe(1).f_locals if function is builtins.vars else function()
+            if threading.get_ident() == self._thread and self._tracer.is_running:
+                self._tracer.mention_on(args[0], args[1] if args[1:] else None)
+            return function(*args)
+
+        return shadow
+
+
+def _length(sized: Any) -> Any:
+    """Python's own `len` insists on a plain int."""
+    if type(sized) is Table:
+        return sized.amppass_access.length()
+    return sized.shape[0] if isinstance(sized, Tensor) and sized.ndim else len(sized)

@@ -1,0 +1,199 @@
+"""The profile function: it tells the slots which code runs, and refuses what cannot be followed."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import datetime
+import io
+import random
+import sys
+import threading
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from amppass.capture.base.bytecode import names_in
+from amppass.capture.base.frames import PROGRAM, Owner, owner, refuse, stack
+
+if TYPE_CHECKING:
+    from amppass.capture.tracer import Tracer
+
+_AFTER = "Wrap that call in amppass.host, which makes it after the graph, on real values."
+_BEFORE = "Do that before the call, and pass the result as an argument."
+_OUTSIDE = "Do that outside the step, or in an amppass.host function if the step needs no result."
+# Modules written in C whose functions reach outside the process's Python state.
+_IMPURE_MODULES = {
+    "time": ("reads the clock or sleeps", _OUTSIDE),
+    **dict.fromkeys(("posix", "nt", "io", "_io"), ("uses files or the system", _OUTSIDE)),
+    **dict.fromkeys(
+        ("_socket", "select", "_posixsubprocess"), ("talks to another process", _AFTER)
+    ),
+}
+_HARMLESS = {
+    "fspath",
+    "getpid",
+    "_path_normpath",
+    "_path_splitroot_ex",
+    "cpu_count",
+    "text_encoding",
+}
+_STATELESS = (contextvars.ContextVar, type(threading.Lock()), type(threading.RLock()))
+# Modules that do their own business while the step runs, on the first call alone.
+_BYSTANDERS = (
+    "importlib",
+    "_frozen_importlib",
+    "warnings",
+    "_py_warnings",
+    "linecache",
+    "sympy",
+    "torch.fx.experimental",
+    "torch.utils._sympy",
+    "logging",
+)
+
+_SHARDING = {"torch.distributed.fsdp": "FSDP", "torch.distributed.tensor": "DTensor"}
+_SHARDING_CURE = (
+    "Use DistributedDataParallel or process_group, which keep a whole model on each rank."
+)
+_SCALER_CURE = """amppass scales the loss itself. Delete the scaler, and rewrite its lines:
+    scaler.scale(loss).backward()  ->  loss.backward()
+    scaler.unscale_(optimizer)     ->  (delete)
+    scaler.step(optimizer)         ->  optimizer.step()
+    scaler.update()                ->  (delete)"""
+_REFUSED_FUNCTIONS: dict[tuple[str, str], tuple[str, str]] = {
+    ("torch.optim.lbfgs", "step"): (
+        "LBFGS decides from the loss how often to run the closure, so no one graph holds its step.",
+        "Use another optimizer, or leave this step uncompiled.",
+    ),
+    **dict.fromkeys(
+        [
+            (m, f)
+            for m in ("torch.random", "torch.cuda.random")
+            for f in ("manual_seed", "seed", "manual_seed_all")
+        ],
+        ("The step seeds torch's random generator.", "Seed it before the call."),
+    ),
+    **dict.fromkeys(
+        [("torch.serialization", "save"), ("torch.serialization", "load")],
+        ("The step saves or loads a file.", _OUTSIDE),
+    ),
+    **dict.fromkeys(
+        [("torch.cuda.memory", "memory_stats_as_nested_dict"), ("torch.cuda.streams", "record")],
+        ("The step measures the device, which would happen once, during capture.", _OUTSIDE),
+    ),
+    **dict.fromkeys(
+        [
+            ("torch", f"set_{what}")
+            for what in ("default_dtype", "default_device", "float32_matmul_precision")
+        ],
+        ("The step changes a global setting of torch.", _OUTSIDE),
+    ),
+    ("threading", "start"): ("The step starts a thread.", _OUTSIDE),
+}
+
+
+class Watcher:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        # By id: each code object that has run, and the builtins that are shadowed for it.
+        self._seen: dict[int, tuple[Any, tuple[str, ...]]] = {}
+        self._shadowed: tuple[str, ...] = ()
+        self._import: tuple[FrameType, contextlib.ExitStack] | None = None
+
+    def __call__(self, frame: FrameType, event: str, arg: Any) -> None:
+        if self._import:
+            if event == "return" and frame is self._import[0]:
+                self.end_import()
+        elif event == "call":
+            self._enter(frame)
+            self._shadow_for(frame)
+        elif event == "return" and frame.f_back:
+            self._shadow_for(frame.f_back)
+        elif event == "c_call" and owner(frame) not in (Owner.AMPPASS, Owner.TORCH):
+            self._check_builtin(frame, arg)
+
+    def _enter(self, frame: FrameType) -> None:
+        code = frame.f_code
+        if id(code) in self._seen:
+            return
+        kind, module = owner(frame), frame.f_globals.get("__name__", "")
+        if code.co_name == "_find_and_load" and kind is Owner.STDLIB:
+            # A lazy import runs once, and what it makes must be real.
+            self._import = frame, contextlib.ExitStack()
+            self._import[1].enter_context(self._tracer.without_modes())
+            return
+        for prefix, name in _SHARDING.items():
+            if module.startswith(prefix):
+                refuse(f"The step uses {name}, which amppass cannot compile yet.", _SHARDING_CURE)
+        if (module, code.co_name) in _REFUSED_FUNCTIONS:
+            refuse(*_REFUSED_FUNCTIONS[module, code.co_name])
+        if module == "torch.amp.grad_scaler" and code.co_name in (
+            "scale",
+            "unscale_",
+            "step",
+            "update",
+        ):
+            if frame.f_locals["self"].is_enabled():
+                refuse("The step uses an enabled GradScaler.", _SCALER_CURE)
+            return
+        shadows: tuple[str, ...] = ()
+        if kind is not Owner.AMPPASS and not module.startswith(_BYSTANDERS):
+            names = names_in(code)
+            self._shadow_for(None)
+            with self._tracer.without_modes():
+                self._tracer.slots.mention(frame, names, kind)
+            frame.f_locals  # noqa: B018  refreshed, or Python writes the cells' old values back
+            numeric = kind in PROGRAM or module.startswith(("torch.optim", "torch.nn"))
+            if numeric or module == "dataclasses":
+                shadows = self._tracer.shadows.wanted(frame, names, numeric)
+        self._seen[id(code)] = code, shadows
+
+    def _shadow_for(self, frame: FrameType | None) -> None:
+        wanted = self._seen.get(id(frame.f_code), (None, ()))[1] if frame else ()
+        if wanted or self._shadowed:
+            self._shadowed = wanted
+            self._tracer.shadows.install(frame.f_globals if frame else {}, wanted)
+
+    def end_import(self) -> None:
+        if self._import:
+            self._import[1].close()
+            self._import = None
+
+    def close(self) -> None:
+        self.end_import()
+        self._shadow_for(None)
+
+    def _check_builtin(self, frame: FrameType, function: Any) -> None:
+        """Raising here keeps the function from running."""
+        problem = self._problem(function)
+        if problem is None:
+            return
+        for caller in stack(frame):
+            if caller.f_globals.get("__name__", "").startswith(_BYSTANDERS):
+                return
+            if owner(caller) is not Owner.STDLIB:
+                if owner(caller) in PROGRAM:
+                    refuse(f"The step {problem[0]} ({function.__qualname__}).", problem[1])
+                return
+
+    def _problem(self, function: Any) -> tuple[str, str] | None:
+        holder, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+        kind = type(holder)
+        if kind is type(sys):
+            if name in ("print", "input", "breakpoint"):
+                return "uses the terminal", _AFTER
+            return None if name in _HARMLESS else _IMPURE_MODULES.get(holder.__name__)  # type: ignore[union-attr]
+        if issubclass(kind, random.Random):
+            return "draws from Python's random generator", _BEFORE
+        if holder is datetime.datetime or holder is datetime.date:
+            return _IMPURE_MODULES["time"] if name in ("now", "utcnow", "today") else None
+        sealed = self._tracer.slots.visitor.sealed.get(id(holder))
+        if issubclass(kind, io.IOBase) and (sealed or holder in (sys.stdout, sys.stderr)):
+            return "uses a file", _AFTER
+        if issubclass(kind, torch.Generator):
+            return "reads or sets the state of a generator", _OUTSIDE
+        if sealed and not issubclass(kind, _STATELESS):
+            return f"calls into {sealed.path}, whose state amppass cannot see", _OUTSIDE
+        return None

@@ -1,0 +1,206 @@
+"""A container whose contents are not guarded: a growing log, a long schedule, a NumPy array.
+
+The guard code reads just what the step reads of it, and the step's changes are made after the
+graph. Any use that its `Access` cannot follow makes it an ordinary container again.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import torch
+
+from amppass.capture.base.frames import running_tracer
+from amppass.capture.guards.builder import Source
+from amppass.capture.guards.differences import show
+from amppass.capture.guards.printing import spell
+from amppass.capture.guards.proxy import StandIn
+from amppass.capture.symbolic.scalars import Number, is_plain_number
+
+if TYPE_CHECKING:
+    from amppass.capture.tracer import Tracer
+
+_CONSTANTS = (type(None), type(...), bool, bytes, type)
+
+
+class Table(StandIn):
+    """What the step holds in place of such a container."""
+
+    __slots__ = ("amppass_access",)
+
+    def _amppass_target(self) -> Any:
+        return self.amppass_access if running_tracer() else self.amppass_value
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.amppass_value, name)
+        return self.amppass_access.member(name) if running_tracer() else found
+
+    def __bool__(self) -> bool:
+        return bool(self._amppass_target())
+
+    def __contains__(self, item: Any) -> bool:
+        return item in self._amppass_target()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._amppass_target())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._amppass_target()[index]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._amppass_target()[key] = value
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__getattr__("__reduce_ex__")(protocol)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        return _operate(
+            self, ufunc if method == "__call__" else getattr(ufunc, method), args, kwargs
+        )
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return _operate(self, function, args, kwargs)
+
+
+def _operate(table: Table, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if running_tracer():
+        return table.amppass_access.operate(function, args, kwargs)
+    return function(*(arg.amppass_value if type(arg) is Table else arg for arg in args), **kwargs)
+
+
+def _operator(function: Any, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Table, *others: Any) -> Any:
+        return _operate(self, function, (*others, self) if reflected else (self, *others), {})
+
+    return method
+
+
+for _name in "add sub mul truediv floordiv mod pow matmul and or xor".split():
+    setattr(Table, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
+    setattr(Table, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), reflected=True))
+    setattr(Table, f"__i{_name}__", _operator(getattr(operator, f"__i{_name}__")))
+for _name in "lt le gt ge eq ne neg abs invert".split():
+    setattr(Table, f"__{_name}__", _operator(getattr(operator, _name)))
+
+
+class Known(NamedTuple):
+    """A value that the guard code can work out."""
+
+    code: str
+    value: Any
+    path: str
+    changes: bool = False
+
+
+class Access:
+    """The uses of one table in one trace. Here they all give up."""
+
+    # The methods of the container that a subclass stands in for.
+    METHODS: tuple[str, ...] = ()
+
+    def __init__(
+        self, tracer: Tracer, real: Any, source: Source, give_up: Callable[[], NoReturn]
+    ) -> None:
+        self._tracer, self._guards = tracer, tracer.guards
+        self._real, self._source, self.give_up = real, source, give_up
+        # The method calls that have not been made effects yet.
+        self.calls: list[tuple[str, tuple[Any, ...]]] = []
+        self.is_changed = self.is_overwritten = False
+
+    def table(self) -> Table:
+        table: Any = Table(self._real, self._source, self.give_up)
+        table.amppass_access = self
+        return table
+
+    def member(self, name: str) -> Any:
+        return getattr(self, name) if name in self.METHODS else self.give_up()
+
+    def _unfollowed(self, *args: Any) -> Any:
+        self.give_up()
+
+    __bool__ = __contains__ = __iter__ = __getitem__ = __setitem__ = _unfollowed
+    operate = length = reduced = _unfollowed
+
+    def whole(self) -> Known | None:
+        """The container as the call finds it, unless the step has changed it."""
+        known = Known(str(self._source), self._real, self._source.path, changes=True)
+        return None if self.is_changed else known
+
+    def tensor(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """An input of the graph, which the guard code makes from the real container."""
+        convert = functools.partial(torch.as_tensor, dtype=dtype, device="cpu")
+        path = f"tensor({self._source.path})"
+        return self._visit(*self._call(convert, [self.whole() or self.give_up()], path))
+
+    def _call(self, function: Any, args: list[Known], path: str = "") -> tuple[Any, Source]:
+        """Have the guard code make a call. Returns the result for this trace, and its variable."""
+        try:
+            with self._tracer.paused():
+                value = function(*(arg.value for arg in args))
+        except Exception:  # the step may catch it, and no guard would say that it comes again
+            self.give_up()
+        code = f"{self._guards.constant(function)}({', '.join(arg.code for arg in args)})"
+        return value, self._guards.fetch(code, path or spell(function, [arg.path for arg in args]))
+
+    def _visit(self, value: Any, source: Source) -> Any:
+        with self._tracer.paused():
+            return self._tracer.slots.visitor.visit(value, source)
+
+    def _input(self, value: Any, source: Source) -> Any:
+        """A number out of a table is an input from the start."""
+        if not is_plain_number(value):
+            return self._visit(value, source)
+        return self._tracer.slots.visitor.changing_number(value, source)
+
+    def _known(self, value: Any) -> Known | None:
+        """None if it depends on the graph, or is nothing that can be handed to the guard code."""
+        tracer, value = self._tracer, self._tracer.numbers.of_size(value)
+        kind = type(value)
+        if kind is Table:
+            return value.amppass_access.whole()
+        if kind is StandIn and isinstance(value.amppass_value, str):
+            source = value.amppass_source
+            return Known(str(source), value.amppass_value, source.path, changes=True)
+        if kind is Number:
+            with tracer.internal():
+                early = tracer.numbers.ahead_of_launch(value.expr)
+            if type(early) is not Number or not (source := early.expr.source):
+                return None
+            return Known(str(source), early.expr.hint, source.path, changes=True)
+        if kind in (tuple, list, slice):
+            return self._known_parts(value)
+        if issubclass(kind, str):
+            is_constant = not tracer.texts.is_pending(value)
+        else:
+            is_constant = issubclass(kind, _CONSTANTS) or is_plain_number(value)
+            if kind.__module__ in ("numpy", "numpy.dtypes"):
+                is_constant, value = True, copy.copy(value)  # the step may go on to write to it
+        value = getattr(value, "real_type", value) if issubclass(kind, type) else value
+        if not is_constant:
+            return None
+        path = repr(value) if issubclass(kind, str) else show(value)  # it may name a saved tensor
+        return Known(self._guards.constant(value), value, path)
+
+    def _known_parts(self, value: Any) -> Known | None:
+        is_slice = type(value) is slice
+        found = list(map(self._known, (value.start, value.stop, value.step) if is_slice else value))
+        parts = [part for part in found if part]
+        if len(parts) < len(found):
+            return None
+        codes, values = "".join(f"{p.code}, " for p in parts), [part.value for part in parts]
+        changes = any(part.changes for part in parts)
+        if is_slice:
+            path = ":".join("" if part.value is None else part.path for part in parts)
+            return Known(f"slice({codes})", slice(*values), path.removesuffix(":"), changes)
+        path = ", ".join(part.path for part in parts)
+        if type(value) is list:
+            return Known(f"[{codes}]", values, f"[{path}]", changes)
+        return Known(f"({codes})", tuple(values), path, changes)
+
+
+def call_method(container: Any, name: str, args: tuple[Any, ...]) -> None:
+    getattr(container, name)(*args)

@@ -1,0 +1,251 @@
+"""How tuples, lists, dicts and arrays are guarded: item by item, as a whole, or as a `Table`."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import numbers
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from amppass.capture.guards.builder import Source
+from amppass.capture.guards.differences import change_of_array, change_of_members
+from amppass.capture.recording.aliasing import tensors_in
+from amppass.capture.state.array_access import Array
+from amppass.capture.state.container_access import (
+    PRIMITIVES,
+    DictEntries,
+    SequenceEntries,
+    SetEntries,
+    is_data,
+)
+from amppass.capture.state.container_proxy import Table
+from amppass.capture.state.snapshots import DictPlace, Place, SequencePlace
+from amppass.capture.symbolic.scalars import Number, is_plain_number
+
+if TYPE_CHECKING:
+    from amppass.capture.state.visitor import Visitor
+    from amppass.capture.state.walker import Slots
+    from amppass.capture.tracer import Tracer
+
+# A longer container of primitives is data, and is compared as a whole.
+_MOST_SEPARATE_ITEMS = 32
+# A longer list of numbers is data once it has changed.
+_MOST_SETTINGS = 8
+# Beyond this, guarding the items would cost more than a small step does.
+_MOST_GUARDED_ITEMS = 1024
+_HOOK_TABLES = ("_hooks", "_hooks_with_kwargs")
+_NO_LOGS = (*_HOOK_TABLES, "._modules", "._parameters", "._buffers")
+
+
+class Containers:
+    """Each `visit_` method returns what the step should find in the container's slot."""
+
+    def __init__(self, tracer: Tracer, slots: Slots, visitor: Visitor) -> None:
+        self._tracer, self._slots, self._visitor = tracer, slots, visitor
+        self._guards = tracer.guards
+
+    def visit_tuple(self, value: tuple[Any, ...], source: Source) -> Any:
+        kind = type(value)
+        rebuildable = kind is tuple or hasattr(kind, "_fields")
+        is_long = kind is tuple and self._is_long(value)
+        if (is_long or (rebuildable and _is_bulk(value))) and (
+            table := self._table(SequenceEntries, value, source, False)
+        ) is not None:
+            return table
+        moves = rebuildable and self._moves(value, source)
+        if not moves and (
+            _is_bulk(value) or not value or (not rebuildable and _all_primitive(value))
+        ):
+            self._guards.require_equal(source, value)
+            return value
+        self._visitor.require_type(value, source)
+        self._slots.add_class(kind)
+        sources = self._items(list(value), source, str(source), range(len(value)))
+        seen = list(map(self._moving_item if moves else self._visitor.visit, value, sources))
+        if all(new is old for new, old in zip(seen, value, strict=True)):
+            return value
+        return tuple.__new__(kind, seen) if rebuildable else kind(seen)
+
+    def visit_sequence(self, value: Any, source: Source) -> Any:
+        items, is_set = list(value), isinstance(value, set)
+        grows = self._tracer.history.changes(source.path, len(items))
+        moves = not is_set and self._moves(items, source)
+        if grows or moves or _is_bulk(items) or self._is_long(items):
+            access = SetEntries if is_set else SequenceEntries
+            if (table := self._table(access, value, source, grows)) is not None:
+                return table
+        place = self._slots.add(SequencePlace(value, source))
+        if is_set or not items or (_is_bulk(items) and not moves):
+            self._guards.require_equal(source, value)
+        else:
+            self._visitor.require_type(value, source)
+            self._fill(place, self._items(items, source, str(source), range(len(items))), moves)
+        if isinstance(value, collections.deque):
+            self._visit_attribute(value, source, "maxlen")
+        if type(value) not in (list, set, collections.deque):
+            self._slots.add_instance(value, source)
+        return value
+
+    def visit_mapping(self, value: dict[Any, Any], source: Source) -> Any:
+        items = tuple(dict.values(value))
+        grows = self._tracer.history.changes(source.path, len(items))
+        moves = self._moves(items, source)
+        is_of_torch = source.path.endswith(_NO_LOGS) or _is_param_group(value)
+        is_table = grows or moves or len(items) > _MOST_GUARDED_ITEMS or self._is_long(items)
+        is_table = (
+            is_table and bool(items) and not is_of_torch and _are_plain_keys(dict.keys(value))
+        )
+        if is_table and (table := self._table(DictEntries, value, source, grows)) is not None:
+            return table
+        self.visit_dict(value, source, moves)
+        return value
+
+    def _moves(self, items: Sequence[Any], source: Source) -> bool:
+        """Whether it is data that has been seen to change, and can be taken apart."""
+        is_row = type(items) is list and len(items) > _MOST_SETTINGS
+        is_row = is_row and all(map(is_plain_number, items))
+        if len(items) > _MOST_GUARDED_ITEMS or not (is_row or _is_bulk(items)):
+            return False
+        return self._tracer.history.changes(f"{source.path}[:]", hash(tuple(items)))
+
+    def _is_long(self, items: Sequence[Any]) -> bool:
+        """Whether it may be a data set, of which a changing index picks one item."""
+        has_index = self._tracer.numbers.changing_slots or self._visitor.unread
+        most = _MOST_SEPARATE_ITEMS if has_index else _MOST_GUARDED_ITEMS
+        return len(items) > most and is_data(items[0]) and not _is_bulk(items)
+
+    def _moving_item(self, value: Any, source: Source) -> Any:
+        """Its neighbours have changed, and waiting for each would take a trace apiece."""
+        if not is_plain_number(value) or source.path in self._tracer.history.concrete:
+            return self._visitor.visit(value, source)
+        self._tracer.numbers.changing_slots.add(source.path)
+        return self._visitor.changing_number(value, source)
+
+    def visit_dict(self, value: dict[Any, Any], source: Source, moves: bool = False) -> None:
+        guards = self._guards
+        place = self._slots.add(DictPlace(value, source))
+        keys, items = list(place.original), list(place.original.values())
+        if not keys:
+            is_empty = f"not {source} and {guards.has_type(source, value)}"
+            guards.require(is_empty, f"{source.path} was empty", source)
+        elif _is_param_group(place.original):
+            # Loading an optimizer's state dict changes the order of a group's keys.
+            reason = functools.partial(change_of_members, source.path, "key", keys)
+            guards.require(f"len({source}) == {len(keys)}", reason, source)
+            self._fill(
+                place, [guards.fetch(f"{source}[{k!r}]", f"{source.path}[{k!r}]") for k in keys]
+            )
+        elif _is_bulk(items) and _are_plain_keys(keys) and not moves:
+            guards.require_equal(source, value)
+        else:
+            self._visitor.require_type(value, source)
+            base = guards.constant(
+                collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
+            )
+            labels = self._keys(keys, source, f"{base}.keys({source})")
+            self._fill(place, self._items(items, source, f"{base}.values({source})", labels), moves)
+        if isinstance(value, collections.defaultdict):
+            self._visit_attribute(value, source, "default_factory")
+        if type(value) not in (dict, collections.OrderedDict, collections.defaultdict):
+            self._slots.add_instance(value, source)
+
+    def _visit_attribute(self, value: Any, source: Source, name: str) -> None:
+        held = self._guards.fetch(f"{source}.{name}", f"{source.path}.{name}")
+        self._tracer.numbers.fix(self._visitor.visit(getattr(value, name), held))
+
+    def visit_array(self, value: Any, source: Source) -> Any:
+        if value.ndim and (table := self._table(Array, value, source)) is not None:
+            return table
+        if not value.ndim and is_plain_number(value[()]):
+            number = self._guards.fetch(f"{source}[()]", source.path)
+            if type(seen := self._visitor.visit(value[()], number)) is Number:
+                return seen
+        content = (value.shape, value.dtype, value.tobytes())
+        now = f"({source}.shape, {source}.dtype, {source}.tobytes())"
+        reason = functools.partial(change_of_array, source.path, value.copy())
+        self._guards.require(f"{now} == {self._guards.constant(content)}", reason, source)
+        self._visitor.arrays.append((value, value.copy(), source))
+        return value
+
+    def _table(self, access: Any, value: Any, source: Source, *grows: bool) -> Table | None:
+        """None if an earlier trace has found that the step needs the container itself."""
+        if source.path in self._tracer.history.concrete:
+            return None
+        table: Any = self._visitor.stand_in(Table, value, source)
+        table.amppass_access = access(self._tracer, value, source, table.amppass_on_use, *grows)
+        return table
+
+    def finish(self) -> None:
+        """A skipped call must leave an optimizer's state alone, which takes ordinary slots."""
+        visitor, updaters = self._visitor, self._tracer.origins.updaters.values()
+        owners = map(visitor.source_of, [*(each for each, _ in visitor.optimizers), *updaters])
+        inside = tuple(f"{source.path}." for source in owners if source)
+        for table in visitor.unread:
+            is_inside = type(table) is Table and table.amppass_source.path.startswith(inside)
+            if is_inside and table.amppass_access.is_overwritten:
+                table.amppass_on_use()
+
+    def _items(self, values: list[Any], source: Source, expression: str, keys: Any) -> list[Source]:
+        holder, _, table = source.path.rpartition(".")
+        is_member = table in ("_modules", "_parameters", "_buffers")
+        paths = [f"{holder}.{key}" if is_member else f"{source.path}[{key!r}]" for key in keys]
+        return self._guards.unpack(expression, source.path, paths) if values else []
+
+    def _keys(self, keys: list[Any], source: Source, expression: str) -> list[Any]:
+        """Guard the keys of a dict, and return a label for each."""
+        if source.path.endswith(_HOOK_TABLES):
+            return list(range(len(keys)))  # keyed by handle ids, which mean nothing
+        if _all_primitive(keys):
+            self._guards.require_keys(Source(expression, source.path), keys)
+            return keys
+        paths = [f"{source.path}.keys()[{i}]" for i in range(len(keys))]
+        for key, held in zip(
+            keys, self._guards.unpack(expression, source.path, paths), strict=True
+        ):
+            if (
+                self._visitor.source_of(key)
+                or isinstance(key, torch.Tensor)
+                or type(key).__hash__ is object.__hash__
+            ):
+                self._visitor.visit(key, held)
+            else:
+                self._guards.require_equal(held, key)
+        return list(range(len(keys)))
+
+    def _fill(self, place: Place, sources: list[Source], moves: bool = False) -> None:
+        visit = self._moving_item if moves else self._visitor.visit
+        is_param_group = "params" in place.original
+        for (key, item), source in zip(place.original.items(), sources, strict=True):
+            is_lr = (
+                is_param_group and isinstance(key, str) and key == "lr" and is_plain_number(item)
+            )
+            seen = (self._learning_rate if is_lr else visit)(item, source)
+            if seen is not item:
+                place.install(key, seen)
+
+    def _learning_rate(self, value: Any, source: Source) -> Any:
+        real = self._guards.constant((float, int, numbers.Real))
+        self._guards.require_value(source, value, f"isinstance({source}, {real})")
+        return self._tracer.numbers.from_slot(value, source, float)
+
+
+def _all_primitive(items: Any) -> bool:
+    return PRIMITIVES.issuperset(map(type, items))
+
+
+def _are_plain_keys(keys: Any) -> bool:
+    return _all_primitive(keys) or (all(map(is_data, keys)) and not tensors_in(keys))
+
+
+def _is_param_group(mapping: dict[Any, Any]) -> bool:
+    params = dict.get(mapping, "params")
+    is_list = isinstance(params, list) and all(isinstance(each, torch.Tensor) for each in params)
+    return is_list and _all_primitive(mapping)
+
+
+def _is_bulk(items: Any) -> bool:
+    is_long = len(items) > _MOST_SEPARATE_ITEMS
+    return is_long and (_all_primitive(items) or all(map(is_plain_number, items)))

@@ -1,0 +1,149 @@
+"""A name and a role for each of the user's tensors. Saved state goes by these names."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from amppass import ir
+from amppass.capture.base.history import free_name
+from amppass.capture.base.tensor_refs import Home, has_memory, memory_of
+from amppass.capture.guards.builder import Source
+
+if TYPE_CHECKING:
+    from amppass.capture.tracer import Tracer
+
+
+@dataclasses.dataclass
+class Lasting:
+    """What outlasts a call, by its place among the values that the guards fetch.
+
+    One trace serves any tensors of the same kind, so only a call can say which they are.
+    """
+
+    # By name: the place of a module with a slot in it, or that of the tensor itself with None.
+    tensors: dict[str, tuple[int, tuple[str, str] | None]]
+    optimizer_places: list[int]
+
+    def homes(self, fetched: Sequence[Any]) -> dict[str, Home]:
+        return {
+            name: Home(fetched[index], slot) if slot else memory_of(fetched[index])
+            for name, (index, slot) in self.tensors.items()
+            if slot or has_memory(fetched[index])
+        }
+
+    def optimizers(self, fetched: Sequence[Any]) -> list[torch.optim.Optimizer]:
+        return [fetched[index] for index in self.optimizer_places]
+
+
+class _Labels:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        # By id: each tensor's name and role.
+        self.labels: dict[int, tuple[str, str]] = {}
+        self.named: dict[str, Tensor] = {}
+        # By name: where a tensor was found, or its module with its slot there.
+        self.found: dict[str, tuple[Source, tuple[str, str] | None]] = {}
+        # A parameter keeps the first name that it was given, however a later trace reaches it.
+        self._earlier = {
+            id(home.tensor()): name for home, name in tracer.history.names.items() if home.is_slot
+        }
+        # A parameter's path in its model beats its place in an optimizer.
+        for module, source in tracer.slots.visitor.modules:
+            for role, table in (("parameter", "_parameters"), ("buffer", "_buffers")):
+                for key, tensor in self._held(module, table):
+                    self.add(
+                        tensor, f"{source.path}.{key}", role, source, Home(module, (table, key))
+                    )
+
+    def _held(self, module: nn.Module, table: str) -> Iterator[tuple[str, Tensor]]:
+        place = self._tracer.slots.places.get(id(vars(module).get(table)))
+        items = (place.original if place else vars(module).get(table, {})).items()
+        return ((key, tensor) for key, tensor in items if isinstance(tensor, Tensor))
+
+    def add(
+        self,
+        tensor: Tensor,
+        path: str,
+        role: str,
+        source: Source | None = None,
+        slot: Home | None = None,
+    ) -> None:
+        if id(tensor) in self.labels:
+            return
+        name, names = path.removeprefix("step."), self._tracer.history.names
+        if role == "parameter" and has_memory(tensor):
+            memory = memory_of(tensor)
+            name = self._earlier.get(id(tensor)) or names.get(memory) or name
+            names.set(slot or memory, name)
+        name = free_name(name, self.named)
+        self.labels[id(tensor)], self.named[name] = (name, role), tensor
+        if source and role in ("parameter", "buffer", "state"):
+            self.found[name] = source, slot.place if slot else None
+
+
+def parameters_by_name(tracer: Tracer) -> dict[str, Tensor]:
+    """Those that the step has reached so far."""
+    known = _Labels(tracer)
+    for value, source, _ in tracer.slots.visitor.reached.values():
+        if issubclass(type(value), Tensor) and _may_be_parameter(value):
+            known.add(value, source.path, "parameter")
+    return {name: known.named[name] for name, role in known.labels.values() if role == "parameter"}
+
+
+def _may_be_parameter(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+
+
+def _identifier(label: str) -> str:
+    """`model_0_weight` for `self.model.0.weight`."""
+    return "_".join(re.findall(r"[A-Za-z0-9]+", label.removeprefix("self."))) or "tensor"
+
+
+def label_tensors(tracer: Tracer, arguments: list[str]) -> Lasting:
+    """Label the graph's inputs and gradients."""
+    visitor, known = tracer.slots.visitor, _Labels(tracer)
+    label, labels = known.add, known.labels
+    written = {
+        id(b.real) for b in tracer.values.inputs if b.is_written
+    } | tracer.values.rebound.keys()
+    for touched in tracer.tensors.touched.values():
+        tensor, path = touched.tensor, touched.source.path
+        is_trained = path not in arguments or id(tensor) in written
+        if isinstance(tensor, nn.Parameter) or (touched.requires_grad and is_trained):
+            label(tensor, path, "parameter", touched.source)
+        if id(tensor) in labels and touched.grad and touched.grad.initial is not None:
+            label(touched.grad.initial, f"{labels[id(tensor)][0]}.grad", "grad")
+    for optimizer, _ in visitor.optimizers:
+        for owner, state in optimizer.state.items():
+            place = tracer.slots.places.get(id(state))
+            for key, value in place.original.items() if place and id(owner) in labels else ():
+                if isinstance(value, Tensor):
+                    label(value, f"{labels[id(owner)][0]}.{key}", "optimizer")
+    for buffer in tracer.values.inputs:
+        assert buffer.input and buffer.source
+        path = buffer.source.path
+        is_argument = f"{path}[".startswith(tuple(f"{name}[" for name in arguments))
+        label(buffer.real, path, "argument" if is_argument else "state", buffer.source)
+        name, role = labels[id(buffer.real)]
+        trains = (
+            role == "grad" or buffer.real.requires_grad or id(buffer.real) in tracer.values.rebound
+        )
+        is_carried = any(user.target is ir.propose for user in buffer.input.users)
+        buffer.input.meta.update(source=name, role=role, trains=trains or is_carried)
+        tracer.program.rename(buffer.input, _identifier(name))
+    for node, leaf in tracer.backward.leaves.items():
+        if labels.get(id(leaf), ("", ""))[1] == "parameter":
+            node.meta.update(
+                parameter=labels[id(leaf)][0], in_ddp=id(leaf) in tracer.distributed.wrapped
+            )
+    export = tracer.guards.export
+    return Lasting(
+        {name: (export(source), slot) for name, (source, slot) in known.found.items()},
+        [export(source) for _, source in visitor.optimizers],
+    )

@@ -1,0 +1,289 @@
+"""How each kind of value in a slot is guarded, and what stands in for it during the trace."""
+
+from __future__ import annotations
+
+import array
+import collections
+import contextvars
+import ctypes
+import enum
+import functools
+import io
+import logging
+import math
+import os
+import pathlib
+import re
+import types
+import warnings
+import weakref
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+
+from amppass.capture.base.bytecode import fields_in
+from amppass.capture.base.frames import PROGRAM, Owner, module_owner, refuse
+from amppass.capture.base.history import Restart
+from amppass.capture.guards.builder import Source
+from amppass.capture.guards.differences import show
+from amppass.capture.guards.proxy import StandIn
+from amppass.capture.state import array_access
+from amppass.capture.state.containers import Containers
+from amppass.capture.symbolic.format_strings import as_format
+from amppass.capture.symbolic.scalars import is_plain_number
+
+if TYPE_CHECKING:
+    from amppass.capture.state.walker import Slots
+    from amppass.capture.tracer import Tracer
+
+# Immutable, and guarded by equality.
+CONSTANTS = (
+    *(type(None), bool, bytes, complex, range, frozenset, type(...), enum.Enum),
+    *(re.Pattern, pathlib.PurePath, torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
+# Attributes through which a wrapper leads to other values.
+_PARTS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget", "fset"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
+_SCHEDULERS = torch.optim.lr_scheduler.LRScheduler
+_RAW_MEMORY = (
+    bytearray,
+    array.array,
+    memoryview,
+    ctypes.c_int.__mro__[-2],
+)  # the base of all ctypes
+_SLICE = ("start", "stop", "step")
+_LRU_CACHE = type(functools.cache(print))
+_PATHS = {".__func__": "", ".fget": "", ".__self__": ".self"}
+_DRAW_CURE = "Draw with torch, or draw before the call and pass the value as an argument."
+_ITERATOR_CURE = "Take the item before the call and pass it as an argument."
+
+
+def _is_numpy_generator(value: Any) -> bool:
+    """Whether this is one of NumPy's generators, or a method of one."""
+    is_method = type(value) in (types.MethodType, types.BuiltinFunctionType)
+    return str(type(value.__self__ if is_method else value).__module__).startswith("numpy.random")
+
+
+def _replaced(path: str, now: Any) -> str:
+    return f"{path} has been replaced by {show(now)}"
+
+
+class Visitor:
+    def __init__(self, tracer: Tracer, slots: Slots) -> None:
+        self._tracer, self._slots, self._guards = tracer, slots, tracer.guards
+        self.containers = Containers(tracer, slots, self)
+        # By id: every object reached, where it was first found, and what the step sees of it.
+        self.reached: dict[int, tuple[Any, Source, Any]] = {}
+        # Objects written in C, whose state cannot be seen.
+        self.sealed: dict[int, Source] = {}
+        self.arrays: list[tuple[Any, Any, Source]] = []
+        self.modules: list[tuple[torch.nn.Module, Source]] = []
+        self.optimizers: list[tuple[torch.optim.Optimizer, Source]] = []
+        # Stand-ins for changing values, given on the bet that the step does not read them.
+        self.unread: list[StandIn] = []
+
+    def source_of(self, value: Any) -> Source | None:
+        if issubclass(type(value), StandIn):
+            return value.amppass_source if value.amppass_source.variable else None
+        found = self.reached.get(id(value))
+        return found[1] if found else None
+
+    def visit(self, value: Any, source: Source) -> Any:
+        """Guard a slot, and return what the step should find in it."""
+        kind = type(value)
+        if value is None:  # a number that takes its place will have changed once already
+            self._tracer.history.changes(source.path, None)
+        if kind is slice:
+            self.require_type(value, source)
+            ends = (self._guards.fetch(f"{source}.{n}", f"{source.path}.{n}") for n in _SLICE)
+            return slice(*map(self.visit, (value.start, value.stop, value.step), ends))
+        if issubclass(kind, CONSTANTS):
+            self._guards.require_equal(source, value)
+            return value
+        if is_plain_number(value):
+            return self._number(value, source)
+        if issubclass(kind, str):
+            if self._gets_stand_in(source, value):
+                return self.stand_in(StandIn, value, source)
+            self._guards.require_equal(source, value)
+            self._slots.mention_attributes(fields_in(value))
+            return as_format(value)
+        if issubclass(kind, tuple):
+            return self.containers.visit_tuple(value, source)
+        if id(value) in self.reached:
+            _, first, seen = self.reached[id(value)]
+            self._guards.require(f"{source} is {first}", f"{source.path} is no longer {first.path}")
+            return seen
+        self.reached[id(value)] = value, source, value
+        seen = self._object(value, source)
+        self.reached[id(value)] = self.reached[id(seen)] = value, source, seen
+        return seen
+
+    def _number(self, value: Any, source: Source) -> Any:
+        if not self._gets_stand_in(source, repr(value)):
+            self._guards.require_equal(source, value)
+            return value
+        self._tracer.numbers.changing_slots.add(source.path)
+        return self.changing_number(value, source)
+
+    def changing_number(self, value: Any, source: Source) -> Any:
+        self._guards.require_value(source, value, self._guards.has_type(source, value))
+        return self._tracer.numbers.from_slot(value, source, type(value))
+
+    def _gets_stand_in(self, source: Source, fingerprint: Any) -> bool:
+        history = self._tracer.history
+        return history.changes(source.path, fingerprint) and source.path not in history.concrete
+
+    def stand_in(self, kind: type[StandIn], value: Any, source: Source) -> StandIn:
+        def lose_bet() -> NoReturn:
+            # Siblings go the same way, or a list of n strings would take n attempts.
+            parent = source.path.rpartition("[")[0] if source.path[-2:-1].isdigit() else source.path
+            paths = (stand_in.amppass_source.path for stand_in in self.unread)
+            self._tracer.history.concrete.update(path for path in paths if path.startswith(parent))
+            raise Restart
+
+        self.require_type(value, source)
+        self.unread.append(kind(value, source, lose_bet))
+        return self.unread[-1]
+
+    def require_type(self, value: Any, source: Source) -> None:
+        reason = f"{source.path} was a {type(value).__name__}"
+        self._guards.require(self._guards.has_type(source, value), reason, source)
+
+    def _require_identity(self, value: Any, source: Source) -> None:
+        is_same = f"{source} is {self._guards.constant(value)}"
+        self._guards.require(is_same, functools.partial(_replaced, source.path), source)
+
+    def _object(self, value: Any, source: Source) -> Any:
+        kind, slots = type(value), self._slots
+        if issubclass(kind, torch.Tensor):
+            self._tracer.tensors.reach(value, source)
+            slots.add_instance(value, source, fetch=False)
+            return self._tracer.sizes.stand_in(value, source)
+        elif issubclass(kind, dict):
+            return self.containers.visit_mapping(value, source)
+        elif issubclass(kind, (list, collections.deque, set)):
+            return self.containers.visit_sequence(value, source)
+        elif kind is types.FunctionType:
+            code = self._guards.constant(value.__code__)
+            reason = functools.partial(_replaced, source.path)
+            self._guards.require(f"{source}.__code__ is {code}", reason, source)
+            slots.add_function(value, source)
+        elif issubclass(kind, type):
+            self._require_identity(value, source)
+            slots.add_class(value)
+        elif issubclass(kind, types.ModuleType):
+            self._require_identity(value, source)
+            if module_owner(value.__name__) in PROGRAM or value in (math, os):
+                slots.add_module(value)
+            if value is warnings:
+                return types.SimpleNamespace(
+                    **vars(warnings) | {"warn": self._tracer.host_calls.warn}
+                )
+        elif _is_numpy_generator(value):
+            return self._forbidden(value, source, "draws from NumPy's random generator", _DRAW_CURE)
+        elif kind is types.BuiltinFunctionType:
+            return self._builtin(value, source)
+        elif hasattr(kind, "__next__") and not issubclass(kind, io.IOBase):
+            return self._forbidden(value, source, "advances an iterator", _ITERATOR_CURE)
+        elif kind.__module__ == "numpy" and hasattr(kind, "tobytes"):
+            return self.containers.visit_array(value, source)
+        else:
+            return self._instance(value, source)
+        return value
+
+    def _instance(self, value: Any, source: Source) -> Any:
+        kind = type(value)
+        self.require_type(value, source)
+        if issubclass(kind, logging.Logger | logging.LoggerAdapter):
+            return value
+        if issubclass(kind, torch.nn.Module):
+            self.modules.append((value, source))
+        if issubclass(kind, torch.optim.Optimizer):  # it is no log, however many groups it gets
+            self._tracer.history.concrete.add(f"{source.path}.param_groups")
+        if issubclass(kind, _RAW_MEMORY):
+            self._guards.require_equal(
+                self._guards.fetch(f"bytes({source})", source.path), bytes(value)
+            )
+        if value is os.environ:
+            self.containers.visit_dict(
+                vars(value)["_data"], self._guards.fetch(f"{source}._data", source.path)
+            )
+            return value
+        parts = {f".{name}": getattr(value, name) for name in _PARTS.get(kind, ())}
+        if issubclass(kind, weakref.ref):
+            parts["()"] = value()
+        elif kind is contextvars.ContextVar:
+            parts[".get(None)"] = value.get(None)
+        elif issubclass(kind, torch.jit.ScriptModule):
+            parts[".training"] = value.training
+        elif kind is types.MappingProxyType:
+            parts[".copy()"] = value.copy()
+        seen = [
+            self.visit(
+                part,
+                self._guards.fetch(f"{source}{access}", source.path + _PATHS.get(access, access)),
+            )
+            for access, part in parts.items()
+        ]
+        if kind is types.MethodType and isinstance(value.__self__, _SCHEDULERS):
+            return getattr(value.__self__, value.__name__)  # its step has a stand-in by now
+        if any(new is not old for new, old in zip(seen, parts.values(), strict=True)):
+            return self._rewrap(value, source, seen)
+        if not (self._slots.add_instance(value, source) or parts) or issubclass(kind, io.IOBase):
+            self._require_identity(value, source)
+            self.sealed[id(value)] = source
+        if issubclass(kind, torch.optim.Optimizer):
+            self._optimizer(value, source)
+        if issubclass(kind, _SCHEDULERS):
+            self._tracer.schedulers.reach(value, source)
+        if kind is _LRU_CACHE and module_owner(value.__module__) is Owner.USER:
+            return value.__wrapped__  # or the cache would keep tensors of the trace
+        return value
+
+    def _rewrap(self, value: Any, source: Source, parts: list[Any]) -> Any:
+        """A wrapper like `value` around stand-ins."""
+        if type(value) is functools.partial:
+            return functools.partial(parts[0], *parts[1], **parts[2])
+        if type(value) in _PARTS:
+            return type(value)(*parts)
+        for part in parts:
+            self._tracer.numbers.fix(part)
+        return value
+
+    def _builtin(self, function: Any, source: Source) -> Any:
+        holder = function.__self__
+        if isinstance(holder, (list, dict, set, collections.deque)):
+            name = function.__name__
+            self._guards.require_value(source, function, f"{source}.__name__ == {name!r}")
+            held = self._guards.fetch(f"{source}.__self__", f"{source.path}.__self__")
+            seen = self.visit(holder, held)
+            return function if seen is holder else lambda *args: getattr(seen, name)(*args)
+        is_same = f"{source} == {self._guards.constant(function)}"
+        self._guards.require_value(source, function, is_same)
+        if function.__module__ == "numpy" and function.__name__ in array_access.CONVERSIONS:
+            return self._tracer.shadows.in_trace(
+                function, array_access.converting(self._tracer, function)
+            )
+        if function is warnings.warn:
+            return self._tracer.host_calls.warn
+        return self._tracer.shadows.math(function) if holder is math else function
+
+    def _forbidden(self, value: Any, source: Source, action: str, cure: str) -> StandIn:
+        self.require_type(value, source)
+        return StandIn(value, source, lambda: refuse(f"The step {action} ({source.path}).", cure))
+
+    def _optimizer(self, optimizer: torch.optim.Optimizer, source: Source) -> None:
+        self.optimizers.append((optimizer, source))
+        for name in ("param_groups", "state", "defaults"):
+            self._slots.mention_on(optimizer, name)
+        if any(base.__module__.startswith("torch.optim.") for base in type(optimizer).__mro__[:-2]):
+            # One tensor at a time is the form that traces, and Inductor fuses it anyway.
+            for group in optimizer.param_groups:
+                for key in {"foreach", "fused"}.intersection(group):
+                    self._slots.places[id(group)].install(key, False)

@@ -1,0 +1,150 @@
+"""Branches on tensor data.
+
+The graph so far is run to guess the answer, and the guess becomes an assumption that the graph
+checks on every call. The graph is pure, so running it changes nothing.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import fx
+
+from amppass import ir
+from amppass.capture.base.source_lines import Position, on_one_line, running_frame, running_position
+from amppass.capture.guards.builder import Source
+from amppass.capture.recording.aliasing import is_fake
+from amppass.capture.symbolic.scalars import Number
+from amppass.ir import aten
+from amppass.randomness import RandomState
+
+if TYPE_CHECKING:
+    from amppass.capture.tracer import Tracer
+
+
+class Question(NamedTuple):
+    """Where the step needs a value from the graph, and of which variable."""
+
+    name: str
+    is_branch: bool
+    position: Position | None
+
+    def change(self, before: int, now: int) -> str:
+        text = (
+            f"a condition on {self.name} was {bool(before)}, and is now {bool(now)}"
+            if self.is_branch
+            else f"an integer read from {self.name} was {before}, and is now {now}"
+        )
+        return f"{text} ({on_one_line(*self.position)})" if self.position else text
+
+
+class Branches:
+    def __init__(self, tracer: Tracer, known: Sequence[int]) -> None:
+        self._tracer, self._program = tracer, tracer.program
+        # The first answers, where a run of another trace has found them already.
+        self._known = known
+        self._answers: dict[fx.Node, int] = {}
+        self._scalars: dict[fx.Node, Any] = {}
+        self.questions: list[Question] = []
+
+    def assume(self, node: fx.Node) -> int:
+        """The value of a one-element node that holds an integer or a bool."""
+        if node not in self._answers:
+            program, index = self._program, len(self._program.assumptions)
+            answer = self._known[index] if index < len(self._known) else int(self.value(node))
+            scalar = program.emit(aten.reshape.default, node, [])
+            program.assumptions.append((program.convert(scalar, dtype=torch.int64), answer))
+            self._answers[node] = answer
+            is_branch = ir.dtype_of(node) == torch.bool
+            self.questions.append(Question(self._name(node), is_branch, running_position()))
+        return self._answers[node]
+
+    def before_launch(self, node: fx.Node) -> Source | None:
+        """Have the guard code read a node's value, if a few cheap ops on the inputs give it."""
+        tracer, needed = self._tracer, sorted(ir.ancestors(node))
+        sources = {buffer.input: buffer.source for buffer in tracer.values.inputs}
+        sources |= {each: expr.source for each, expr in tracer.sizes.inputs.items()}
+        inputs = [each for each in needed if each.op == "placeholder"]
+        if any(map(_needs_the_graph, needed)) or not sources.keys() >= set(inputs):
+            return None
+        graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+        for each in needed:
+            copies[each] = graph.node_copy(each, copies.__getitem__)
+        graph.output(copies[node])
+        function = torch.no_grad()(fx.GraphModule(self._program.constants, graph).forward)
+        arguments = ", ".join(str(sources[each]) for each in inputs)
+        return tracer.guards.fetch(
+            f"{tracer.guards.constant(function)}({arguments}).item()",
+            f"the number read from {self._name(node)}",
+        )
+
+    def _name(self, node: fx.Node) -> str:
+        """The nearest of the user's variables that the node is computed from."""
+        names = {b.input: b.source.path for b in self._tracer.values.inputs if b.source}
+        frame = running_frame()
+        for name, value in frame.f_locals.items() if frame else ():
+            if type(value) is Number and name.isidentifier():
+                names[value.expr.node] = name
+            elif is_fake(value) and hasattr(value, "amppass_alias") and name.isidentifier():
+                names[value.amppass_alias.node] = name
+        pending, seen = collections.deque([node]), {node}
+        while pending:
+            if (each := pending.popleft()) in names:
+                return names[each]
+            pending += [arg for arg in each.all_input_nodes if arg not in seen]
+            seen.update(each.all_input_nodes)
+        return "a tensor"
+
+    def value(self, wanted: fx.Node) -> Any:
+        """What a one-element node holds in this call."""
+        program = self._program
+        needed = ir.ancestors(wanted, stop=self._scalars.__contains__)
+        if any(map(ir.is_random, needed)):  # each draw depends on those before it
+            needed |= ir.ancestors(*filter(ir.is_random, program.nodes))
+        order = [node for node in program.nodes if node in needed]
+        last_use = {arg: node for node in order for arg in node.all_input_nodes}
+        found = self._real_inputs()
+        with RandomState(program).preserved(), torch.no_grad():
+            for node in order:
+                if node in self._scalars and not ir.is_random(node):
+                    found[node] = self._scalars[node]
+                elif node not in found:
+                    args, kwargs = fx.map_arg((node.args, node.kwargs), found.__getitem__)
+                    found[node] = _alone(node)(*args, **kwargs)
+                    if isinstance(found[node], torch.Tensor) and found[node].numel() == 1:
+                        self._scalars[node] = found[node].clone()
+                for arg in node.all_input_nodes:
+                    if last_use[arg] is node and arg is not wanted:
+                        found.pop(arg, None)
+        return found[wanted].item()
+
+    def _real_inputs(self) -> dict[fx.Node, Any]:
+        program = self._program
+        found = {
+            buffer.input: buffer.real.detach()
+            for buffer in self._tracer.values.inputs
+            if buffer.input
+        }
+        for node, expr in self._tracer.numbers.inputs.items():
+            found[node] = torch.tensor(
+                float(expr.hint), dtype=torch.float64, device=ir.val(node).device
+            )
+        found |= {node: expr.hint for node, expr in self._tracer.sizes.inputs.items()}
+        for node in program.graph.find_nodes(op="get_attr"):
+            found[node] = program.constants[node.target]
+        return found
+
+
+def _needs_the_graph(node: fx.Node) -> bool:
+    heavy = ir.is_heavy(node) or node.target is ir.gradient
+    return heavy or ir.is_random(node) or ir.is_collective(node)
+
+
+def _alone(node: fx.Node) -> Any:
+    """The node's op. Tracing sends nothing, so a collective guesses that all ranks are alike."""
+    if node.target is ir.collectives.all_gather_into_tensor.default:
+        return lambda x, ranks, _: x.repeat(ranks)
+    return (lambda x, *_: x) if ir.is_collective(node) else node.target

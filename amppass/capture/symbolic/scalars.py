@@ -1,0 +1,367 @@
+"""Python numbers that change between calls, followed as expressions.
+
+A host expression depends on slots alone, so the guard code computes it before the launch. A device
+expression depends on an `.item()`, so it exists as 0-d nodes in the graph, or in Python afterwards.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+import numbers
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import fx
+
+from amppass import _torch, ir
+from amppass.capture.base.frames import Owner, owner, refuse, running_tracer, stack
+from amppass.capture.guards.builder import Source
+from amppass.capture.guards.printing import spell
+from amppass.capture.symbolic.scalar_ops import ARITHMETIC, COMPARISONS, emit_call
+from amppass.ir import aten
+
+if TYPE_CHECKING:
+    from amppass.capture.tracer import Tracer
+
+_CAN_RAISE: set[Any] = {operator.truediv, operator.floordiv, operator.mod, operator.pow}
+_CAN_RAISE |= {math.exp, math.log, math.log2, math.log10, math.sqrt, math.pow}
+_LONGEST_CHAIN = 64
+_ARITHMETIC_ERRORS = {"ArithmeticError", "OverflowError", "ZeroDivisionError", "ValueError"}
+
+
+def _step_catches() -> bool:
+    """Whether the user's running code names an error that arithmetic raises."""
+    own = (frame for frame in stack() if owner(frame) is Owner.USER)
+    innermost = next((frame for frame in stack() if owner(frame) is not Owner.AMPPASS), None)
+    is_optimizer = innermost is not None and owner(innermost) is Owner.TORCH
+    return not is_optimizer and any(_ARITHMETIC_ERRORS.intersection(f.f_code.co_names) for f in own)
+
+
+def is_plain_number(value: Any) -> bool:
+    kind = type(value)
+    return kind in (int, float) or (kind.__module__ == "numpy" and issubclass(kind, numbers.Real))
+
+
+@dataclasses.dataclass(eq=False)
+class Expr:
+    kind: type
+    function: Any = None
+    args: tuple[Any, ...] = ()
+    # A host expression has a variable in the guard code, and its value in this call.
+    source: Source | None = None
+    hint: Any = None
+    # The tensor, if this is an `.item()`.
+    node: fx.Node | None = None
+    # For what a host call leaves in a slot: how to read it, and what to do if it is needed sooner.
+    later: tuple[Callable[[], Any], Callable[[], Any]] | None = None
+
+
+class Number:
+    """What the step holds in place of an int or a float.
+
+    It is no subclass of either, or C code would read its value unnoticed.
+    """
+
+    __slots__ = ("expr", "tracer")
+
+    def __init__(self, tracer: Tracer, expr: Expr) -> None:
+        self.tracer, self.expr = tracer, expr
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.expr.kind
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __float__(self) -> float:
+        return float(self.tracer.numbers.fix(self))
+
+    def __int__(self) -> int:
+        return int(self.tracer.numbers.fix(self))
+
+    def __index__(self) -> int:
+        if issubclass(self.expr.kind, float):
+            raise TypeError("'float' object cannot be interpreted as an integer")
+        return int(self)
+
+    def __hash__(self) -> int:
+        return hash(self.tracer.numbers.fix(self))
+
+    def __getattr__(self, name: str) -> Any:
+        getattr(self.expr.kind, name)
+        if name == "item":  # of a NumPy scalar
+            plain = int if issubclass(self.expr.kind, numbers.Integral) else float
+            return lambda: self.tracer.numbers.apply(plain, self)
+        return getattr(self.tracer.numbers.fix(self), name)
+
+    def __format__(self, spec: str) -> str:
+        return self.tracer.texts.token(format, self, spec)
+
+    def __str__(self) -> str:
+        return self.tracer.texts.token(format, self, "")
+
+    def __repr__(self) -> str:
+        return self.tracer.texts.token(repr, self)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return operator.floordiv(self, other), operator.mod(self, other)
+
+    def __copy__(self) -> Number:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Number:
+        return self
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        args = tuple(map(_as_scalar, args))
+        if any(hasattr(type(arg), "amppass_access") for arg in args):
+            return NotImplemented  # a table takes over
+        if method == "__call__" and not kwargs and all(map(is_scalar, args)):
+            return self.tracer.numbers.apply(ufunc, *args)
+        return getattr(ufunc, method)(*map(self.tracer.numbers.fix, args), **kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """A NumPy function of scalars and lists of them, such as `np.interp`."""
+        leaves, structure = _torch.pytree.tree_flatten((args, kwargs))
+
+        def call(*values: Any) -> Any:
+            args, kwargs = _torch.pytree.tree_unflatten(values, structure)
+            return _as_scalar(function(*args, **kwargs))
+
+        if any(hasattr(type(leaf), "amppass_access") for leaf in leaves):
+            return NotImplemented
+        leaves, numbers = list(map(_as_scalar, leaves)), self.tracer.numbers
+        call.__name__ = function.__name__
+        if not kwargs and len(leaves) == len(args):  # so its tensor form takes them in this order
+            call.__module__ = "numpy"
+        return (
+            numbers.apply(call, *leaves)
+            if all(map(is_scalar, leaves))
+            else call(*map(numbers.fix, leaves))
+        )
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return running_tracer().operands.call(func, args, kwargs or {})
+
+
+def is_scalar(value: Any) -> bool:
+    kind = type(value)
+    return (
+        kind in (Number, torch.SymInt, torch.SymFloat) or _is_bool(kind) or is_plain_number(value)
+    )
+
+
+def _is_bool(kind: type) -> bool:
+    return kind is bool or (kind.__module__ == "numpy" and kind.__name__ in ("bool", "bool_"))
+
+
+def _method(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Number, *others: Any) -> Any:
+        others = tuple(map(_as_scalar, others))
+        if all(map(is_scalar, others)):
+            args = (*others, self) if reflected else (self, *others)
+            return self.tracer.numbers.apply(function, *args)
+        return NotImplemented
+
+    return method
+
+
+_function: Any
+for _function in (*ARITHMETIC, operator.and_, operator.or_, operator.lshift, operator.rshift):
+    setattr(Number, f"__{_function.__name__.strip('_')}__", _method(_function))
+    setattr(Number, f"__r{_function.__name__.strip('_')}__", _method(_function, reflected=True))
+for _function in (*COMPARISONS, operator.neg, operator.pos, abs, round):
+    setattr(Number, f"__{_function.__name__}__", _method(_function))
+for _function in (math.floor, math.ceil, math.trunc):
+    setattr(Number, f"__{_function.__name__}__", _method(_function))
+
+
+class Numbers:
+    """The expressions of one trace."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._known: dict[Any, Any] = {}
+        self._nodes: dict[tuple[Any, torch.device], fx.Node] = {}
+        self._fixed: dict[Expr, Any] = {}
+        self.changing_slots: set[str] = set()
+        # The graph inputs that carry host expressions.
+        self.inputs: dict[fx.Node, Expr] = {}
+
+    def from_slot(self, value: Any, source: Source, kind: type) -> Number:
+        return Number(self._tracer, Expr(kind, source=source, hint=value))
+
+    def of_size(self, value: Any) -> Any:
+        is_size = type(value) in (torch.SymInt, torch.SymFloat)
+        return self._tracer.sizes.to_number(value) if is_size else value
+
+    def from_tensor(self, tensor: torch.Tensor) -> Any:
+        """`tensor.item()`"""
+        if tensor.numel() != 1:
+            raise RuntimeError(
+                f"a Tensor with {tensor.numel()} elements cannot be converted to Scalar"
+            )
+        if tensor.is_complex():
+            refuse("The step reads a complex number from a tensor.", "Return the tensor instead.")
+        with self._tracer.internal():
+            node = self._tracer.values.read(tensor)
+            if tensor.dtype == torch.bool:
+                return bool(self._tracer.branches.assume(node))
+        return Number(self._tracer, Expr(float if tensor.is_floating_point() else int, node=node))
+
+    def apply(self, function: Any, *operands: Any) -> Any:
+        """The result of a function of numbers. A bool is decided at once, as a branch."""
+        args = tuple(
+            arg.expr if type(arg) is Number else arg for arg in map(self.of_size, operands)
+        )
+        key = (function, *(arg if isinstance(arg, Expr) else repr(arg) for arg in args))
+        if key not in self._known:
+            on_host = all(arg.source for arg in args if isinstance(arg, Expr))
+            self._known[key] = (self._on_host if on_host else self._on_device)(function, args)
+        return self._known[key]
+
+    def reduce(self, pair: Callable[[Any, Any], Any], items: Sequence[Any]) -> Any:
+        """A sum or an extreme. Many items make a tree, as expressions are walked by recursion."""
+        if len(items) <= _LONGEST_CHAIN:
+            return functools.reduce(pair, items)
+        # The guard code folds all that it knows, so that only one number enters the graph.
+        known = [x for x in items if type(x) is not Number or x.expr.source]
+        rest = [x for x in items if type(x) is Number and not x.expr.source]
+        parts = [functools.reduce(pair, known)] if known else []
+        while len(rest) > 1:
+            rest = [functools.reduce(pair, rest[i : i + 2]) for i in range(0, len(rest), 2)]
+        return functools.reduce(pair, parts + rest)
+
+    def _on_host(self, function: Any, args: tuple[Any, ...]) -> Any:
+        guards = self._tracer.guards
+        value = function(*(arg.hint if isinstance(arg, Expr) else arg for arg in args))
+        code = (str(arg.source) if isinstance(arg, Expr) else guards.constant(arg) for arg in args)
+        shown = (arg.source.path if isinstance(arg, Expr) and arg.source else arg for arg in args)
+        path = spell(function, list(map(str, shown)))
+        source = guards.fetch(f"{guards.constant(function)}({', '.join(code)})", path)
+        if not is_plain_number(value):
+            guards.require_equal(source, value)
+            return value
+        kind = _widest_kind(args) if function in (min, max) else type(value)
+        return Number(self._tracer, Expr(kind, function, args, source, value))
+
+    def _on_device(self, function: Any, args: tuple[Any, ...]) -> Any:
+        try:
+            numpy = sys.modules.get("numpy")  # it warns where Python raises
+            with numpy.errstate(all="ignore") if numpy else contextlib.nullcontext():
+                kind = type(function(*(x.kind(1) if isinstance(x, Expr) else x for x in args)))
+        except (ArithmeticError, ValueError):
+            kind = float
+        expr = Expr(_widest_kind(args) if function in (min, max) else kind, function, args)
+        if (
+            function in _CAN_RAISE
+            and _step_catches()
+            and not self.apply(math.isfinite, Number(self._tracer, expr))
+        ):
+            with self._tracer.internal():
+                values = [self._tracer.branches.value(self.node(arg, _home(expr))) for arg in args]
+            function(*values)  # raises where Python would
+        return kind(self._assume(expr)) if _is_bool(kind) else Number(self._tracer, expr)
+
+    def _assume(self, expr: Expr) -> int:
+        with self._tracer.internal():
+            return self._tracer.branches.assume(self.node(expr, _home(expr)))
+
+    def ahead_of_launch(self, expr: Any) -> Any:
+        """The same number as a host expression, or None if only the graph can work it out."""
+        if not isinstance(expr, Expr) or expr.source:
+            return Number(self._tracer, expr) if isinstance(expr, Expr) else expr
+        if expr not in self._known and expr.node:
+            branches = self._tracer.branches
+            source = branches.before_launch(expr.node)
+            self._known[expr] = source and self.from_slot(
+                branches.value(expr.node), source, expr.kind
+            )
+        elif expr not in self._known:
+            args = list(map(self.ahead_of_launch, expr.args))
+            is_known = expr.function and not any(arg is None for arg in args)
+            self._known[expr] = self.apply(expr.function, *args) if is_known else None
+        return self._known[expr]
+
+    def fix(self, value: Any) -> Any:
+        """The plain value of a number. The trace then holds for that value alone."""
+        value = self.of_size(value)
+        if type(value) is not Number:
+            return value
+        expr = value.expr
+        if expr not in self._fixed:
+            if expr.source:
+                self._tracer.guards.require_equal(expr.source, expr.hint)
+            elif expr.kind is not int:
+                _home(expr)
+                refuse_value_read()
+            self._fixed[expr] = expr.hint if expr.source else self._assume(expr)
+        return self._fixed[expr]
+
+    def node(self, expr: Any, device: torch.device) -> fx.Node:
+        """The expression as a 0-d float64 node, or a bool one for a comparison."""
+        key = (expr if isinstance(expr, Expr) else repr(expr), device)
+        if key not in self._nodes:
+            self._nodes[key] = self._build(expr, device)
+        return self._nodes[key]
+
+    def _build(self, expr: Any, device: torch.device) -> fx.Node:
+        program = self._tracer.program
+        if not isinstance(expr, Expr):
+            return program.scalar(float(expr), torch.float64, device)
+        if expr.source:
+            with program.fake_mode:
+                value = torch.empty((), dtype=torch.float64, device=device)
+            name = "lr" if "'lr'" in expr.source.path else "number"
+            node = program.add_input(name, value)
+            self.inputs[node] = expr
+            return node
+        if expr.later:
+            expr.later[1]()
+        if expr.node:
+            node = expr.node
+            if ir.val(node).ndim:
+                node = program.emit(aten.reshape.default, node, [])
+            return program.convert(node, dtype=torch.float64, device=device)
+        made = emit_call(program, expr.function, [self.node(arg, device) for arg in expr.args])
+        if made is None:
+            refuse(
+                f"The step passes {expr.function.__name__}() of a number that was read from a "
+                "tensor on to a tensor op or a branch, and that call has no form in the graph.",
+                "Use the torch function on the tensor itself.",
+            )
+        return made
+
+
+def _as_scalar(value: Any) -> Any:
+    """Some functions of NumPy, such as `where`, make a 0-d array of numbers."""
+    return value[()] if type(value).__name__ == "ndarray" and not value.ndim else value
+
+
+def _widest_kind(args: tuple[Any, ...]) -> type:
+    kinds = [arg.kind if isinstance(arg, Expr) else type(arg) for arg in args]
+    return int if all(issubclass(kind, numbers.Integral) for kind in kinds) else float
+
+
+def _home(expr: Expr) -> torch.device:
+    """The device of a tensor that a device expression was read from."""
+    if expr.later:
+        expr.later[1]()
+    if expr.node:
+        return ir.val(expr.node).device
+    return _home(next(arg for arg in expr.args if isinstance(arg, Expr) and not arg.source))
+
+
+def refuse_value_read() -> None:
+    refuse(
+        "The step hands the value of a tensor to code that a graph cannot follow.",
+        "Keep it as a tensor, or wrap that call in amppass.host.",
+    )

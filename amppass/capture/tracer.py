@@ -23,28 +23,28 @@ from amppass.capture.guards import global_state
 from amppass.capture.guards.builder import Check, Guards
 from amppass.capture.recording.aliasing import Values
 from amppass.capture.recording.dispatch_mode import Recorder
-from amppass.capture.recording.provenance import Origins
-from amppass.capture.recording.real_tensors import Tensors
+from amppass.capture.recording.provenance import Provenance
+from amppass.capture.recording.real_tensors import RealTensors
 from amppass.capture.recording.rng import Draws, state_functions
 from amppass.capture.replay import exceptions
 from amppass.capture.replay.host_calls import HostCalls
 from amppass.capture.replay.reconstruction import Template, Templates
 from amppass.capture.replay.side_effects import Effect, Effects, restore_arrays
-from amppass.capture.replay.strings import Texts
+from amppass.capture.replay.strings import Strings
 from amppass.capture.replay.update_writes import mark_update
 from amppass.capture.rules.anomaly_mode import Anomalies
 from amppass.capture.rules.backward import Backward, check_seed_count, check_seed_shapes
-from amppass.capture.rules.builtin_overrides import Shadows
+from amppass.capture.rules.builtin_overrides import BuiltinOverrides
 from amppass.capture.rules.distributed import Distributed
-from amppass.capture.rules.function_mode import Functions
+from amppass.capture.rules.function_mode import FunctionMode
 from amppass.capture.rules.indexing import Indexing
-from amppass.capture.rules.profile_hook import Watcher
-from amppass.capture.rules.scalar_arguments import Operands
+from amppass.capture.rules.profile_hook import ProfileHook
+from amppass.capture.rules.scalar_arguments import ScalarArguments
 from amppass.capture.rules.schedulers import Schedulers
 from amppass.capture.rules.sparse import Sparse
-from amppass.capture.state.container_proxy import Table
+from amppass.capture.state.container_proxy import ContainerProxy
 from amppass.capture.state.tensor_names import Lasting, label_tensors
-from amppass.capture.state.walker import Slots
+from amppass.capture.state.walker import Walker
 from amppass.capture.symbolic.branches import Branches, Question
 from amppass.capture.symbolic.scalars import Numbers
 from amppass.capture.symbolic.sizes import Sizes
@@ -110,17 +110,17 @@ class Tracer:
         self.program.origin = {"stack_trace": self.definition, "nn_module_stack": {}}
         self.program.output.meta.update(self.program.origin)
         self.numbers, self.sizes = Numbers(self), Sizes(self)
-        self.texts, self.operands = Texts(self), Operands(self)
-        self.slots, self.tensors, self.values = Slots(self), Tensors(self), Values(self)
-        self.origins = Origins(self, options.keep_fp32, casts=options.dtype != torch.float32)
+        self.strings, self.operands = Strings(self), ScalarArguments(self)
+        self.walker, self.tensors, self.values = Walker(self), RealTensors(self), Values(self)
+        self.provenance = Provenance(self, options.keep_fp32, casts=options.dtype != torch.float32)
         self.draws, self.branches = Draws(self.program), Branches(self, request.answers)
         self.backward = Backward(self, request.absent)
         self.sparse, self.distributed = Sparse(self), Distributed(self)
         self.templates, self.host_calls = Templates(self), HostCalls(self)
         self.effects, self.schedulers = Effects(self), Schedulers(self)
         self.indexing, self.anomalies = Indexing(self), Anomalies(self)
-        self.recorder, self.functions = Recorder(self), Functions(self)
-        self.shadows, self._watcher = Shadows(self), Watcher(self)
+        self.recorder, self.functions = Recorder(self), FunctionMode(self)
+        self.overrides, self._profile_hook = BuiltinOverrides(self), ProfileHook(self)
 
     @contextlib.contextmanager
     def without_modes(self) -> Iterator[None]:
@@ -146,7 +146,7 @@ class Tracer:
     def internal(self, op: Any = None, operands: Sequence[Any] = ()) -> Iterator[None]:
         """Paused, and the nodes that are added come from the line that the step is at."""
         with self.paused():
-            self.program.origin = self.origins.meta(op, operands[0].device if operands else None)
+            self.program.origin = self.provenance.meta(op, operands[0].device if operands else None)
             if derivative := _torch.current_autograd_node():
                 self.program.origin["derivative"] = sys.intern(derivative.name())
             yield
@@ -154,15 +154,15 @@ class Tracer:
     def mention_on(self, instance: Any, name: Any) -> None:
         if name is None or type(name) is str:
             with self.paused():
-                self.slots.mention_on(instance, name)
+                self.walker.mention_on(instance, name)
 
     def trace(self) -> Trace:
         """Whatever happens, the user's objects are as they were afterwards."""
         self.history.begin_trace()
         with _lock, contextlib.ExitStack() as undo:
-            undo.callback(restore_arrays, self.slots.visitor.arrays)
+            undo.callback(restore_arrays, self.walker.visitor.arrays)
             undo.callback(self.anomalies.restore)
-            undo.callback(self.slots.restore)
+            undo.callback(self.walker.restore)
             undo.callback(self.tensors.restore)
             refusals: list[CaptureError] = []
             undo.callback(frames.refusals.reset, frames.refusals.set(refusals))
@@ -181,7 +181,7 @@ class Tracer:
         if "numpy" in sys.modules:
             import numpy.random  # noqa: F401  or the step would load it behind the walk's back
         global_state.guard(self.guards)
-        function = self.slots.visitor.visit(self._function, Guards.FUNCTION)
+        function = self.walker.visitor.visit(self._function, Guards.FUNCTION)
         args, kwargs = self._visit_arguments(args, kwargs)
         with contextlib.ExitStack() as tracing:
             is_grad_enabled, before = torch.is_grad_enabled(), global_state.backend_flags()
@@ -206,7 +206,7 @@ class Tracer:
             tracing.enter_context(self.functions)
             tracing.callback(self._stop, sys.getprofile(), frames.running_tracer())
             frames.local.tracer, self.is_running = self, True
-            sys.setprofile(self._watcher)
+            sys.setprofile(self._profile_hook)
             result = function(*args, **kwargs)
             with self.paused():
                 global_state.require_unchanged(before, is_grad_enabled, self.definition)
@@ -217,11 +217,11 @@ class Tracer:
 
     def _stop(self, profile: Any, outer: Tracer | None) -> None:
         sys.setprofile(profile if callable(profile) else None)
-        self._watcher.close()
+        self._profile_hook.close()
         frames.local.tracer, self.is_running = outer, False
 
     def _visit_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        guards, visit = self.guards, self.slots.visitor.visit
+        guards, visit = self.guards, self.walker.visitor.visit
         positional = guards.unpack(str(Guards.ARGS), "the argument list", self._argument_names)
         guards.require_keys(Guards.KWARGS, list(kwargs), "keyword")
         keywords = {name: guards.fetch(f"{Guards.KWARGS}[{name!r}]", name) for name in kwargs}
@@ -229,7 +229,7 @@ class Tracer:
         return tuple(map(visit, args, positional)), seen
 
     def _patches(self) -> list[tuple[Any, str, Callable[..., Any]]]:
-        autocast, autograd = self.origins.autocast, torch.autograd
+        autocast, autograd = self.provenance.autocast, torch.autograd
 
         grad_modes: list[torch.set_grad_enabled] = []
 
@@ -272,17 +272,17 @@ class Tracer:
         program.origin = {"stack_trace": self.definition, "nn_module_stack": {}}
         with self.paused():
             self.indexing.finish()
-            self.slots.visitor.containers.finish()
+            self.walker.visitor.containers.finish()
             returned = exceptions.raising(self, failure) if failure else self.templates.plan(result)
             effects.finish()
             self.anomalies.finish()
-            self.slots.finish()
+            self.walker.finish()
             self.sizes.finish()
             self.values.guard_sharing()
-        if keys := self.texts.suspected_keys():
+        if keys := self.strings.suspected_keys():
             self.history.concrete |= keys
             raise Restart
-        self.origins.keep.finish(guards)
+        self.provenance.keep.finish(guards)
         lasting = label_tensors(self, [*self._argument_names, *self._request.kwargs])
         if self.has_window:
             mark_update(self)
@@ -293,7 +293,7 @@ class Tracer:
         inputs = [guards.export(sources[node]) for node in program.inputs]
         return Trace(
             program=program,
-            check=guards.build(self.slots.program_code),
+            check=guards.build(self.walker.program_code),
             questions=self.branches.questions,
             detects_anomalies=self.anomalies.has_marked,
             inputs=inputs,
@@ -309,7 +309,7 @@ class Tracer:
 
 
 def _from_numpy(original: Callable[[Any], torch.Tensor], array: Any) -> torch.Tensor:
-    return array.amppass_access.tensor() if type(array) is Table else original(array)
+    return array.amppass_access.tensor() if type(array) is ContainerProxy else original(array)
 
 
 def _main_device(program: ir.Program) -> torch.device:

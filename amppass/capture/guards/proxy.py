@@ -15,7 +15,7 @@ _PROTOCOLS = (
 )
 
 
-class StandIn:
+class Proxy:
     """Can be passed around and stored. Any use of it calls `on_use`, which raises.
 
     Other threads share the slot, and for them it acts as the value.
@@ -44,7 +44,7 @@ class StandIn:
 
 
 def _forward(name: str) -> Callable[..., Any]:
-    def method(self: StandIn, *args: Any, **kwargs: Any) -> Any:
+    def method(self: Proxy, *args: Any, **kwargs: Any) -> Any:
         if running_tracer():
             self.amppass_on_use()
         if name == "__bool__":
@@ -55,4 +55,4 @@ def _forward(name: str) -> Callable[..., Any]:
 
 
 for _name in _PROTOCOLS.split():
-    setattr(StandIn, f"__{_name}__", _forward(f"__{_name}__"))
+    setattr(Proxy, f"__{_name}__", _forward(f"__{_name}__"))

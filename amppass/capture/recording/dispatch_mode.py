@@ -85,7 +85,7 @@ class Recorder(_torch.TorchDispatchMode):
     def _record(self, op: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         if op.is_view or torch.Tag.inplace_view in op.tags:
             return self._view(op, args, kwargs)
-        after_gradient = self._tracer.origins.follows_gradient(tensors)
+        after_gradient = self._tracer.provenance.follows_gradient(tensors)
         nodes, keywords = _torch.pytree.tree_map(self._operand, (args, kwargs))
         if op.overloadpacket in mutations.BATCH_NORMS:
             results, statistics = mutations.emit_batch_norm(self._program, op, nodes)
@@ -99,7 +99,7 @@ class Recorder(_torch.TorchDispatchMode):
         for tensor in tensors_in([result]):
             buffer = self._values.alias(tensor).buffer
             if after_gradient and buffer.is_written and buffer.real.requires_grad:
-                self._tracer.origins.note_update()
+                self._tracer.provenance.note_update()
             # The user's own tensors go on to the next forward pass.
             buffer.after_gradient = not buffer.input and (
                 after_gradient or self._marker is ir.gradient

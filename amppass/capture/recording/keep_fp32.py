@@ -13,7 +13,7 @@ from amppass.capture.guards.builder import Guards, Source
 from amppass.options import is_aten_op
 
 
-class Keep:
+class KeepFp32:
     def __init__(self, entries: tuple[Any, ...], modules: list[tuple[nn.Module, Source]]) -> None:
         self._entries = [entry for entry in entries if not is_aten_op(entry)]
         self._ops = {_torch.op_name(op) or op.__name__ for op in entries if is_aten_op(op)}

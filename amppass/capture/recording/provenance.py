@@ -16,7 +16,7 @@ from torch.utils import checkpoint
 from amppass import _torch
 from amppass.capture.base.bytecode import names_in
 from amppass.capture.base.frames import PROGRAM, Owner, describe, owner, stack
-from amppass.capture.recording.keep_fp32 import Keep
+from amppass.capture.recording.keep_fp32 import KeepFp32
 
 if TYPE_CHECKING:
     from amppass.capture.tracer import Tracer
@@ -37,10 +37,10 @@ class Origin:
     forward_op: int = dataclasses.field(default_factory=itertools.count().__next__)
 
 
-class Origins:
+class Provenance:
     def __init__(self, tracer: Tracer, keep_fp32: tuple[Any, ...], casts: bool) -> None:
         self._tracer = tracer
-        self.keep = Keep(keep_fp32, tracer.slots.visitor.modules)
+        self.keep = KeepFp32(keep_fp32, tracer.walker.visitor.modules)
         # What the step believes of autocast, by device type. The real one stays off.
         self.autocast: dict[str, bool] = collections.defaultdict(lambda: casts)
         self._casts = casts

@@ -45,7 +45,7 @@ def _hooks(tensor: Tensor) -> list[dict[int, Any]]:
     return [dict(getattr(tensor, table) or {}) for table in _torch.TENSOR_HOOK_TABLES]
 
 
-class Tensors:
+class RealTensors:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer, self._guards = tracer, tracer.guards
         self.touched: dict[int, Touched] = {}
@@ -62,7 +62,7 @@ class Tensors:
         return self.touched[id(tensor)]
 
     def _first_touch(self, tensor: Tensor) -> Touched:
-        source = self._tracer.slots.visitor.source_of(tensor)
+        source = self._tracer.walker.visitor.source_of(tensor)
         if source is None:
             refuse(
                 "The step uses a tensor that it got from a place where amppass cannot look, such "
@@ -74,7 +74,7 @@ class Tensors:
         for table in _torch.TENSOR_HOOK_TABLES if tensor.requires_grad else ():
             path = f"{source.path}.{table}"
             if hooks := getattr(tensor, table):
-                self._tracer.slots.visitor.visit(
+                self._tracer.walker.visitor.visit(
                     hooks, self._guards.fetch(f"{source}.{table}", path)
                 )
             else:
@@ -112,7 +112,7 @@ class Tensors:
             source = self.touch(tensor).source
             with self._tracer.paused():
                 held = self._guards.fetch(f"{source}.grad", f"{source.path}.grad")
-                self._tracer.slots.visitor.visit(slot.initial, held)
+                self._tracer.walker.visitor.visit(slot.initial, held)
 
     def note_grad_assigned(self, tensor: Tensor, grad: Tensor | None) -> None:
         slot = self._grad_slot(tensor)

@@ -40,9 +40,9 @@ def rule_out_the_trace(tracer: Tracer, error: BaseException) -> None:
     """Return only if plain PyTorch would raise this too. Each kind of stand-in is tried without."""
     if is_deliberate(error):
         return
-    unread = {stand_in.amppass_source.path for stand_in in tracer.slots.visitor.unread}
+    unread = {stand_in.amppass_source.path for stand_in in tracer.walker.visitor.unread}
     history, sizes = tracer.history, {source.path for _, source, _ in tracer.sizes.stand_ins}
-    kinds = [unread | tracer.texts.suspected_keys(), sizes, tracer.numbers.changing_slots]
+    kinds = [unread | tracer.strings.suspected_keys(), sizes, tracer.numbers.changing_slots]
     tried = history.tried
     history.concrete -= tried[-1] if tried else set()  # those were not the cause, or not alone
     while len(tried) <= len(kinds):

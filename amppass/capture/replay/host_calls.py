@@ -14,7 +14,7 @@ import torch
 
 from amppass.capture.base.frames import Owner, owner, refuse, running_tracer, stack
 from amppass.capture.guards.builder import Source
-from amppass.capture.guards.proxy import StandIn
+from amppass.capture.guards.proxy import Proxy
 from amppass.capture.replay.reconstruction import Call, once
 from amppass.capture.replay.side_effects import When
 
@@ -45,7 +45,7 @@ class Host(Generic[P, R]):
         return self if instance is None else types.MethodType(self, instance)
 
 
-class Pending(StandIn):
+class Pending(Proxy):
     """The result of a host call. The step can return it or store it, but not use it."""
 
     __slots__ = ()
@@ -73,7 +73,7 @@ class HostCalls:
         with tracer.internal():
             if sees_state:  # so the assignments that the step has made so far go first
                 tracer.effects.flush()
-            arguments = tracer.templates.snapshot(args)
+            arguments = tracer.templates.plan_now(args)
 
             @once
             def result(call: Call) -> Any:

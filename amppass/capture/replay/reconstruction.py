@@ -98,7 +98,7 @@ class Templates:
         if self.where is None:
             self._planned = {}
 
-    def snapshot(self, value: Any) -> Template:
+    def plan_now(self, value: Any) -> Template:
         """For the value as it is now, in the middle of the step."""
         with self._separately():
             return self.plan(value)
@@ -123,19 +123,19 @@ class Templates:
         if id(value) in self._defined:
             return self._defined[id(value)][1]
         if issubclass(kind, str):
-            return self._tracer.texts.template(value) or constant(
+            return self._tracer.strings.template(value) or constant(
                 str(value) if kind is Format else value
             )
         if issubclass(kind, CONSTANTS) or is_plain_number(value) or value is MISSING:
             return constant(value)
         if issubclass(kind, Tensor):
             return self._tensor(value, previous, gate)
-        if source := self._tracer.slots.visitor.source_of(value):
+        if source := self._tracer.walker.visitor.source_of(value):
             return self.source(source)
         is_method = kind in (types.MethodType, types.BuiltinFunctionType)
         if (
             is_method
-            and self._tracer.slots.visitor.source_of(value.__self__)
+            and self._tracer.walker.visitor.source_of(value.__self__)
             and hasattr(type(value.__self__), value.__name__)
         ):
             holder, name = self.plan(value.__self__), value.__name__
@@ -168,7 +168,7 @@ class Templates:
 
     def _tensor(self, tensor: Tensor, previous: Any, gate: Gate | None) -> Template:
         values = self._tracer.values
-        source = self._tracer.slots.visitor.source_of(tensor)
+        source = self._tracer.walker.visitor.source_of(tensor)
         if source and not self._atonce:
             return self.source(source)
         if tensor.is_sparse:
@@ -223,8 +223,8 @@ class Templates:
         if not (function.__closure__ or function.__defaults__):
             return constant(function)
         cells = [
-            self.source(place.source)
-            if (place := self._tracer.slots.places.get(id(cell)))
+            self.source(snapshot.source)
+            if (snapshot := self._tracer.walker.snapshots.get(id(cell)))
             else self.plan(cell)
             for cell in function.__closure__ or ()
         ]

@@ -16,8 +16,8 @@ from amppass.capture.guards.builder import Source
 from amppass.capture.recording.aliasing import tensors_in
 from amppass.capture.recording.real_tensors import Touched
 from amppass.capture.replay.reconstruction import Template, constant
-from amppass.capture.state.container_proxy import Table, call_method
-from amppass.capture.state.snapshots import MISSING, DictPlace, Place, SequencePlace
+from amppass.capture.state.container_proxy import ContainerProxy, call_method
+from amppass.capture.state.snapshots import MISSING, DictSnapshot, SequenceSnapshot, Snapshot
 from amppass.capture.symbolic.scalars import is_scalar
 from amppass.ir import aten
 
@@ -85,22 +85,22 @@ class Effects:
     def flush(self) -> None:
         """Turn the assignments that the step has made since the last flush into effects."""
         tracer = self._tracer
-        of_update, state_tables = self._update_places()
+        of_update, state_tables = self._update_state()
         self._templates.take_used_outputs()  # those of results and of texts
         with self._templates.afresh():
-            for key, place in list(tracer.slots.places.items()):
-                if changes := place.changes(place.initial):
-                    is_new = (place.initial.get(slot) is None for slot in changes)
+            for key, snapshot in list(tracer.walker.snapshots.items()):
+                if changes := snapshot.changes(snapshot.initial):
+                    is_new = (snapshot.initial.get(slot) is None for slot in changes)
                     self.creates_optimizer_state |= key in state_tables and any(is_new)
-                    self._place(place, changes, key in of_update)
-                    place.assigned.update(changes)
-                    place.initial = place.read()
-            for table in tracer.slots.visitor.unread:
-                calls = table.amppass_access.calls if type(table) is Table else []
+                    self._replay_changes(snapshot, changes, key in of_update)
+                    snapshot.assigned.update(changes)
+                    snapshot.initial = snapshot.read()
+            for proxy in tracer.walker.visitor.unread:
+                calls = proxy.amppass_access.calls if type(proxy) is ContainerProxy else []
                 while calls:
                     self.add(
                         call_method,
-                        *map(self._templates.plan, (table, *calls.pop(0))),
+                        *map(self._templates.plan, (proxy, *calls.pop(0))),
                         stores=False,
                     )
 
@@ -116,59 +116,62 @@ class Effects:
         self._writes()
 
     def _check_arrays(self) -> None:
-        for array, before, source in self._tracer.slots.visitor.arrays:
+        for array, before, source in self._tracer.walker.visitor.arrays:
             if array.tobytes() != before.tobytes():
                 refuse(
                     f"The step writes to the NumPy array {source.path}.",
                     "Keep the values in a tensor or a list, or write them through amppass.host.",
-                    self._tracer.slots.line_that_mentions(source.path.rpartition(".")[2]),
+                    self._tracer.walker.line_that_mentions(source.path.rpartition(".")[2]),
                 )
 
-    def _update_places(self) -> tuple[set[int], set[int]]:
+    def _update_state(self) -> tuple[set[int], set[int]]:
         """By id: all Python state of optimizers and schedulers, and the per-parameter tables."""
-        tracer, visitor = self._tracer, self._tracer.slots.visitor
+        tracer, visitor = self._tracer, self._tracer.walker.visitor
         owned, tables = {id(vars(each)) for each in tracer.schedulers.reached}, set[int]()
         for optimizer, _ in visitor.optimizers:
             tables.update(map(id, (optimizer.state, *optimizer.state.values())))
             owned.update(map(id, (optimizer.param_groups, *optimizer.param_groups)))
-        optimizers = [*(each for each, _ in visitor.optimizers), *tracer.origins.updaters.values()]
+        optimizers = [
+            *(each for each, _ in visitor.optimizers),
+            *tracer.provenance.updaters.values(),
+        ]
         inside = _prefixes(filter(None, map(visitor.source_of, optimizers)))
         # An optimizer of the user's own may hold the model, whose state is not its own.
         in_models = _prefixes(source for _, source in visitor.modules)
-        for key, place in tracer.slots.places.items():
-            path = f"{place.source.path}."
+        for key, snapshot in tracer.walker.snapshots.items():
+            path = f"{snapshot.source.path}."
             if path.startswith(inside) and not path.startswith(in_models):
                 owned.add(key)
         return owned | tables, tables
 
-    def _place(self, place: Place, changes: dict[Any, Any], of_update: bool) -> None:
-        plan, holder = self._templates.plan, self._templates.source(place.source)
-        is_state = of_update or place.source.path.endswith(("._buffers", "._parameters"))
+    def _replay_changes(self, snapshot: Snapshot, changes: dict[Any, Any], of_update: bool) -> None:
+        plan, holder = self._templates.plan, self._templates.source(snapshot.source)
+        is_state = of_update or snapshot.source.path.endswith(("._buffers", "._parameters"))
         gate = functools.partial(self._gate, is_state, of_update)
         usually = When.APPLIED if of_update else When.ALWAYS
-        if isinstance(place, SequencePlace):
-            if not isinstance(place.owner, set) and min(changes) >= len(place.initial):
+        if isinstance(snapshot, SequenceSnapshot):
+            if not isinstance(snapshot.owner, set) and min(changes) >= len(snapshot.initial):
                 added = plan(list(changes.values()))
-                self.add(place.extend, holder, added, when=usually, stores=False)
+                self.add(snapshot.extend, holder, added, when=usually, stores=False)
             else:
-                items = plan(list(place.owner), list(place.original.values()), gate)
-                self.add(place.refill, holder, items, when=usually)
+                items = plan(list(snapshot.owner), list(snapshot.original.values()), gate)
+                self.add(snapshot.refill, holder, items, when=usually)
             return
-        reordered = isinstance(place, DictPlace) and place.is_reordered(place.initial)
+        reordered = isinstance(snapshot, DictSnapshot) and snapshot.is_reordered(snapshot.initial)
         for key, value in changes.items():
-            previous, when = place.original.get(key, MISSING), usually
-            self._tracer.texts.note_key(key)
+            previous, when = snapshot.original.get(key, MISSING), usually
+            self._tracer.strings.note_key(key)
             if reordered:
-                self.add(place.store, holder, plan(key), constant(MISSING))
+                self.add(snapshot.store, holder, plan(key), constant(MISSING))
             is_gated = isinstance(value, Tensor) and isinstance(previous, Tensor)
             # That flag only tells a scheduler that step() has been called.
             if is_gated or (isinstance(key, str) and key == "_opt_called"):
                 when = When.ALWAYS
             elif not of_update and previous is None and tensors_in([value]):
-                when = When.UNSPOILED if self._tracer.slots.is_read(place, key) else when
+                when = When.UNSPOILED if self._tracer.walker.is_read(snapshot, key) else when
             if is_scalar(value) and isinstance(key, str):
-                self._numbers[len(self.effects)] = id(place.owner), key
-            self.add(place.store, holder, plan(key), plan(value, previous, gate), when=when)
+                self._numbers[len(self.effects)] = id(snapshot.owner), key
+            self.add(snapshot.store, holder, plan(key), plan(value, previous, gate), when=when)
 
     def count_updates(self, counters: set[tuple[int, str]]) -> None:
         """The numbers in these attributes belong to the update."""
@@ -182,7 +185,7 @@ class Effects:
         old = self._values.input_of(previous, lift=False) if is_dense else None
         if not (is_state or self._looks_like_state(node, old)):
             return node
-        if is_dense and self._tracer.slots.visitor.source_of(previous):
+        if is_dense and self._tracer.walker.visitor.source_of(previous):
             old = self._values.input_of(previous, lift=True)
         if old and _alike(ir.val(old), new) and (in_optimizer or ir.dtype_of(old) == new.dtype):
             stored = self._propose(node, old)

@@ -26,7 +26,7 @@ _END_OF_NAME = re.compile(r"[A-Za-z_][_./-]?$")
 _MOST_NAMES = 16
 
 
-class Texts:
+class Strings:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._tokens: list[Template] = []
@@ -47,7 +47,7 @@ class Texts:
             if not is_counter:
                 self._maybe_keys[len(self._tokens)] = self._lines[len(self._tokens)] = line
         with tracer.internal():
-            fetch = tracer.templates.snapshot(value)
+            fetch = tracer.templates.plan_now(value)
         self._tokens.append(lambda call: render(fetch(call), *args))
         return f"<~amppass{len(self._tokens) - 1}~>"
 

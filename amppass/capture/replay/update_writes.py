@@ -68,7 +68,7 @@ def mark_update(tracer: Tracer) -> None:
         each.proposal.meta.update(in_update=all(kinds), has_update=any(kinds))
         if any(kinds) and not all(kinds):
             _mark_runs(program, each, verdict.update)
-    tracer.effects.count_updates(tracer.origins.counters_of(verdict.keepers))
+    tracer.effects.count_updates(tracer.provenance.counters_of(verdict.keepers))
 
 
 def _mark_runs(program: ir.Program, tensor: _Changed, update: set[fx.Node]) -> None:

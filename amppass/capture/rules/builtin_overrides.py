@@ -20,14 +20,14 @@ from torch import Tensor
 
 from amppass.capture.base.bytecode import Names
 from amppass.capture.base.frames import refuse
-from amppass.capture.state.container_proxy import Table
+from amppass.capture.state.container_proxy import ContainerProxy
 from amppass.capture.symbolic.scalars import Number, is_scalar
 
 if TYPE_CHECKING:
     from amppass.capture.tracer import Tracer
 
 
-class ShadowType(type):
+class TypeOverride(type):
     """Makes a shadow of `float` or `int` pass for the type itself."""
 
     real_type: type
@@ -52,11 +52,11 @@ class ShadowType(type):
         return getattr(cls.real_type, name)
 
 
-class Shadows:
+class BuiltinOverrides:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer, self._thread = tracer, threading.get_ident()
         shadow_float, shadow_int = (
-            ShadowType(
+            TypeOverride(
                 kind.__name__, (), {"real_type": kind, "convert": staticmethod(self.math(kind))}
             )
             for kind in (float, int)
@@ -103,7 +103,7 @@ class Shadows:
         numbers = self._tracer.numbers
 
         def traced(*args: Any, **kwargs: Any) -> Any:
-            if args and isinstance(args[0], str) and self._tracer.texts.is_pending(args[0]):
+            if args and isinstance(args[0], str) and self._tracer.strings.is_pending(args[0]):
                 refuse(
                     "The step parses a string that holds a value from the graph.",
                     "Use round() on the number.",
@@ -127,7 +127,7 @@ class Shadows:
             return self._tracer.numbers.apply(function, a, b) if is_symbolic else function(a, b)
 
         def traced(*args: Any, **kwargs: Any) -> Any:
-            if len(args) == 1 and type(args[0]) is Table and not kwargs:
+            if len(args) == 1 and type(args[0]) is ContainerProxy and not kwargs:
                 return args[0].amppass_access.reduced(function)
             items = list(args[0]) if len(args) == 1 else args
             if items and not kwargs and all(map(is_scalar, items)):
@@ -137,7 +137,7 @@ class Shadows:
         return self.in_trace(function, traced)
 
     def _total(self, items: Any, /, start: Any = 0) -> Any:
-        if type(items) is Table:
+        if type(items) is ContainerProxy:
             return start + items.amppass_access.reduced(sum)
         items = [start, *items]
         if Number in map(type, items) and all(map(is_scalar, items)):
@@ -159,6 +159,6 @@ class Shadows:
 
 def _length(sized: Any) -> Any:
     """Python's own `len` insists on a plain int."""
-    if type(sized) is Table:
+    if type(sized) is ContainerProxy:
         return sized.amppass_access.length()
     return sized.shape[0] if isinstance(sized, Tensor) and sized.ndim else len(sized)

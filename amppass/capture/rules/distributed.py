@@ -49,13 +49,13 @@ class Distributed:
     def is_bookkeeping(self, tensor: Tensor) -> bool:
         """The reducer's hooks still run in the backward pass, and tick off parameters in this."""
         at_parameter = hasattr(_torch.current_autograd_node(), "variable")
-        is_hidden = self._tracer.slots.visitor.source_of(tensor) is None
+        is_hidden = self._tracer.walker.visitor.source_of(tensor) is None
         return bool(self.wrapped) and at_parameter and is_hidden and tensor.dtype == torch.int32
 
     def _forward(self, ddp: Any, *args: Any, **kwargs: Any) -> Any:
         tracer = self._tracer
         with tracer.paused():  # the walk does not see the names that this file mentions
-            tracer.slots.mention_attributes(
+            tracer.walker.mention_attributes(
                 ("_modules", "_parameters", "_buffers"), in_program=False
             )
         for name in _SETTINGS.split():

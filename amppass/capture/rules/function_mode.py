@@ -17,7 +17,7 @@ from amppass.capture.base.frames import PROGRAM, Owner, describe, owner, refuse,
 from amppass.capture.recording.aliasing import is_fake, tensors_in
 from amppass.capture.rules import scalar_arguments
 from amppass.capture.rules.attention import traced_attention
-from amppass.capture.rules.builtin_overrides import ShadowType
+from amppass.capture.rules.builtin_overrides import TypeOverride
 from amppass.capture.rules.rnn import traced_rnn
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ _GRAD: Any = Tensor.grad
 _DATA: Any = Tensor.data
 
 
-class Functions(TorchFunctionMode):
+class FunctionMode(TorchFunctionMode):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self._tracer = tracer
@@ -42,8 +42,8 @@ class Functions(TorchFunctionMode):
             Tensor.is_nonzero: self._to_bool,
             torch.is_nonzero: self._to_bool,
             Tensor.__int__: lambda _, tensor: int(tracer.numbers.from_tensor(tensor.long())),
-            Tensor.__format__: lambda _, tensor, spec: tracer.texts.token(format, tensor, spec),
-            Tensor.__repr__: lambda _, tensor, **__: tracer.texts.token(repr, tensor),
+            Tensor.__format__: lambda _, tensor, spec: tracer.strings.token(format, tensor, spec),
+            Tensor.__repr__: lambda _, tensor, **__: tracer.strings.token(repr, tensor),
             Tensor.__deepcopy__: self._deep_copy,
             **tracer.indexing.handlers(),
             Tensor.register_hook: self._register_hook,
@@ -64,10 +64,10 @@ class Functions(TorchFunctionMode):
         for tensor in tensors_in((*args, *kwargs.values())):
             if not (is_fake(tensor) or _torch.is_transformed(tensor)):
                 tracer.tensors.touch(tensor)
-        if type(kwargs.get("dtype")) is ShadowType:
+        if type(kwargs.get("dtype")) is TypeOverride:
             kwargs["dtype"] = kwargs["dtype"].real_type
         name = getattr(func, "__name__", "")
-        outer, tracer.origins.function_name = tracer.origins.function_name, name
+        outer, tracer.provenance.function_name = tracer.provenance.function_name, name
         try:
             if func in self._handlers:
                 return self._handlers[func](func, *args, **kwargs)
@@ -79,7 +79,7 @@ class Functions(TorchFunctionMode):
                 return tracer.operands.call(func, args, kwargs)
             return func(*args, **kwargs)
         finally:
-            tracer.origins.function_name = outer
+            tracer.provenance.function_name = outer
 
     def _get_grad(self, func: Any, tensor: Tensor) -> Tensor | None:
         if is_fake(tensor):

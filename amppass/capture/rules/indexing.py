@@ -20,7 +20,7 @@ from amppass.capture.base.history import Restart
 from amppass.capture.base.source_lines import running_line
 from amppass.capture.recording.views import View
 from amppass.capture.rules.scalar_arguments import has_number
-from amppass.capture.state.container_proxy import Table
+from amppass.capture.state.container_proxy import ContainerProxy
 from amppass.capture.symbolic import affine
 from amppass.capture.symbolic.scalars import Expr, Number
 from amppass.ir import aten
@@ -54,7 +54,7 @@ class Indexing:
         }
 
     def _index(self, func: Any, tensor: Tensor, index: Any, *value: Any) -> Any:
-        if type(index) is Table and isinstance(index, tuple):
+        if type(index) is ContainerProxy and isinstance(index, tuple):
             index.amppass_on_use()
         is_tuple = type(index) is tuple
         parts = [self._plain(part, tensor) for part in (index if is_tuple else [index])]
@@ -125,7 +125,7 @@ class Indexing:
             ends = (x.reshape(()) if _is_one_element(x) else x for x in (part.start, part.stop))
             start, stop = map(self._as_number, ends)
             return slice(start, stop, part.step)
-        if type(part) is Table:
+        if type(part) is ContainerProxy:
             index = part.amppass_access.tensor()
         elif type(part) is list and has_number(part):
             index = self._tracer.operands.call(torch.tensor, [part], {})

@@ -1,4 +1,4 @@
-"""The profile function: it tells the slots which code runs, and refuses what cannot be followed."""
+"""The profile function, which tells the walker what runs and refuses what cannot be followed."""
 
 from __future__ import annotations
 
@@ -94,7 +94,7 @@ _REFUSED_FUNCTIONS: dict[tuple[str, str], tuple[str, str]] = {
 }
 
 
-class Watcher:
+class ProfileHook:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         # By id: each code object that has run, and the builtins that are shadowed for it.
@@ -143,18 +143,18 @@ class Watcher:
             names = names_in(code)
             self._shadow_for(None)
             with self._tracer.without_modes():
-                self._tracer.slots.mention(frame, names, kind)
+                self._tracer.walker.mention(frame, names, kind)
             frame.f_locals  # noqa: B018  refreshed, or Python writes the cells' old values back
             numeric = kind in PROGRAM or module.startswith(("torch.optim", "torch.nn"))
             if numeric or module == "dataclasses":
-                shadows = self._tracer.shadows.wanted(frame, names, numeric)
+                shadows = self._tracer.overrides.wanted(frame, names, numeric)
         self._seen[id(code)] = code, shadows
 
     def _shadow_for(self, frame: FrameType | None) -> None:
         wanted = self._seen.get(id(frame.f_code), (None, ()))[1] if frame else ()
         if wanted or self._shadowed:
             self._shadowed = wanted
-            self._tracer.shadows.install(frame.f_globals if frame else {}, wanted)
+            self._tracer.overrides.install(frame.f_globals if frame else {}, wanted)
 
     def end_import(self) -> None:
         if self._import:
@@ -189,7 +189,7 @@ class Watcher:
             return "draws from Python's random generator", _BEFORE
         if holder is datetime.datetime or holder is datetime.date:
             return _IMPURE_MODULES["time"] if name in ("now", "utcnow", "today") else None
-        sealed = self._tracer.slots.visitor.sealed.get(id(holder))
+        sealed = self._tracer.walker.visitor.sealed.get(id(holder))
         if issubclass(kind, io.IOBase) and (sealed or holder in (sys.stdout, sys.stderr)):
             return "uses a file", _AFTER
         if issubclass(kind, torch.Generator):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from amppass import _torch
-from amppass.capture.state.container_proxy import Table
+from amppass.capture.state.container_proxy import ContainerProxy
 from amppass.capture.symbolic.scalars import Number, is_scalar
 
 if TYPE_CHECKING:
@@ -46,13 +46,15 @@ def has_number(values: Any) -> bool:
 
 
 def _is_dynamic(value: Any) -> bool:
-    return type(value) in (Number, Table, torch.SymInt, torch.SymFloat) or isinstance(value, Tensor)
+    return type(value) in (Number, ContainerProxy, torch.SymInt, torch.SymFloat) or isinstance(
+        value, Tensor
+    )
 
 
 def _leaves(data: Any) -> list[Any]:
     return (
         [leaf for part in data for leaf in _leaves(part)]
-        if type(data) is not Table and isinstance(data, (list, tuple))
+        if type(data) is not ContainerProxy and isinstance(data, (list, tuple))
         else [data]
     )
 
@@ -74,7 +76,7 @@ def needs_rewrite(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return isinstance(factor, Tensor) or has_number((*args, *kwargs.values()))
 
 
-class Operands:
+class ScalarArguments:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._converted: dict[Any, Any] = {}
@@ -163,7 +165,7 @@ class Operands:
 
     def _construct(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
         data, like = args[_CONSTRUCTORS[name]], args[0] if name == "new_tensor" else None
-        if type(data) is Table:
+        if type(data) is ContainerProxy:
             args[_CONSTRUCTORS[name]] = data.amppass_access.tensor(kwargs.get("dtype")).detach()
             return func(*args, **kwargs) if name != "tensor" else _as_new_tensor(*args, **kwargs)
         dtypes = map(_stored_dtype, _leaves(data))

@@ -17,7 +17,7 @@ from amppass.capture.base.history import Restart
 from amppass.capture.guards.builder import Source
 from amppass.capture.replay.reconstruction import Call, Template, once
 from amppass.capture.replay.side_effects import When
-from amppass.capture.state.snapshots import Place
+from amppass.capture.state.snapshots import Snapshot
 from amppass.capture.symbolic.scalars import Expr, Number, is_scalar
 
 if TYPE_CHECKING:
@@ -36,9 +36,9 @@ class Schedulers:
     def reach(self, scheduler: Any, source: Source) -> None:
         self.reached.append(scheduler)
         if source.path not in self._tracer.history.concrete:
-            place = self._tracer.slots.places[id(vars(scheduler))]
-            self._tracer.slots.override(
-                place, "step", functools.partial(self._record, scheduler, source)
+            snapshot = self._tracer.walker.snapshots[id(vars(scheduler))]
+            self._tracer.walker.override(
+                snapshot, "step", functools.partial(self._record, scheduler, source)
             )
 
     def _record(self, scheduler: Any, source: Source, *args: Any, **kwargs: Any) -> None:
@@ -51,27 +51,27 @@ class Schedulers:
         tracer.host_calls.record(_step, scheduler, args, kwargs, when=When.APPLIED)
         with tracer.paused():
             reads: list[Template] = []
-            for place in self._places(scheduler):
-                if isinstance(place.initial.get("lr"), Tensor):
+            for snapshot in self._snapshots(scheduler):
+                if isinstance(snapshot.initial.get("lr"), Tensor):
                     trace_through()
-                for key, value in list(place.initial.items()):
-                    late = self._read_later(place, (key,), value, reads, trace_through)
+                for key, value in list(snapshot.initial.items()):
+                    late = self._read_later(snapshot, (key,), value, reads, trace_through)
                     if late is not value:
-                        tracer.slots.override(place, key, late)
+                        tracer.walker.override(snapshot, key, late)
             # Now, before a later assignment or a later scheduler changes them again.
             tracer.effects.add(lambda _: None, lambda call: [read(call) for read in reads])
 
-    def _places(self, scheduler: Any) -> list[Place]:
-        slots = self._tracer.slots
+    def _snapshots(self, scheduler: Any) -> list[Snapshot]:
+        walker = self._tracer.walker
         for name in ("optimizer", "_schedulers"):
-            slots.mention_on(scheduler, name)
+            walker.mention_on(scheduler, name)
         holders = [vars(scheduler), *scheduler.optimizer.param_groups]
         holders += [vars(inner) for inner in getattr(scheduler, "_schedulers", ())]
-        return [slots.places[id(holder)] for holder in holders]
+        return [walker.snapshots[id(holder)] for holder in holders]
 
     def _read_later(
         self,
-        place: Place,
+        snapshot: Snapshot,
         keys: tuple[Any, ...],
         value: Any,
         reads: list[Template],
@@ -79,7 +79,8 @@ class Schedulers:
     ) -> Any:
         if isinstance(value, (list, tuple)) and value and all(map(is_scalar, value)):
             items = (
-                self._read_later(place, (*keys, i), x, reads, needed) for i, x in enumerate(value)
+                self._read_later(snapshot, (*keys, i), x, reads, needed)
+                for i, x in enumerate(value)
             )
             return tuple(items) if isinstance(value, tuple) else list(items)
         if not is_scalar(value) or isinstance(value, bool):
@@ -87,7 +88,7 @@ class Schedulers:
 
         @functools.cache
         def plan() -> Template:
-            holder = self._tracer.templates.source(place.source)
+            holder = self._tracer.templates.source(snapshot.source)
 
             def read(call: Call) -> Any:
                 return functools.reduce(lambda found, key: found[key], keys, holder(call))

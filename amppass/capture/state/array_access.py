@@ -1,4 +1,4 @@
-"""What a step can do with a NumPy array that it holds as a `Table`.
+"""What a step can do with a NumPy array that it holds as a `ContainerProxy`.
 
 The guard code repeats what the step computes from arrays, so the results are inputs. An array that
 is indexed by a value of the graph is indexed in the graph.
@@ -19,7 +19,7 @@ from amppass.capture.base.history import Restart
 from amppass.capture.base.source_lines import running_line
 from amppass.capture.guards.builder import Source
 from amppass.capture.guards.printing import spell
-from amppass.capture.state.container_proxy import Access, Known, Table
+from amppass.capture.state.container_proxy import Access, ContainerProxy, Known
 from amppass.capture.symbolic.scalars import Number
 
 if TYPE_CHECKING:
@@ -52,10 +52,10 @@ class Array(Access):
         if name not in _PURE:
             self.give_up()
         method = getattr(type(self._real), name)
-        return lambda *args, **kwargs: self.operate(method, (self.table(), *args), kwargs)
+        return lambda *args, **kwargs: self.operate(method, (self.proxy(), *args), kwargs)
 
     def _arguments(self, *more: Any) -> list[Known]:
-        return [self._known(each) or self.give_up() for each in (self.table(), *more)]
+        return [self._known(each) or self.give_up() for each in (self.proxy(), *more)]
 
     def operate(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_pure = function.__name__ in _PURE or isinstance(function, sys.modules["numpy"].ufunc)
@@ -72,7 +72,7 @@ class Array(Access):
         if not value.ndim:
             return self._input(value[()], Source(f"{source}[()]", source.path))
         # If the step needs the result itself, it needs this array itself.
-        return Array(self._tracer, value, source, self.give_up).table()
+        return Array(self._tracer, value, source, self.give_up).proxy()
 
     def length(self) -> Any:
         return self._visit(*self._call(len, self._arguments()))
@@ -113,7 +113,11 @@ class ArrayInGraph(Access):
 
     def operate(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         join = {"stack": torch.stack, "concatenate": torch.cat}.get(function.__name__)
-        if not join or not all(type(each) is Table for each in args[0]) or kwargs.keys() - {"axis"}:
+        if (
+            not join
+            or not all(type(each) is ContainerProxy for each in args[0])
+            or kwargs.keys() - {"axis"}
+        ):
             self.give_up()
         parts = [each.amppass_access.tensor() for each in args[0]]
         return _in_graph(self, join(parts, *args[1:], *kwargs.values()))
@@ -132,7 +136,9 @@ def converting(tracer: Tracer, function: Any) -> Callable[..., Any]:
         data = args[0] if args else None
         parts: Any = data if type(data) in (list, tuple) else [data]
         line = f"an array at {running_line()}"
-        is_known = (type(x) is Table or (type(x) is Number and x.expr.source) for x in parts)
+        is_known = (
+            type(x) is ContainerProxy or (type(x) is Number and x.expr.source) for x in parts
+        )
         if not (parts and all(is_known)) or line in tracer.history.concrete:
             return function(*args, **kwargs)
 
@@ -146,7 +152,7 @@ def converting(tracer: Tracer, function: Any) -> Callable[..., Any]:
 
 
 def _in_graph(of: Access, value: Tensor) -> Any:
-    return ArrayInGraph(of, value).table() if value.ndim else value.item()
+    return ArrayInGraph(of, value).proxy() if value.ndim else value.item()
 
 
 def _with_keywords(function: Any, keywords: tuple[str, ...], *values: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What a step can do with a list, a dict or a set that it holds as a `Table`."""
+"""What a step can do with a list, a dict or a set that it holds as a `ContainerProxy`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from amppass import _torch
 from amppass.capture.guards.builder import Source
-from amppass.capture.state.container_proxy import Access, Known, Table
+from amppass.capture.state.container_proxy import Access, ContainerProxy, Known
 from amppass.capture.state.snapshots import MISSING
 from amppass.capture.symbolic.scalars import Number, is_plain_number, is_scalar
 
@@ -172,10 +172,10 @@ class DictEntries(SetEntries):
         for key, value in dict(*args, **kwargs).items():
             self[key] = value
 
-    def values(self) -> Table:
+    def values(self) -> ContainerProxy:
         if type(self._real) not in _PLAIN_DICTS:
             self.give_up()
-        return _Values(self).table()
+        return _Values(self).proxy()
 
     def get(self, key: Any, default: Any = None) -> Any:
         if (value := self._last_written(key)) is not MISSING:

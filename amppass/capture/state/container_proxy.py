@@ -18,7 +18,7 @@ from amppass.capture.base.frames import running_tracer
 from amppass.capture.guards.builder import Source
 from amppass.capture.guards.differences import show
 from amppass.capture.guards.printing import spell
-from amppass.capture.guards.proxy import StandIn
+from amppass.capture.guards.proxy import Proxy
 from amppass.capture.symbolic.scalars import Number, is_plain_number
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _CONSTANTS = (type(None), type(...), bool, bytes, type)
 
 
-class Table(StandIn):
+class ContainerProxy(Proxy):
     """What the step holds in place of such a container."""
 
     __slots__ = ("amppass_access",)
@@ -66,25 +66,31 @@ class Table(StandIn):
         return _operate(self, function, args, kwargs)
 
 
-def _operate(table: Table, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _operate(proxy: ContainerProxy, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if running_tracer():
-        return table.amppass_access.operate(function, args, kwargs)
-    return function(*(arg.amppass_value if type(arg) is Table else arg for arg in args), **kwargs)
+        return proxy.amppass_access.operate(function, args, kwargs)
+    return function(
+        *(arg.amppass_value if type(arg) is ContainerProxy else arg for arg in args), **kwargs
+    )
 
 
 def _operator(function: Any, reflected: bool = False) -> Callable[..., Any]:
-    def method(self: Table, *others: Any) -> Any:
+    def method(self: ContainerProxy, *others: Any) -> Any:
         return _operate(self, function, (*others, self) if reflected else (self, *others), {})
 
     return method
 
 
 for _name in "add sub mul truediv floordiv mod pow matmul and or xor".split():
-    setattr(Table, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
-    setattr(Table, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), reflected=True))
-    setattr(Table, f"__i{_name}__", _operator(getattr(operator, f"__i{_name}__")))
+    setattr(ContainerProxy, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
+    setattr(
+        ContainerProxy,
+        f"__r{_name}__",
+        _operator(getattr(operator, f"__{_name}__"), reflected=True),
+    )
+    setattr(ContainerProxy, f"__i{_name}__", _operator(getattr(operator, f"__i{_name}__")))
 for _name in "lt le gt ge eq ne neg abs invert".split():
-    setattr(Table, f"__{_name}__", _operator(getattr(operator, _name)))
+    setattr(ContainerProxy, f"__{_name}__", _operator(getattr(operator, _name)))
 
 
 class Known(NamedTuple):
@@ -97,7 +103,7 @@ class Known(NamedTuple):
 
 
 class Access:
-    """The uses of one table in one trace. Here they all give up."""
+    """The uses of one container in one trace. Here they all give up."""
 
     # The methods of the container that a subclass stands in for.
     METHODS: tuple[str, ...] = ()
@@ -111,10 +117,10 @@ class Access:
         self.calls: list[tuple[str, tuple[Any, ...]]] = []
         self.is_changed = self.is_overwritten = False
 
-    def table(self) -> Table:
-        table: Any = Table(self._real, self._source, self.give_up)
-        table.amppass_access = self
-        return table
+    def proxy(self) -> ContainerProxy:
+        proxy: Any = ContainerProxy(self._real, self._source, self.give_up)
+        proxy.amppass_access = self
+        return proxy
 
     def member(self, name: str) -> Any:
         return getattr(self, name) if name in self.METHODS else self.give_up()
@@ -148,21 +154,21 @@ class Access:
 
     def _visit(self, value: Any, source: Source) -> Any:
         with self._tracer.paused():
-            return self._tracer.slots.visitor.visit(value, source)
+            return self._tracer.walker.visitor.visit(value, source)
 
     def _input(self, value: Any, source: Source) -> Any:
-        """A number out of a table is an input from the start."""
+        """A number out of a container is an input from the start."""
         if not is_plain_number(value):
             return self._visit(value, source)
-        return self._tracer.slots.visitor.changing_number(value, source)
+        return self._tracer.walker.visitor.changing_number(value, source)
 
     def _known(self, value: Any) -> Known | None:
         """None if it depends on the graph, or is nothing that can be handed to the guard code."""
         tracer, value = self._tracer, self._tracer.numbers.of_size(value)
         kind = type(value)
-        if kind is Table:
+        if kind is ContainerProxy:
             return value.amppass_access.whole()
-        if kind is StandIn and isinstance(value.amppass_value, str):
+        if kind is Proxy and isinstance(value.amppass_value, str):
             source = value.amppass_source
             return Known(str(source), value.amppass_value, source.path, changes=True)
         if kind is Number:
@@ -174,7 +180,7 @@ class Access:
         if kind in (tuple, list, slice):
             return self._known_parts(value)
         if issubclass(kind, str):
-            is_constant = not tracer.texts.is_pending(value)
+            is_constant = not tracer.strings.is_pending(value)
         else:
             is_constant = issubclass(kind, _CONSTANTS) or is_plain_number(value)
             if kind.__module__ in ("numpy", "numpy.dtypes"):

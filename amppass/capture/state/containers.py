@@ -1,4 +1,4 @@
-"""How tuples, lists, dicts and arrays are guarded: item by item, as a whole, or as a `Table`."""
+"""How tuples, lists, dicts and arrays are guarded: item by item, as a whole, or behind a proxy."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ from amppass.capture.state.container_access import (
     SetEntries,
     is_data,
 )
-from amppass.capture.state.container_proxy import Table
-from amppass.capture.state.snapshots import DictPlace, Place, SequencePlace
+from amppass.capture.state.container_proxy import ContainerProxy
+from amppass.capture.state.snapshots import DictSnapshot, SequenceSnapshot, Snapshot
 from amppass.capture.symbolic.scalars import Number, is_plain_number
 
 if TYPE_CHECKING:
     from amppass.capture.state.visitor import Visitor
-    from amppass.capture.state.walker import Slots
+    from amppass.capture.state.walker import Walker
     from amppass.capture.tracer import Tracer
 
 # A longer container of primitives is data, and is compared as a whole.
@@ -43,8 +43,8 @@ _NO_LOGS = (*_HOOK_TABLES, "._modules", "._parameters", "._buffers")
 class Containers:
     """Each `visit_` method returns what the step should find in the container's slot."""
 
-    def __init__(self, tracer: Tracer, slots: Slots, visitor: Visitor) -> None:
-        self._tracer, self._slots, self._visitor = tracer, slots, visitor
+    def __init__(self, tracer: Tracer, walker: Walker, visitor: Visitor) -> None:
+        self._tracer, self._walker, self._visitor = tracer, walker, visitor
         self._guards = tracer.guards
 
     def visit_tuple(self, value: tuple[Any, ...], source: Source) -> Any:
@@ -52,9 +52,9 @@ class Containers:
         rebuildable = kind is tuple or hasattr(kind, "_fields")
         is_long = kind is tuple and self._is_long(value)
         if (is_long or (rebuildable and _is_bulk(value))) and (
-            table := self._table(SequenceEntries, value, source, False)
+            proxy := self._proxy(SequenceEntries, value, source, False)
         ) is not None:
-            return table
+            return proxy
         moves = rebuildable and self._moves(value, source)
         if not moves and (
             _is_bulk(value) or not value or (not rebuildable and _all_primitive(value))
@@ -62,7 +62,7 @@ class Containers:
             self._guards.require_equal(source, value)
             return value
         self._visitor.require_type(value, source)
-        self._slots.add_class(kind)
+        self._walker.add_class(kind)
         sources = self._items(list(value), source, str(source), range(len(value)))
         seen = list(map(self._moving_item if moves else self._visitor.visit, value, sources))
         if all(new is old for new, old in zip(seen, value, strict=True)):
@@ -75,18 +75,18 @@ class Containers:
         moves = not is_set and self._moves(items, source)
         if grows or moves or _is_bulk(items) or self._is_long(items):
             access = SetEntries if is_set else SequenceEntries
-            if (table := self._table(access, value, source, grows)) is not None:
-                return table
-        place = self._slots.add(SequencePlace(value, source))
+            if (proxy := self._proxy(access, value, source, grows)) is not None:
+                return proxy
+        snapshot = self._walker.add(SequenceSnapshot(value, source))
         if is_set or not items or (_is_bulk(items) and not moves):
             self._guards.require_equal(source, value)
         else:
             self._visitor.require_type(value, source)
-            self._fill(place, self._items(items, source, str(source), range(len(items))), moves)
+            self._fill(snapshot, self._items(items, source, str(source), range(len(items))), moves)
         if isinstance(value, collections.deque):
             self._visit_attribute(value, source, "maxlen")
         if type(value) not in (list, set, collections.deque):
-            self._slots.add_instance(value, source)
+            self._walker.add_instance(value, source)
         return value
 
     def visit_mapping(self, value: dict[Any, Any], source: Source) -> Any:
@@ -94,12 +94,10 @@ class Containers:
         grows = self._tracer.history.changes(source.path, len(items))
         moves = self._moves(items, source)
         is_of_torch = source.path.endswith(_NO_LOGS) or _is_param_group(value)
-        is_table = grows or moves or len(items) > _MOST_GUARDED_ITEMS or self._is_long(items)
-        is_table = (
-            is_table and bool(items) and not is_of_torch and _are_plain_keys(dict.keys(value))
-        )
-        if is_table and (table := self._table(DictEntries, value, source, grows)) is not None:
-            return table
+        is_lazy = grows or moves or len(items) > _MOST_GUARDED_ITEMS or self._is_long(items)
+        is_lazy = is_lazy and bool(items) and not is_of_torch and _are_plain_keys(dict.keys(value))
+        if is_lazy and (proxy := self._proxy(DictEntries, value, source, grows)) is not None:
+            return proxy
         self.visit_dict(value, source, moves)
         return value
 
@@ -126,17 +124,17 @@ class Containers:
 
     def visit_dict(self, value: dict[Any, Any], source: Source, moves: bool = False) -> None:
         guards = self._guards
-        place = self._slots.add(DictPlace(value, source))
-        keys, items = list(place.original), list(place.original.values())
+        snapshot = self._walker.add(DictSnapshot(value, source))
+        keys, items = list(snapshot.original), list(snapshot.original.values())
         if not keys:
             is_empty = f"not {source} and {guards.has_type(source, value)}"
             guards.require(is_empty, f"{source.path} was empty", source)
-        elif _is_param_group(place.original):
+        elif _is_param_group(snapshot.original):
             # Loading an optimizer's state dict changes the order of a group's keys.
             reason = functools.partial(change_of_members, source.path, "key", keys)
             guards.require(f"len({source}) == {len(keys)}", reason, source)
             self._fill(
-                place, [guards.fetch(f"{source}[{k!r}]", f"{source.path}[{k!r}]") for k in keys]
+                snapshot, [guards.fetch(f"{source}[{k!r}]", f"{source.path}[{k!r}]") for k in keys]
             )
         elif _is_bulk(items) and _are_plain_keys(keys) and not moves:
             guards.require_equal(source, value)
@@ -146,19 +144,21 @@ class Containers:
                 collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
             )
             labels = self._keys(keys, source, f"{base}.keys({source})")
-            self._fill(place, self._items(items, source, f"{base}.values({source})", labels), moves)
+            self._fill(
+                snapshot, self._items(items, source, f"{base}.values({source})", labels), moves
+            )
         if isinstance(value, collections.defaultdict):
             self._visit_attribute(value, source, "default_factory")
         if type(value) not in (dict, collections.OrderedDict, collections.defaultdict):
-            self._slots.add_instance(value, source)
+            self._walker.add_instance(value, source)
 
     def _visit_attribute(self, value: Any, source: Source, name: str) -> None:
         held = self._guards.fetch(f"{source}.{name}", f"{source.path}.{name}")
         self._tracer.numbers.fix(self._visitor.visit(getattr(value, name), held))
 
     def visit_array(self, value: Any, source: Source) -> Any:
-        if value.ndim and (table := self._table(Array, value, source)) is not None:
-            return table
+        if value.ndim and (proxy := self._proxy(Array, value, source)) is not None:
+            return proxy
         if not value.ndim and is_plain_number(value[()]):
             number = self._guards.fetch(f"{source}[()]", source.path)
             if type(seen := self._visitor.visit(value[()], number)) is Number:
@@ -170,23 +170,27 @@ class Containers:
         self._visitor.arrays.append((value, value.copy(), source))
         return value
 
-    def _table(self, access: Any, value: Any, source: Source, *grows: bool) -> Table | None:
+    def _proxy(
+        self, access: Any, value: Any, source: Source, *grows: bool
+    ) -> ContainerProxy | None:
         """None if an earlier trace has found that the step needs the container itself."""
         if source.path in self._tracer.history.concrete:
             return None
-        table: Any = self._visitor.stand_in(Table, value, source)
-        table.amppass_access = access(self._tracer, value, source, table.amppass_on_use, *grows)
-        return table
+        proxy: Any = self._visitor.stand_in(ContainerProxy, value, source)
+        proxy.amppass_access = access(self._tracer, value, source, proxy.amppass_on_use, *grows)
+        return proxy
 
     def finish(self) -> None:
         """A skipped call must leave an optimizer's state alone, which takes ordinary slots."""
-        visitor, updaters = self._visitor, self._tracer.origins.updaters.values()
+        visitor, updaters = self._visitor, self._tracer.provenance.updaters.values()
         owners = map(visitor.source_of, [*(each for each, _ in visitor.optimizers), *updaters])
         inside = tuple(f"{source.path}." for source in owners if source)
-        for table in visitor.unread:
-            is_inside = type(table) is Table and table.amppass_source.path.startswith(inside)
-            if is_inside and table.amppass_access.is_overwritten:
-                table.amppass_on_use()
+        for proxy in visitor.unread:
+            is_inside = type(proxy) is ContainerProxy and proxy.amppass_source.path.startswith(
+                inside
+            )
+            if is_inside and proxy.amppass_access.is_overwritten:
+                proxy.amppass_on_use()
 
     def _items(self, values: list[Any], source: Source, expression: str, keys: Any) -> list[Source]:
         holder, _, table = source.path.rpartition(".")
@@ -215,16 +219,16 @@ class Containers:
                 self._guards.require_equal(held, key)
         return list(range(len(keys)))
 
-    def _fill(self, place: Place, sources: list[Source], moves: bool = False) -> None:
+    def _fill(self, snapshot: Snapshot, sources: list[Source], moves: bool = False) -> None:
         visit = self._moving_item if moves else self._visitor.visit
-        is_param_group = "params" in place.original
-        for (key, item), source in zip(place.original.items(), sources, strict=True):
+        is_param_group = "params" in snapshot.original
+        for (key, item), source in zip(snapshot.original.items(), sources, strict=True):
             is_lr = (
                 is_param_group and isinstance(key, str) and key == "lr" and is_plain_number(item)
             )
             seen = (self._learning_rate if is_lr else visit)(item, source)
             if seen is not item:
-                place.install(key, seen)
+                snapshot.install(key, seen)
 
     def _learning_rate(self, value: Any, source: Source) -> Any:
         real = self._guards.constant((float, int, numbers.Real))

@@ -11,7 +11,7 @@ from amppass.capture.guards.builder import Source
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "<missing>"})()
 
 
-class Place:
+class Snapshot:
     """An object that holds slots by key. `store` goes around any override of the user's."""
 
     def __init__(self, owner: Any, source: Source) -> None:
@@ -46,7 +46,7 @@ class Place:
             self.store(self.owner, key, self.original.get(key, MISSING))
 
 
-class DictPlace(Place):
+class DictSnapshot(Snapshot):
     """A dict, or the `__dict__` of an object."""
 
     def read(self) -> dict[Any, Any]:
@@ -79,7 +79,7 @@ def base_of(mapping: Any) -> Any:
     return OrderedDict if isinstance(mapping, OrderedDict) else dict
 
 
-class GlobalsPlace(DictPlace):
+class GlobalsSnapshot(DictSnapshot):
     """The globals of a module. Only names that the step mentions count: threads share the rest."""
 
     def __init__(self, owner: Any, source: Source, mentioned: set[str]) -> None:
@@ -93,7 +93,7 @@ class GlobalsPlace(DictPlace):
         return {key: new for key, new in super().changes(since).items() if key in self.mentioned}
 
 
-class ClassPlace(Place):
+class ClassSnapshot(Snapshot):
     def read(self) -> dict[Any, Any]:
         return dict(vars(self.owner))
 
@@ -105,7 +105,7 @@ class ClassPlace(Place):
             type.__setattr__(owner, key, value)
 
 
-class FieldPlace(Place):
+class FieldSnapshot(Snapshot):
     """Attributes that live outside a `__dict__`: `__slots__`, a cell's contents, defaults."""
 
     def __init__(self, owner: Any, source: Source, fields: Iterable[str]) -> None:
@@ -131,7 +131,7 @@ def read_field(owner: Any, field: str) -> Any:
         return MISSING
 
 
-class SequencePlace(Place):
+class SequenceSnapshot(Snapshot):
     """A list, a deque or a set, by position."""
 
     def read(self) -> dict[Any, Any]:

@@ -54,7 +54,7 @@ class _Labels:
             id(home.tensor()): name for home, name in tracer.history.names.items() if home.is_slot
         }
         # A parameter's path in its model beats its place in an optimizer.
-        for module, source in tracer.slots.visitor.modules:
+        for module, source in tracer.walker.visitor.modules:
             for role, table in (("parameter", "_parameters"), ("buffer", "_buffers")):
                 for key, tensor in self._held(module, table):
                     self.add(
@@ -62,8 +62,8 @@ class _Labels:
                     )
 
     def _held(self, module: nn.Module, table: str) -> Iterator[tuple[str, Tensor]]:
-        place = self._tracer.slots.places.get(id(vars(module).get(table)))
-        items = (place.original if place else vars(module).get(table, {})).items()
+        snapshot = self._tracer.walker.snapshots.get(id(vars(module).get(table)))
+        items = (snapshot.original if snapshot else vars(module).get(table, {})).items()
         return ((key, tensor) for key, tensor in items if isinstance(tensor, Tensor))
 
     def add(
@@ -90,7 +90,7 @@ class _Labels:
 def parameters_by_name(tracer: Tracer) -> dict[str, Tensor]:
     """Those that the step has reached so far."""
     known = _Labels(tracer)
-    for value, source, _ in tracer.slots.visitor.reached.values():
+    for value, source, _ in tracer.walker.visitor.reached.values():
         if issubclass(type(value), Tensor) and _may_be_parameter(value):
             known.add(value, source.path, "parameter")
     return {name: known.named[name] for name, role in known.labels.values() if role == "parameter"}
@@ -107,7 +107,7 @@ def _identifier(label: str) -> str:
 
 def label_tensors(tracer: Tracer, arguments: list[str]) -> Lasting:
     """Label the graph's inputs and gradients."""
-    visitor, known = tracer.slots.visitor, _Labels(tracer)
+    visitor, known = tracer.walker.visitor, _Labels(tracer)
     label, labels = known.add, known.labels
     written = {
         id(b.real) for b in tracer.values.inputs if b.is_written
@@ -121,8 +121,8 @@ def label_tensors(tracer: Tracer, arguments: list[str]) -> Lasting:
             label(touched.grad.initial, f"{labels[id(tensor)][0]}.grad", "grad")
     for optimizer, _ in visitor.optimizers:
         for owner, state in optimizer.state.items():
-            place = tracer.slots.places.get(id(state))
-            for key, value in place.original.items() if place and id(owner) in labels else ():
+            snapshot = tracer.walker.snapshots.get(id(state))
+            for key, value in snapshot.original.items() if snapshot and id(owner) in labels else ():
                 if isinstance(value, Tensor):
                     label(value, f"{labels[id(owner)][0]}.{key}", "optimizer")
     for buffer in tracer.values.inputs:

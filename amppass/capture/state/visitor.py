@@ -26,14 +26,14 @@ from amppass.capture.base.frames import PROGRAM, Owner, module_owner, refuse
 from amppass.capture.base.history import Restart
 from amppass.capture.guards.builder import Source
 from amppass.capture.guards.differences import show
-from amppass.capture.guards.proxy import StandIn
+from amppass.capture.guards.proxy import Proxy
 from amppass.capture.state import array_access
 from amppass.capture.state.containers import Containers
 from amppass.capture.symbolic.format_strings import as_format
 from amppass.capture.symbolic.scalars import is_plain_number
 
 if TYPE_CHECKING:
-    from amppass.capture.state.walker import Slots
+    from amppass.capture.state.walker import Walker
     from amppass.capture.tracer import Tracer
 
 # Immutable, and guarded by equality.
@@ -74,9 +74,9 @@ def _replaced(path: str, now: Any) -> str:
 
 
 class Visitor:
-    def __init__(self, tracer: Tracer, slots: Slots) -> None:
-        self._tracer, self._slots, self._guards = tracer, slots, tracer.guards
-        self.containers = Containers(tracer, slots, self)
+    def __init__(self, tracer: Tracer, walker: Walker) -> None:
+        self._tracer, self._walker, self._guards = tracer, walker, tracer.guards
+        self.containers = Containers(tracer, walker, self)
         # By id: every object reached, where it was first found, and what the step sees of it.
         self.reached: dict[int, tuple[Any, Source, Any]] = {}
         # Objects written in C, whose state cannot be seen.
@@ -85,10 +85,10 @@ class Visitor:
         self.modules: list[tuple[torch.nn.Module, Source]] = []
         self.optimizers: list[tuple[torch.optim.Optimizer, Source]] = []
         # Stand-ins for changing values, given on the bet that the step does not read them.
-        self.unread: list[StandIn] = []
+        self.unread: list[Proxy] = []
 
     def source_of(self, value: Any) -> Source | None:
-        if issubclass(type(value), StandIn):
+        if issubclass(type(value), Proxy):
             return value.amppass_source if value.amppass_source.variable else None
         found = self.reached.get(id(value))
         return found[1] if found else None
@@ -109,9 +109,9 @@ class Visitor:
             return self._number(value, source)
         if issubclass(kind, str):
             if self._gets_stand_in(source, value):
-                return self.stand_in(StandIn, value, source)
+                return self.stand_in(Proxy, value, source)
             self._guards.require_equal(source, value)
-            self._slots.mention_attributes(fields_in(value))
+            self._walker.mention_attributes(fields_in(value))
             return as_format(value)
         if issubclass(kind, tuple):
             return self.containers.visit_tuple(value, source)
@@ -139,7 +139,7 @@ class Visitor:
         history = self._tracer.history
         return history.changes(source.path, fingerprint) and source.path not in history.concrete
 
-    def stand_in(self, kind: type[StandIn], value: Any, source: Source) -> StandIn:
+    def stand_in(self, kind: type[Proxy], value: Any, source: Source) -> Proxy:
         def lose_bet() -> NoReturn:
             # Siblings go the same way, or a list of n strings would take n attempts.
             parent = source.path.rpartition("[")[0] if source.path[-2:-1].isdigit() else source.path
@@ -160,10 +160,10 @@ class Visitor:
         self._guards.require(is_same, functools.partial(_replaced, source.path), source)
 
     def _object(self, value: Any, source: Source) -> Any:
-        kind, slots = type(value), self._slots
+        kind, walker = type(value), self._walker
         if issubclass(kind, torch.Tensor):
             self._tracer.tensors.reach(value, source)
-            slots.add_instance(value, source, fetch=False)
+            walker.add_instance(value, source, fetch=False)
             return self._tracer.sizes.stand_in(value, source)
         elif issubclass(kind, dict):
             return self.containers.visit_mapping(value, source)
@@ -173,14 +173,14 @@ class Visitor:
             code = self._guards.constant(value.__code__)
             reason = functools.partial(_replaced, source.path)
             self._guards.require(f"{source}.__code__ is {code}", reason, source)
-            slots.add_function(value, source)
+            walker.add_function(value, source)
         elif issubclass(kind, type):
             self._require_identity(value, source)
-            slots.add_class(value)
+            walker.add_class(value)
         elif issubclass(kind, types.ModuleType):
             self._require_identity(value, source)
             if module_owner(value.__name__) in PROGRAM or value in (math, os):
-                slots.add_module(value)
+                walker.add_module(value)
             if value is warnings:
                 return types.SimpleNamespace(
                     **vars(warnings) | {"warn": self._tracer.host_calls.warn}
@@ -235,7 +235,7 @@ class Visitor:
             return getattr(value.__self__, value.__name__)  # its step has a stand-in by now
         if any(new is not old for new, old in zip(seen, parts.values(), strict=True)):
             return self._rewrap(value, source, seen)
-        if not (self._slots.add_instance(value, source) or parts) or issubclass(kind, io.IOBase):
+        if not (self._walker.add_instance(value, source) or parts) or issubclass(kind, io.IOBase):
             self._require_identity(value, source)
             self.sealed[id(value)] = source
         if issubclass(kind, torch.optim.Optimizer):
@@ -267,23 +267,23 @@ class Visitor:
         is_same = f"{source} == {self._guards.constant(function)}"
         self._guards.require_value(source, function, is_same)
         if function.__module__ == "numpy" and function.__name__ in array_access.CONVERSIONS:
-            return self._tracer.shadows.in_trace(
+            return self._tracer.overrides.in_trace(
                 function, array_access.converting(self._tracer, function)
             )
         if function is warnings.warn:
             return self._tracer.host_calls.warn
-        return self._tracer.shadows.math(function) if holder is math else function
+        return self._tracer.overrides.math(function) if holder is math else function
 
-    def _forbidden(self, value: Any, source: Source, action: str, cure: str) -> StandIn:
+    def _forbidden(self, value: Any, source: Source, action: str, cure: str) -> Proxy:
         self.require_type(value, source)
-        return StandIn(value, source, lambda: refuse(f"The step {action} ({source.path}).", cure))
+        return Proxy(value, source, lambda: refuse(f"The step {action} ({source.path}).", cure))
 
     def _optimizer(self, optimizer: torch.optim.Optimizer, source: Source) -> None:
         self.optimizers.append((optimizer, source))
         for name in ("param_groups", "state", "defaults"):
-            self._slots.mention_on(optimizer, name)
+            self._walker.mention_on(optimizer, name)
         if any(base.__module__.startswith("torch.optim.") for base in type(optimizer).__mro__[:-2]):
             # One tensor at a time is the form that traces, and Inductor fuses it anyway.
             for group in optimizer.param_groups:
                 for key in {"foreach", "fused"}.intersection(group):
-                    self._slots.places[id(group)].install(key, False)
+                    self._walker.snapshots[id(group)].install(key, False)

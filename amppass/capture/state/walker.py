@@ -20,11 +20,11 @@ from amppass.capture.base.frames import PROGRAM, Owner, describe_line, file_owne
 from amppass.capture.guards.builder import Source
 from amppass.capture.state.snapshots import (
     MISSING,
-    ClassPlace,
-    DictPlace,
-    FieldPlace,
-    GlobalsPlace,
-    Place,
+    ClassSnapshot,
+    DictSnapshot,
+    FieldSnapshot,
+    GlobalsSnapshot,
+    Snapshot,
 )
 from amppass.capture.state.visitor import Visitor
 from amppass.capture.symbolic.format_strings import with_formats
@@ -42,11 +42,11 @@ def _has_library_base(kind: type) -> bool:
     return any(module_owner(base.__module__) in (Owner.TORCH, Owner.STDLIB) for base in bases)
 
 
-class Slots:
+class Walker:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer, self._guards = tracer, tracer.guards
         self.visitor = Visitor(tracer, self)
-        self.places: dict[Any, Place] = {}
+        self.snapshots: dict[Any, Snapshot] = {}
         # The names of the program's code apply to any object. Those of torch and the standard
         # library apply to objects of their own classes alone.
         self._program_names = {"__wrapped__", "__call__"}
@@ -54,13 +54,13 @@ class Slots:
         self._global_names: set[str] = set()
         self._stored: dict[bool, set[str]] = {True: set(), False: set()}  # by in_program
         self._opened: set[str] = set()
-        self._waiting: dict[tuple[bool, str], list[Place]] = collections.defaultdict(list)
+        self._waiting: dict[tuple[bool, str], list[Snapshot]] = collections.defaultdict(list)
         self._entered: set[tuple[int, str]] = set()
-        self._attributes: dict[int, list[Place]] = collections.defaultdict(list)
-        self._named: list[tuple[Place, bool]] = []
-        self._instances: list[tuple[Place, bool]] = []
+        self._attributes: dict[int, list[Snapshot]] = collections.defaultdict(list)
+        self._named: list[tuple[Snapshot, bool]] = []
+        self._instances: list[tuple[Snapshot, bool]] = []
         self._ran: set[int] = set()
-        # The places whose attributes the step may go through, in their order.
+        # The snapshots whose attributes the step may go through, in their order.
         self._listed: set[int] = set()
         self.program_code: list[types.CodeType] = []
         self._closures: dict[int, list[tuple[Any, Source]]] = collections.defaultdict(list)
@@ -80,10 +80,10 @@ class Slots:
         used = names.globals | names.stored if in_program else hooks
         self._global_names.update(used)
         if used:
-            place = self._globals(frame.f_globals, "")
+            snapshot = self._globals(frame.f_globals, "")
             by_string = names.attributes if in_program and "globals" in names.globals else set()
             for name in sorted(used | by_string):
-                self._enter(place, name)
+                self._enter(snapshot, name)
         if owner is Owner.TORCH and frame.f_globals.get("math") is math and "math" in names.globals:
             self.visitor.visit(math, self.pinned(math, "math"))
             self.mention_attributes(names.attributes.intersection(vars(math)))
@@ -100,8 +100,8 @@ class Slots:
                 self._program_names.add(name)
                 self._global_names.add(name)
                 waiting += self._waiting.pop((False, name), [])
-            for place in waiting:
-                self._enter(place, name)
+            for snapshot in waiting:
+                self._enter(snapshot, name)
 
     def _mention_stores(self, names: set[str]) -> None:
         """A slot must have its stand-in before it is assigned, or an equal value would go unseen.
@@ -109,32 +109,32 @@ class Slots:
         `None` gets none, so a slot that only ever receives results need not be guarded.
         """
         for name in sorted(names):
-            for place in (
+            for snapshot in (
                 *self._waiting.get((True, name), ()),
                 *self._waiting.get((False, name), ()),
             ):
-                if place.original[name] is not None:
-                    self._enter(place, name)
+                if snapshot.original[name] is not None:
+                    self._enter(snapshot, name)
 
-    def is_read(self, place: Place, name: Any) -> bool:
+    def is_read(self, snapshot: Snapshot, name: Any) -> bool:
         """Whether the program's code reads this attribute or global anywhere."""
-        return (id(place), name) in self._entered if isinstance(name, str) else False
+        return (id(snapshot), name) in self._entered if isinstance(name, str) else False
 
     def mention_on(self, instance: Any, name: str | None) -> None:
         """Reach one attribute of one object, or all of them: `getattr` and `vars`."""
-        for place in self._attributes.get(id(instance), ()):
-            if name is None and type(place) is DictPlace and id(place) not in self._listed:
-                self._listed.add(id(place))
-                self._guards.require_keys(place.source, list(place.original), "attribute")
-            for key in place.original if name is None else [name]:
-                self._enter(place, key)
+        for snapshot in self._attributes.get(id(instance), ()):
+            if name is None and type(snapshot) is DictSnapshot and id(snapshot) not in self._listed:
+                self._listed.add(id(snapshot))
+                self._guards.require_keys(snapshot.source, list(snapshot.original), "attribute")
+            for key in snapshot.original if name is None else [name]:
+                self._enter(snapshot, key)
         if name is not None and not any(name in p.original for p in self._attributes[id(instance)]):
             self.mention_attributes([name])
 
     def _open_by_name(self, frame: types.FrameType, names: set[str]) -> None:
         self._opened |= names
         for name in names:
-            holders = [frame.f_locals, *(place.original for place in self.places.values())]
+            holders = [frame.f_locals, *(snapshot.original for snapshot in self.snapshots.values())]
             for found in [holder[name] for holder in holders if name in holder]:
                 self.mention_on(found, None)
 
@@ -148,26 +148,26 @@ class Slots:
     def pinned(self, value: Any, path: str) -> Source:
         return Source(self._guards.constant(value), path)
 
-    def add(self, place: Place, key: Any = None) -> Any:
-        return self.places.setdefault(key or id(place.owner), place)
+    def add(self, snapshot: Snapshot, key: Any = None) -> Any:
+        return self.snapshots.setdefault(key or id(snapshot.owner), snapshot)
 
-    def _globals(self, namespace: dict[str, Any], path: str) -> Place:
-        if id(namespace) not in self.places:
-            place = GlobalsPlace(namespace, self.pinned(namespace, path), self._global_names)
-            self._named.append((self.add(place), False))
-        return self.places[id(namespace)]
+    def _globals(self, namespace: dict[str, Any], path: str) -> Snapshot:
+        if id(namespace) not in self.snapshots:
+            snapshot = GlobalsSnapshot(namespace, self.pinned(namespace, path), self._global_names)
+            self._named.append((self.add(snapshot), False))
+        return self.snapshots[id(namespace)]
 
     def add_module(self, module: types.ModuleType) -> None:
         self._wait_for_names(module, self._globals(vars(module), module.__name__), library=False)
 
     def add_class(self, kind: type) -> None:
         for base in kind.__mro__:
-            if id(base) not in self.places and module_owner(base.__module__) in PROGRAM:
-                place = self.add(ClassPlace(base, self.pinned(base, base.__qualname__)))
-                self._wait_for_names(base, place, library=_has_library_base(base))
+            if id(base) not in self.snapshots and module_owner(base.__module__) in PROGRAM:
+                snapshot = self.add(ClassSnapshot(base, self.pinned(base, base.__qualname__)))
+                self._wait_for_names(base, snapshot, library=_has_library_base(base))
                 self.mention_attributes(vars(base).get("__match_args__", ()))
                 if module_owner(base.__module__) is Owner.USER:
-                    self._instances.append((place, True))
+                    self._instances.append((snapshot, True))
 
     def add_instance(self, instance: Any, source: Source, fetch: bool = True) -> bool:
         """Follow an object's attributes by name. False if it has no attributes to follow."""
@@ -176,17 +176,17 @@ class Slots:
         self.add_class(kind)
         fields = _fields(kind)
         if fields:
-            place = self.add(FieldPlace(instance, source, fields), (id(instance), "fields"))
-            self._wait_for_names(instance, place, library)
+            snapshot = self.add(FieldSnapshot(instance, source, fields), (id(instance), "fields"))
+            self._wait_for_names(instance, snapshot, library)
         if not (kind.__dictoffset__ or kind.__module__ == "_thread"):
             return bool(fields)
         attributes = getattr(instance, "__dict__", None)
-        if attributes is not None and id(attributes) not in self.places:
+        if attributes is not None and id(attributes) not in self.snapshots:
             held = Source(f"{source}.__dict__", source.path)
             held = self._guards.fetch(str(held), held.path) if fetch else held
-            place = self.add(DictPlace(attributes, held))
-            self._instances.append((place, fetch))
-            self._wait_for_names(instance, place, library)
+            snapshot = self.add(DictSnapshot(attributes, held))
+            self._instances.append((snapshot, fetch))
+            self._wait_for_names(instance, snapshot, library)
             if source.path.rpartition(".")[2] in self._opened:
                 self.mention_on(instance, None)
         return attributes is not None
@@ -195,14 +195,14 @@ class Slots:
         if file_owner(function.__code__.co_filename) in PROGRAM:
             self.add_instance(function, source, fetch=False)
             defaults = [key for key in ("__defaults__", "__kwdefaults__") if getattr(function, key)]
-            place = FieldPlace(function, source, ["__code__", *defaults])
-            self.add(place, (id(function), "fields")).install(
+            snapshot = FieldSnapshot(function, source, ["__code__", *defaults])
+            self.add(snapshot, (id(function), "fields")).install(
                 "__code__", with_formats(function.__code__)
             )
             for key in defaults:
                 # Python takes only a real tuple or dict here, however long it is.
                 self._tracer.history.concrete.add(f"{source.path}.{key}".lstrip("."))
-                self._enter(place, key)
+                self._enter(snapshot, key)
         if id(function.__code__) in self._ran:
             self._enter_closure(function, source)
         else:
@@ -211,75 +211,75 @@ class Slots:
     def _enter_closure(self, function: types.FunctionType, source: Source) -> None:
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         for index, (name, cell) in enumerate(cells):
-            if id(cell) not in self.places:
+            if id(cell) not in self.snapshots:
                 path = name if source.path.startswith("step") else f"{source.path}.<{name}>"
                 held = Source(f"{source}.__closure__[{index}]", path)
-                self._enter(self.add(FieldPlace(cell, held, ["cell_contents"])), "cell_contents")
+                self._enter(self.add(FieldSnapshot(cell, held, ["cell_contents"])), "cell_contents")
 
-    def _wait_for_names(self, holder: Any, place: Place, library: bool) -> None:
-        self._attributes[id(holder)].append(place)
-        self._named.append((place, library))
+    def _wait_for_names(self, holder: Any, snapshot: Snapshot, library: bool) -> None:
+        self._attributes[id(holder)].append(snapshot)
+        self._named.append((snapshot, library))
         known = self._all_names if library else self._program_names
         ours = module_owner(type(holder).__module__) is Owner.AMPPASS
-        for name in place.original:
+        for name in snapshot.original:
             if not isinstance(name, str) or (ours and name[0] == "_" and name != "__wrapped__"):
                 continue
-            is_special = isinstance(place, ClassPlace) and name.startswith("__")
-            is_stored = name in self._stored[True] and place.original[name] is not None
+            is_special = isinstance(snapshot, ClassSnapshot) and name.startswith("__")
+            is_stored = name in self._stored[True] and snapshot.original[name] is not None
             if (
                 name in known
                 or is_stored
-                or (is_special and isinstance(place.original[name], types.FunctionType))
+                or (is_special and isinstance(snapshot.original[name], types.FunctionType))
             ):
-                self._enter(place, name)
+                self._enter(snapshot, name)
             else:
-                self._waiting[library, name].append(place)
+                self._waiting[library, name].append(snapshot)
 
-    def _enter(self, place: Place, name: str) -> None:
-        value = place.original.get(name, MISSING)
-        if value is MISSING or (id(place), name) in self._entered:
+    def _enter(self, snapshot: Snapshot, name: str) -> None:
+        value = snapshot.original.get(name, MISSING)
+        if value is MISSING or (id(snapshot), name) in self._entered:
             return
         if name in ("__dict__", "__builtins__", "__annotations__", "__doc__", "__module__"):
             return
-        self._entered.add((id(place), name))
+        self._entered.add((id(snapshot), name))
         self._global_names.add(name)
-        holder = place.source
-        if isinstance(place, FieldPlace):
+        holder = snapshot.source
+        if isinstance(snapshot, FieldSnapshot):
             expression = f"{holder}.{name}"
         else:
-            expression = f"{holder}{'.__dict__' * isinstance(place, ClassPlace)}[{name!r}]"
+            expression = f"{holder}{'.__dict__' * isinstance(snapshot, ClassSnapshot)}[{name!r}]"
         path = holder.path if name == "cell_contents" else f"{holder.path}.{name}".lstrip(".")
         stand_in = self.visitor.visit(value, self._guards.fetch(expression, path))
-        if stand_in is not value and place.holds(name, value):
-            place.install(name, stand_in)
+        if stand_in is not value and snapshot.holds(name, value):
+            snapshot.install(name, stand_in)
 
-    def override(self, place: Place, name: str, stand_in: Any) -> None:
+    def override(self, snapshot: Snapshot, name: str, stand_in: Any) -> None:
         """Put a stand-in into a slot for good: the walk will not enter it later."""
-        self._entered.add((id(place), name))
-        place.install(name, stand_in)
+        self._entered.add((id(snapshot), name))
+        snapshot.install(name, stand_in)
 
     def finish(self) -> None:
         """Add the guards that depend on all that the step did."""
         absent: dict[frozenset[str], frozenset[str]] = {}
         stored = {False: self._stored[True], True: self._stored[True] | self._stored[False]}
-        for place, library in list(self._named):
+        for snapshot, library in list(self._named):
             # An assignment of the value that was there already is not seen, so guard that value.
-            unseen = stored[library].intersection(place.original) - place.assigned
+            unseen = stored[library].intersection(snapshot.original) - snapshot.assigned
             for name in sorted(unseen):
-                self._enter(place, name)
-        for place, always in self._instances:
-            if always or place.original or place.assigned:
-                keys = frozenset(place.original)
+                self._enter(snapshot, name)
+        for snapshot, always in self._instances:
+            if always or snapshot.original or snapshot.assigned:
+                keys = frozenset(snapshot.original)
                 if keys not in absent:
                     absent[keys] = frozenset(n for n in self._all_names - keys if n[:2] != "__")
-                held = f"{place.source}{'.__dict__' * isinstance(place, ClassPlace)}"
+                held = f"{snapshot.source}{'.__dict__' * isinstance(snapshot, ClassSnapshot)}"
                 condition = f"{self._guards.constant(absent[keys])}.isdisjoint({held})"
-                reason = functools.partial(_new_attribute, place.source.path, absent[keys])
+                reason = functools.partial(_new_attribute, snapshot.source.path, absent[keys])
                 self._guards.require(condition, reason, Source(held, ""))
 
     def restore(self) -> None:
-        for place in reversed(self.places.values()):
-            place.restore()
+        for snapshot in reversed(self.snapshots.values()):
+            snapshot.restore()
 
 
 def _new_attribute(path: str, absent: frozenset[str], attributes: Iterable[str]) -> str:

@@ -29,7 +29,7 @@ class Format(str):
         if tracer and any(
             type(x) is Number or isinstance(x, (Tensor, *symbols.SYMBOLIC)) for x in leaves
         ):
-            return tracer.texts.token(text.__mod__, values)
+            return tracer.strings.token(text.__mod__, values)
         return text % values
 
 

@@ -102,13 +102,13 @@ class Number:
         return getattr(self.tracer.numbers.fix(self), name)
 
     def __format__(self, spec: str) -> str:
-        return self.tracer.texts.token(format, self, spec)
+        return self.tracer.strings.token(format, self, spec)
 
     def __str__(self) -> str:
-        return self.tracer.texts.token(format, self, "")
+        return self.tracer.strings.token(format, self, "")
 
     def __repr__(self) -> str:
-        return self.tracer.texts.token(repr, self)
+        return self.tracer.strings.token(repr, self)
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return operator.floordiv(self, other), operator.mod(self, other)
@@ -122,7 +122,7 @@ class Number:
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         args = tuple(map(_as_scalar, args))
         if any(hasattr(type(arg), "amppass_access") for arg in args):
-            return NotImplemented  # a table takes over
+            return NotImplemented  # the proxy of a container takes over
         if method == "__call__" and not kwargs and all(map(is_scalar, args)):
             return self.tracer.numbers.apply(ufunc, *args)
         return getattr(ufunc, method)(*map(self.tracer.numbers.fix, args), **kwargs)

@@ -1,15 +1,16 @@
-"""Turns a Python function into a functional graph, with guards before it and effects after it."""
+"""Turns a Python function into a functional graph, with guards before it and effects after it.
+
+The layers are `base`, `guards`, `recording`, `symbolic`, `state`, `replay` and `rules`, and each
+imports only those before it. `tracer` builds their parts and runs the step.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
-from amppass.capture.base.frames import running_tracer
-from amppass.capture.base.history import History, Restart
-from amppass.capture.guards.builder import Miss
-from amppass.capture.replay.host_calls import Host
-from amppass.capture.replay.reconstruction import Call
-from amppass.capture.replay.side_effects import Effect, When
+from amppass.capture.base import History, Restart, is_capturing
+from amppass.capture.guards import Miss
+from amppass.capture.replay import Call, Effect, Host, When
 from amppass.capture.tracer import Request, Trace, Tracer
 from amppass.options import Options
 
@@ -23,7 +24,7 @@ __all__ = [
     "Trace",
     "When",
     "capture",
-    "running_tracer",
+    "is_capturing",
 ]
 
 

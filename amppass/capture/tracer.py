@@ -10,44 +10,46 @@ import inspect
 import logging
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from amppass import _torch, ir
-from amppass.capture.base import frames
-from amppass.capture.base.history import History, Restart
-from amppass.capture.base.patches import patched
-from amppass.capture.guards import global_state
-from amppass.capture.guards.builder import Check, Guards
-from amppass.capture.recording.aliasing import Values
-from amppass.capture.recording.dispatch_mode import Recorder
-from amppass.capture.recording.provenance import Provenance
-from amppass.capture.recording.real_tensors import RealTensors
-from amppass.capture.recording.rng import Draws, state_functions
-from amppass.capture.replay import exceptions
-from amppass.capture.replay.host_calls import HostCalls
-from amppass.capture.replay.reconstruction import Template, Templates
-from amppass.capture.replay.side_effects import Effect, Effects, restore_arrays
-from amppass.capture.replay.strings import Strings
-from amppass.capture.replay.update_writes import mark_update
-from amppass.capture.rules.anomaly_mode import Anomalies
-from amppass.capture.rules.backward import Backward, check_seed_count, check_seed_shapes
-from amppass.capture.rules.builtin_overrides import BuiltinOverrides
-from amppass.capture.rules.distributed import Distributed
-from amppass.capture.rules.function_mode import FunctionMode
-from amppass.capture.rules.indexing import Indexing
-from amppass.capture.rules.profile_hook import ProfileHook
-from amppass.capture.rules.scalar_arguments import ScalarArguments
-from amppass.capture.rules.schedulers import Schedulers
-from amppass.capture.rules.sparse import Sparse
-from amppass.capture.state.container_proxy import ContainerProxy
-from amppass.capture.state.tensor_names import Lasting, label_tensors
-from amppass.capture.state.walker import Walker
-from amppass.capture.symbolic.branches import Branches, Question
-from amppass.capture.symbolic.scalars import Numbers
-from amppass.capture.symbolic.sizes import Sizes
+from amppass.capture.base import History, Restart, frames, is_capturing
+from amppass.capture.guards import Check, Guards, global_state
+from amppass.capture.recording import Draws, RealTensors, Recorder, TraceContext, Values
+from amppass.capture.replay import (
+    Effect,
+    Effects,
+    HostCalls,
+    Strings,
+    Template,
+    Templates,
+    exceptions,
+    mark_update,
+)
+from amppass.capture.rules import (
+    Anomalies,
+    Attention,
+    Backward,
+    BuiltinOverrides,
+    Distributed,
+    FunctionMode,
+    Indexing,
+    Output,
+    ProfileHook,
+    Rnn,
+    ScalarArguments,
+    Schedulers,
+    Sparse,
+    TensorState,
+    ValueReads,
+    decompositions,
+    torch_modes,
+)
+from amppass.capture.state import Containers, Lasting, Reader, TensorNames, Visitor, Walker
+from amppass.capture.symbolic import Branches, Numbers, Question, Sizes
 from amppass.errors import CaptureError
 from amppass.options import Options
 
@@ -97,73 +99,71 @@ class Trace:
 
 
 class Tracer:
-    """The parts of a capture, which find each other here."""
+    """Builds the parts of a capture from the bottom layer up, and runs the step under them."""
 
     def __init__(self, function: Any, request: Request, options: Options, history: History) -> None:
-        self._function, self._request, self.history = function, request, history
+        self._function, self._request = function, request
         self._argument_names = _parameter_names(function, len(request.args))
-        self.definition = _definition(function)
-        self.is_running = False
-        self.has_window = options.accumulation_steps > 1
-        self.sums_gradients = self.has_window or options.process_group is not None
-        self.program, self.guards = ir.Program(), Guards()
-        self.program.origin = {"stack_trace": self.definition, "nn_module_stack": {}}
-        self.program.output.meta.update(self.program.origin)
-        self.numbers, self.sizes = Numbers(self), Sizes(self)
-        self.strings, self.operands = Strings(self), ScalarArguments(self)
-        self.walker, self.tensors, self.values = Walker(self), RealTensors(self), Values(self)
-        self.provenance = Provenance(self, options.keep_fp32, casts=options.dtype != torch.float32)
-        self.draws, self.branches = Draws(self.program), Branches(self, request.answers)
-        self.backward = Backward(self, request.absent)
-        self.sparse, self.distributed = Sparse(self), Distributed(self)
-        self.templates, self.host_calls = Templates(self), HostCalls(self)
-        self.effects, self.schedulers = Effects(self), Schedulers(self)
-        self.indexing, self.anomalies = Indexing(self), Anomalies(self)
-        self.recorder, self.functions = Recorder(self), FunctionMode(self)
-        self.overrides, self._profile_hook = BuiltinOverrides(self), ProfileHook(self)
+        self._has_window = options.accumulation_steps > 1
+        context = self._context = TraceContext(_definition(function), options, history)
 
-    @contextlib.contextmanager
-    def without_modes(self) -> Iterator[None]:
-        running, self.is_running = self.is_running, False
-        try:
-            with _torch.DisableTorchFunction(), _torch.disable_dispatch_modes():
-                yield
-        finally:
-            self.is_running = running
+        tensors = self._tensors = RealTensors(context)
+        values = self._values = Values(context, tensors)
+        draws = Draws(context.program)
+        recorder = self._recorder = Recorder(context, values, draws)
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Run code of our own, which is neither recorded nor watched."""
-        profile = sys.getprofile()
-        sys.setprofile(None)
-        try:
-            with self.without_modes():
-                yield
-        finally:
-            sys.setprofile(profile)
+        branches = self._branches = Branches(context, values, request.answers)
+        sizes = self._sizes = Sizes(context, values, branches)
+        numbers = self._numbers = Numbers(context, values, branches, sizes)
 
-    @contextlib.contextmanager
-    def internal(self, op: Any = None, operands: Sequence[Any] = ()) -> Iterator[None]:
-        """Paused, and the nodes that are added come from the line that the step is at."""
-        with self.paused():
-            self.program.origin = self.provenance.meta(op, operands[0].device if operands else None)
-            if derivative := _torch.current_autograd_node():
-                self.program.origin["derivative"] = sys.intern(derivative.name())
-            yield
+        walker = self._walker = Walker(context)
+        reader = Reader(context, numbers)
+        self._containers = Containers(context, numbers, walker, reader)
+        self._visitor = Visitor(context, tensors, sizes, numbers, walker, self._containers)
 
-    def mention_on(self, instance: Any, name: Any) -> None:
-        if name is None or type(name) is str:
-            with self.paused():
-                self.walker.mention_on(instance, name)
+        templates = self._templates = Templates(context, values, numbers, walker)
+        strings = self._strings = Strings(context, numbers, templates)
+        effects = self._effects = Effects(context, tensors, values, walker, templates, strings)
+        host_calls = HostCalls(context, templates, effects)
+
+        operands = ScalarArguments(context, values, numbers)
+        mode = self._function_mode = FunctionMode(context, tensors, operands)
+        self._indexing = Indexing(context, values, numbers, operands)
+        sums = self._has_window or options.process_group is not None
+        self._sparse = Sparse(context, tensors, values, recorder, templates, effects, sums)
+        ddp = self._distributed = Distributed(context, values, walker, self._sparse)
+        anomalies = self._anomalies = Anomalies(context, values, effects)
+        self._backward = Backward(
+            context, tensors, values, recorder, mode, ddp, walker, anomalies, request.absent
+        )
+        output = Output(context, walker, host_calls)
+        overrides = BuiltinOverrides(context, numbers, walker, reader, output)
+        self._profile_hook = ProfileHook(context, walker, overrides)
+
+        context.rules.ops |= decompositions.OPS
+        context.rules.functions |= decompositions.FUNCTIONS
+        torch_modes.register(context.rules, context.provenance.autocast)
+        parts: list[Any] = [
+            *(draws, recorder, sizes, numbers, strings, host_calls, operands, mode),
+            *(self._indexing, self._sparse, ddp, self._backward, output, overrides),
+            TensorState(context, tensors, values),
+            ValueReads(context, values, branches, numbers),
+            Attention(context, values, draws, recorder, numbers),
+            Rnn(context, values, recorder, numbers),
+            Schedulers(context, numbers, walker, templates, effects, host_calls),
+        ]
+        for part in parts:
+            part.register(context.rules)
 
     def trace(self) -> Trace:
         """Whatever happens, the user's objects are as they were afterwards."""
-        self.history.begin_trace()
+        self._context.history.begin_trace()
+        self._use_definition_as_origin()
         with _lock, contextlib.ExitStack() as undo:
-            undo.callback(restore_arrays, self.walker.visitor.arrays)
-            undo.callback(self.anomalies.restore)
-            undo.callback(self.walker.restore)
-            undo.callback(self.tensors.restore)
+            undo.callback(self._context.reachable.restore_arrays)
+            undo.callback(self._anomalies.restore)
+            undo.callback(self._walker.restore)
+            undo.callback(self._tensors.restore)
             refusals: list[CaptureError] = []
             undo.callback(frames.refusals.reset, frames.refusals.set(refusals))
             result, failure = None, None
@@ -174,25 +174,37 @@ class Tracer:
             if refusals:
                 raise refusals[0]
             if failure:
-                exceptions.rule_out_the_trace(self, failure)
+                exceptions.rule_out_the_trace(failure, self._context.history, self._stand_ins())
             return self._finish(result, failure)
+
+    def _use_definition_as_origin(self) -> None:
+        program = self._context.program
+        program.origin = {"stack_trace": self._context.definition, "nn_module_stack": {}}
+        program.output.meta.update(program.origin)
+
+    def _stand_ins(self) -> list[set[str]]:
+        """Return the slots that hold each kind of stand-in: proxies, symbolic tensors, numbers."""
+        unread = {proxy.amppass_source.path for proxy in self._context.reachable.unread}
+        sizes = {source.path for _, source, _ in self._sizes.stand_ins}
+        return [unread | self._strings.suspected_keys(), sizes, self._numbers.changing_slots]
 
     def _run_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if "numpy" in sys.modules:
             import numpy.random  # noqa: F401  or the step would load it behind the walk's back
-        global_state.guard(self.guards)
-        function = self.walker.visitor.visit(self._function, Guards.FUNCTION)
+        context = self._context
+        global_state.guard(context.guards)
+        function = self._visitor.visit(self._function, Guards.FUNCTION)
         args, kwargs = self._visit_arguments(args, kwargs)
         with contextlib.ExitStack() as tracing:
             is_grad_enabled, before = torch.is_grad_enabled(), global_state.backend_flags()
             tracing.enter_context(torch.inference_mode(False))
             tracing.enter_context(torch.set_grad_enabled(is_grad_enabled))
-            if self.history.has_symbolic_tensors:
+            if context.history.has_symbolic_tensors:
                 tracing.enter_context(_torch.enable_python_dispatcher())
             # It logs each failing op as an error. We raise the real op's error, or trace otherwise.
             fake_logger = logging.getLogger(_torch.FAKE_TENSOR_LOGGER)
-            fake_logger.addFilter(self._is_not_ours)
-            tracing.callback(fake_logger.removeFilter, self._is_not_ours)
+            fake_logger.addFilter(_is_from_outside)
+            tracing.callback(fake_logger.removeFilter, _is_from_outside)
             # The engine must stay on this thread, the only one that is watched.
             tracing.enter_context(torch.autograd.set_multithreading_enabled(False))
             tracing.enter_context(_torch.DisableAutocast())
@@ -201,101 +213,67 @@ class Tracer:
                 tracing.callback(gc.enable)
             # A model under torch.compile is traced as it was written.
             tracing.enter_context(torch.compiler.set_stance("force_eager"))
-            tracing.enter_context(patched(self._patches(), lambda: self.is_running))
-            tracing.enter_context(self.recorder)
-            tracing.enter_context(self.functions)
-            tracing.callback(self._stop, sys.getprofile(), frames.running_tracer())
-            frames.local.tracer, self.is_running = self, True
+            tracing.enter_context(context.rules.activated(context.is_tracing))
+            tracing.enter_context(self._recorder)
+            tracing.enter_context(self._function_mode)
+            tracing.callback(self._stop, sys.getprofile())
+            context.is_running = True
             sys.setprofile(self._profile_hook)
             result = function(*args, **kwargs)
-            with self.paused():
-                global_state.require_unchanged(before, is_grad_enabled, self.definition)
+            with context.paused():
+                global_state.require_unchanged(before, is_grad_enabled, context.definition)
             return result
 
-    def _is_not_ours(self, record: logging.LogRecord) -> bool:
-        return frames.running_tracer() is not self
-
-    def _stop(self, profile: Any, outer: Tracer | None) -> None:
+    def _stop(self, profile: Any) -> None:
         sys.setprofile(profile if callable(profile) else None)
         self._profile_hook.close()
-        frames.local.tracer, self.is_running = outer, False
+        self._context.is_running = False
 
     def _visit_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        guards, visit = self.guards, self.walker.visitor.visit
+        guards, visit = self._context.guards, self._visitor.visit
         positional = guards.unpack(str(Guards.ARGS), "the argument list", self._argument_names)
         guards.require_keys(Guards.KWARGS, list(kwargs), "keyword")
         keywords = {name: guards.fetch(f"{Guards.KWARGS}[{name!r}]", name) for name in kwargs}
         seen = {name: visit(kwargs[name], source) for name, source in keywords.items()}
         return tuple(map(visit, args, positional)), seen
 
-    def _patches(self) -> list[tuple[Any, str, Callable[..., Any]]]:
-        autocast, autograd = self.provenance.autocast, torch.autograd
-
-        grad_modes: list[torch.set_grad_enabled] = []
-
-        def set_autocast(*args: Any) -> None:
-            autocast[args[0] if args[1:] else "cuda"] = args[-1]
-
-        in_autograd: dict[str, Any] = {
-            _torch.ENGINE_ENTRY: lambda engine, *args, **kwargs: self.backward.run(
-                self.anomalies.around(engine), *args, **kwargs
-            ),
-            _torch.SEED_PAIRING: check_seed_count,
-            _torch.SEED_CHECK: check_seed_shapes,
-        }
-        return [
-            *(
-                (autograd, n, functools.partial(f, getattr(autograd, n)))
-                for n, f in in_autograd.items()
-            ),
-            (torch, "is_autocast_enabled", lambda device_type="cuda": autocast[device_type]),
-            (torch, "set_autocast_enabled", set_autocast),
-            # Fake tensors have no inference form, and in a graph it means no more than no_grad.
-            (
-                torch.inference_mode,
-                "__enter__",
-                lambda mode: grad_modes.append(torch.set_grad_enabled(not mode.mode)),
-            ),
-            (torch.inference_mode, "__exit__", lambda _, *error: grad_modes.pop().__exit__(*error)),
-            (torch, "from_numpy", functools.partial(_from_numpy, torch.from_numpy)),
-            # From torch 2.16 on, a fake tensor's own version goes around the function mode.
-            (_torch.FakeTensor, "tolist", torch.Tensor.tolist),
-            *state_functions(self.draws),
-            *self.host_calls.patches(),
-            *self.sizes.patches(),
-            *self.distributed.patches(),
-        ]
-
     def _finish(self, result: Any, failure: BaseException | None) -> Trace:
-        program, guards, effects = self.program, self.guards, self.effects
-        self.templates.where = self.definition
-        program.origin = {"stack_trace": self.definition, "nn_module_stack": {}}
-        with self.paused():
-            self.indexing.finish()
-            self.walker.visitor.containers.finish()
-            returned = exceptions.raising(self, failure) if failure else self.templates.plan(result)
+        context, effects, templates = self._context, self._effects, self._templates
+        program, guards, branches = context.program, context.guards, self._branches
+        templates.where = context.definition
+        self._use_definition_as_origin()
+        with context.paused():
+            self._indexing.finish()
+            self._containers.finish()
+            returned = exceptions.raising(templates, failure) if failure else templates.plan(result)
             effects.finish()
-            self.anomalies.finish()
-            self.walker.finish()
-            self.sizes.finish()
-            self.values.guard_sharing()
-        if keys := self.strings.suspected_keys():
-            self.history.concrete |= keys
+            self._sparse.write_back()
+            effects.write_inputs()
+            self._anomalies.finish()
+            self._walker.finish()
+            self._sizes.finish()
+            self._values.guard_sharing()
+        if keys := self._strings.suspected_keys():
+            context.history.concrete |= keys
             raise Restart
-        self.provenance.keep.finish(guards)
-        lasting = label_tensors(self, [*self._argument_names, *self._request.kwargs])
-        if self.has_window:
-            mark_update(self)
+        context.provenance.keep.finish(guards)
+        names = TensorNames(context, self._walker)
+        arguments = [*self._argument_names, *self._request.kwargs]
+        lasting = names.label_inputs(self._values, self._tensors, arguments)
+        names.label_gradients(self._backward.leaves, self._distributed.wrapped)
+        if self._has_window:
+            keepers = mark_update(program, self._values.inputs)
+            effects.count_updates(context.provenance.counters_of(keepers))
         program.device = _main_device(program)
-        numbers = self.numbers.inputs
-        sources: dict[Any, Any] = {buffer.input: buffer.source for buffer in self.values.inputs}
-        sources |= {node: expr.source for node, expr in (numbers | self.sizes.inputs).items()}
+        numbers = branches.number_inputs
+        sources: dict[Any, Any] = {buffer.input: buffer.source for buffer in self._values.inputs}
+        sources |= {node: expr.source for node, expr in (numbers | branches.size_inputs).items()}
         inputs = [guards.export(sources[node]) for node in program.inputs]
         return Trace(
             program=program,
-            check=guards.build(self.walker.program_code),
-            questions=self.branches.questions,
-            detects_anomalies=self.anomalies.has_marked,
+            check=guards.build(self._walker.program_code),
+            questions=branches.questions,
+            detects_anomalies=self._anomalies.has_marked,
             inputs=inputs,
             numbers={i: ir.val(n).device for i, n in enumerate(program.inputs) if n in numbers},
             effects=effects.effects,
@@ -308,8 +286,8 @@ class Tracer:
         )
 
 
-def _from_numpy(original: Callable[[Any], torch.Tensor], array: Any) -> torch.Tensor:
-    return array.amppass_access.tensor() if type(array) is ContainerProxy else original(array)
+def _is_from_outside(record: logging.LogRecord) -> bool:
+    return not is_capturing()
 
 
 def _main_device(program: ir.Program) -> torch.device:

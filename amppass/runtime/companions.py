@@ -15,9 +15,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from amppass import _torch, ir
-from amppass.capture.base.history import free_name
-from amppass.capture.base.tensor_refs import ByHome, Home, has_memory, memory_of
-from amppass.capture.state.tensor_names import Lasting
+from amppass.capture.base import ByHome, Home, free_name, has_memory, memory_of
+from amppass.capture.state import Lasting
 from amppass.errors import AmpError
 
 _clock = itertools.count(1)

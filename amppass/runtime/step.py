@@ -14,8 +14,8 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 import torch
 from torch import Tensor, fx
 
-from amppass.capture import Request, running_tracer
-from amppass.capture.base.frames import refuse
+from amppass.capture import Request, is_capturing
+from amppass.capture.base import refuse
 from amppass.errors import AmpError
 from amppass.options import Options, require_scale
 from amppass.report import Comparison, Explanation, Facts
@@ -51,7 +51,7 @@ class Step(Generic[P, R]):
         self._member: tuple[type, str] | None = None
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if running_tracer():  # part of a larger step, whose options decide
+        if is_capturing():  # part of a larger step, whose options decide
             return self.__wrapped__(*args, **kwargs)
         return self._runner.call(self.__wrapped__, Request(args, kwargs))
 
@@ -61,7 +61,7 @@ class Step(Generic[P, R]):
         The update is found by tracing the last call. After a window has been loaded there is none,
         so pass any batch in its place. It is not trained on.
         """
-        if running_tracer():
+        if is_capturing():
             refuse("The step calls flush().", "Call it between two calls of the step.")
         takes_none = not (args or kwargs or self._runner.kept_call) and self._needs_no_arguments()
         request = Request(args, kwargs) if args or kwargs or takes_none else None
@@ -187,7 +187,7 @@ class Step(Generic[P, R]):
         """As a method, each instance gets a step of its own, with its own loss scale."""
         if instance is None or self._member is None or inspect.ismethod(self.__wrapped__):
             return self
-        if running_tracer():
+        if is_capturing():
             return types.MethodType(self.__wrapped__, instance)  # type: ignore[return-value]
         key, steps = f"_amppass_{self.__wrapped__.__qualname__}", vars(instance)
         if key not in steps or steps[key].__wrapped__.__self__ is not instance:

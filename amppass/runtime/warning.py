@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import warnings
 
-from amppass.capture.base.frames import Owner, owner, stack
+from amppass.capture.base import Owner, owner, stack
 
 
 def warn(message: str) -> None:

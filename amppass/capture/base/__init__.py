@@ -1,0 +1,31 @@
+"""The bottom layer, which knows about Python's frames and code but nothing about graphs.
+
+`frames` tells whose code is running, and refuses a step at the user's line. `bytecode` lists the
+names that a function mentions, and `source_lines` finds the line to show in a message. `history`
+keeps what earlier traces have learned, and `tensor_refs` finds a tensor again without keeping it
+alive. `registry` has the tables through which a lower layer calls a higher one.
+"""
+
+from amppass.capture.base.bytecode import Names, fields_in, names_in
+from amppass.capture.base.frames import (
+    PROGRAM,
+    Owner,
+    describe,
+    describe_line,
+    file_owner,
+    module_owner,
+    owner,
+    refuse,
+    stack,
+)
+from amppass.capture.base.history import History, Restart, free_name
+from amppass.capture.base.registry import Handler, Rules, active_rules, is_capturing
+from amppass.capture.base.source_lines import (
+    Position,
+    line_for,
+    on_one_line,
+    running_frame,
+    running_line,
+    running_position,
+)
+from amppass.capture.base.tensor_refs import ByHome, Home, has_memory, memory_of

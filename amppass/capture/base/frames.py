@@ -9,10 +9,9 @@ import linecache
 import os
 import sys
 import sysconfig
-import threading
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
@@ -26,14 +25,8 @@ _STDLIB = sysconfig.get_path("stdlib") + os.sep
 # Packages that torch itself runs on. They count as part of the standard library.
 _MACHINERY = ("typing_extensions", "sympy", "mpmath", "optree", "_distutils_hack")
 
-local = threading.local()
 # The refusals of the running capture. They count even if the step's own `except` swallows them.
 refusals: contextvars.ContextVar[list[CaptureError]] = contextvars.ContextVar("refusals")
-
-
-def running_tracer() -> Any:
-    """The `Tracer` that this thread is running a step under, or None."""
-    return getattr(local, "tracer", None)
 
 
 class Owner(enum.Enum):

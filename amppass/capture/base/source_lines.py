@@ -7,15 +7,8 @@ from collections.abc import Sequence
 from types import CodeType, FrameType
 
 from amppass.capture.base.bytecode import names_in
-from amppass.capture.base.frames import (
-    PROGRAM,
-    Owner,
-    describe_line,
-    file_owner,
-    owner,
-    running_tracer,
-    stack,
-)
+from amppass.capture.base.frames import PROGRAM, Owner, describe_line, file_owner, owner, stack
+from amppass.capture.base.registry import is_capturing
 
 # Code and a line in it. The first line means that the code is about to run.
 Position = tuple[CodeType, int]
@@ -24,7 +17,7 @@ Position = tuple[CodeType, int]
 def running_frame() -> FrameType | None:
     """The innermost frame of the user's own code, or else of a package."""
     in_package = None
-    for frame in stack() if running_tracer() else ():
+    for frame in stack() if is_capturing() else ():
         if frame.f_code.co_filename == "<string>" and frame.f_code.co_name.startswith("__"):
             continue  # a dataclass's own method
         if owner(frame) is Owner.USER:

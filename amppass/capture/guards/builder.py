@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
-from amppass.capture.base.source_lines import Position, line_for, running_position
+from amppass.capture.base import Position, line_for, running_position
 from amppass.capture.guards import differences
 from amppass.capture.guards.differences import show
 
@@ -105,6 +105,10 @@ class Guards:
 
     def require_value(self, source: Source, value: Any, condition: str) -> None:
         self.require(condition, f"{source.path} was {show(value)}", source)
+
+    def require_type(self, source: Source, value: Any) -> None:
+        reason = f"{source.path} was a {type(value).__name__}"
+        self.require(self.has_type(source, value), reason, source)
 
     def require_equal(self, source: Source, value: Any) -> None:
         """For an immutable value, or a container of hashable ones."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from amppass import _torch
-from amppass.capture.base.frames import refuse
+from amppass.capture.base import refuse
 from amppass.capture.guards.builder import Guards
 
 _FLAGS = [

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from amppass.capture.base.frames import running_tracer
+from amppass.capture.base import is_capturing
 from amppass.capture.guards.builder import Source
 
 _PROTOCOLS = (
@@ -32,7 +32,7 @@ class Proxy:
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self.amppass_value, name)
-        if running_tracer():
+        if is_capturing():
             self.amppass_on_use()
         return found
 
@@ -45,7 +45,7 @@ class Proxy:
 
 def _forward(name: str) -> Callable[..., Any]:
     def method(self: Proxy, *args: Any, **kwargs: Any) -> Any:
-        if running_tracer():
+        if is_capturing():
             self.amppass_on_use()
         if name == "__bool__":
             return bool(self.amppass_value)

@@ -9,18 +9,18 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx
 
 from amppass import _torch, ir, symbols
-from amppass.capture.base.frames import refuse
-from amppass.capture.guards.builder import Source
+from amppass.capture.base import refuse
+from amppass.capture.guards import Source
+from amppass.capture.recording.context import TraceContext
+from amppass.capture.recording.real_tensors import RealTensors
 from amppass.capture.recording.views import View, scatter
-
-if TYPE_CHECKING:
-    from amppass.capture.tracer import Tracer
 
 
 @dataclasses.dataclass(eq=False)
@@ -55,11 +55,13 @@ def is_fake(value: Any) -> bool:
 
 
 class Values:
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer, self._program = tracer, tracer.program
+    def __init__(self, context: TraceContext, tensors: RealTensors) -> None:
+        self._context, self._tensors, self._program = context, tensors, context.program
         self._real: dict[int, Alias] = {}
         self._by_memory: dict[tuple[Any, ...], Buffer] = {}
         self.inputs: list[Buffer] = []
+        # Whether a real tensor is torch's own scratch memory. `Distributed` registers this.
+        self.is_bookkeeping: Callable[[Tensor], bool] = lambda _: False
         # Real tensors whose `.data` was assigned, with the buffer that each had before.
         self.rebound: dict[int, tuple[Tensor, Buffer]] = {}
 
@@ -76,16 +78,16 @@ class Values:
         return tensor.amppass_alias
 
     def _lift(self, tensor: Tensor) -> Alias:
-        if self._tracer.distributed.is_bookkeeping(tensor):
+        if self.is_bookkeeping(tensor):
             node = self._program.emit(ir.aten.zeros.default, list(tensor.shape), dtype=tensor.dtype)
             return Alias(Buffer(node, real=tensor), (), node, node)
-        source = self._tracer.tensors.touch(tensor).source
-        with self._tracer.paused():
+        source = self._tensors.touch(tensor).source
+        with self._context.paused():
             memory = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         buffer = self._by_memory.get(memory) if tensor.numel() else None
         if buffer and buffer.source:
             same = f"{source}.data_ptr() == {buffer.source}.data_ptr()"
-            self._tracer.guards.require(same, f"{source.path} is no longer {buffer.source.path}")
+            self._context.guards.require(same, f"{source.path} is no longer {buffer.source.path}")
         else:
             buffer = self._by_memory[memory] = self.add_input(tensor, source)
         return Alias(buffer, (), buffer.node, buffer.node)
@@ -191,7 +193,7 @@ class Values:
                         changed.node.meta["stack_trace"],
                     )
         others = [buffer for buffer in self.inputs if not buffer.is_written]
-        guards = self._tracer.guards
+        guards = self._context.guards
         expected = _sharing([b.real for b in written], [b.real for b in others])
         lists = ", ".join(
             f"[{', '.join(str(b.source) for b in part)}]" for part in (written, others)

@@ -2,43 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from amppass import _torch, ir
-from amppass.capture.base.frames import refuse, stack
+from amppass.capture.base import Rules, refuse, stack
 from amppass.capture.recording import mutations
-from amppass.capture.recording.aliasing import is_fake, refuse_conversion, same_layout, tensors_in
+from amppass.capture.recording.aliasing import (
+    Values,
+    is_fake,
+    refuse_conversion,
+    same_layout,
+    tensors_in,
+)
+from amppass.capture.recording.context import TraceContext
+from amppass.capture.recording.rng import Draws
 from amppass.capture.recording.views import View, views_of
-from amppass.capture.rules.decompositions import STAND_INS
-from amppass.capture.symbolic.scalars import refuse_value_read
-from amppass.capture.symbolic.sizes import is_size_error
 from amppass.errors import AmpError
 from amppass.ir import aten
-
-if TYPE_CHECKING:
-    from amppass.capture.tracer import Tracer
 
 _METADATA = (aten.size.default, aten.stride.default)
 _NEEDS_ONE_DTYPE = ir.MATMULS | ir.CONVOLUTIONS
 
 
 class Recorder(_torch.TorchDispatchMode):
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, context: TraceContext, values: Values, draws: Draws) -> None:
         super().__init__()
-        self._tracer, self._program, self._values = tracer, tracer.program, tracer.values
+        self._context, self._values, self._provenance = context, values, context.provenance
+        self._draws, self._rules, self._program = draws, context.rules, context.program
         self._marker: Any = None
         self.last_marker: fx.Node
-        self._special: dict[Any, Callable[..., Any]] = {
-            aten.lift_fresh.default: self._constant,
-            aten._local_scalar_dense.default: self._read_value,
-            aten.equal.default: self._equal,
-            aten.allclose.default: self._allclose,
-            **STAND_INS,
-        }
+
+    def register(self, rules: Rules) -> None:
+        rules.ops[aten.lift_fresh.default] = self._constant
 
     def mark(self, marker: Any, tensor: Tensor) -> Tensor:
         """Pass a tensor through a marker op. To autograd it is a clone."""
@@ -62,19 +61,18 @@ class Recorder(_torch.TorchDispatchMode):
                 "Use all_reduce, broadcast or all_gather, or wrap the call in amppass.host.",
             )
         tensors = tensors_in((*args, *kwargs.values()))
-        with self._tracer.internal(op, tensors):
+        with self._context.internal(op, tensors):
             if _torch.is_composite(op):  # reaches a mode only when autograd is out of the way
                 with self:
                     return op.decompose(*args, **kwargs)
-            if op in self._special:
+            if op in self._rules.ops:
                 with self:
-                    return self._special[op](*args, **kwargs)
-            if self._tracer.sparse.takes(op, tensors):
-                marker, self._marker = self._marker, None
-                with self:
-                    if marker:
-                        return self._tracer.sparse.marked(marker, args[0])
-                    return self._tracer.sparse.dispatch(op, args, kwargs)
+                    return self._rules.ops[op](*args, **kwargs)
+            for takes, handler in self._rules.tensor_kinds:
+                if takes(op, tensors):
+                    marker, self._marker = self._marker, None
+                    with self:
+                        return handler(marker or op, args, kwargs)
             try:
                 return self._record(op, args, kwargs, tensors)
             except AmpError:
@@ -85,7 +83,7 @@ class Recorder(_torch.TorchDispatchMode):
     def _record(self, op: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         if op.is_view or torch.Tag.inplace_view in op.tags:
             return self._view(op, args, kwargs)
-        after_gradient = self._tracer.provenance.follows_gradient(tensors)
+        after_gradient = self._follows_gradient(tensors)
         nodes, keywords = _torch.pytree.tree_map(self._operand, (args, kwargs))
         if op.overloadpacket in mutations.BATCH_NORMS:
             results, statistics = mutations.emit_batch_norm(self._program, op, nodes)
@@ -99,18 +97,37 @@ class Recorder(_torch.TorchDispatchMode):
         for tensor in tensors_in([result]):
             buffer = self._values.alias(tensor).buffer
             if after_gradient and buffer.is_written and buffer.real.requires_grad:
-                self._tracer.provenance.note_update()
+                self._provenance.note_update()
             # The user's own tensors go on to the next forward pass.
             buffer.after_gradient = not buffer.input and (
                 after_gradient or self._marker is ir.gradient
             )
         return result
 
+    def _follows_gradient(self, operands: list[Tensor]) -> bool:
+        """Whether the op works on finished gradients. If so, its nodes are kept in fp32.
+
+        That ends where a value meets a parameter in a new forward pass, as a perturbed input does.
+        """
+        now = self._provenance.now
+        if now.in_formula:
+            return False
+        buffers = [self._values.alias(operand).buffer for operand in operands]
+        pairs = zip(operands, buffers, strict=True)
+        if torch.is_grad_enabled() and any(x.requires_grad and b.input for x, b in pairs):
+            return False
+        updating = now.in_optimizer and not (now.modules or torch.is_grad_enabled())
+        if not (updating or any(buffer.after_gradient for buffer in buffers)):
+            return False
+        self._program.origin["keep_fp32"] = "it works on finished gradients"
+        self._program.origin["in_optimizer"] = updating
+        return True
+
     def _operand(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return self._values.read(value)
         if isinstance(value, torch.Generator):
-            return self._tracer.draws.generator(value)
+            return self._draws.generator(value)
         return value
 
     def _emit(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -125,7 +142,7 @@ class Recorder(_torch.TorchDispatchMode):
         elif op is aten.clone.default and self._marker:
             self.last_marker = self._program.emit(self._marker, *args)
             return self.last_marker
-        return self._tracer.draws.settle(self._program.emit(op, *args, **kwargs))
+        return self._draws.settle(self._program.emit(op, *args, **kwargs))
 
     def _agree_on_dtype(self, args: Any) -> Any:
         """Widen 16-bit operands that meet fp32 ones, as they may in a step written for autocast."""
@@ -182,7 +199,7 @@ class Recorder(_torch.TorchDispatchMode):
         else:
             if op is aten.lerp_.Scalar or op is aten.lerp_.Tensor:
                 nodes = self._agree_on_dtype(nodes)
-            node = self._tracer.draws.settle(mutations.emit_pure(program, op, nodes, keywords))
+            node = self._draws.settle(mutations.emit_pure(program, op, nodes, keywords))
         value = ir.val(node)
         items = (
             [node]
@@ -224,27 +241,13 @@ class Recorder(_torch.TorchDispatchMode):
         if is_fake(tensor):
             return tensor
         program = self._program
-        with self._tracer.paused():
+        with self._context.paused():
             if tensor.ndim == 0:
                 return self._values.tensor(
                     program.scalar(tensor.item(), tensor.dtype, tensor.device)
                 )
             constant = program.add_constant(tensor.clone())
             return self._values.tensor(program.emit(aten.clone.default, constant))
-
-    def _read_value(self, tensor: Tensor) -> int:
-        """C++ code wants a tensor's value, so the trace holds for that value alone."""
-        if tensor.is_floating_point() or tensor.is_complex():
-            refuse_value_read()
-        with self._tracer.paused():
-            value = self._tracer.branches.assume(self._values.read(tensor))
-        return bool(value) if tensor.dtype == torch.bool else value
-
-    def _equal(self, a: Tensor, b: Tensor) -> bool:
-        return a.shape == b.shape and bool(self._read_value((a == b).all()))
-
-    def _allclose(self, *args: Any, **kwargs: Any) -> bool:
-        return bool(self._read_value(torch.isclose(*args, **kwargs).all()))
 
 
 def _in_module_conversion() -> bool:
@@ -278,3 +281,14 @@ def _explain_failure(op: Any, args: Any, kwargs: Any, error: Exception) -> NoRet
         if op.namespace == "aten"
         else "Give it one with torch.library.register_fake, or call it outside the step.",
     )
+
+
+def refuse_value_read() -> None:
+    refuse(
+        "The step hands the value of a tensor to code that a graph cannot follow.",
+        "Keep it as a tensor, or wrap that call in amppass.host.",
+    )
+
+
+def is_size_error(error: BaseException) -> bool:
+    return isinstance(error, GuardOnDataDependentSymNode)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from amppass import _torch
-from amppass.capture.guards.builder import Guards, Source
+from amppass.capture.guards import Guards, Source
 from amppass.options import is_aten_op
 
 

@@ -7,19 +7,17 @@ import dataclasses
 import itertools
 import sys
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils import checkpoint
 
 from amppass import _torch
-from amppass.capture.base.bytecode import names_in
-from amppass.capture.base.frames import PROGRAM, Owner, describe, owner, stack
+from amppass.capture.base import PROGRAM, Owner, describe, names_in, owner, stack
+from amppass.capture.guards import Source
 from amppass.capture.recording.keep_fp32 import KeepFp32
-
-if TYPE_CHECKING:
-    from amppass.capture.tracer import Tracer
+from amppass.options import Options
 
 
 @dataclasses.dataclass
@@ -38,9 +36,11 @@ class Origin:
 
 
 class Provenance:
-    def __init__(self, tracer: Tracer, keep_fp32: tuple[Any, ...], casts: bool) -> None:
-        self._tracer = tracer
-        self.keep = KeepFp32(keep_fp32, tracer.walker.visitor.modules)
+    def __init__(
+        self, definition: str, options: Options, modules: list[tuple[nn.Module, Source]]
+    ) -> None:
+        self._definition, self.keep = definition, KeepFp32(options.keep_fp32, modules)
+        self._has_window, casts = options.accumulation_steps > 1, options.dtype != torch.float32
         # What the step believes of autocast, by device type. The real one stays off.
         self.autocast: dict[str, bool] = collections.defaultdict(lambda: casts)
         self._casts = casts
@@ -48,7 +48,8 @@ class Provenance:
         self.function_name = ""
         self._by_autograd_node: dict[int, Origin] = {}
         self._stacks: dict[Any, dict[str, Any]] = {}  # shared, since there are thousands of nodes
-        self._now = Origin()
+        # The origin of the op that is being recorded.
+        self.now = Origin()
         # By id: objects of any class whose methods write gradients into parameters.
         self.updaters: dict[int, Any] = {}
         # For each method that has run ops: its object, and the attributes that it assigns.
@@ -57,7 +58,7 @@ class Provenance:
     def meta(self, op: Any, device: torch.device | None) -> dict[str, Any]:
         """The meta of the nodes for an op that is being called now."""
         node = _torch.current_autograd_node()
-        origin = self._now = self._from_frames(in_backward=node is not None)
+        origin = self.now = self._from_frames(in_backward=node is not None)
         if node and not origin.in_optimizer:
             self._inherit(origin, self._by_autograd_node.get(_torch.sequence_number(node)))
         if self._casts and device and not origin.in_formula and not self.autocast[device.type]:
@@ -73,7 +74,7 @@ class Provenance:
             "nn_module_stack": self._stacks.setdefault(named, {pair[0]: pair for pair in named}),
         }
         meta["forward_op"] = origin.forward_op
-        if self._tracer.has_window and not (origin.in_formula or origin.in_optimizer):
+        if self._has_window and not (origin.in_formula or origin.in_optimizer):
             meta["keeper"] = self._keeper()
         meta |= {"recomputed": True} if origin.recomputed else {}
         return meta | {"keep_fp32": origin.fp32_reason} if origin.fp32_reason else meta
@@ -100,7 +101,7 @@ class Provenance:
             origin.recomputed, origin.in_formula = in_backward, False
         if not lines:
             outer = (describe(frame) for frame in stack() if owner(frame) in PROGRAM)
-            origin.lines = next(outer, self._tracer.definition)
+            origin.lines = next(outer, self._definition)
         return origin
 
     def _inherit(self, origin: Origin, forward: Origin | None) -> None:
@@ -118,7 +119,7 @@ class Provenance:
     def note_update(self) -> None:
         """A parameter is being updated. A method that does nothing else is an optimizer's."""
         frames = [frame for frame in stack() if owner(frame) in PROGRAM]
-        holder = _receiver(frames[0]) if frames and not self._now.in_optimizer else None
+        holder = _receiver(frames[0]) if frames and not self.now.in_optimizer else None
         if not isinstance(holder, nn.Module) and _methods_of_helper(holder, frames):
             self.updaters[id(holder)] = holder
 
@@ -142,24 +143,6 @@ class Provenance:
             for holder in (keeper, getattr(keeper, "__dict__", keeper))
             for name in names
         }
-
-    def follows_gradient(self, operands: list[Tensor]) -> bool:
-        """Whether the op works on finished gradients. If so, its nodes are kept in fp32.
-
-        That ends where a value meets a parameter in a new forward pass, as a perturbed input does.
-        """
-        if self._now.in_formula:
-            return False
-        buffers = [self._tracer.values.alias(operand).buffer for operand in operands]
-        pairs = zip(operands, buffers, strict=True)
-        if torch.is_grad_enabled() and any(x.requires_grad and b.input for x, b in pairs):
-            return False
-        updating = self._now.in_optimizer and not (self._now.modules or torch.is_grad_enabled())
-        if not (updating or any(buffer.after_gradient for buffer in buffers)):
-            return False
-        self._tracer.program.origin["keep_fp32"] = "it works on finished gradients"
-        self._tracer.program.origin["in_optimizer"] = updating
-        return True
 
 
 def _methods_of_helper(holder: Any, frames: list[FrameType]) -> list[FrameType]:

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from amppass import _torch
-from amppass.capture.base.frames import refuse
-from amppass.capture.guards.builder import Source
+from amppass.capture.base import refuse
+from amppass.capture.guards import Source
+from amppass.capture.recording.context import TraceContext
 from amppass.ir import ALIGNMENT
-
-if TYPE_CHECKING:
-    from amppass.capture.tracer import Tracer
 
 
 @dataclasses.dataclass
@@ -46,8 +44,8 @@ def _hooks(tensor: Tensor) -> list[dict[int, Any]]:
 
 
 class RealTensors:
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer, self._guards = tracer, tracer.guards
+    def __init__(self, context: TraceContext) -> None:
+        self._context, self._reachable, self._guards = context, context.reachable, context.guards
         self.touched: dict[int, Touched] = {}
 
     def reach(self, tensor: Tensor, source: Source) -> None:
@@ -57,12 +55,12 @@ class RealTensors:
     def touch(self, tensor: Tensor) -> Touched:
         """Note that the step uses a real tensor, if only to ask for its shape."""
         if id(tensor) not in self.touched:
-            with self._tracer.paused():
+            with self._context.paused():
                 self.touched[id(tensor)] = self._first_touch(tensor)
         return self.touched[id(tensor)]
 
     def _first_touch(self, tensor: Tensor) -> Touched:
-        source = self._tracer.walker.visitor.source_of(tensor)
+        source = self._reachable.source_of(tensor)
         if source is None:
             refuse(
                 "The step uses a tensor that it got from a place where amppass cannot look, such "
@@ -74,9 +72,7 @@ class RealTensors:
         for table in _torch.TENSOR_HOOK_TABLES if tensor.requires_grad else ():
             path = f"{source.path}.{table}"
             if hooks := getattr(tensor, table):
-                self._tracer.walker.visitor.visit(
-                    hooks, self._guards.fetch(f"{source}.{table}", path)
-                )
+                self._reachable.visit(hooks, self._guards.fetch(f"{source}.{table}", path))
             else:
                 self._guards.require(f"not {source}.{table}", f"{source.path} has a new hook")
         return Touched(tensor, source, tensor.requires_grad, tensor.grad_fn, _hooks(tensor))
@@ -101,7 +97,7 @@ class RealTensors:
     def _grad_slot(self, tensor: Tensor) -> GradSlot:
         touched = self.touch(tensor)
         if touched.grad is None:
-            with self._tracer.paused():
+            with self._context.paused():
                 touched.grad = GradSlot(tensor.grad)
         return touched.grad
 
@@ -110,9 +106,9 @@ class RealTensors:
         if not (slot.read or slot.assigned):
             slot.read = True
             source = self.touch(tensor).source
-            with self._tracer.paused():
+            with self._context.paused():
                 held = self._guards.fetch(f"{source}.grad", f"{source.path}.grad")
-                self._tracer.walker.visitor.visit(slot.initial, held)
+                self._reachable.visit(slot.initial, held)
 
     def note_grad_assigned(self, tensor: Tensor, grad: Tensor | None) -> None:
         slot = self._grad_slot(tensor)
@@ -125,7 +121,7 @@ class RealTensors:
                 refuse(
                     f"The step changes the hooks of {touched.source.path} for good.",
                     "Register the hook once, before training, or remove it before the step ends.",
-                    touched.hooked_at or self._tracer.definition,
+                    touched.hooked_at or self._context.definition,
                 )
 
     def restore(self) -> None:

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import torch
 from torch import fx
 
 from amppass import _torch, ir
-from amppass.capture.base.frames import refuse
+from amppass.capture.base import Rules, refuse
 from amppass.ir import Program
 
 _DROPOUT = ir.aten.native_dropout.default
 
 
 @dataclasses.dataclass(frozen=True)
-class Position:
+class _GeneratorState:
     """What the step gets in place of a generator's state."""
 
     device_type: str
@@ -32,16 +32,22 @@ class Draws:
         self._position: dict[str, int] = collections.defaultdict(int)
         self._generators: dict[int, fx.Node] = {}
 
-    def get_state(self, device_type: str) -> Position:
-        return Position(device_type, self._position[device_type])
+    def register(self, rules: Rules) -> None:
+        """Replace the functions that save and restore the generators."""
+        for module, kind in ((torch, "cpu"), (torch.random, "cpu"), (torch.cuda, "cuda")):
+            rules.patches[module, "get_rng_state"] = functools.partial(self._get_state, kind)
+            rules.patches[module, "set_rng_state"] = self._set_state
 
-    def set_state(self, state: Any) -> None:
-        if not isinstance(state, Position) or _torch.current_autograd_node() is None:
+    def _get_state(self, device_type: str, *_: Any, **__: Any) -> _GeneratorState:
+        return _GeneratorState(device_type, self._position[device_type])
+
+    def _set_state(self, _: Any, new_state: Any, *args: Any, **kwargs: Any) -> None:
+        if not isinstance(new_state, _GeneratorState) or _torch.current_autograd_node() is None:
             refuse(
                 "The step sets the state of torch's random generator.",
                 "Do that before the call, or draw from a torch.Generator of your own.",
             )
-        self._position[state.device_type] = state.draws
+        self._position[new_state.device_type] = new_state.draws
 
     def generator(self, generator: torch.Generator) -> fx.Node:
         key = _torch.generator_identity(generator)
@@ -85,15 +91,3 @@ class Draws:
 
 def _first_tensor(node: fx.Node) -> torch.Tensor:
     return _torch.pytree.tree_leaves(ir.val(node))[0]
-
-
-def state_functions(draws: Draws) -> list[tuple[Any, str, Callable[..., Any]]]:
-    """Replacements for the functions that save and restore the generators."""
-    return [
-        patch
-        for module, device_type in ((torch, "cpu"), (torch.random, "cpu"), (torch.cuda, "cuda"))
-        for patch in (
-            (module, "get_rng_state", lambda *_, kind=device_type, **__: draws.get_state(kind)),
-            (module, "set_rng_state", lambda new_state, *_, **__: draws.set_state(new_state)),
-        )
-    ]

@@ -1,0 +1,13 @@
+"""Plans what every call has to do after the graph has run, so that no effect of the step is lost.
+
+`reconstruction` makes templates, which rebuild a Python value from the outputs of a call, and
+`strings` does so for formatted text. `side_effects` repeats the step's assignments, `host_calls`
+its calls of `amppass.host` functions, and `exceptions` the error in which it ends. `update_writes`
+decides which writes are made only once in an accumulation window.
+"""
+
+from amppass.capture.replay.host_calls import Host, HostCalls
+from amppass.capture.replay.reconstruction import Call, Gate, Template, Templates, constant, once
+from amppass.capture.replay.side_effects import Effect, Effects, When
+from amppass.capture.replay.strings import Strings
+from amppass.capture.replay.update_writes import mark_update

@@ -5,16 +5,12 @@ from __future__ import annotations
 import dis
 import traceback
 from types import FrameType, TracebackType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
-from amppass.capture.base.frames import PROGRAM, Owner, describe_line, owner, refuse
-from amppass.capture.base.history import Restart
-from amppass.capture.replay.reconstruction import Call, Template
-from amppass.capture.symbolic.scalars import Number
-from amppass.capture.symbolic.sizes import is_size_error
-
-if TYPE_CHECKING:
-    from amppass.capture.tracer import Tracer
+from amppass.capture.base import PROGRAM, History, Owner, Restart, describe_line, owner, refuse
+from amppass.capture.recording import is_size_error
+from amppass.capture.replay.reconstruction import Call, Template, Templates
+from amppass.capture.symbolic import Number
 
 
 def _innermost(error: BaseException) -> TracebackType:
@@ -36,13 +32,13 @@ def is_deliberate(error: BaseException) -> bool:
     )
 
 
-def rule_out_the_trace(tracer: Tracer, error: BaseException) -> None:
-    """Return only if plain PyTorch would raise this too. Each kind of stand-in is tried without."""
+def rule_out_the_trace(error: BaseException, history: History, kinds: list[set[str]]) -> None:
+    """Return only if plain PyTorch would raise this too.
+
+    `kinds` holds the paths of each kind of stand-in, and each kind is tried without.
+    """
     if is_deliberate(error):
         return
-    unread = {stand_in.amppass_source.path for stand_in in tracer.walker.visitor.unread}
-    history, sizes = tracer.history, {source.path for _, source, _ in tracer.sizes.stand_ins}
-    kinds = [unread | tracer.strings.suspected_keys(), sizes, tracer.numbers.changing_slots]
     tried = history.tried
     history.concrete -= tried[-1] if tried else set()  # those were not the cause, or not alone
     while len(tried) <= len(kinds):
@@ -77,12 +73,10 @@ def _line(error: BaseException) -> str:
     return "".join(describe_line(f.f_code.co_filename, line, f.f_code.co_name) for f, line in shown)
 
 
-def raising(tracer: Tracer, error: BaseException) -> Template:
+def raising(templates: Templates, error: BaseException) -> Template:
     """Raises the exception anew, with this call's values in it and the user's traceback."""
-    parts = tracer.templates.plan((error.args, dict(vars(error)))) if is_deliberate(error) else None
-    message = (
-        tracer.templates.plan(error.args) if all(type(arg) is str for arg in error.args) else None
-    )
+    parts = templates.plan((error.args, dict(vars(error)))) if is_deliberate(error) else None
+    message = templates.plan(error.args) if all(type(arg) is str for arg in error.args) else None
     where = error.__traceback__
 
     def build(call: Call) -> NoReturn:

@@ -8,23 +8,18 @@ import dataclasses
 import logging
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from amppass import _torch
-from amppass.capture.base.frames import refuse
-from amppass.capture.guards.builder import Source
-from amppass.capture.recording.aliasing import is_fake
-from amppass.capture.state.snapshots import MISSING, read_field
-from amppass.capture.state.visitor import CONSTANTS
-from amppass.capture.symbolic.format_strings import Format
-from amppass.capture.symbolic.scalars import Expr, Number, is_plain_number
+from amppass.capture.base import refuse
+from amppass.capture.guards import Source
+from amppass.capture.recording import TraceContext, Values, is_fake
+from amppass.capture.state import CONSTANTS, MISSING, Walker, read_field
+from amppass.capture.symbolic import Expr, Format, Number, Numbers, is_plain_number
 from amppass.ir import aten
-
-if TYPE_CHECKING:
-    from amppass.capture.tracer import Tracer
 
 _BY_REFERENCE = (type, types.ModuleType, types.BuiltinFunctionType, logging.Logger)
 
@@ -59,11 +54,19 @@ def once(template: Template) -> Template:
 
 
 class Templates:
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer, self._program = tracer, tracer.program
+    # The template of a string that has tokens, or else None. `Strings` registers this.
+    of_text: Callable[[str], Template | None]
+    # The template of a sparse tensor. `Sparse` registers this.
+    of_sparse: Callable[[Tensor, Any, Gate | None], Template]
+
+    def __init__(
+        self, context: TraceContext, values: Values, numbers: Numbers, walker: Walker
+    ) -> None:
+        self._context, self._reachable, self._values = context, context.reachable, values
+        self._numbers, self._walker, self._program = numbers, walker, context.program
         self._outputs: dict[Any, int] = {}
         self._planned: dict[Any, tuple[Any, Template | None]] = {}
-        self._numbers: dict[Expr, Template] = {}
+        self._of_exprs: dict[Expr, Template] = {}
         self._number_outputs: dict[Expr, set[int]] = {}
         self._atonce = False
         self._defined: dict[int, tuple[Any, Template]] = {}
@@ -71,7 +74,7 @@ class Templates:
         self.where: str | None = None
 
     def source(self, source: Source) -> Template:
-        index = self._tracer.guards.export(source)
+        index = self._context.guards.export(source)
         return lambda call: call.fetched[index]
 
     def output(self, node: fx.Node) -> Template:
@@ -117,25 +120,23 @@ class Templates:
         if kind is Number:
             return self._number(value.expr)
         if kind in (torch.SymInt, torch.SymFloat):
-            return self.plan(self._tracer.sizes.to_number(value))
+            return self.plan(self._numbers.of_size(value))
         if kind is torch.SymBool:
             return constant(bool(value))
         if id(value) in self._defined:
             return self._defined[id(value)][1]
         if issubclass(kind, str):
-            return self._tracer.strings.template(value) or constant(
-                str(value) if kind is Format else value
-            )
+            return self.of_text(value) or constant(str(value) if kind is Format else value)
         if issubclass(kind, CONSTANTS) or is_plain_number(value) or value is MISSING:
             return constant(value)
         if issubclass(kind, Tensor):
             return self._tensor(value, previous, gate)
-        if source := self._tracer.walker.visitor.source_of(value):
+        if source := self._reachable.source_of(value):
             return self.source(source)
         is_method = kind in (types.MethodType, types.BuiltinFunctionType)
         if (
             is_method
-            and self._tracer.walker.visitor.source_of(value.__self__)
+            and self._reachable.source_of(value.__self__)
             and hasattr(type(value.__self__), value.__name__)
         ):
             holder, name = self.plan(value.__self__), value.__name__
@@ -150,29 +151,29 @@ class Templates:
     def _number(self, expr: Any) -> Template:
         if not isinstance(expr, Expr):
             return constant(expr)
-        if expr not in self._numbers:
+        if expr not in self._of_exprs:
             outer, self._used = self._used, set()
             if expr.source:
-                self._numbers[expr] = self.source(expr.source)
+                self._of_exprs[expr] = self.source(expr.source)
             elif expr.later:
-                self._numbers[expr] = expr.later[0]()
+                self._of_exprs[expr] = expr.later[0]()
             elif expr.node:
                 tensor = self.output(expr.node)
-                self._numbers[expr] = once(lambda call: tensor(call).item())
+                self._of_exprs[expr] = once(lambda call: tensor(call).item())
             else:
                 args, function = [self._number(arg) for arg in expr.args], expr.function
-                self._numbers[expr] = once(lambda call: function(*[arg(call) for arg in args]))
+                self._of_exprs[expr] = once(lambda call: function(*[arg(call) for arg in args]))
             self._number_outputs[expr], self._used = self._used, outer
         self._used |= self._number_outputs[expr]
-        return self._numbers[expr]
+        return self._of_exprs[expr]
 
     def _tensor(self, tensor: Tensor, previous: Any, gate: Gate | None) -> Template:
-        values = self._tracer.values
-        source = self._tracer.walker.visitor.source_of(tensor)
+        values = self._values
+        source = self._reachable.source_of(tensor)
         if source and not self._atonce:
             return self.source(source)
         if tensor.is_sparse:
-            return self._tracer.sparse.template(tensor, previous, gate)
+            return self.of_sparse(tensor, previous, gate)
         alias = values.alias(tensor)
         buffer = alias.buffer
         if (
@@ -224,7 +225,7 @@ class Templates:
             return constant(function)
         cells = [
             self.source(snapshot.source)
-            if (snapshot := self._tracer.walker.snapshots.get(id(cell)))
+            if (snapshot := self._walker.snapshots.get(id(cell)))
             else self.plan(cell)
             for cell in function.__closure__ or ()
         ]

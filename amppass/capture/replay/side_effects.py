@@ -6,23 +6,27 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, fx
 
 from amppass import ir, symbols
-from amppass.capture.base.frames import refuse
-from amppass.capture.guards.builder import Source
-from amppass.capture.recording.aliasing import tensors_in
-from amppass.capture.recording.real_tensors import Touched
-from amppass.capture.replay.reconstruction import Template, constant
-from amppass.capture.state.container_proxy import ContainerProxy, call_method
-from amppass.capture.state.snapshots import MISSING, DictSnapshot, SequenceSnapshot, Snapshot
-from amppass.capture.symbolic.scalars import is_scalar
+from amppass.capture.base import refuse
+from amppass.capture.guards import Source
+from amppass.capture.recording import RealTensors, Touched, TraceContext, Values, tensors_in
+from amppass.capture.replay.reconstruction import Template, Templates, constant
+from amppass.capture.replay.strings import Strings
+from amppass.capture.state import (
+    MISSING,
+    ContainerProxy,
+    DictSnapshot,
+    SequenceSnapshot,
+    Snapshot,
+    Walker,
+    call_method,
+)
+from amppass.capture.symbolic import is_scalar
 from amppass.ir import aten
-
-if TYPE_CHECKING:
-    from amppass.capture.tracer import Tracer
 
 
 class When(enum.Enum):
@@ -55,9 +59,18 @@ class Effect:
 
 
 class Effects:
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer, self._program = tracer, tracer.program
-        self._values, self._templates = tracer.values, tracer.templates
+    def __init__(
+        self,
+        context: TraceContext,
+        tensors: RealTensors,
+        values: Values,
+        walker: Walker,
+        templates: Templates,
+        strings: Strings,
+    ) -> None:
+        self._context, self._reachable, self._tensors = context, context.reachable, tensors
+        self._values, self._provenance, self._walker = values, context.provenance, walker
+        self._templates, self._strings, self._program = templates, strings, context.program
         self.effects: list[Effect] = []
         # Tensors whose `.grad` the step throws away unread.
         self.stale_grads: list[Template] = []
@@ -84,18 +97,17 @@ class Effects:
 
     def flush(self) -> None:
         """Turn the assignments that the step has made since the last flush into effects."""
-        tracer = self._tracer
         of_update, state_tables = self._update_state()
         self._templates.take_used_outputs()  # those of results and of texts
         with self._templates.afresh():
-            for key, snapshot in list(tracer.walker.snapshots.items()):
+            for key, snapshot in list(self._walker.snapshots.items()):
                 if changes := snapshot.changes(snapshot.initial):
                     is_new = (snapshot.initial.get(slot) is None for slot in changes)
                     self.creates_optimizer_state |= key in state_tables and any(is_new)
                     self._replay_changes(snapshot, changes, key in of_update)
                     snapshot.assigned.update(changes)
                     snapshot.initial = snapshot.read()
-            for proxy in tracer.walker.visitor.unread:
+            for proxy in self._reachable.unread:
                 calls = proxy.amppass_access.calls if type(proxy) is ContainerProxy else []
                 while calls:
                     self.add(
@@ -105,40 +117,37 @@ class Effects:
                     )
 
     def finish(self) -> None:
-        tracer = self._tracer
-        tracer.tensors.check_hooks()
+        self._tensors.check_hooks()
         self._check_arrays()
         self.flush()
-        for touched in list(tracer.tensors.touched.values()):
+        for touched in list(self._tensors.touched.values()):
             self._autograd_state(touched)
         self._rebindings()
-        tracer.sparse.write_back()
-        self._writes()
 
     def _check_arrays(self) -> None:
-        for array, before, source in self._tracer.walker.visitor.arrays:
+        for array, before, source in self._reachable.arrays:
             if array.tobytes() != before.tobytes():
                 refuse(
                     f"The step writes to the NumPy array {source.path}.",
                     "Keep the values in a tensor or a list, or write them through amppass.host.",
-                    self._tracer.walker.line_that_mentions(source.path.rpartition(".")[2]),
+                    self._walker.line_that_mentions(source.path.rpartition(".")[2]),
                 )
 
     def _update_state(self) -> tuple[set[int], set[int]]:
         """By id: all Python state of optimizers and schedulers, and the per-parameter tables."""
-        tracer, visitor = self._tracer, self._tracer.walker.visitor
-        owned, tables = {id(vars(each)) for each in tracer.schedulers.reached}, set[int]()
-        for optimizer, _ in visitor.optimizers:
+        reachable = self._reachable
+        owned, tables = {id(vars(each)) for each in reachable.schedulers}, set[int]()
+        for optimizer, _ in reachable.optimizers:
             tables.update(map(id, (optimizer.state, *optimizer.state.values())))
             owned.update(map(id, (optimizer.param_groups, *optimizer.param_groups)))
         optimizers = [
-            *(each for each, _ in visitor.optimizers),
-            *tracer.provenance.updaters.values(),
+            *(each for each, _ in reachable.optimizers),
+            *self._provenance.updaters.values(),
         ]
-        inside = _prefixes(filter(None, map(visitor.source_of, optimizers)))
+        inside = _prefixes(filter(None, map(reachable.source_of, optimizers)))
         # An optimizer of the user's own may hold the model, whose state is not its own.
-        in_models = _prefixes(source for _, source in visitor.modules)
-        for key, snapshot in tracer.walker.snapshots.items():
+        in_models = _prefixes(source for _, source in reachable.modules)
+        for key, snapshot in self._walker.snapshots.items():
             path = f"{snapshot.source.path}."
             if path.startswith(inside) and not path.startswith(in_models):
                 owned.add(key)
@@ -160,7 +169,7 @@ class Effects:
         reordered = isinstance(snapshot, DictSnapshot) and snapshot.is_reordered(snapshot.initial)
         for key, value in changes.items():
             previous, when = snapshot.original.get(key, MISSING), usually
-            self._tracer.strings.note_key(key)
+            self._strings.note_key(key)
             if reordered:
                 self.add(snapshot.store, holder, plan(key), constant(MISSING))
             is_gated = isinstance(value, Tensor) and isinstance(previous, Tensor)
@@ -168,7 +177,7 @@ class Effects:
             if is_gated or (isinstance(key, str) and key == "_opt_called"):
                 when = When.ALWAYS
             elif not of_update and previous is None and tensors_in([value]):
-                when = When.UNSPOILED if self._tracer.walker.is_read(snapshot, key) else when
+                when = When.UNSPOILED if self._walker.is_read(snapshot, key) else when
             if is_scalar(value) and isinstance(key, str):
                 self._numbers[len(self.effects)] = id(snapshot.owner), key
             self.add(snapshot.store, holder, plan(key), plan(value, previous, gate), when=when)
@@ -185,7 +194,7 @@ class Effects:
         old = self._values.input_of(previous, lift=False) if is_dense else None
         if not (is_state or self._looks_like_state(node, old)):
             return node
-        if is_dense and self._tracer.walker.visitor.source_of(previous):
+        if is_dense and self._reachable.source_of(previous):
             old = self._values.input_of(previous, lift=True)
         if old and _alike(ir.val(old), new) and (in_optimizer or ir.dtype_of(old) == new.dtype):
             stored = self._propose(node, old)
@@ -256,8 +265,9 @@ class Effects:
                 )
                 self.add(setattr, self._templates.plan(tensor), constant("data"), new)
 
-    def _writes(self) -> None:
-        slots = (touched.grad for touched in self._tracer.tensors.touched.values())
+    def write_inputs(self) -> None:
+        """End the graph with a write to each input that the step has changed in place."""
+        slots = (touched.grad for touched in self._tensors.touched.values())
         grads = [slot.initial for slot in slots if slot and slot.read and slot.initial is not None]
         zeroed = {id(grad) for grad in grads if self._values.was_zeroed(grad)}
         written = [buffer for buffer in self._values.inputs if buffer.is_written]
@@ -276,9 +286,3 @@ def _prefixes(sources: Iterable[Source]) -> tuple[str, ...]:
 
 def _alike(a: Tensor, b: Tensor) -> bool:
     return a.device == b.device and symbols.known_equal(tuple(a.shape), tuple(b.shape))
-
-
-def restore_arrays(arrays: list[tuple[Any, Any, Any]]) -> None:
-    for array, before, _ in arrays:
-        if array.tobytes() != before.tobytes():
-            array[...] = before

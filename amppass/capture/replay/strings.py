@@ -11,31 +11,31 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from amppass.capture.base.frames import PROGRAM, describe, owner, stack
-from amppass.capture.replay.reconstruction import Template
-from amppass.capture.symbolic.scalars import Number
+from amppass.capture.base import PROGRAM, Rules, describe, owner, stack
+from amppass.capture.recording import TraceContext
+from amppass.capture.replay.reconstruction import Template, Templates
+from amppass.capture.symbolic import TOKEN, Number, Numbers
 
-if TYPE_CHECKING:
-    from amppass.capture.tracer import Tracer
-
-_TOKEN = re.compile(r"<~amppass(\d+)~>")
 _END_OF_NAME = re.compile(r"[A-Za-z_][_./-]?$")
 # An int in a name that has had this many values is a counter, as in f"checkpoint_{step}".
 _MOST_NAMES = 16
 
 
 class Strings:
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
+    def __init__(self, context: TraceContext, numbers: Numbers, templates: Templates) -> None:
+        self._context, self._numbers, self._templates = context, numbers, templates
         self._tokens: list[Template] = []
         # By token: the source line of an int that may be part of a key.
         self._maybe_keys: dict[int, str] = {}
         self._lines: dict[int, str] = {}
 
+    def register(self, rules: Rules) -> None:
+        rules.token, self._templates.of_text = self.token, self.template
+
     def token(self, render: Callable[..., str], value: Any, *args: str) -> str:
-        tracer, history = self._tracer, self._tracer.history
+        history = self._context.history
         if type(value) is Number and value.expr.source and isinstance(value, int):
             line = next((describe(frame) for frame in stack() if owner(frame) in PROGRAM), "")
             names = history.shown_names.get(line)
@@ -43,34 +43,31 @@ class Strings:
             if line in history.concrete and not is_counter:
                 if names is not None:
                     names.add(value.expr.hint)
-                return render(tracer.numbers.fix(value), *args)
+                return render(self._numbers.fix(value), *args)
             if not is_counter:
                 self._maybe_keys[len(self._tokens)] = self._lines[len(self._tokens)] = line
-        with tracer.internal():
-            fetch = tracer.templates.plan_now(value)
+        with self._context.internal():
+            fetch = self._templates.plan_now(value)
         self._tokens.append(lambda call: render(fetch(call), *args))
         return f"<~amppass{len(self._tokens) - 1}~>"
-
-    def is_pending(self, text: str) -> bool:
-        return bool(_TOKEN.search(text))
 
     def template(self, text: str) -> Template | None:
         """How to fill in a string, if it has tokens."""
         tokens = {}
-        for match in _TOKEN.finditer(text):
+        for match in TOKEN.finditer(text):
             index = int(match[1])
             tokens[index] = self._tokens[index]
             if index in self._lines and _END_OF_NAME.search(text[: match.start()][-2:]):
-                self._tracer.history.shown_names.setdefault(self._lines[index], set())
+                self._context.history.shown_names.setdefault(self._lines[index], set())
             else:
                 self._maybe_keys.pop(index, None)
         if not tokens:
             return None
-        return lambda call: _TOKEN.sub(lambda match: tokens[int(match[1])](call), text)
+        return lambda call: TOKEN.sub(lambda match: tokens[int(match[1])](call), text)
 
     def note_key(self, key: Any) -> None:
         """The step has stored something under this key."""
-        for index in map(int, _TOKEN.findall(key) if type(key) is str else ()):
+        for index in map(int, TOKEN.findall(key) if type(key) is str else ()):
             if index in self._lines:
                 self._maybe_keys[-1 - index] = self._lines[index]
 

@@ -21,17 +21,15 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import fx
 
 from amppass import ir, symbols
+from amppass.capture.recording import Buffer
 from amppass.ir import aten
 from amppass.passes.flow import final_gradients, value_inputs
-
-if TYPE_CHECKING:
-    from amppass.capture.tracer import Tracer
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,12 +42,12 @@ class _Changed:
     proposal: fx.Node
 
 
-def mark_update(tracer: Tracer) -> None:
-    program = tracer.program
+def mark_update(program: ir.Program, inputs: list[Buffer]) -> set[Any]:
+    """Returns the methods that keep an average, as `meta["keeper"]` identifies them."""
     gradients = final_gradients(program)
     if not gradients:
-        return
-    writes = {buffer.input: buffer.writes for buffer in tracer.values.inputs if buffer.is_written}
+        return set()
+    writes = {buffer.input: buffer.writes for buffer in inputs if buffer.is_written}
     targets = {write.args[1]: write.all_input_nodes[0] for write in program.writes}
     changed = []
     for proposal in program.find(ir.propose):
@@ -61,14 +59,14 @@ def mark_update(tracer: Tracer) -> None:
     for node in program.outputs:
         if node.meta.get("state") and node.target is not ir.propose:  # it is created
             changed.append(_Changed(None, node.all_input_nodes, node))
-    trained = {buffer.input for buffer in tracer.values.inputs if buffer.real.requires_grad}
-    verdict = _Verdict(program, changed, gradients, trained)
+    trained = {buffer.input for buffer in inputs if buffer.real.requires_grad}
+    classifier = _Classifier(program, changed, gradients, trained)
     for each in changed:
-        kinds = [value in verdict.update for value in each.values]
+        kinds = [value in classifier.update for value in each.values]
         each.proposal.meta.update(in_update=all(kinds), has_update=any(kinds))
         if any(kinds) and not all(kinds):
-            _mark_runs(program, each, verdict.update)
-    tracer.effects.count_updates(tracer.provenance.counters_of(verdict.keepers))
+            _mark_runs(program, each, classifier.update)
+    return classifier.keepers
 
 
 def _mark_runs(program: ir.Program, tensor: _Changed, update: set[fx.Node]) -> None:
@@ -80,7 +78,7 @@ def _mark_runs(program: ir.Program, tensor: _Changed, update: set[fx.Node]) -> N
         before.meta.update(partial=True, in_update=in_update)
 
 
-class _Verdict:
+class _Classifier:
     def __init__(
         self,
         program: ir.Program,

@@ -1,0 +1,33 @@
+"""The features of torch and of Python that need a rule of their own.
+
+To support one more function or op, add one entry to one of these tables:
+
+- `decompositions.OPS` records an ATen op as other ops.
+- `decompositions.FUNCTIONS` replaces a torch function or a tensor method, or refuses it.
+- `scalar_arguments._FORMULAS` lets a torch function take a number that changes between calls.
+- `output._DEFERRED` calls a function of any library after the graph, on real values.
+- `profile_hook._REFUSED_FUNCTIONS` refuses a Python function of any library.
+
+A rule that needs parts of the trace is a class that `Tracer` builds. Its method `register` enters
+its handlers into `base.Rules`. `function_mode` looks up those for torch functions, and
+`profile_hook` watches all other code. `builtin_overrides` covers Python's builtins and `math`,
+`output` printing and logging, `value_reads` calls like `.item()`, `tensor_state` `.grad` and hooks,
+and `torch_modes` autocast and inference mode. The files `anomaly_mode`, `attention`, `backward`,
+`distributed`, `indexing`, `rnn`, `schedulers` and `sparse` each cover the feature of that name.
+"""
+
+from amppass.capture.rules.anomaly_mode import Anomalies
+from amppass.capture.rules.attention import Attention
+from amppass.capture.rules.backward import Backward
+from amppass.capture.rules.builtin_overrides import BuiltinOverrides
+from amppass.capture.rules.distributed import Distributed
+from amppass.capture.rules.function_mode import FunctionMode
+from amppass.capture.rules.indexing import Indexing
+from amppass.capture.rules.output import Output
+from amppass.capture.rules.profile_hook import ProfileHook
+from amppass.capture.rules.rnn import Rnn
+from amppass.capture.rules.scalar_arguments import ScalarArguments
+from amppass.capture.rules.schedulers import Schedulers
+from amppass.capture.rules.sparse import Sparse
+from amppass.capture.rules.tensor_state import TensorState
+from amppass.capture.rules.value_reads import ValueReads

@@ -9,16 +9,14 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from amppass import _torch
-from amppass.capture.replay.reconstruction import constant
-
-if TYPE_CHECKING:
-    from amppass.capture.tracer import Tracer
+from amppass.capture.recording import TraceContext, Values
+from amppass.capture.replay import Effects, constant
 
 
 def _mode() -> tuple[bool, bool]:
@@ -26,8 +24,8 @@ def _mode() -> tuple[bool, bool]:
 
 
 class Anomalies:
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer, self._before = tracer, _mode()
+    def __init__(self, context: TraceContext, values: Values, effects: Effects) -> None:
+        self._context, self._values, self._effects, self._before = context, values, effects, _mode()
         # The mode is off while the engine runs, but holds for a backward pass inside that one.
         self._is_checking = False
         self.has_marked = False
@@ -40,7 +38,7 @@ class Anomalies:
                 undo.callback(setattr, self, "_is_checking", self._is_checking)
                 self._is_checking = True
                 undo.enter_context(torch.autograd.set_detect_anomaly(False))
-                with self._tracer.paused():
+                with self._context.paused():
                     for node in _derivatives(roots):
                         hook = functools.partial(self._mark, node.name())
                         undo.callback(node.register_hook(hook).remove)
@@ -49,17 +47,17 @@ class Anomalies:
         return run
 
     def _mark(self, derivative: str, results: Any, _: Any) -> None:
-        with self._tracer.internal():
+        with self._context.internal():
             for index, result in enumerate(results):
                 if result is None or result.is_sparse or _torch.is_transformed(result):
                     continue
-                node = self._tracer.values.read(result)
+                node = self._values.read(result)
                 node.meta.setdefault("anomaly", (derivative, index))
                 self.has_marked = True
 
     def finish(self) -> None:
         if _mode() != self._before:
-            self._tracer.effects.add(torch.set_anomaly_enabled, *map(constant, _mode()))
+            self._effects.add(torch.set_anomaly_enabled, *map(constant, _mode()))
 
     def restore(self) -> None:
         torch.set_anomaly_enabled(*self._before)

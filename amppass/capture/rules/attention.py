@@ -2,36 +2,60 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from amppass import _torch, ir
+from amppass.capture.base import Rules
+from amppass.capture.recording import Draws, Recorder, TraceContext, Values
+from amppass.capture.symbolic import Numbers
 
-if TYPE_CHECKING:
-    from amppass.capture.tracer import Tracer
 
+class Attention:
+    def __init__(
+        self,
+        context: TraceContext,
+        values: Values,
+        draws: Draws,
+        recorder: Recorder,
+        numbers: Numbers,
+    ) -> None:
+        self._context, self._values, self._draws = context, values, draws
+        self._recorder, self._numbers = recorder, numbers
 
-def traced_attention(
-    tracer: Tracer,
-    func: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    fix = tracer.numbers.fix
-    args = (query, key, value, attn_mask, fix(dropout_p), bool(is_causal))
-    if _has_fused_kernel(*args[:5]):
-        return _Attention.apply(tracer, *args, fix(scale), enable_gqa)
-    return func(*args, scale=fix(scale), enable_gqa=enable_gqa)
+    def register(self, rules: Rules) -> None:
+        rules.functions[F.scaled_dot_product_attention] = self._call
+
+    def _call(
+        self,
+        func: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        *,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        fix = self._numbers.fix
+        args = (query, key, value, attn_mask, fix(dropout_p), bool(is_causal))
+        if _has_fused_kernel(*args[:5]):
+            return _AttentionFunction.apply(self, *args, fix(scale), enable_gqa)
+        return func(*args, scale=fix(scale), enable_gqa=enable_gqa)
+
+    def record(self, op: Any, *args: Any) -> Any:
+        backends = _torch.attention_backends()
+        with self._context.internal(op, args[:1]):
+            nodes = [self._values.read(arg) if isinstance(arg, Tensor) else arg for arg in args]
+            node = self._context.program.emit(op, *nodes)
+            node.meta["attention_backends"] = backends
+            return self._recorder.results(self._draws.settle(node))
 
 
 def _has_fused_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> bool:
@@ -46,25 +70,16 @@ def _has_fused_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, drop
     return q.device.type != "cpu" or (not dropout and q.shape[-1] == v.shape[-1])
 
 
-def _record(tracer: Tracer, op: Any, *args: Any) -> Any:
-    backends = _torch.attention_backends()
-    with tracer.internal(op, args[:1]):
-        nodes = [tracer.values.read(arg) if isinstance(arg, Tensor) else arg for arg in args]
-        node = tracer.program.emit(op, *nodes)
-        node.meta["attention_backends"] = backends
-        return tracer.recorder.results(tracer.draws.settle(node))
-
-
-class _Attention(torch.autograd.Function):
+class _AttentionFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tracer: Tracer, *args: Any) -> Tensor:
-        out = _record(tracer, ir.attention, *args)
+    def forward(ctx: Any, rule: Attention, *args: Any) -> Tensor:
+        out = rule.record(ir.attention, *args)
         ctx.save_for_backward(out, *args[:4])
-        ctx.tracer, ctx.options = tracer, args[4:]
+        ctx.rule, ctx.options = rule, args[4:]
         return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grads = _record(ctx.tracer, ir.attention_backward, grad, *ctx.saved_tensors, *ctx.options)
+        grads = ctx.rule.record(ir.attention_backward, grad, *ctx.saved_tensors, *ctx.options)
         return None, *grads, *[None] * 5

@@ -4,24 +4,37 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from amppass import _torch, ir
-from amppass.capture.base.frames import refuse
-from amppass.capture.recording.aliasing import is_fake
-from amppass.capture.state.tensor_names import parameters_by_name
+from amppass.capture.base import Rules, refuse
+from amppass.capture.recording import RealTensors, Recorder, TraceContext, Values, is_fake
+from amppass.capture.rules.anomaly_mode import Anomalies
+from amppass.capture.rules.distributed import Distributed
+from amppass.capture.rules.function_mode import FunctionMode
+from amppass.capture.state import TensorNames, Walker
 from amppass.ir import aten
-
-if TYPE_CHECKING:
-    from amppass.capture.tracer import Tracer
 
 
 class Backward:
-    def __init__(self, tracer: Tracer, absent: frozenset[str]) -> None:
-        self._tracer = tracer
+    def __init__(
+        self,
+        context: TraceContext,
+        tensors: RealTensors,
+        values: Values,
+        recorder: Recorder,
+        mode: FunctionMode,
+        distributed: Distributed,
+        walker: Walker,
+        anomalies: Anomalies,
+        absent: frozenset[str],
+    ) -> None:
+        self._context, self._tensors, self._values = context, tensors, values
+        self._recorder, self._mode, self._distributed = recorder, mode, distributed
+        self._walker, self._anomalies = walker, anomalies
         # Parameters that must get a gradient, if only zeros, since the open window holds one.
         self._absent = absent
         self._has_accumulated = False
@@ -30,17 +43,21 @@ class Backward:
         # For each gradient marker, the tensor whose gradient it is.
         self.leaves: dict[fx.Node, Tensor] = {}
 
-    def run(
+    def register(self, rules: Rules) -> None:
+        rules.patches[torch.autograd, _torch.ENGINE_ENTRY] = self._run
+        rules.patches[torch.autograd, _torch.SEED_PAIRING] = _check_seed_count
+        rules.patches[torch.autograd, _torch.SEED_CHECK] = _check_seed_shapes
+
+    def _run(
         self, engine: Callable[..., Any], roots: Any, seeds: Any, *args: Any, **kwargs: Any
     ) -> Any:
         """Stands in for the call that starts the autograd engine."""
-        tracer = self._tracer
         # A backward inside another, as in a reentrant checkpoint, only carries the outer one on.
         nested = _torch.current_autograd_node() is not None
         accumulates = kwargs["accumulate_grad"]
         if not nested:
             self._report_loss(roots[0], accumulates)
-            mark = tracer.recorder.mark
+            mark = self._recorder.mark
             seeds = tuple(seed if seed is None else mark(ir.seed, seed) for seed in seeds)
         with contextlib.ExitStack() as hooks:
             if accumulates and not nested:
@@ -51,10 +68,10 @@ class Backward:
                 if id(leaf) not in self._marked and not (nested and is_fake(leaf)):
                     hooks.enter_context(self._marking(leaf))
             # Handling backward() has switched the function mode off, but hooks need it.
-            with tracer.functions:
-                grads = engine(roots, seeds, *args, **kwargs)
+            with self._mode:
+                grads = self._anomalies.around(engine)(roots, seeds, *args, **kwargs)
                 if accumulates and not nested:
-                    tracer.distributed.after_backward(self._reached)
+                    self._distributed.after_backward(self._reached)
         if accumulates or nested:
             return grads
         inputs = zip(grads, args[2], strict=True)
@@ -63,18 +80,18 @@ class Backward:
     def _take_absent(self, undo: contextlib.ExitStack) -> list[Tensor]:
         """One that has been frozen since it got its gradient is thawed for this pass."""
         names, self._absent = sorted(self._absent), frozenset()
-        with self._tracer.paused():
-            known = parameters_by_name(self._tracer) if names else {}
+        with self._context.paused():
+            known = TensorNames(self._context, self._walker).parameters() if names else {}
             found = [known[name] for name in names if name in known]
             for parameter in found:
-                self._tracer.tensors.touch(parameter)
+                self._tensors.touch(parameter)
                 undo.callback(parameter.requires_grad_, parameter.requires_grad)
                 parameter.requires_grad_(True)
         return found
 
     def _report_loss(self, root: Any, accumulates: bool) -> None:
         """The root of the first `backward()`, or of the first `autograd.grad` if there is none."""
-        tracer, program = self._tracer, self._tracer.program
+        program = self._context.program
         if (
             not isinstance(root, Tensor)
             or _torch.is_transformed(root)
@@ -83,8 +100,8 @@ class Backward:
         ):
             return
         self._has_accumulated = accumulates
-        with tracer.internal():
-            node = tracer.values.read(root)
+        with self._context.internal():
+            node = self._values.read(root)
             if root.is_complex():
                 node = program.emit(aten.abs.default, node)
             program.loss = program.emit(aten.mean.default, node, dtype=torch.float32)
@@ -92,14 +109,13 @@ class Backward:
     def _mark_gradient(self, grad: Tensor | None, leaf: Any, accumulates: bool) -> Tensor | None:
         if grad is None:
             return None
-        marked = self._tracer.recorder.mark(ir.gradient, grad)
-        node = self._tracer.recorder.last_marker
+        marked = self._recorder.mark(ir.gradient, grad)
+        node = self._recorder.last_marker
         node.meta["accumulates"], self.leaves[node] = accumulates, leaf
         return marked
 
     def _leaves(self, roots: Any) -> list[Tensor]:
-        tracer = self._tracer
-        outside = {t.grad_fn: t.source for t in tracer.tensors.touched.values() if t.grad_fn}
+        outside = {t.grad_fn: t.source for t in self._tensors.touched.values() if t.grad_fn}
         leaves = [
             root
             for root in roots
@@ -128,13 +144,13 @@ class Backward:
 
         def mark(grad: Tensor | None) -> Tensor | None:
             if not is_fake(leaf):
-                self._tracer.tensors.note_grad_read(leaf)
+                self._tensors.note_grad_read(leaf)
                 self._reached.add(id(leaf))
             return self._mark_gradient(grad, leaf, accumulates=True)
 
         if not is_fake(leaf):
-            self._tracer.tensors.touch(leaf)
-        with self._tracer.paused():
+            self._tensors.touch(leaf)
+        with self._context.paused():
             table = _torch.TENSOR_HOOK_TABLES[0]
             had_table = getattr(leaf, table) is not None
             handle, hooks = leaf.register_hook(mark), getattr(leaf, table)
@@ -149,11 +165,11 @@ class Backward:
             self._marked.discard(id(leaf))
             handle.remove()
             if not (had_table or hooks):  # or hooks that are added after a swap would never run
-                with self._tracer.paused():
+                with self._context.paused():
                     setattr(leaf, table, None)
 
 
-def check_seed_count(original: Callable[..., Any], seeds: Any, count: int) -> Any:
+def _check_seed_count(original: Callable[..., Any], seeds: Any, count: int) -> Any:
     """Stands in for the function that pairs seeds with outputs. Torch drops surplus ones."""
     paired = original(seeds, count)
     if len(paired) != count:
@@ -161,7 +177,7 @@ def check_seed_count(original: Callable[..., Any], seeds: Any, count: int) -> An
     return paired
 
 
-def check_seed_shapes(
+def _check_seed_shapes(
     original: Callable[..., Any], outputs: Any, seeds: Any, is_grads_batched: bool
 ) -> Any:
     """Stands in for torch's own check, which fails to name any output but the first."""

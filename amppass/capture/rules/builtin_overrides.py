@@ -8,23 +8,21 @@ from __future__ import annotations
 
 import builtins
 import functools
+import math
 import operator
 import sys
-import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from amppass.capture.base.bytecode import Names
-from amppass.capture.base.frames import refuse
-from amppass.capture.state.container_proxy import ContainerProxy
-from amppass.capture.symbolic.scalars import Number, is_scalar
-
-if TYPE_CHECKING:
-    from amppass.capture.tracer import Tracer
+from amppass.capture.base import Names, Rules, refuse
+from amppass.capture.recording import TraceContext
+from amppass.capture.rules.output import Output
+from amppass.capture.state import CONVERSIONS, ContainerProxy, Reader, Walker, converting
+from amppass.capture.symbolic import TOKEN, Number, Numbers, is_scalar
 
 
 class TypeOverride(type):
@@ -53,11 +51,18 @@ class TypeOverride(type):
 
 
 class BuiltinOverrides:
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer, self._thread = tracer, threading.get_ident()
+    def __init__(
+        self,
+        context: TraceContext,
+        numbers: Numbers,
+        walker: Walker,
+        reader: Reader,
+        output: Output,
+    ) -> None:
+        self._context, self._numbers, self._walker, self._reader = context, numbers, walker, reader
         shadow_float, shadow_int = (
             TypeOverride(
-                kind.__name__, (), {"real_type": kind, "convert": staticmethod(self.math(kind))}
+                kind.__name__, (), {"real_type": kind, "convert": staticmethod(self._math(kind))}
             )
             for kind in (float, int)
         )
@@ -66,15 +71,20 @@ class BuiltinOverrides:
             "int": shadow_int,
             "max": self._extreme(max),
             "min": self._extreme(min),
-            "len": self.in_trace(len, _length),
-            "sum": self.in_trace(sum, self._total),
+            "len": self._in_trace(len, _length),
+            "sum": self._in_trace(sum, self._total),
             "getattr": self._by_name(getattr),
             "hasattr": self._by_name(hasattr),
             "setattr": self._by_name(setattr),
             "vars": self._by_name(vars),
-            "print": self.in_trace(print, tracer.host_calls.print),
+            "print": self._in_trace(print, output.print),
         }
         self._installed: tuple[dict[str, Any], tuple[str, ...]] = ({}, ())
+
+    def register(self, rules: Rules) -> None:
+        rules.substitutes |= {f"math.{name}": self._math for name in vars(math)}
+        rules.substitutes |= {f"numpy.{name}": self._conversion for name in CONVERSIONS}
+        rules.patches[torch, "from_numpy"] = _from_numpy
 
     def wanted(self, frame: FrameType, names: Names, numeric: bool) -> tuple[str, ...]:
         """The builtins to shadow while the code of a frame runs."""
@@ -91,19 +101,18 @@ class BuiltinOverrides:
         for name in names:
             scope[name] = self._all[name]
 
-    def in_trace(self, original: Any, traced: Callable[..., Any]) -> Callable[..., Any]:
+    def _in_trace(self, original: Any, traced: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original, updated=())
         def shadow(*args: Any, **kwargs: Any) -> Any:
-            active = threading.get_ident() == self._thread and self._tracer.is_running
-            return (traced if active else original)(*args, **kwargs)
+            return (traced if self._context.is_tracing() else original)(*args, **kwargs)
 
         return shadow
 
-    def math(self, function: Any) -> Callable[..., Any]:
-        numbers = self._tracer.numbers
+    def _math(self, function: Any) -> Callable[..., Any]:
+        numbers = self._numbers
 
         def traced(*args: Any, **kwargs: Any) -> Any:
-            if args and isinstance(args[0], str) and self._tracer.strings.is_pending(args[0]):
+            if args and isinstance(args[0], str) and TOKEN.search(args[0]):
                 refuse(
                     "The step parses a string that holds a value from the graph.",
                     "Use round() on the number.",
@@ -115,7 +124,10 @@ class BuiltinOverrides:
                 return function(*read, **kwargs)
             return numbers.apply(function, *read)
 
-        return self.in_trace(function, traced)
+        return self._in_trace(function, traced)
+
+    def _conversion(self, function: Any) -> Callable[..., Any]:
+        return self._in_trace(function, converting(self._reader, function))
 
     def _extreme(self, function: Any) -> Callable[..., Any]:
         """`max` and `min` of numbers are ops, not branches."""
@@ -124,24 +136,24 @@ class BuiltinOverrides:
             is_symbolic = Number in (type(a), type(b)) or torch.SymFloat in (type(a), type(b))
             if not is_symbolic and torch.SymInt in (type(a), type(b)):
                 return (torch.sym_max if function is max else torch.sym_min)(a, b)
-            return self._tracer.numbers.apply(function, a, b) if is_symbolic else function(a, b)
+            return self._numbers.apply(function, a, b) if is_symbolic else function(a, b)
 
         def traced(*args: Any, **kwargs: Any) -> Any:
             if len(args) == 1 and type(args[0]) is ContainerProxy and not kwargs:
                 return args[0].amppass_access.reduced(function)
             items = list(args[0]) if len(args) == 1 else args
             if items and not kwargs and all(map(is_scalar, items)):
-                return self._tracer.numbers.reduce(pair, items)
+                return self._numbers.reduce(pair, items)
             return function(items, **kwargs)
 
-        return self.in_trace(function, traced)
+        return self._in_trace(function, traced)
 
     def _total(self, items: Any, /, start: Any = 0) -> Any:
         if type(items) is ContainerProxy:
             return start + items.amppass_access.reduced(sum)
         items = [start, *items]
         if Number in map(type, items) and all(map(is_scalar, items)):
-            return self._tracer.numbers.reduce(operator.add, items)
+            return self._numbers.reduce(operator.add, items)
         return sum(items[1:], start)
 
     def _by_name(self, function: Any) -> Callable[..., Any]:
@@ -150,8 +162,8 @@ class BuiltinOverrides:
         def shadow(*args: Any) -> Any:
             if not args:
                 return sys._getframe(1).f_locals if function is builtins.vars else function()
-            if threading.get_ident() == self._thread and self._tracer.is_running:
-                self._tracer.mention_on(args[0], args[1] if args[1:] else None)
+            if self._context.is_tracing():
+                self._walker.reach_attribute(args[0], args[1] if args[1:] else None)
             return function(*args)
 
         return shadow
@@ -162,3 +174,7 @@ def _length(sized: Any) -> Any:
     if type(sized) is ContainerProxy:
         return sized.amppass_access.length()
     return sized.shape[0] if isinstance(sized, Tensor) and sized.ndim else len(sized)
+
+
+def _from_numpy(original: Callable[[Any], torch.Tensor], array: Any) -> torch.Tensor:
+    return array.amppass_access.tensor() if type(array) is ContainerProxy else original(array)

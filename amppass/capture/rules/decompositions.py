@@ -1,13 +1,15 @@
-"""Stand-ins for the ops that torch picks on CUDA alone, and that have no fake kernel."""
+"""Ops and torch functions that are recorded as other torch calls, or that are refused."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from amppass import _torch
+from amppass.capture.base import Handler, refuse
 from amppass.ir import aten
 
 # The modes of cuDNN's grid sampler: bilinear, zeros beyond the border, and aligned corners.
@@ -39,7 +41,12 @@ def _grid_sampler_backward(image: Tensor, grid: Tensor, grad: Tensor) -> Any:
     return aten.grid_sampler_2d_backward(grad, image, grid, *_SAMPLING, [True, True])
 
 
-STAND_INS: dict[Any, Callable[..., Any]] = {
+def _refused(problem: str, cure: str) -> Handler:
+    return lambda *args, **kwargs: refuse(problem, cure)
+
+
+# By ATen overload. Those below have no fake kernel, and only CUDA picks them.
+OPS: dict[Any, Handler] = {
     aten._thnn_fused_gru_cell.default: _gru_cell,
     aten._thnn_fused_gru_cell_backward.default: _gru_cell_backward,
     aten.cudnn_grid_sampler.default: lambda *args: aten.grid_sampler_2d(*args, *_SAMPLING),
@@ -47,3 +54,20 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
     # `flatten_parameters` only moves the weights in memory, and the graph gathers them anyway.
     aten._cudnn_rnn_flatten_weight.default: lambda weights, *_: weights[0].new_empty(0),
 }
+# By torch function. A handler gets the function itself before its arguments.
+FUNCTIONS: dict[Any, Handler] = {
+    # On a real tensor it checks the range of the values; on a fake one it does not.
+    F.one_hot: lambda func, tensor, *args, **kwargs: func(tensor.detach(), *args, **kwargs),
+    Tensor.__deepcopy__: lambda _, x, memo: x.detach().clone().requires_grad_(x.requires_grad),
+    _torch.pack_sequence: _refused(
+        "The step packs a sequence, so its ops depend on the lengths in the batch.",
+        "Run the RNN on the padded batch, and mask or gather its output by length.",
+    ),
+}
+FUNCTIONS |= dict.fromkeys(
+    (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__),
+    _refused(
+        "The step converts a tensor to an array outside torch, which a graph cannot follow.",
+        "Convert it in an amppass.host function, or return it and convert it after the call.",
+    ),
+)

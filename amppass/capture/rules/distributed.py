@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,10 +11,10 @@ from torch import Tensor, fx
 from torch.nn.parallel import DistributedDataParallel
 
 from amppass import _torch, ir
-from amppass.capture.base.frames import refuse
-
-if TYPE_CHECKING:
-    from amppass.capture.tracer import Tracer
+from amppass.capture.base import Rules, refuse
+from amppass.capture.recording import TraceContext, Values
+from amppass.capture.rules.sparse import Sparse
+from amppass.capture.state import Walker
 
 _SETTINGS = (
     "module process_group require_backward_grad_sync require_forward_param_sync broadcast_buffers "
@@ -24,43 +23,43 @@ _SETTINGS = (
 
 
 class Distributed:
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
+    def __init__(
+        self, context: TraceContext, values: Values, walker: Walker, sparse: Sparse
+    ) -> None:
+        self._context, self._reachable, self._values = context, context.reachable, values
+        self._walker, self._sparse, self._program = walker, sparse, context.program
         # By id: the parameters of the wrapped models that have run.
         self.wrapped: set[int] = set()
         # The models whose gradients the next backward pass averages.
         self._due: dict[int, Any] = {}
         self._last_average: fx.Node | None = None
 
-    def patches(self) -> list[tuple[Any, str, Callable[..., Any]]]:
-        return [(DistributedDataParallel, "forward", self._forward)]
-
-    def handlers(self) -> dict[Any, Callable[..., Any]]:
-        """For the function mode."""
+    def register(self, rules: Rules) -> None:
+        self._values.is_bookkeeping = self._is_bookkeeping
+        rules.patches[DistributedDataParallel, "forward"] = self._forward
         if not dist.is_available():
-            return {}
-        return {
+            return
+        rules.functions |= {
             dist.all_reduce: self._all_reduce,
             dist.broadcast: self._broadcast,
             dist.all_gather: self._all_gather,
             dist.all_gather_into_tensor: self._all_gather,
         }
 
-    def is_bookkeeping(self, tensor: Tensor) -> bool:
+    def _is_bookkeeping(self, tensor: Tensor) -> bool:
         """The reducer's hooks still run in the backward pass, and tick off parameters in this."""
         at_parameter = hasattr(_torch.current_autograd_node(), "variable")
-        is_hidden = self._tracer.walker.visitor.source_of(tensor) is None
+        is_hidden = self._reachable.source_of(tensor) is None
         return bool(self.wrapped) and at_parameter and is_hidden and tensor.dtype == torch.int32
 
-    def _forward(self, ddp: Any, *args: Any, **kwargs: Any) -> Any:
-        tracer = self._tracer
-        with tracer.paused():  # the walk does not see the names that this file mentions
-            tracer.walker.mention_attributes(
+    def _forward(self, _: Any, ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self._context.paused():  # the walk does not see the names that this file mentions
+            self._walker.mention_attributes(
                 ("_modules", "_parameters", "_buffers"), in_program=False
             )
         for name in _SETTINGS.split():
-            tracer.mention_on(ddp, name)
-        with tracer.internal():
+            self._walker.reach_attribute(ddp, name)
+        with self._context.internal():
             if _torch.ddp_is_customized(ddp):
                 refuse(
                     "This DistributedDataParallel has a communication hook, a Join or its own "
@@ -76,7 +75,7 @@ class Distributed:
             )
         result = ddp.module(*args, **kwargs)
         self.wrapped.update(map(id, _managed(ddp, ddp.module.named_parameters())))
-        tracer.program.groups[ddp.process_group.group_name] = ddp.process_group.size()
+        self._program.groups[ddp.process_group.group_name] = ddp.process_group.size()
         ddp.require_forward_param_sync = torch.is_grad_enabled() and ddp.require_backward_grad_sync
         if ddp.require_forward_param_sync:
             self._due[id(ddp)] = ddp
@@ -90,7 +89,7 @@ class Distributed:
         for buffers in by_kind.values():
             flat = torch.cat([buffer.flatten() for buffer in buffers])
             flat = self._collective(ir.collectives.broadcast, flat, 0, group=ddp.process_group)
-            received = self._tracer.values.read(flat)
+            received = self._values.read(flat)
             for node in (received, *received.all_input_nodes):
                 node.meta["syncs_buffers"] = True
             for buffer, part in zip(buffers, flat.split([b.numel() for b in buffers]), strict=True):
@@ -114,7 +113,7 @@ class Distributed:
 
     def _average_grad(self, parameter: Any, group: Any) -> None:
         if parameter.grad.is_sparse:
-            parameter.grad = self._tracer.sparse.through_dense(
+            parameter.grad = self._sparse.through_dense(
                 parameter.grad, lambda x: self._average(x, group)
             )
         else:
@@ -133,25 +132,22 @@ class Distributed:
 
     def _average(self, tensor: Tensor, group: Any) -> Tensor:
         """As early as can be, so that it travels during the backward pass, but in a fixed order."""
-        tracer = self._tracer
-        with tracer.internal():
-            node = tracer.values.read(tensor)
-            with tracer.program.after(max(node, self._last_average or node)):
-                self._last_average = tracer.program.emit(
+        with self._context.internal():
+            node = self._values.read(tensor)
+            with self._program.after(max(node, self._last_average or node)):
+                self._last_average = self._program.emit(
                     ir.average, node, group.group_name, group.size()
                 )
-            return tracer.values.tensor(self._last_average)
+            return self._values.tensor(self._last_average)
 
     def _collective(self, op: Any, tensor: Tensor, *args: Any, group: Any) -> Tensor:
-        tracer, group = self._tracer, group or dist.group.WORLD
+        group = group or dist.group.WORLD
         tensor = tensor.detach().contiguous()
-        with tracer.internal():
-            node = tracer.program.emit(
-                op.default, tracer.values.read(tensor), *args, group.group_name
+        with self._context.internal():
+            node = self._program.emit(
+                op.default, self._values.read(tensor), *args, group.group_name
             )
-            return tracer.values.tensor(
-                tracer.program.emit(ir.collectives.wait_tensor.default, node)
-            )
+            return self._values.tensor(self._program.emit(ir.collectives.wait_tensor.default, node))
 
     def _all_reduce(self, _: Any, tensor: Tensor, op: Any, group: Any, async_op: bool) -> Any:
         kind = next(

@@ -9,24 +9,19 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from amppass import ir
 from amppass._torch.autograd import history_of
-from amppass.capture.base.history import Restart
-from amppass.capture.base.source_lines import running_line
-from amppass.capture.recording.views import View
-from amppass.capture.rules.scalar_arguments import has_number
-from amppass.capture.state.container_proxy import ContainerProxy
-from amppass.capture.symbolic import affine
-from amppass.capture.symbolic.scalars import Expr, Number
+from amppass.capture.base import Restart, Rules, running_line
+from amppass.capture.recording import TraceContext, Values, View
+from amppass.capture.rules.scalar_arguments import ScalarArguments, has_number
+from amppass.capture.state import ContainerProxy
+from amppass.capture.symbolic import Expr, Number, Numbers, affine
 from amppass.ir import aten
-
-if TYPE_CHECKING:
-    from amppass.capture.tracer import Tracer
 
 
 @dataclasses.dataclass
@@ -41,17 +36,18 @@ class _Gathered:
 
 
 class Indexing:
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
+    def __init__(
+        self, context: TraceContext, values: Values, numbers: Numbers, operands: ScalarArguments
+    ) -> None:
+        self._context, self._values = context, values
+        self._numbers, self._operands = numbers, operands
         self._gathered: list[_Gathered] = []
 
-    def handlers(self) -> dict[Any, Any]:
-        return {
-            **dict.fromkeys((Tensor.__getitem__, Tensor.__setitem__), self._index),
-            **dict.fromkeys((Tensor.narrow, torch.narrow), self._narrow),
-            **dict.fromkeys((Tensor.select, torch.select), self._select),
-            torch.arange: self._arange,
-        }
+    def register(self, rules: Rules) -> None:
+        rules.functions |= dict.fromkeys((Tensor.__getitem__, Tensor.__setitem__), self._index)
+        rules.functions |= dict.fromkeys((Tensor.narrow, torch.narrow), self._narrow)
+        rules.functions |= dict.fromkeys((Tensor.select, torch.select), self._select)
+        rules.functions[torch.arange] = self._arange
 
     def _index(self, func: Any, tensor: Tensor, index: Any, *value: Any) -> Any:
         if type(index) is ContainerProxy and isinstance(index, tuple):
@@ -76,9 +72,9 @@ class Indexing:
         result = levels[-1]
         for place in reversed(range(len(parts))):
             if type(parts[place]) is Number:
-                size = self._tracer.sizes.from_number(parts.pop(place))
+                size = self._numbers.as_size(parts.pop(place))
                 result = result.select(sum(widths[:place]), size)
-        result = self._tracer.operands.call(func, (result, tuple(parts), *value), {})
+        result = self._operands.call(func, (result, tuple(parts), *value), {})
         for gather in reversed(gathers) if value else ():
             written = levels.pop()
             levels[-1][gather] = written
@@ -93,7 +89,7 @@ class Indexing:
             dim, part = given["dim"] % tensor.ndim, slice(start, start + given["length"])
             if (positions := self._positions(part, tensor, dim)) is not None:
                 return self._note(tensor, self._view(tensor, (*[slice(None)] * dim, positions)))
-        return self._tracer.operands.call(func, args, kwargs)
+        return self._operands.call(func, args, kwargs)
 
     def _select(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(("input", "dim", "index"), args, strict=False)) | kwargs
@@ -112,13 +108,13 @@ class Indexing:
             length = self._length(*ends)
             if length is not None and length >= 0:
                 steps = func(length, **kwargs)
-                return steps + self._tracer.operands.tensor(ends[0], steps.dtype, steps.device)
-        return self._tracer.operands.call(func, args, kwargs)
+                return steps + self._operands.tensor(ends[0], steps.dtype, steps.device)
+        return self._operands.call(func, args, kwargs)
 
     def _as_number(self, part: Any) -> Any:
         is_scalar = isinstance(part, Tensor) and part.ndim == 0
         is_integer = is_scalar and part.dtype in (torch.int64, torch.int32)
-        return self._tracer.numbers.from_tensor(part) if is_integer else part
+        return self._numbers.from_tensor(part) if is_integer else part
 
     def _plain(self, part: Any, tensor: Tensor) -> Any:
         if type(part) is slice:
@@ -128,7 +124,7 @@ class Indexing:
         if type(part) is ContainerProxy:
             index = part.amppass_access.tensor()
         elif type(part) is list and has_number(part):
-            index = self._tracer.operands.call(torch.tensor, [part], {})
+            index = self._operands.call(torch.tensor, [part], {})
         else:
             return self._as_number(part)
         if index.is_floating_point() and index.numel():
@@ -142,17 +138,17 @@ class Indexing:
         if type(start) is not Number or not isinstance(start, numbers.Integral):
             return None
         source, size = start.expr.source, tensor.shape[dim]
-        if (source and "[" not in source.path) or _line() in self._tracer.history.concrete:
+        if (source and "[" not in source.path) or _line() in self._context.history.concrete:
             return None
         if type(part) is not slice:
             if source and not -size <= start < size:
                 return None
-            return self._tracer.operands.tensor(start, torch.int64, tensor.device).reshape(1)
+            return self._operands.tensor(start, torch.int64, tensor.device).reshape(1)
         step = 1 if part.step is None else part.step
         length = self._length(start, part.stop) if type(step) is int and step > 0 else None
         if length is None or not 0 < length <= size or not self._is_inside(start, size - length):
             return None
-        first = self._tracer.operands.tensor(start, torch.int64, tensor.device)
+        first = self._operands.tensor(start, torch.int64, tensor.device)
         # A guess that it is inside may be wrong, and must do no harm before it is found out.
         first = first.clamp(0, size - length)
         return first + torch.arange(0, length, step, device=tensor.device)
@@ -161,12 +157,12 @@ class Indexing:
         """A plain or symbolic int, or None if the graph has a say in it."""
         if type(stop) is not Number:
             return None
-        tracer, length = self._tracer, 0
+        length = 0
         for term, factor in affine.added(self._terms(stop), self._terms(start), -1).items():
             if term is None:
                 length += factor
             elif isinstance(term, Expr) and term.source:
-                length += factor * tracer.sizes.from_number(Number(tracer, term))
+                length += factor * self._numbers.as_size(Number(self._numbers, term))
             elif isinstance(term, tuple) and type(ir.val(term[0])) is torch.SymInt:
                 length += factor * ir.val(term[0])
             else:
@@ -174,12 +170,12 @@ class Indexing:
         return length
 
     def _terms(self, number: Number) -> affine.Terms:
-        with self._tracer.paused():
-            return affine.terms_of(number.expr, self._tracer.numbers.inputs)
+        with self._context.paused():
+            return affine.terms_of(number.expr, self._numbers.inputs)
 
     def _is_inside(self, start: Number, last: Any) -> bool:
         """Python cuts a slice short at the ends. Unless that is ruled out, it is a branch."""
-        numbers = self._tracer.numbers
+        numbers = self._numbers
         known = affine.bounds(self._terms(start))
         if known and known[0] >= 0 and known[1] <= last:
             return True
@@ -187,8 +183,8 @@ class Indexing:
 
     def _view(self, base: Tensor, gather: tuple[Any, ...]) -> Tensor:
         """Gather, with the result following the base's writes and the base the result's."""
-        values, result = self._tracer.values, base[gather]
-        with self._tracer.internal():
+        values, result = self._values, base[gather]
+        with self._context.internal():
             indices = [*[None] * (len(gather) - 1), values.read(gather[-1])]
             node = values.read(result)
             values.view(base, View(aten.index.Tensor, (indices,), {}), result)
@@ -196,22 +192,22 @@ class Indexing:
         return result
 
     def _note(self, base: Tensor, result: Tensor) -> Tensor:
-        with self._tracer.paused():
+        with self._context.paused():
             histories = history_of(base), history_of(result)
-            made_from = self._tracer.values.alias(result).made_from
+            made_from = self._values.alias(result).made_from
         self._gathered.append(_Gathered(_line(), base, result, histories, made_from))
         return result
 
     def finish(self) -> None:
         """Start over where autograd would have had to follow a write through such a view."""
-        tracer, lines = self._tracer, set()
+        lines = set()
         for each in self._gathered:
-            is_read_again = tracer.values.alias(each.result).made_from is not each.made_from
+            is_read_again = self._values.alias(each.result).made_from is not each.made_from
             is_stale = is_read_again and history_of(each.base) is not each.histories[0]
             if is_stale or history_of(each.result) is not each.histories[1]:
                 lines.add(each.line)
         if lines:
-            tracer.history.concrete |= lines
+            self._context.history.concrete |= lines
             raise Restart
 
 

@@ -10,15 +10,14 @@ import random
 import sys
 import threading
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from amppass.capture.base.bytecode import names_in
-from amppass.capture.base.frames import PROGRAM, Owner, owner, refuse, stack
-
-if TYPE_CHECKING:
-    from amppass.capture.tracer import Tracer
+from amppass.capture.base import PROGRAM, Owner, names_in, owner, refuse, stack
+from amppass.capture.recording import TraceContext
+from amppass.capture.rules.builtin_overrides import BuiltinOverrides
+from amppass.capture.state import Walker
 
 _AFTER = "Wrap that call in amppass.host, which makes it after the graph, on real values."
 _BEFORE = "Do that before the call, and pass the result as an argument."
@@ -95,8 +94,9 @@ _REFUSED_FUNCTIONS: dict[tuple[str, str], tuple[str, str]] = {
 
 
 class ProfileHook:
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
+    def __init__(self, context: TraceContext, walker: Walker, overrides: BuiltinOverrides) -> None:
+        self._context, self._reachable = context, context.reachable
+        self._walker, self._overrides = walker, overrides
         # By id: each code object that has run, and the builtins that are shadowed for it.
         self._seen: dict[int, tuple[Any, tuple[str, ...]]] = {}
         self._shadowed: tuple[str, ...] = ()
@@ -122,7 +122,7 @@ class ProfileHook:
         if code.co_name == "_find_and_load" and kind is Owner.STDLIB:
             # A lazy import runs once, and what it makes must be real.
             self._import = frame, contextlib.ExitStack()
-            self._import[1].enter_context(self._tracer.without_modes())
+            self._import[1].enter_context(self._context.without_modes())
             return
         for prefix, name in _SHARDING.items():
             if module.startswith(prefix):
@@ -142,19 +142,19 @@ class ProfileHook:
         if kind is not Owner.AMPPASS and not module.startswith(_BYSTANDERS):
             names = names_in(code)
             self._shadow_for(None)
-            with self._tracer.without_modes():
-                self._tracer.walker.mention(frame, names, kind)
+            with self._context.without_modes():
+                self._walker.mention(frame, names, kind)
             frame.f_locals  # noqa: B018  refreshed, or Python writes the cells' old values back
             numeric = kind in PROGRAM or module.startswith(("torch.optim", "torch.nn"))
             if numeric or module == "dataclasses":
-                shadows = self._tracer.overrides.wanted(frame, names, numeric)
+                shadows = self._overrides.wanted(frame, names, numeric)
         self._seen[id(code)] = code, shadows
 
     def _shadow_for(self, frame: FrameType | None) -> None:
         wanted = self._seen.get(id(frame.f_code), (None, ()))[1] if frame else ()
         if wanted or self._shadowed:
             self._shadowed = wanted
-            self._tracer.overrides.install(frame.f_globals if frame else {}, wanted)
+            self._overrides.install(frame.f_globals if frame else {}, wanted)
 
     def end_import(self) -> None:
         if self._import:
@@ -189,7 +189,7 @@ class ProfileHook:
             return "draws from Python's random generator", _BEFORE
         if holder is datetime.datetime or holder is datetime.date:
             return _IMPURE_MODULES["time"] if name in ("now", "utcnow", "today") else None
-        sealed = self._tracer.walker.visitor.sealed.get(id(holder))
+        sealed = self._reachable.sealed.get(id(holder))
         if issubclass(kind, io.IOBase) and (sealed or holder in (sys.stdout, sys.stderr)):
             return "uses a file", _AFTER
         if issubclass(kind, torch.Generator):

@@ -7,61 +7,74 @@ itself, as for a second derivative, they are traced one by one.
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from amppass import _torch, ir
-
-if TYPE_CHECKING:
-    from amppass.capture.tracer import Tracer
-
-
-def traced_rnn(tracer: Tracer, func: Any, x: Tensor, *args: Any) -> Any:
-    is_packed = isinstance(args[0], Tensor) and not args[0].is_floating_point()
-    if is_packed or _torch.is_transforming():
-        with _torch.unfused_rnn():
-            return func(x, *args)
-    state, weights, has_biases, count, dropout, trains, bidirectional, batch_first = args
-    states = [state] if isinstance(state, Tensor) else list(state)
-    dropout, nodes = tracer.numbers.fix(dropout), count if dropout and trains else 1
-    x, share, last = x.transpose(0, 1) if batch_first else x, len(weights) // nodes, []
-    for index in range(nodes):
-        own = weights[index * share : (index + 1) * share]
-        flat = torch.cat([weight.reshape(-1) for weight in own])
-        h, c, *_ = [each.chunk(nodes)[index] for each in states] + [None]
-        x = torch.dropout(x, dropout, True) if index else x
-        tensors = (x, flat, h, c)
-        layers = ir.Layers(
-            *(func.__name__, count // nodes, has_biases, bidirectional),
-            shapes=[list(weight.shape) for weight in own],
-            needs_gradient=torch.is_grad_enabled()
-            and any(each is not None and each.requires_grad for each in tensors),
-        )
-        x, *final = _Rnn.apply(tracer, layers, *tensors)
-        last.append(final)
-    return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*last, strict=True))
+from amppass.capture.base import Rules
+from amppass.capture.recording import Recorder, TraceContext, Values
+from amppass.capture.symbolic import Numbers
 
 
-def _record(tracer: Tracer, op: Any, layers: ir.Layers, *tensors: Any) -> list[Tensor]:
-    with tracer.internal(op, tensors[:1]):
-        nodes = [x if x is None else tracer.values.read(x) for x in tensors]
-        # A step that is written for autocast may give 16-bit inputs to fp32 weights.
-        dtype = ir.dtype_of(nodes[-3])
-        nodes = [
-            tracer.program.convert(n, dtype=dtype) if n and ir.val(n).is_floating_point() else n
-            for n in nodes
-        ]
-        return tracer.recorder.results(tracer.program.emit(op, *nodes, json.dumps(layers)))
+class Rnn:
+    def __init__(
+        self, context: TraceContext, values: Values, recorder: Recorder, numbers: Numbers
+    ) -> None:
+        self._context, self._values = context, values
+        self._recorder, self._numbers = recorder, numbers
+
+    def register(self, rules: Rules) -> None:
+        rules.functions |= dict.fromkeys(_torch.RNN_FUNCTIONS, self._call)
+
+    def _call(self, func: Any, x: Tensor, *args: Any) -> Any:
+        is_packed = isinstance(args[0], Tensor) and not args[0].is_floating_point()
+        if is_packed or _torch.is_transforming():
+            with _torch.unfused_rnn():
+                return func(x, *args)
+        state, weights, has_biases, count, dropout, trains, bidirectional, batch_first = args
+        states = [state] if isinstance(state, Tensor) else list(state)
+        dropout, nodes = self._numbers.fix(dropout), count if dropout and trains else 1
+        x, share, last = x.transpose(0, 1) if batch_first else x, len(weights) // nodes, []
+        for index in range(nodes):
+            own = weights[index * share : (index + 1) * share]
+            flat = torch.cat([weight.reshape(-1) for weight in own])
+            h, c, *_ = [each.chunk(nodes)[index] for each in states] + [None]
+            x = torch.dropout(x, dropout, True) if index else x
+            tensors = (x, flat, h, c)
+            layers = ir.Layers(
+                *(func.__name__, count // nodes, has_biases, bidirectional),
+                shapes=[list(weight.shape) for weight in own],
+                needs_gradient=torch.is_grad_enabled()
+                and any(each is not None and each.requires_grad for each in tensors),
+            )
+            x, *final = _RnnFunction.apply(self, layers, *tensors)
+            last.append(final)
+        return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*last, strict=True))
+
+    def record(self, op: Any, layers: ir.Layers, *tensors: Any) -> list[Tensor]:
+        with self._context.internal(op, tensors[:1]):
+            nodes = [x if x is None else self._values.read(x) for x in tensors]
+            # A step that is written for autocast may give 16-bit inputs to fp32 weights.
+            dtype = ir.dtype_of(nodes[-3])
+            nodes = [
+                self._context.program.convert(n, dtype=dtype)
+                if n and ir.val(n).is_floating_point()
+                else n
+                for n in nodes
+            ]
+            return self._recorder.results(
+                self._context.program.emit(op, *nodes, json.dumps(layers))
+            )
 
 
-class _Rnn(torch.autograd.Function):
+class _RnnFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tracer: Tracer, layers: ir.Layers, *tensors: Any) -> tuple[Tensor, ...]:
-        token, *results = _record(tracer, ir.rnn, layers, *tensors)
+    def forward(ctx: Any, rule: Rnn, layers: ir.Layers, *tensors: Any) -> tuple[Tensor, ...]:
+        token, *results = rule.record(ir.rnn, layers, *tensors)
         ctx.save_for_backward(token, *tensors)
-        ctx.tracer, ctx.layers = tracer, layers
+        ctx.rule, ctx.layers = rule, layers
         return tuple(results)
 
     @staticmethod
@@ -69,9 +82,7 @@ class _Rnn(torch.autograd.Function):
         token, *tensors = ctx.saved_tensors
         if torch.is_grad_enabled():
             return None, None, *_step_by_step(ctx.layers, given, *tensors)
-        grads = _record(
-            ctx.tracer, ir.rnn_backward, ctx.layers, *(*given, None)[:3], token, *tensors
-        )
+        grads = ctx.rule.record(ir.rnn_backward, ctx.layers, *(*given, None)[:3], token, *tensors)
         return None, None, *(*grads, None)[:4]
 
 

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from amppass import _torch
-from amppass.capture.state.container_proxy import ContainerProxy
-from amppass.capture.symbolic.scalars import Number, is_scalar
-
-if TYPE_CHECKING:
-    from amppass.capture.tracer import Tracer
+from amppass.capture.base import Rules
+from amppass.capture.recording import TraceContext, Values
+from amppass.capture.state import ContainerProxy
+from amppass.capture.symbolic import Number, Numbers, is_scalar
 
 # These take a tensor wherever they take a number.
 _ELEMENTWISE = frozenset(
@@ -77,13 +76,16 @@ def needs_rewrite(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 class ScalarArguments:
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
+    def __init__(self, context: TraceContext, values: Values, numbers: Numbers) -> None:
+        self._context, self._values, self._numbers = context, values, numbers
         self._converted: dict[Any, Any] = {}
+
+    def register(self, rules: Rules) -> None:
+        rules.call_with_numbers = self.call
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         def as_number(value: Any) -> Any:
-            return self._tracer.sizes.to_number(value) if type(value) is torch.SymFloat else value
+            return self._numbers.of_size(value) if type(value) is torch.SymFloat else value
 
         name, args = stem(func), list(map(as_number, args))
         kwargs = {key: as_number(value) for key, value in kwargs.items()}
@@ -125,7 +127,7 @@ class ScalarArguments:
 
         def fix(value: Any) -> Any:
             if type(value) is Number:
-                return self._tracer.sizes.from_number(value)
+                return self._numbers.as_size(value)
             return float(value) if type(value) is torch.SymFloat else value
 
         def plain(value: Any) -> Any:
@@ -186,15 +188,15 @@ class ScalarArguments:
     def tensor(self, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         if isinstance(value, Tensor):
             return value.reshape(()).to(device, dtype)
-        value = self._tracer.numbers.of_size(value)
+        value = self._numbers.of_size(value)
         if type(value) is not Number:
             return torch.full((), value, dtype=dtype, device=device)
-        tracer, key = self._tracer, (value.expr, dtype, device)
-        with tracer.internal():
+        key = (value.expr, dtype, device)
+        with self._context.internal():
             if key not in self._converted:
-                node = tracer.numbers.node(value.expr, device)
-                self._converted[key] = tracer.program.convert(node, dtype=dtype)
-            return tracer.values.tensor(self._converted[key])
+                node = self._numbers.node(value.expr, device)
+                self._converted[key] = self._context.program.convert(node, dtype=dtype)
+            return self._values.tensor(self._converted[key])
 
 
 def _as_new_tensor(data: Tensor, *, requires_grad: bool = False, **kwargs: Any) -> Tensor:

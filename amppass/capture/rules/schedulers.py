@@ -9,19 +9,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
-from amppass.capture.base.history import Restart
-from amppass.capture.guards.builder import Source
-from amppass.capture.replay.reconstruction import Call, Template, once
-from amppass.capture.replay.side_effects import When
-from amppass.capture.state.snapshots import Snapshot
-from amppass.capture.symbolic.scalars import Expr, Number, is_scalar
-
-if TYPE_CHECKING:
-    from amppass.capture.tracer import Tracer
+from amppass.capture.base import Restart, Rules
+from amppass.capture.guards import Source
+from amppass.capture.recording import TraceContext
+from amppass.capture.replay import Call, Effects, HostCalls, Template, Templates, When, once
+from amppass.capture.state import Snapshot, Walker
+from amppass.capture.symbolic import Expr, Number, Numbers, is_scalar
 
 
 def _step(scheduler: Any, args: Any, kwargs: Any) -> None:
@@ -29,27 +27,35 @@ def _step(scheduler: Any, args: Any, kwargs: Any) -> None:
 
 
 class Schedulers:
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
-        self.reached: list[Any] = []
+    def __init__(
+        self,
+        context: TraceContext,
+        numbers: Numbers,
+        walker: Walker,
+        templates: Templates,
+        effects: Effects,
+        host_calls: HostCalls,
+    ) -> None:
+        self._context, self._numbers, self._walker = context, numbers, walker
+        self._templates, self._effects, self._host_calls = templates, effects, host_calls
 
-    def reach(self, scheduler: Any, source: Source) -> None:
-        self.reached.append(scheduler)
-        if source.path not in self._tracer.history.concrete:
-            snapshot = self._tracer.walker.snapshots[id(vars(scheduler))]
-            self._tracer.walker.override(
+    def register(self, rules: Rules) -> None:
+        rules.objects[torch.optim.lr_scheduler.LRScheduler] = self._reach
+
+    def _reach(self, scheduler: Any, source: Source) -> None:
+        if source.path not in self._context.history.concrete:
+            snapshot = self._walker.snapshots[id(vars(scheduler))]
+            self._walker.override(
                 snapshot, "step", functools.partial(self._record, scheduler, source)
             )
 
     def _record(self, scheduler: Any, source: Source, *args: Any, **kwargs: Any) -> None:
-        tracer = self._tracer
-
         def trace_through() -> NoReturn:
-            tracer.history.concrete.add(source.path)
+            self._context.history.concrete.add(source.path)
             raise Restart
 
-        tracer.host_calls.record(_step, scheduler, args, kwargs, when=When.APPLIED)
-        with tracer.paused():
+        self._host_calls.record(_step, scheduler, args, kwargs, when=When.APPLIED)
+        with self._context.paused():
             reads: list[Template] = []
             for snapshot in self._snapshots(scheduler):
                 if isinstance(snapshot.initial.get("lr"), Tensor):
@@ -57,12 +63,12 @@ class Schedulers:
                 for key, value in list(snapshot.initial.items()):
                     late = self._read_later(snapshot, (key,), value, reads, trace_through)
                     if late is not value:
-                        tracer.walker.override(snapshot, key, late)
+                        self._walker.override(snapshot, key, late)
             # Now, before a later assignment or a later scheduler changes them again.
-            tracer.effects.add(lambda _: None, lambda call: [read(call) for read in reads])
+            self._effects.add(lambda _: None, lambda call: [read(call) for read in reads])
 
     def _snapshots(self, scheduler: Any) -> list[Snapshot]:
-        walker = self._tracer.walker
+        walker = self._walker
         for name in ("optimizer", "_schedulers"):
             walker.mention_on(scheduler, name)
         holders = [vars(scheduler), *scheduler.optimizer.param_groups]
@@ -88,7 +94,7 @@ class Schedulers:
 
         @functools.cache
         def plan() -> Template:
-            holder = self._tracer.templates.source(snapshot.source)
+            holder = self._templates.source(snapshot.source)
 
             def read(call: Call) -> Any:
                 return functools.reduce(lambda found, key: found[key], keys, holder(call))
@@ -96,4 +102,4 @@ class Schedulers:
             reads.append(once(read))
             return reads[-1]
 
-        return Number(self._tracer, Expr(value.__class__, later=(plan, needed)))
+        return Number(self._numbers, Expr(value.__class__, later=(plan, needed)))

@@ -9,21 +9,17 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from amppass import _torch, ir
-from amppass.capture.base.frames import refuse
-from amppass.capture.recording.aliasing import is_fake
-from amppass.capture.replay.reconstruction import Gate, Template
-from amppass.capture.replay.side_effects import When
+from amppass.capture.base import Rules, refuse
+from amppass.capture.recording import RealTensors, Recorder, TraceContext, Values, is_fake
+from amppass.capture.replay import Effects, Gate, Template, Templates, When
 from amppass.ir import aten
-
-if TYPE_CHECKING:
-    from amppass.capture.tracer import Tracer
 
 _CONSTRUCTORS = (aten._sparse_coo_tensor_with_dims_and_tensors,)
 # Ops that act on each stored value alone.
@@ -57,19 +53,38 @@ class Rows:
 
 
 class Sparse:
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
+    def __init__(
+        self,
+        context: TraceContext,
+        tensors: RealTensors,
+        values: Values,
+        recorder: Recorder,
+        templates: Templates,
+        effects: Effects,
+        sums_gradients: bool,
+    ) -> None:
+        self._context, self._tensors, self._values = context, tensors, values
+        self._recorder, self._templates, self._effects = recorder, templates, effects
+        # Gradients are summed over the calls of a window or over ranks.
+        self._sums_gradients = sums_gradients
         self._lifted: dict[int, tuple[Tensor, Rows]] = {}
 
-    def takes(self, op: Any, tensors: list[Tensor]) -> bool:
+    def register(self, rules: Rules) -> None:
+        rules.tensor_kinds.append((self._takes, self._dispatch))
+        rules.functions[F.embedding] = self._embedding
+        self._templates.of_sparse = self.template
+
+    def _takes(self, op: Any, tensors: list[Tensor]) -> bool:
         return op.overloadpacket in _CONSTRUCTORS or any(tensor.is_sparse for tensor in tensors)
 
-    def embedding(self, indices: Tensor, weight: Tensor, options: dict[str, Any]) -> Tensor:
-        return _SparseEmbedding.apply(indices, weight, options)
+    def _embedding(self, func: Any, indices: Tensor, weight: Tensor, **options: Any) -> Tensor:
+        if options["sparse"] and weight.requires_grad and torch.is_grad_enabled():
+            return _SparseEmbedding.apply(indices, weight, options)
+        return func(indices, weight, **options)
 
-    def marked(self, marker: Any, tensor: Tensor) -> Tensor:
-        rows, mark = self._rows(tensor), functools.partial(self._tracer.recorder.mark, marker)
-        if self._tracer.sums_gradients:
+    def _marked(self, marker: Any, tensor: Tensor) -> Tensor:
+        rows, mark = self._rows(tensor), functools.partial(self._recorder.mark, marker)
+        if self._sums_gradients:
             return self.through_dense(tensor, mark)
         return self._wrap(Rows(rows.index, mark(rows.safe_values), rows.size))
 
@@ -78,7 +93,7 @@ class Sparse:
 
         One more column counts the uses of each row, so that the result knows which it holds.
         """
-        with self._tracer.paused(), self._tracer.recorder:
+        with self._context.paused(), self._recorder:
             rows = self._rows(tensor)
             values = rows.safe_values.reshape(rows.index.shape[0], -1)
             counted = torch.cat([values, (rows.index < rows.size).to(values.dtype)[:, None]], 1)
@@ -91,8 +106,10 @@ class Sparse:
             )
             return self._wrap(Rows(index, dense[:, :-1].reshape(tensor.shape), rows.size))
 
-    def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, x = _torch.op_name(op), args[0]
+        if op in (ir.seed, ir.gradient):
+            return self._marked(op, x)
         if op.overloadpacket in _CONSTRUCTORS and x == 1:
             return self._wrap(Rows(args[3][0], args[4], args[2][0]))
         if name in ("add", "add_", "sub", "sub_") and args[1].is_sparse:
@@ -169,7 +186,7 @@ class Sparse:
     def _wrap(self, rows: Rows) -> Tensor:
         """A fake sparse tensor with no entries, which serves as a handle."""
         shape, like = (rows.size, *rows.values.shape[1:]), rows.values
-        with self._tracer.paused(), self._tracer.program.fake_mode:
+        with self._context.paused(), self._context.program.fake_mode:
             index = torch.empty(1, 0, dtype=torch.int64, device=like.device)
             values = torch.empty(0, *shape[1:], dtype=like.dtype, device=like.device)
             handle: Any = torch.sparse_coo_tensor(index, values, shape, check_invariants=False)
@@ -185,30 +202,31 @@ class Sparse:
 
     def _lift(self, tensor: Tensor) -> Rows:
         """The number of entries varies between calls, so a real tensor enters with all its rows."""
-        tracer = self._tracer
-        source, parts = tracer.tensors.touch(tensor).source, []
-        with tracer.paused():
+        source, parts = self._tensors.touch(tensor).source, []
+        with self._context.paused():
             if tensor.sparse_dim() != 1:
                 refuse(
                     f"{source.path} is sparse in more than its first dimension.",
                     "Use a dense tensor there.",
                 )
             for part in (_all_indices, _all_values):
-                held = tracer.guards.fetch(f"{tracer.guards.constant(part)}({source})", source.path)
-                parts.append(tracer.values.input_tensor(part(tensor), held))
+                held = self._context.guards.fetch(
+                    f"{self._context.guards.constant(part)}({source})", source.path
+                )
+                parts.append(self._values.input_tensor(part(tensor), held))
         return Rows(parts[0], parts[1], len(tensor))
 
     def template(self, tensor: Tensor, previous: Any, gate: Gate | None) -> Template:
         return self._template(self._rows(tensor), previous, gate)
 
     def _template(self, rows: Rows, previous: Any, gate: Gate | None) -> Template:
-        tracer, size = self._tracer, rows.size
-        with tracer.recorder:
+        size = rows.size
+        with self._recorder:
             safe = rows.safe_index, rows.safe_values
-        index, values = map(tracer.values.read, safe)
+        index, values = map(self._values.read, safe)
         parts = (
-            tracer.templates.output(index),
-            tracer.templates.output(gate(values, previous) if gate else values),
+            self._templates.output(index),
+            self._templates.output(gate(values, previous) if gate else values),
         )
         shape = (size, *ir.val(values).shape[1:])
         return lambda call: torch.sparse_coo_tensor(
@@ -217,9 +235,9 @@ class Sparse:
 
     def write_back(self) -> None:
         """Writes to the user's own sparse tensors. They change size, so the host makes them."""
-        effects = self._tracer.effects
+        effects = self._effects
         for tensor, rows in self._lifted.values():
-            target = self._tracer.templates.plan(tensor)
+            target = self._templates.plan(tensor)
             if rows.zeroed:
                 effects.add(Tensor.zero_, target)
             if rows.changed:

@@ -10,20 +10,15 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from amppass.capture.base.history import Restart
-from amppass.capture.base.source_lines import running_line
-from amppass.capture.guards.builder import Source
-from amppass.capture.guards.printing import spell
-from amppass.capture.state.container_proxy import Access, ContainerProxy, Known
-from amppass.capture.symbolic.scalars import Number
-
-if TYPE_CHECKING:
-    from amppass.capture.tracer import Tracer
+from amppass.capture.base import Restart, running_line
+from amppass.capture.guards import Source, spell
+from amppass.capture.state.container_proxy import Access, ContainerProxy, Known, Reader
+from amppass.capture.symbolic import Number
 
 CONVERSIONS = ("array", "asarray", "ascontiguousarray")
 # Functions and methods that change none of their arguments, short of an `out`.
@@ -45,7 +40,7 @@ class Array(Access):
             if name == "dtype":
                 self._guards.require_equal(source, value)
                 return value
-            return self._result(value, source) if name == "T" else self._visit(value, source)
+            return self._result(value, source) if name == "T" else self._reader.visit(value, source)
         is_short_row = self._real.ndim == 1 and len(self._real) <= _MOST_ITEMS_IN_A_LOOP
         if name == "tolist" and is_short_row and self._real.dtype.kind in "iuf":
             return lambda: [item.item() for item in self]
@@ -55,11 +50,11 @@ class Array(Access):
         return lambda *args, **kwargs: self.operate(method, (self.proxy(), *args), kwargs)
 
     def _arguments(self, *more: Any) -> list[Known]:
-        return [self._known(each) or self.give_up() for each in (self.proxy(), *more)]
+        return [self._reader.known(each) or self.give_up() for each in (self.proxy(), *more)]
 
     def operate(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_pure = function.__name__ in _PURE or isinstance(function, sys.modules["numpy"].ufunc)
-        given = [self._known(each) or self.give_up() for each in (*args, *kwargs.values())]
+        given = [self._reader.known(each) or self.give_up() for each in (*args, *kwargs.values())]
         if not is_pure or "out" in kwargs:
             self.give_up()
         path = spell(function, [each.path for each in given])
@@ -68,14 +63,14 @@ class Array(Access):
 
     def _result(self, value: Any, source: Source) -> Any:
         if not isinstance(value, sys.modules["numpy"].ndarray):
-            return self._input(value, source)
+            return self._reader.input(value, source)
         if not value.ndim:
-            return self._input(value[()], Source(f"{source}[()]", source.path))
+            return self._reader.input(value[()], Source(f"{source}[()]", source.path))
         # If the step needs the result itself, it needs this array itself.
-        return Array(self._tracer, value, source, self.give_up).proxy()
+        return Array(self._reader, value, source, self.give_up).proxy()
 
     def length(self) -> Any:
-        return self._visit(*self._call(len, self._arguments()))
+        return self._reader.visit(*self._call(len, self._arguments()))
 
     def reduced(self, function: Any) -> Any:
         return self._result(*self._call(function, self._arguments()))
@@ -86,7 +81,7 @@ class Array(Access):
         return iter([self[index] for index in range(self.length())])
 
     def __getitem__(self, index: Any) -> Any:
-        if known := self._known(index):
+        if known := self._reader.known(index):
             return self._result(*self._call(operator.getitem, [*self._arguments(), known]))
         return _in_graph(self, self.tensor()[index])
 
@@ -98,7 +93,7 @@ class ArrayInGraph(Access):
 
     def __init__(self, of: Access, value: Tensor) -> None:
         example = sys.modules["numpy"].empty(0, str(value.dtype).removeprefix("torch."))
-        super().__init__(of._tracer, example, Source("", of._source.path), of.give_up)
+        super().__init__(of._reader, example, Source("", of._source.path), of.give_up)
         self._value = value
 
     def whole(self) -> None:
@@ -129,7 +124,7 @@ class ArrayInGraph(Access):
         return _in_graph(self, self._value[index])
 
 
-def converting(tracer: Tracer, function: Any) -> Callable[..., Any]:
+def converting(reader: Reader, function: Any) -> Callable[..., Any]:
     """A version of `np.array` or its like, which would ask a stand-in for its contents."""
 
     def convert(*args: Any, **kwargs: Any) -> Any:
@@ -139,14 +134,14 @@ def converting(tracer: Tracer, function: Any) -> Callable[..., Any]:
         is_known = (
             type(x) is ContainerProxy or (type(x) is Number and x.expr.source) for x in parts
         )
-        if not (parts and all(is_known)) or line in tracer.history.concrete:
+        if not (parts and all(is_known)) or line in reader.context.history.concrete:
             return function(*args, **kwargs)
 
         def give_up() -> NoReturn:
-            tracer.history.concrete.add(line)
+            reader.context.history.concrete.add(line)
             raise Restart
 
-        return Array(tracer, None, Source("", ""), give_up).operate(function, args, kwargs)
+        return Array(reader, None, Source("", ""), give_up).operate(function, args, kwargs)
 
     return convert
 

@@ -8,19 +8,16 @@ import numbers
 import operator
 import sys
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from amppass import _torch
-from amppass.capture.guards.builder import Source
-from amppass.capture.state.container_proxy import Access, ContainerProxy, Known
+from amppass.capture.guards import Source
+from amppass.capture.state.container_proxy import Access, ContainerProxy, Known, Reader
 from amppass.capture.state.snapshots import MISSING
-from amppass.capture.symbolic.scalars import Number, is_plain_number, is_scalar
-
-if TYPE_CHECKING:
-    from amppass.capture.tracer import Tracer
+from amppass.capture.symbolic import Number, is_plain_number, is_scalar
 
 PRIMITIVES = frozenset({int, float, str, bool, bytes, type(None)})
 _PLAIN_DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
@@ -42,13 +39,13 @@ class Entries(Access):
 
     def __init__(
         self,
-        tracer: Tracer,
+        reader: Reader,
         real: Any,
         source: Source,
         give_up: Callable[[], NoReturn],
         grows: bool,
     ) -> None:
-        super().__init__(tracer, real, source, give_up)
+        super().__init__(reader, real, source, give_up)
         self._grows = grows
         self._whole = Known(str(source), real, source.path)
         self._written: list[tuple[Any, Any]] = []
@@ -76,9 +73,9 @@ class Entries(Access):
             self.give_up()
 
     def _key(self, key: Any) -> Known:
-        if type(key) is Number and self._known(key) is None:
-            key = self._tracer.numbers.fix(key)
-        return self._known(key) or self.give_up()
+        if type(key) is Number and self._reader.known(key) is None:
+            key = self._reader.numbers.fix(key)
+        return self._reader.known(key) or self.give_up()
 
     def _ask(self, function: Any, *args: Known, path: str = "") -> bool:
         answer, source = self._call(function, list(args), path)
@@ -112,7 +109,9 @@ class Entries(Access):
                 source = Source(source.variable, f"{self._source.path}[{key.value!r}]")
             # An int under a name may be a size, which is better a constant while it can be.
             is_setting = type(value) is int and isinstance(key.value, str) and not key.changes
-            self._read[name] = (self._visit if is_setting else self._input)(value, source)
+            self._read[name] = (self._reader.visit if is_setting else self._reader.input)(
+                value, source
+            )
             self._require_no_state()
         return self._read[name]
 
@@ -124,18 +123,20 @@ class Entries(Access):
             self.give_up()
         args = [self._whole, self._key(start), *(self._key(key) for key, _ in writes)]
         call, path = functools.partial(_reduce_without, function), self._source.path
-        stored = self._input(*self._call(call, args, f"{function.__name__}({path})"))
+        stored = self._reader.input(*self._call(call, args, f"{function.__name__}({path})"))
         parts = fresh if stored is None else [stored, *fresh]
         if not parts:
             self.give_up()
-        numbers = self._tracer.numbers
+        numbers = self._reader.numbers
         pair = operator.add if function is sum else functools.partial(numbers.apply, function)
         return numbers.reduce(pair, parts)
 
     def _stored_length(self) -> Any:
         if "len()" not in self._read:
             measured = self._call(len, [self._whole])
-            self._read["len()"] = (self._input if self._grows else self._visit)(*measured)
+            self._read["len()"] = (self._reader.input if self._grows else self._reader.visit)(
+                *measured
+            )
         return self._read["len()"]
 
 
@@ -196,7 +197,7 @@ class DictEntries(SetEntries):
             self.give_up()
         path = f"{self._source.path}.default_factory"
         factory = self._guards.fetch(f"{self._source}.default_factory", path)
-        return self._create(key, self._visit(self._real.default_factory, factory)())
+        return self._create(key, self._reader.visit(self._real.default_factory, factory)())
 
     def _create(self, key: Any, value: Any) -> Any:
         if not is_scalar(value):  # the step would go on to change it
@@ -209,7 +210,7 @@ class _Values(Access):
     """`values()` of a dict, on its way to `sum`, `max` or `min`."""
 
     def __init__(self, of: DictEntries) -> None:
-        super().__init__(of._tracer, of._real.values(), Source("", of._source.path), of.give_up)
+        super().__init__(of._reader, of._real.values(), Source("", of._source.path), of.give_up)
         self._of = of
 
     def whole(self) -> None:
@@ -268,7 +269,7 @@ class SequenceEntries(Entries):
         if self._appended or self._dropped:
             length, room = length + (len(self._appended) - self._dropped), self._room()
             if room is not None:
-                return self._tracer.numbers.apply(min, length, room)
+                return self._reader.numbers.apply(min, length, room)
         return length
 
     def reduced(self, function: Any) -> Any:
@@ -292,11 +293,11 @@ class SequenceEntries(Entries):
     def _index(self, index: Any) -> Any:
         """A plain or changing int. The guard code has shown it to be in range, if it knows it."""
         if isinstance(index, Tensor) and not index.ndim:
-            index = self._tracer.numbers.from_tensor(index)
-        index = self._tracer.numbers.of_size(index)
+            index = self._reader.numbers.from_tensor(index)
+        index = self._reader.numbers.of_size(index)
         if not isinstance(index, numbers.Integral) or self._appended or self._dropped:
             self.give_up()
-        if known := self._known(index):
+        if known := self._reader.known(index):
             self._call(operator.getitem, [self._whole, known])
         return index
 
@@ -316,7 +317,7 @@ class SequenceEntries(Entries):
         index = self._index(index)
         if (value := self._last_written(index)) is not MISSING:
             return value
-        if self._known(index) is None and (dtype := _exact_dtype(self._real)):
+        if self._reader.known(index) is None and (dtype := _exact_dtype(self._real)):
             is_changed, self.is_changed = self.is_changed, False  # but not at this index
             table, self.is_changed = self.tensor(dtype), is_changed
             self._ask(_holds_only, self._whole, self._key(type(self._real[0])))
@@ -326,14 +327,14 @@ class SequenceEntries(Entries):
     def _slice(self, part: slice) -> Any:
         if (
             not self.is_changed
-            and (known := self._known(part))
+            and (known := self._reader.known(part))
             and is_data(self._real[known.value])
         ):
-            return self._visit(*self._call(operator.getitem, [self._whole, known]))
+            return self._reader.visit(*self._call(operator.getitem, [self._whole, known]))
         is_tail = type(part.start) is int and part.start < 0 and part.stop is part.step is None
         if self._written or not (is_tail and isinstance(self._real, list)):
             self.give_up()
-        present = operator.index(self._tracer.numbers.apply(min, self.length(), -part.start))
+        present = operator.index(self._reader.numbers.apply(min, self.length(), -part.start))
         return [self._from_end(distance) for distance in range(present, 0, -1)]
 
     def _from_end(self, distance: int) -> Any:

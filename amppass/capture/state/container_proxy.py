@@ -10,19 +10,14 @@ import copy
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from amppass.capture.base.frames import running_tracer
-from amppass.capture.guards.builder import Source
-from amppass.capture.guards.differences import show
-from amppass.capture.guards.printing import spell
-from amppass.capture.guards.proxy import Proxy
-from amppass.capture.symbolic.scalars import Number, is_plain_number
-
-if TYPE_CHECKING:
-    from amppass.capture.tracer import Tracer
+from amppass.capture.base import is_capturing
+from amppass.capture.guards import Proxy, Source, show, spell
+from amppass.capture.recording import TraceContext
+from amppass.capture.symbolic import TOKEN, Number, Numbers, is_plain_number
 
 _CONSTANTS = (type(None), type(...), bool, bytes, type)
 
@@ -33,11 +28,11 @@ class ContainerProxy(Proxy):
     __slots__ = ("amppass_access",)
 
     def _amppass_target(self) -> Any:
-        return self.amppass_access if running_tracer() else self.amppass_value
+        return self.amppass_access if is_capturing() else self.amppass_value
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self.amppass_value, name)
-        return self.amppass_access.member(name) if running_tracer() else found
+        return self.amppass_access.member(name) if is_capturing() else found
 
     def __bool__(self) -> bool:
         return bool(self._amppass_target())
@@ -67,7 +62,7 @@ class ContainerProxy(Proxy):
 
 
 def _operate(proxy: ContainerProxy, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if running_tracer():
+    if is_capturing():
         return proxy.amppass_access.operate(function, args, kwargs)
     return function(
         *(arg.amppass_value if type(arg) is ContainerProxy else arg for arg in args), **kwargs
@@ -102,6 +97,68 @@ class Known(NamedTuple):
     changes: bool = False
 
 
+class Reader:
+    """Carries values between the step and the guard code, which reads the real containers."""
+
+    def __init__(self, context: TraceContext, numbers: Numbers) -> None:
+        self.context, self._reachable, self.numbers = context, context.reachable, numbers
+
+    def visit(self, value: Any, source: Source) -> Any:
+        with self.context.paused():
+            return self._reachable.visit(value, source)
+
+    def input(self, value: Any, source: Source) -> Any:
+        """A number out of a container is an input from the start."""
+        if not is_plain_number(value):
+            return self.visit(value, source)
+        return self.numbers.changing(value, source)
+
+    def known(self, value: Any) -> Known | None:
+        """None if it depends on the graph, or is nothing that can be handed to the guard code."""
+        value = self.numbers.of_size(value)
+        kind = type(value)
+        if kind is ContainerProxy:
+            return value.amppass_access.whole()
+        if kind is Proxy and isinstance(value.amppass_value, str):
+            source = value.amppass_source
+            return Known(str(source), value.amppass_value, source.path, changes=True)
+        if kind is Number:
+            with self.context.internal():
+                early = self.numbers.ahead_of_launch(value.expr)
+            if type(early) is not Number or not (source := early.expr.source):
+                return None
+            return Known(str(source), early.expr.hint, source.path, changes=True)
+        if kind in (tuple, list, slice):
+            return self._known_parts(value)
+        if issubclass(kind, str):
+            is_constant = not TOKEN.search(value)
+        else:
+            is_constant = issubclass(kind, _CONSTANTS) or is_plain_number(value)
+            if kind.__module__ in ("numpy", "numpy.dtypes"):
+                is_constant, value = True, copy.copy(value)  # the step may go on to write to it
+        value = getattr(value, "real_type", value) if issubclass(kind, type) else value
+        if not is_constant:
+            return None
+        path = repr(value) if issubclass(kind, str) else show(value)  # it may name a saved tensor
+        return Known(self.context.guards.constant(value), value, path)
+
+    def _known_parts(self, value: Any) -> Known | None:
+        is_slice = type(value) is slice
+        found = list(map(self.known, (value.start, value.stop, value.step) if is_slice else value))
+        parts = [part for part in found if part]
+        if len(parts) < len(found):
+            return None
+        codes, values = "".join(f"{p.code}, " for p in parts), [part.value for part in parts]
+        changes = any(part.changes for part in parts)
+        if is_slice:
+            path = ":".join("" if part.value is None else part.path for part in parts)
+            return Known(f"slice({codes})", slice(*values), path.removesuffix(":"), changes)
+        path = ", ".join(part.path for part in parts)
+        if type(value) is list:
+            return Known(f"[{codes}]", values, f"[{path}]", changes)
+        return Known(f"({codes})", tuple(values), path, changes)
+
+
 class Access:
     """The uses of one container in one trace. Here they all give up."""
 
@@ -109,9 +166,9 @@ class Access:
     METHODS: tuple[str, ...] = ()
 
     def __init__(
-        self, tracer: Tracer, real: Any, source: Source, give_up: Callable[[], NoReturn]
+        self, reader: Reader, real: Any, source: Source, give_up: Callable[[], NoReturn]
     ) -> None:
-        self._tracer, self._guards = tracer, tracer.guards
+        self._reader, self._guards = reader, reader.context.guards
         self._real, self._source, self.give_up = real, source, give_up
         # The method calls that have not been made effects yet.
         self.calls: list[tuple[str, tuple[Any, ...]]] = []
@@ -140,72 +197,17 @@ class Access:
         """An input of the graph, which the guard code makes from the real container."""
         convert = functools.partial(torch.as_tensor, dtype=dtype, device="cpu")
         path = f"tensor({self._source.path})"
-        return self._visit(*self._call(convert, [self.whole() or self.give_up()], path))
+        return self._reader.visit(*self._call(convert, [self.whole() or self.give_up()], path))
 
     def _call(self, function: Any, args: list[Known], path: str = "") -> tuple[Any, Source]:
         """Have the guard code make a call. Returns the result for this trace, and its variable."""
         try:
-            with self._tracer.paused():
+            with self._reader.context.paused():
                 value = function(*(arg.value for arg in args))
         except Exception:  # the step may catch it, and no guard would say that it comes again
             self.give_up()
         code = f"{self._guards.constant(function)}({', '.join(arg.code for arg in args)})"
         return value, self._guards.fetch(code, path or spell(function, [arg.path for arg in args]))
-
-    def _visit(self, value: Any, source: Source) -> Any:
-        with self._tracer.paused():
-            return self._tracer.walker.visitor.visit(value, source)
-
-    def _input(self, value: Any, source: Source) -> Any:
-        """A number out of a container is an input from the start."""
-        if not is_plain_number(value):
-            return self._visit(value, source)
-        return self._tracer.walker.visitor.changing_number(value, source)
-
-    def _known(self, value: Any) -> Known | None:
-        """None if it depends on the graph, or is nothing that can be handed to the guard code."""
-        tracer, value = self._tracer, self._tracer.numbers.of_size(value)
-        kind = type(value)
-        if kind is ContainerProxy:
-            return value.amppass_access.whole()
-        if kind is Proxy and isinstance(value.amppass_value, str):
-            source = value.amppass_source
-            return Known(str(source), value.amppass_value, source.path, changes=True)
-        if kind is Number:
-            with tracer.internal():
-                early = tracer.numbers.ahead_of_launch(value.expr)
-            if type(early) is not Number or not (source := early.expr.source):
-                return None
-            return Known(str(source), early.expr.hint, source.path, changes=True)
-        if kind in (tuple, list, slice):
-            return self._known_parts(value)
-        if issubclass(kind, str):
-            is_constant = not tracer.strings.is_pending(value)
-        else:
-            is_constant = issubclass(kind, _CONSTANTS) or is_plain_number(value)
-            if kind.__module__ in ("numpy", "numpy.dtypes"):
-                is_constant, value = True, copy.copy(value)  # the step may go on to write to it
-        value = getattr(value, "real_type", value) if issubclass(kind, type) else value
-        if not is_constant:
-            return None
-        path = repr(value) if issubclass(kind, str) else show(value)  # it may name a saved tensor
-        return Known(self._guards.constant(value), value, path)
-
-    def _known_parts(self, value: Any) -> Known | None:
-        is_slice = type(value) is slice
-        found = list(map(self._known, (value.start, value.stop, value.step) if is_slice else value))
-        parts = [part for part in found if part]
-        if len(parts) < len(found):
-            return None
-        codes, values = "".join(f"{p.code}, " for p in parts), [part.value for part in parts]
-        changes = any(part.changes for part in parts)
-        if is_slice:
-            path = ":".join("" if part.value is None else part.path for part in parts)
-            return Known(f"slice({codes})", slice(*values), path.removesuffix(":"), changes)
-        path = ", ".join(part.path for part in parts)
-        if type(value) is list:
-            return Known(f"[{codes}]", values, f"[{path}]", changes)
-        return Known(f"({codes})", tuple(values), path, changes)
 
 
 def call_method(container: Any, name: str, args: tuple[Any, ...]) -> None:

@@ -6,13 +6,12 @@ import collections
 import functools
 import numbers
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from amppass.capture.guards.builder import Source
-from amppass.capture.guards.differences import change_of_array, change_of_members
-from amppass.capture.recording.aliasing import tensors_in
+from amppass.capture.guards import Source, change_of_array, change_of_members
+from amppass.capture.recording import TraceContext, tensors_in
 from amppass.capture.state.array_access import Array
 from amppass.capture.state.container_access import (
     PRIMITIVES,
@@ -21,14 +20,10 @@ from amppass.capture.state.container_access import (
     SetEntries,
     is_data,
 )
-from amppass.capture.state.container_proxy import ContainerProxy
+from amppass.capture.state.container_proxy import ContainerProxy, Reader
 from amppass.capture.state.snapshots import DictSnapshot, SequenceSnapshot, Snapshot
-from amppass.capture.symbolic.scalars import Number, is_plain_number
-
-if TYPE_CHECKING:
-    from amppass.capture.state.visitor import Visitor
-    from amppass.capture.state.walker import Walker
-    from amppass.capture.tracer import Tracer
+from amppass.capture.state.walker import Walker
+from amppass.capture.symbolic import Number, Numbers, is_plain_number
 
 # A longer container of primitives is data, and is compared as a whole.
 _MOST_SEPARATE_ITEMS = 32
@@ -43,9 +38,11 @@ _NO_LOGS = (*_HOOK_TABLES, "._modules", "._parameters", "._buffers")
 class Containers:
     """Each `visit_` method returns what the step should find in the container's slot."""
 
-    def __init__(self, tracer: Tracer, walker: Walker, visitor: Visitor) -> None:
-        self._tracer, self._walker, self._visitor = tracer, walker, visitor
-        self._guards = tracer.guards
+    def __init__(
+        self, context: TraceContext, numbers: Numbers, walker: Walker, reader: Reader
+    ) -> None:
+        self._context, self._reachable, self._numbers = context, context.reachable, numbers
+        self._walker, self._reader, self._guards = walker, reader, context.guards
 
     def visit_tuple(self, value: tuple[Any, ...], source: Source) -> Any:
         kind = type(value)
@@ -61,17 +58,17 @@ class Containers:
         ):
             self._guards.require_equal(source, value)
             return value
-        self._visitor.require_type(value, source)
+        self._guards.require_type(source, value)
         self._walker.add_class(kind)
         sources = self._items(list(value), source, str(source), range(len(value)))
-        seen = list(map(self._moving_item if moves else self._visitor.visit, value, sources))
+        seen = list(map(self._moving_item if moves else self._reachable.visit, value, sources))
         if all(new is old for new, old in zip(seen, value, strict=True)):
             return value
         return tuple.__new__(kind, seen) if rebuildable else kind(seen)
 
     def visit_sequence(self, value: Any, source: Source) -> Any:
         items, is_set = list(value), isinstance(value, set)
-        grows = self._tracer.history.changes(source.path, len(items))
+        grows = self._context.history.changes(source.path, len(items))
         moves = not is_set and self._moves(items, source)
         if grows or moves or _is_bulk(items) or self._is_long(items):
             access = SetEntries if is_set else SequenceEntries
@@ -81,7 +78,7 @@ class Containers:
         if is_set or not items or (_is_bulk(items) and not moves):
             self._guards.require_equal(source, value)
         else:
-            self._visitor.require_type(value, source)
+            self._guards.require_type(source, value)
             self._fill(snapshot, self._items(items, source, str(source), range(len(items))), moves)
         if isinstance(value, collections.deque):
             self._visit_attribute(value, source, "maxlen")
@@ -91,7 +88,7 @@ class Containers:
 
     def visit_mapping(self, value: dict[Any, Any], source: Source) -> Any:
         items = tuple(dict.values(value))
-        grows = self._tracer.history.changes(source.path, len(items))
+        grows = self._context.history.changes(source.path, len(items))
         moves = self._moves(items, source)
         is_of_torch = source.path.endswith(_NO_LOGS) or _is_param_group(value)
         is_lazy = grows or moves or len(items) > _MOST_GUARDED_ITEMS or self._is_long(items)
@@ -107,20 +104,20 @@ class Containers:
         is_row = is_row and all(map(is_plain_number, items))
         if len(items) > _MOST_GUARDED_ITEMS or not (is_row or _is_bulk(items)):
             return False
-        return self._tracer.history.changes(f"{source.path}[:]", hash(tuple(items)))
+        return self._context.history.changes(f"{source.path}[:]", hash(tuple(items)))
 
     def _is_long(self, items: Sequence[Any]) -> bool:
         """Whether it may be a data set, of which a changing index picks one item."""
-        has_index = self._tracer.numbers.changing_slots or self._visitor.unread
+        has_index = self._numbers.changing_slots or self._reachable.unread
         most = _MOST_SEPARATE_ITEMS if has_index else _MOST_GUARDED_ITEMS
         return len(items) > most and is_data(items[0]) and not _is_bulk(items)
 
     def _moving_item(self, value: Any, source: Source) -> Any:
         """Its neighbours have changed, and waiting for each would take a trace apiece."""
-        if not is_plain_number(value) or source.path in self._tracer.history.concrete:
-            return self._visitor.visit(value, source)
-        self._tracer.numbers.changing_slots.add(source.path)
-        return self._visitor.changing_number(value, source)
+        if not is_plain_number(value) or source.path in self._context.history.concrete:
+            return self._reachable.visit(value, source)
+        self._numbers.changing_slots.add(source.path)
+        return self._numbers.changing(value, source)
 
     def visit_dict(self, value: dict[Any, Any], source: Source, moves: bool = False) -> None:
         guards = self._guards
@@ -139,7 +136,7 @@ class Containers:
         elif _is_bulk(items) and _are_plain_keys(keys) and not moves:
             guards.require_equal(source, value)
         else:
-            self._visitor.require_type(value, source)
+            self._guards.require_type(source, value)
             base = guards.constant(
                 collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
             )
@@ -154,38 +151,38 @@ class Containers:
 
     def _visit_attribute(self, value: Any, source: Source, name: str) -> None:
         held = self._guards.fetch(f"{source}.{name}", f"{source.path}.{name}")
-        self._tracer.numbers.fix(self._visitor.visit(getattr(value, name), held))
+        self._numbers.fix(self._reachable.visit(getattr(value, name), held))
 
     def visit_array(self, value: Any, source: Source) -> Any:
         if value.ndim and (proxy := self._proxy(Array, value, source)) is not None:
             return proxy
         if not value.ndim and is_plain_number(value[()]):
             number = self._guards.fetch(f"{source}[()]", source.path)
-            if type(seen := self._visitor.visit(value[()], number)) is Number:
+            if type(seen := self._reachable.visit(value[()], number)) is Number:
                 return seen
         content = (value.shape, value.dtype, value.tobytes())
         now = f"({source}.shape, {source}.dtype, {source}.tobytes())"
         reason = functools.partial(change_of_array, source.path, value.copy())
         self._guards.require(f"{now} == {self._guards.constant(content)}", reason, source)
-        self._visitor.arrays.append((value, value.copy(), source))
+        self._reachable.arrays.append((value, value.copy(), source))
         return value
 
     def _proxy(
         self, access: Any, value: Any, source: Source, *grows: bool
     ) -> ContainerProxy | None:
         """None if an earlier trace has found that the step needs the container itself."""
-        if source.path in self._tracer.history.concrete:
+        if source.path in self._context.history.concrete:
             return None
-        proxy: Any = self._visitor.stand_in(ContainerProxy, value, source)
-        proxy.amppass_access = access(self._tracer, value, source, proxy.amppass_on_use, *grows)
+        proxy: Any = self._reachable.stand_in(ContainerProxy, value, source)
+        proxy.amppass_access = access(self._reader, value, source, proxy.amppass_on_use, *grows)
         return proxy
 
     def finish(self) -> None:
         """A skipped call must leave an optimizer's state alone, which takes ordinary slots."""
-        visitor, updaters = self._visitor, self._tracer.provenance.updaters.values()
-        owners = map(visitor.source_of, [*(each for each, _ in visitor.optimizers), *updaters])
+        reachable, updaters = self._reachable, self._context.provenance.updaters.values()
+        owners = map(reachable.source_of, [*(each for each, _ in reachable.optimizers), *updaters])
         inside = tuple(f"{source.path}." for source in owners if source)
-        for proxy in visitor.unread:
+        for proxy in reachable.unread:
             is_inside = type(proxy) is ContainerProxy and proxy.amppass_source.path.startswith(
                 inside
             )
@@ -210,17 +207,17 @@ class Containers:
             keys, self._guards.unpack(expression, source.path, paths), strict=True
         ):
             if (
-                self._visitor.source_of(key)
+                self._reachable.source_of(key)
                 or isinstance(key, torch.Tensor)
                 or type(key).__hash__ is object.__hash__
             ):
-                self._visitor.visit(key, held)
+                self._reachable.visit(key, held)
             else:
                 self._guards.require_equal(held, key)
         return list(range(len(keys)))
 
     def _fill(self, snapshot: Snapshot, sources: list[Source], moves: bool = False) -> None:
-        visit = self._moving_item if moves else self._visitor.visit
+        visit = self._moving_item if moves else self._reachable.visit
         is_param_group = "params" in snapshot.original
         for (key, item), source in zip(snapshot.original.items(), sources, strict=True):
             is_lr = (
@@ -233,7 +230,7 @@ class Containers:
     def _learning_rate(self, value: Any, source: Source) -> Any:
         real = self._guards.constant((float, int, numbers.Real))
         self._guards.require_value(source, value, f"isinstance({source}, {real})")
-        return self._tracer.numbers.from_slot(value, source, float)
+        return self._numbers.from_slot(value, source, float)
 
 
 def _all_primitive(items: Any) -> bool:

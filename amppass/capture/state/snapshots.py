@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
-from amppass.capture.guards.builder import Source
+from amppass.capture.guards import Source
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "<missing>"})()
 

@@ -5,18 +5,16 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from amppass import ir
-from amppass.capture.base.history import free_name
-from amppass.capture.base.tensor_refs import Home, has_memory, memory_of
-from amppass.capture.guards.builder import Source
-
-if TYPE_CHECKING:
-    from amppass.capture.tracer import Tracer
+from amppass.capture.base import Home, free_name, has_memory, memory_of
+from amppass.capture.guards import Source
+from amppass.capture.recording import RealTensors, TraceContext, Values
+from amppass.capture.state.walker import Walker
 
 
 @dataclasses.dataclass
@@ -41,9 +39,11 @@ class Lasting:
         return [fetched[index] for index in self.optimizer_places]
 
 
-class _Labels:
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
+class TensorNames:
+    """The names of the tensors that the step has reached when this is made."""
+
+    def __init__(self, context: TraceContext, walker: Walker) -> None:
+        self._context, self._reachable, self._walker = context, context.reachable, walker
         # By id: each tensor's name and role.
         self.labels: dict[int, tuple[str, str]] = {}
         self.named: dict[str, Tensor] = {}
@@ -51,10 +51,12 @@ class _Labels:
         self.found: dict[str, tuple[Source, tuple[str, str] | None]] = {}
         # A parameter keeps the first name that it was given, however a later trace reaches it.
         self._earlier = {
-            id(home.tensor()): name for home, name in tracer.history.names.items() if home.is_slot
+            id(home.tensor()): name
+            for home, name in self._context.history.names.items()
+            if home.is_slot
         }
         # A parameter's path in its model beats its place in an optimizer.
-        for module, source in tracer.walker.visitor.modules:
+        for module, source in self._reachable.modules:
             for role, table in (("parameter", "_parameters"), ("buffer", "_buffers")):
                 for key, tensor in self._held(module, table):
                     self.add(
@@ -62,7 +64,7 @@ class _Labels:
                     )
 
     def _held(self, module: nn.Module, table: str) -> Iterator[tuple[str, Tensor]]:
-        snapshot = self._tracer.walker.snapshots.get(id(vars(module).get(table)))
+        snapshot = self._walker.snapshots.get(id(vars(module).get(table)))
         items = (snapshot.original if snapshot else vars(module).get(table, {})).items()
         return ((key, tensor) for key, tensor in items if isinstance(tensor, Tensor))
 
@@ -76,7 +78,7 @@ class _Labels:
     ) -> None:
         if id(tensor) in self.labels:
             return
-        name, names = path.removeprefix("step."), self._tracer.history.names
+        name, names = path.removeprefix("step."), self._context.history.names
         if role == "parameter" and has_memory(tensor):
             memory = memory_of(tensor)
             name = self._earlier.get(id(tensor)) or names.get(memory) or name
@@ -86,14 +88,55 @@ class _Labels:
         if source and role in ("parameter", "buffer", "state"):
             self.found[name] = source, slot.place if slot else None
 
+    def parameters(self) -> dict[str, Tensor]:
+        for value, source, _ in self._reachable.reached.values():
+            if issubclass(type(value), Tensor) and _may_be_parameter(value):
+                self.add(value, source.path, "parameter")
+        return {
+            name: self.named[name] for name, role in self.labels.values() if role == "parameter"
+        }
 
-def parameters_by_name(tracer: Tracer) -> dict[str, Tensor]:
-    """Those that the step has reached so far."""
-    known = _Labels(tracer)
-    for value, source, _ in tracer.walker.visitor.reached.values():
-        if issubclass(type(value), Tensor) and _may_be_parameter(value):
-            known.add(value, source.path, "parameter")
-    return {name: known.named[name] for name, role in known.labels.values() if role == "parameter"}
+    def label_inputs(self, values: Values, tensors: RealTensors, arguments: list[str]) -> Lasting:
+        label, labels = self.add, self.labels
+        written = {id(b.real) for b in values.inputs if b.is_written} | values.rebound.keys()
+        for touched in tensors.touched.values():
+            tensor, path = touched.tensor, touched.source.path
+            is_trained = path not in arguments or id(tensor) in written
+            if isinstance(tensor, nn.Parameter) or (touched.requires_grad and is_trained):
+                label(tensor, path, "parameter", touched.source)
+            if id(tensor) in labels and touched.grad and touched.grad.initial is not None:
+                label(touched.grad.initial, f"{labels[id(tensor)][0]}.grad", "grad")
+        for optimizer, _ in self._reachable.optimizers:
+            for owner, state in optimizer.state.items():
+                snapshot = self._walker.snapshots.get(id(state))
+                for key, value in (
+                    snapshot.original.items() if snapshot and id(owner) in labels else ()
+                ):
+                    if isinstance(value, Tensor):
+                        label(value, f"{labels[id(owner)][0]}.{key}", "optimizer")
+        for buffer in values.inputs:
+            assert buffer.input and buffer.source
+            path = buffer.source.path
+            is_argument = f"{path}[".startswith(tuple(f"{name}[" for name in arguments))
+            label(buffer.real, path, "argument" if is_argument else "state", buffer.source)
+            name, role = labels[id(buffer.real)]
+            trains = (
+                role == "grad" or buffer.real.requires_grad or id(buffer.real) in values.rebound
+            )
+            is_carried = any(user.target is ir.propose for user in buffer.input.users)
+            buffer.input.meta.update(source=name, role=role, trains=trains or is_carried)
+            self._context.program.rename(buffer.input, _identifier(name))
+        export = self._context.guards.export
+        return Lasting(
+            {name: (export(source), slot) for name, (source, slot) in self.found.items()},
+            [export(source) for _, source in self._reachable.optimizers],
+        )
+
+    def label_gradients(self, leaves: dict[fx.Node, Tensor], in_ddp: set[int]) -> None:
+        for node, leaf in leaves.items():
+            name, role = self.labels.get(id(leaf), ("", ""))
+            if role == "parameter":
+                node.meta.update(parameter=name, in_ddp=id(leaf) in in_ddp)
 
 
 def _may_be_parameter(tensor: Tensor) -> bool:
@@ -103,47 +146,3 @@ def _may_be_parameter(tensor: Tensor) -> bool:
 def _identifier(label: str) -> str:
     """`model_0_weight` for `self.model.0.weight`."""
     return "_".join(re.findall(r"[A-Za-z0-9]+", label.removeprefix("self."))) or "tensor"
-
-
-def label_tensors(tracer: Tracer, arguments: list[str]) -> Lasting:
-    """Label the graph's inputs and gradients."""
-    visitor, known = tracer.walker.visitor, _Labels(tracer)
-    label, labels = known.add, known.labels
-    written = {
-        id(b.real) for b in tracer.values.inputs if b.is_written
-    } | tracer.values.rebound.keys()
-    for touched in tracer.tensors.touched.values():
-        tensor, path = touched.tensor, touched.source.path
-        is_trained = path not in arguments or id(tensor) in written
-        if isinstance(tensor, nn.Parameter) or (touched.requires_grad and is_trained):
-            label(tensor, path, "parameter", touched.source)
-        if id(tensor) in labels and touched.grad and touched.grad.initial is not None:
-            label(touched.grad.initial, f"{labels[id(tensor)][0]}.grad", "grad")
-    for optimizer, _ in visitor.optimizers:
-        for owner, state in optimizer.state.items():
-            snapshot = tracer.walker.snapshots.get(id(state))
-            for key, value in snapshot.original.items() if snapshot and id(owner) in labels else ():
-                if isinstance(value, Tensor):
-                    label(value, f"{labels[id(owner)][0]}.{key}", "optimizer")
-    for buffer in tracer.values.inputs:
-        assert buffer.input and buffer.source
-        path = buffer.source.path
-        is_argument = f"{path}[".startswith(tuple(f"{name}[" for name in arguments))
-        label(buffer.real, path, "argument" if is_argument else "state", buffer.source)
-        name, role = labels[id(buffer.real)]
-        trains = (
-            role == "grad" or buffer.real.requires_grad or id(buffer.real) in tracer.values.rebound
-        )
-        is_carried = any(user.target is ir.propose for user in buffer.input.users)
-        buffer.input.meta.update(source=name, role=role, trains=trains or is_carried)
-        tracer.program.rename(buffer.input, _identifier(name))
-    for node, leaf in tracer.backward.leaves.items():
-        if labels.get(id(leaf), ("", ""))[1] == "parameter":
-            node.meta.update(
-                parameter=labels[id(leaf)][0], in_ddp=id(leaf) in tracer.distributed.wrapped
-            )
-    export = tracer.guards.export
-    return Lasting(
-        {name: (export(source), slot) for name, (source, slot) in known.found.items()},
-        [export(source) for _, source in visitor.optimizers],
-    )

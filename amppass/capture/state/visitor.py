@@ -15,26 +15,17 @@ import os
 import pathlib
 import re
 import types
-import warnings
 import weakref
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any
 
 import torch
 
-from amppass.capture.base.bytecode import fields_in
-from amppass.capture.base.frames import PROGRAM, Owner, module_owner, refuse
-from amppass.capture.base.history import Restart
-from amppass.capture.guards.builder import Source
-from amppass.capture.guards.differences import show
-from amppass.capture.guards.proxy import Proxy
-from amppass.capture.state import array_access
+from amppass.capture.base import PROGRAM, Owner, fields_in, module_owner, refuse
+from amppass.capture.guards import Proxy, Source, show
+from amppass.capture.recording import RealTensors, TraceContext
 from amppass.capture.state.containers import Containers
-from amppass.capture.symbolic.format_strings import as_format
-from amppass.capture.symbolic.scalars import is_plain_number
-
-if TYPE_CHECKING:
-    from amppass.capture.state.walker import Walker
-    from amppass.capture.tracer import Tracer
+from amppass.capture.state.walker import Walker
+from amppass.capture.symbolic import Numbers, Sizes, as_format, is_plain_number
 
 # Immutable, and guarded by equality.
 CONSTANTS = (
@@ -74,32 +65,27 @@ def _replaced(path: str, now: Any) -> str:
 
 
 class Visitor:
-    def __init__(self, tracer: Tracer, walker: Walker) -> None:
-        self._tracer, self._walker, self._guards = tracer, walker, tracer.guards
-        self.containers = Containers(tracer, walker, self)
-        # By id: every object reached, where it was first found, and what the step sees of it.
-        self.reached: dict[int, tuple[Any, Source, Any]] = {}
-        # Objects written in C, whose state cannot be seen.
-        self.sealed: dict[int, Source] = {}
-        self.arrays: list[tuple[Any, Any, Source]] = []
-        self.modules: list[tuple[torch.nn.Module, Source]] = []
-        self.optimizers: list[tuple[torch.optim.Optimizer, Source]] = []
-        # Stand-ins for changing values, given on the bet that the step does not read them.
-        self.unread: list[Proxy] = []
-
-    def source_of(self, value: Any) -> Source | None:
-        if issubclass(type(value), Proxy):
-            return value.amppass_source if value.amppass_source.variable else None
-        found = self.reached.get(id(value))
-        return found[1] if found else None
+    def __init__(
+        self,
+        context: TraceContext,
+        tensors: RealTensors,
+        sizes: Sizes,
+        numbers: Numbers,
+        walker: Walker,
+        containers: Containers,
+    ) -> None:
+        self._context, self._reachable, self._tensors = context, context.reachable, tensors
+        self._sizes, self._numbers, self._walker = sizes, numbers, walker
+        self._containers, self._rules, self._guards = containers, context.rules, context.guards
+        context.reachable.visit = self.visit
 
     def visit(self, value: Any, source: Source) -> Any:
         """Guard a slot, and return what the step should find in it."""
         kind = type(value)
         if value is None:  # a number that takes its place will have changed once already
-            self._tracer.history.changes(source.path, None)
+            self._context.history.changes(source.path, None)
         if kind is slice:
-            self.require_type(value, source)
+            self._guards.require_type(source, value)
             ends = (self._guards.fetch(f"{source}.{n}", f"{source.path}.{n}") for n in _SLICE)
             return slice(*map(self.visit, (value.start, value.stop, value.step), ends))
         if issubclass(kind, CONSTANTS):
@@ -109,51 +95,32 @@ class Visitor:
             return self._number(value, source)
         if issubclass(kind, str):
             if self._gets_stand_in(source, value):
-                return self.stand_in(Proxy, value, source)
+                return self._reachable.stand_in(Proxy, value, source)
             self._guards.require_equal(source, value)
             self._walker.mention_attributes(fields_in(value))
             return as_format(value)
         if issubclass(kind, tuple):
-            return self.containers.visit_tuple(value, source)
-        if id(value) in self.reached:
-            _, first, seen = self.reached[id(value)]
+            return self._containers.visit_tuple(value, source)
+        reached = self._reachable.reached
+        if id(value) in reached:
+            _, first, seen = reached[id(value)]
             self._guards.require(f"{source} is {first}", f"{source.path} is no longer {first.path}")
             return seen
-        self.reached[id(value)] = value, source, value
+        reached[id(value)] = value, source, value
         seen = self._object(value, source)
-        self.reached[id(value)] = self.reached[id(seen)] = value, source, seen
+        reached[id(value)] = reached[id(seen)] = value, source, seen
         return seen
 
     def _number(self, value: Any, source: Source) -> Any:
         if not self._gets_stand_in(source, repr(value)):
             self._guards.require_equal(source, value)
             return value
-        self._tracer.numbers.changing_slots.add(source.path)
-        return self.changing_number(value, source)
-
-    def changing_number(self, value: Any, source: Source) -> Any:
-        self._guards.require_value(source, value, self._guards.has_type(source, value))
-        return self._tracer.numbers.from_slot(value, source, type(value))
+        self._numbers.changing_slots.add(source.path)
+        return self._numbers.changing(value, source)
 
     def _gets_stand_in(self, source: Source, fingerprint: Any) -> bool:
-        history = self._tracer.history
+        history = self._context.history
         return history.changes(source.path, fingerprint) and source.path not in history.concrete
-
-    def stand_in(self, kind: type[Proxy], value: Any, source: Source) -> Proxy:
-        def lose_bet() -> NoReturn:
-            # Siblings go the same way, or a list of n strings would take n attempts.
-            parent = source.path.rpartition("[")[0] if source.path[-2:-1].isdigit() else source.path
-            paths = (stand_in.amppass_source.path for stand_in in self.unread)
-            self._tracer.history.concrete.update(path for path in paths if path.startswith(parent))
-            raise Restart
-
-        self.require_type(value, source)
-        self.unread.append(kind(value, source, lose_bet))
-        return self.unread[-1]
-
-    def require_type(self, value: Any, source: Source) -> None:
-        reason = f"{source.path} was a {type(value).__name__}"
-        self._guards.require(self._guards.has_type(source, value), reason, source)
 
     def _require_identity(self, value: Any, source: Source) -> None:
         is_same = f"{source} is {self._guards.constant(value)}"
@@ -162,13 +129,13 @@ class Visitor:
     def _object(self, value: Any, source: Source) -> Any:
         kind, walker = type(value), self._walker
         if issubclass(kind, torch.Tensor):
-            self._tracer.tensors.reach(value, source)
+            self._tensors.reach(value, source)
             walker.add_instance(value, source, fetch=False)
-            return self._tracer.sizes.stand_in(value, source)
+            return self._sizes.stand_in(value, source)
         elif issubclass(kind, dict):
-            return self.containers.visit_mapping(value, source)
+            return self._containers.visit_mapping(value, source)
         elif issubclass(kind, (list, collections.deque, set)):
-            return self.containers.visit_sequence(value, source)
+            return self._containers.visit_sequence(value, source)
         elif kind is types.FunctionType:
             code = self._guards.constant(value.__code__)
             reason = functools.partial(_replaced, source.path)
@@ -181,10 +148,7 @@ class Visitor:
             self._require_identity(value, source)
             if module_owner(value.__name__) in PROGRAM or value in (math, os):
                 walker.add_module(value)
-            if value is warnings:
-                return types.SimpleNamespace(
-                    **vars(warnings) | {"warn": self._tracer.host_calls.warn}
-                )
+            return self._substitute(value.__name__, value)
         elif _is_numpy_generator(value):
             return self._forbidden(value, source, "draws from NumPy's random generator", _DRAW_CURE)
         elif kind is types.BuiltinFunctionType:
@@ -192,26 +156,26 @@ class Visitor:
         elif hasattr(kind, "__next__") and not issubclass(kind, io.IOBase):
             return self._forbidden(value, source, "advances an iterator", _ITERATOR_CURE)
         elif kind.__module__ == "numpy" and hasattr(kind, "tobytes"):
-            return self.containers.visit_array(value, source)
+            return self._containers.visit_array(value, source)
         else:
             return self._instance(value, source)
         return value
 
     def _instance(self, value: Any, source: Source) -> Any:
         kind = type(value)
-        self.require_type(value, source)
+        self._guards.require_type(source, value)
         if issubclass(kind, logging.Logger | logging.LoggerAdapter):
             return value
         if issubclass(kind, torch.nn.Module):
-            self.modules.append((value, source))
+            self._reachable.modules.append((value, source))
         if issubclass(kind, torch.optim.Optimizer):  # it is no log, however many groups it gets
-            self._tracer.history.concrete.add(f"{source.path}.param_groups")
+            self._context.history.concrete.add(f"{source.path}.param_groups")
         if issubclass(kind, _RAW_MEMORY):
             self._guards.require_equal(
                 self._guards.fetch(f"bytes({source})", source.path), bytes(value)
             )
         if value is os.environ:
-            self.containers.visit_dict(
+            self._containers.visit_dict(
                 vars(value)["_data"], self._guards.fetch(f"{source}._data", source.path)
             )
             return value
@@ -237,11 +201,14 @@ class Visitor:
             return self._rewrap(value, source, seen)
         if not (self._walker.add_instance(value, source) or parts) or issubclass(kind, io.IOBase):
             self._require_identity(value, source)
-            self.sealed[id(value)] = source
+            self._reachable.sealed[id(value)] = source
         if issubclass(kind, torch.optim.Optimizer):
             self._optimizer(value, source)
         if issubclass(kind, _SCHEDULERS):
-            self._tracer.schedulers.reach(value, source)
+            self._reachable.schedulers.append(value)
+        for base, rule in self._rules.objects.items():
+            if issubclass(kind, base):
+                rule(value, source)
         if kind is _LRU_CACHE and module_owner(value.__module__) is Owner.USER:
             return value.__wrapped__  # or the cache would keep tensors of the trace
         return value
@@ -253,7 +220,7 @@ class Visitor:
         if type(value) in _PARTS:
             return type(value)(*parts)
         for part in parts:
-            self._tracer.numbers.fix(part)
+            self._numbers.fix(part)
         return value
 
     def _builtin(self, function: Any, source: Source) -> Any:
@@ -266,20 +233,18 @@ class Visitor:
             return function if seen is holder else lambda *args: getattr(seen, name)(*args)
         is_same = f"{source} == {self._guards.constant(function)}"
         self._guards.require_value(source, function, is_same)
-        if function.__module__ == "numpy" and function.__name__ in array_access.CONVERSIONS:
-            return self._tracer.overrides.in_trace(
-                function, array_access.converting(self._tracer, function)
-            )
-        if function is warnings.warn:
-            return self._tracer.host_calls.warn
-        return self._tracer.overrides.math(function) if holder is math else function
+        return self._substitute(f"{function.__module__}.{function.__name__}", function)
+
+    def _substitute(self, name: str, original: Any) -> Any:
+        rule = self._rules.substitutes.get(name)
+        return rule(original) if rule else original
 
     def _forbidden(self, value: Any, source: Source, action: str, cure: str) -> Proxy:
-        self.require_type(value, source)
+        self._guards.require_type(source, value)
         return Proxy(value, source, lambda: refuse(f"The step {action} ({source.path}).", cure))
 
     def _optimizer(self, optimizer: torch.optim.Optimizer, source: Source) -> None:
-        self.optimizers.append((optimizer, source))
+        self._reachable.optimizers.append((optimizer, source))
         for name in ("param_groups", "state", "defaults"):
             self._walker.mention_on(optimizer, name)
         if any(base.__module__.startswith("torch.optim.") for base in type(optimizer).__mro__[:-2]):

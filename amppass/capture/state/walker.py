@@ -13,11 +13,19 @@ import math
 import sys
 import types
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from amppass.capture.base.bytecode import Names, names_in
-from amppass.capture.base.frames import PROGRAM, Owner, describe_line, file_owner, module_owner
-from amppass.capture.guards.builder import Source
+from amppass.capture.base import (
+    PROGRAM,
+    Names,
+    Owner,
+    describe_line,
+    file_owner,
+    module_owner,
+    names_in,
+)
+from amppass.capture.guards import Source
+from amppass.capture.recording import TraceContext
 from amppass.capture.state.snapshots import (
     MISSING,
     ClassSnapshot,
@@ -26,11 +34,7 @@ from amppass.capture.state.snapshots import (
     GlobalsSnapshot,
     Snapshot,
 )
-from amppass.capture.state.visitor import Visitor
-from amppass.capture.symbolic.format_strings import with_formats
-
-if TYPE_CHECKING:
-    from amppass.capture.tracer import Tracer
+from amppass.capture.symbolic import with_formats
 
 # The only globals of torch that a user sets: hooks on all modules and on all optimizers.
 _TORCH_HOOK_PREFIX = "_global_"
@@ -43,9 +47,8 @@ def _has_library_base(kind: type) -> bool:
 
 
 class Walker:
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer, self._guards = tracer, tracer.guards
-        self.visitor = Visitor(tracer, self)
+    def __init__(self, context: TraceContext) -> None:
+        self._context, self._reachable, self._guards = context, context.reachable, context.guards
         self.snapshots: dict[Any, Snapshot] = {}
         # The names of the program's code apply to any object. Those of torch and the standard
         # library apply to objects of their own classes alone.
@@ -85,11 +88,11 @@ class Walker:
             for name in sorted(used | by_string):
                 self._enter(snapshot, name)
         if owner is Owner.TORCH and frame.f_globals.get("math") is math and "math" in names.globals:
-            self.visitor.visit(math, self.pinned(math, "math"))
+            self._reachable.visit(math, self.pinned(math, "math"))
             self.mention_attributes(names.attributes.intersection(vars(math)))
         if in_program:
             for module in filter(None, map(sys.modules.get, names.imports)):
-                self.visitor.visit(module, self.pinned(module, module.__name__))
+                self._reachable.visit(module, self.pinned(module, module.__name__))
             self._open_by_name(frame, names.opened)
 
     def mention_attributes(self, names: Iterable[str], in_program: bool = True) -> None:
@@ -131,6 +134,12 @@ class Walker:
         if name is not None and not any(name in p.original for p in self._attributes[id(instance)]):
             self.mention_attributes([name])
 
+    def reach_attribute(self, instance: Any, name: Any) -> None:
+        """`mention_on`, for a caller that runs as a part of the step."""
+        if name is None or type(name) is str:
+            with self._context.paused():
+                self.mention_on(instance, name)
+
     def _open_by_name(self, frame: types.FrameType, names: set[str]) -> None:
         self._opened |= names
         for name in names:
@@ -143,7 +152,7 @@ class Walker:
         for code in self.program_code:
             if line := names_in(code).lines.get(name):
                 return describe_line(code.co_filename, line, code.co_name)
-        return self._tracer.definition
+        return self._context.definition
 
     def pinned(self, value: Any, path: str) -> Source:
         return Source(self._guards.constant(value), path)
@@ -201,7 +210,7 @@ class Walker:
             )
             for key in defaults:
                 # Python takes only a real tuple or dict here, however long it is.
-                self._tracer.history.concrete.add(f"{source.path}.{key}".lstrip("."))
+                self._context.history.concrete.add(f"{source.path}.{key}".lstrip("."))
                 self._enter(snapshot, key)
         if id(function.__code__) in self._ran:
             self._enter_closure(function, source)
@@ -249,7 +258,7 @@ class Walker:
         else:
             expression = f"{holder}{'.__dict__' * isinstance(snapshot, ClassSnapshot)}[{name!r}]"
         path = holder.path if name == "cell_contents" else f"{holder.path}.{name}".lstrip(".")
-        stand_in = self.visitor.visit(value, self._guards.fetch(expression, path))
+        stand_in = self._reachable.visit(value, self._guards.fetch(expression, path))
         if stand_in is not value and snapshot.holds(name, value):
             snapshot.install(name, stand_in)
 

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from amppass import ir, symbols
-from amppass.capture.symbolic.scalars import Expr
+from amppass.capture.symbolic.expressions import Expr
 from amppass.ir import aten
 
 # The factor of each term, and the constant under the key None. A term is an `Expr`, or a node with

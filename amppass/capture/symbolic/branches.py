@@ -8,21 +8,18 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from amppass import ir
-from amppass.capture.base.source_lines import Position, on_one_line, running_frame, running_position
-from amppass.capture.guards.builder import Source
-from amppass.capture.recording.aliasing import is_fake
-from amppass.capture.symbolic.scalars import Number
+from amppass.capture.base import Position, on_one_line, running_frame, running_position
+from amppass.capture.guards import Source
+from amppass.capture.recording import TraceContext, Values, is_fake
+from amppass.capture.symbolic.expressions import Expr, HasExpr
 from amppass.ir import aten
 from amppass.randomness import RandomState
-
-if TYPE_CHECKING:
-    from amppass.capture.tracer import Tracer
 
 
 class Question(NamedTuple):
@@ -42,8 +39,11 @@ class Question(NamedTuple):
 
 
 class Branches:
-    def __init__(self, tracer: Tracer, known: Sequence[int]) -> None:
-        self._tracer, self._program = tracer, tracer.program
+    def __init__(self, context: TraceContext, values: Values, known: Sequence[int]) -> None:
+        self._context, self._values, self._program = context, values, context.program
+        # The graph inputs that carry host expressions: as 0-d tensors, and as ints used as sizes.
+        self.number_inputs: dict[fx.Node, Expr] = {}
+        self.size_inputs: dict[fx.Node, Expr] = {}
         # The first answers, where a run of another trace has found them already.
         self._known = known
         self._answers: dict[fx.Node, int] = {}
@@ -64,9 +64,9 @@ class Branches:
 
     def before_launch(self, node: fx.Node) -> Source | None:
         """Have the guard code read a node's value, if a few cheap ops on the inputs give it."""
-        tracer, needed = self._tracer, sorted(ir.ancestors(node))
-        sources = {buffer.input: buffer.source for buffer in tracer.values.inputs}
-        sources |= {each: expr.source for each, expr in tracer.sizes.inputs.items()}
+        needed = sorted(ir.ancestors(node))
+        sources = {buffer.input: buffer.source for buffer in self._values.inputs}
+        sources |= {each: expr.source for each, expr in self.size_inputs.items()}
         inputs = [each for each in needed if each.op == "placeholder"]
         if any(map(_needs_the_graph, needed)) or not sources.keys() >= set(inputs):
             return None
@@ -76,17 +76,17 @@ class Branches:
         graph.output(copies[node])
         function = torch.no_grad()(fx.GraphModule(self._program.constants, graph).forward)
         arguments = ", ".join(str(sources[each]) for each in inputs)
-        return tracer.guards.fetch(
-            f"{tracer.guards.constant(function)}({arguments}).item()",
+        return self._context.guards.fetch(
+            f"{self._context.guards.constant(function)}({arguments}).item()",
             f"the number read from {self._name(node)}",
         )
 
     def _name(self, node: fx.Node) -> str:
         """The nearest of the user's variables that the node is computed from."""
-        names = {b.input: b.source.path for b in self._tracer.values.inputs if b.source}
+        names = {b.input: b.source.path for b in self._values.inputs if b.source}
         frame = running_frame()
         for name, value in frame.f_locals.items() if frame else ():
-            if type(value) is Number and name.isidentifier():
+            if issubclass(type(value), HasExpr) and name.isidentifier():
                 names[value.expr.node] = name
             elif is_fake(value) and hasattr(value, "amppass_alias") and name.isidentifier():
                 names[value.amppass_alias.node] = name
@@ -124,15 +124,13 @@ class Branches:
     def _real_inputs(self) -> dict[fx.Node, Any]:
         program = self._program
         found = {
-            buffer.input: buffer.real.detach()
-            for buffer in self._tracer.values.inputs
-            if buffer.input
+            buffer.input: buffer.real.detach() for buffer in self._values.inputs if buffer.input
         }
-        for node, expr in self._tracer.numbers.inputs.items():
+        for node, expr in self.number_inputs.items():
             found[node] = torch.tensor(
                 float(expr.hint), dtype=torch.float64, device=ir.val(node).device
             )
-        found |= {node: expr.hint for node, expr in self._tracer.sizes.inputs.items()}
+        found |= {node: expr.hint for node, expr in self.size_inputs.items()}
         for node in program.graph.find_nodes(op="get_attr"):
             found[node] = program.constants[node.target]
         return found

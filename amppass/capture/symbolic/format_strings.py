@@ -14,9 +14,11 @@ from typing import Any
 from torch import Tensor
 
 from amppass import _torch, symbols
-from amppass.capture.base.frames import running_tracer
+from amppass.capture.base import active_rules
 from amppass.capture.symbolic.scalars import Number
 
+# What formatting gives in place of a text that is known only after the graph has run.
+TOKEN = re.compile(r"<~amppass(\d+)~>")
 _CONVERSION = re.compile(r"%(\(\w+\))?[-+ #0]*[\d.]*[deEfFgGi]")
 
 
@@ -24,12 +26,12 @@ class Format(str):
     __slots__ = ()
 
     def __mod__(self, values: Any) -> str:
-        text, tracer = str(self), running_tracer()
+        text, rules = str(self), active_rules()
         leaves = _torch.pytree.tree_leaves(values)
-        if tracer and any(
+        if rules and any(
             type(x) is Number or isinstance(x, (Tensor, *symbols.SYMBOLIC)) for x in leaves
         ):
-            return tracer.strings.token(text.__mod__, values)
+            return rules.token(text.__mod__, values)
         return text % values
 
 

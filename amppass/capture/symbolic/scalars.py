@@ -1,33 +1,29 @@
-"""Python numbers that change between calls, followed as expressions.
-
-A host expression depends on slots alone, so the guard code computes it before the launch. A device
-expression depends on an `.item()`, so it exists as 0-d nodes in the graph, or in Python afterwards.
-"""
+"""The stand-in for a changing int or float, which records its arithmetic as an `Expr`."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
+import itertools
 import math
 import numbers
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import fx
 
-from amppass import _torch, ir
-from amppass.capture.base.frames import Owner, owner, refuse, running_tracer, stack
-from amppass.capture.guards.builder import Source
-from amppass.capture.guards.printing import spell
+from amppass import _torch, ir, symbols
+from amppass.capture.base import Owner, Rules, active_rules, owner, refuse, stack
+from amppass.capture.guards import Source, spell
+from amppass.capture.recording import TraceContext, Values, refuse_value_read
+from amppass.capture.symbolic.branches import Branches
+from amppass.capture.symbolic.expressions import Expr, HasExpr
 from amppass.capture.symbolic.scalar_ops import ARITHMETIC, COMPARISONS, emit_call
+from amppass.capture.symbolic.sizes import Sizes
 from amppass.ir import aten
-
-if TYPE_CHECKING:
-    from amppass.capture.tracer import Tracer
 
 _CAN_RAISE: set[Any] = {operator.truediv, operator.floordiv, operator.mod, operator.pow}
 _CAN_RAISE |= {math.exp, math.log, math.log2, math.log10, math.sqrt, math.pow}
@@ -48,30 +44,16 @@ def is_plain_number(value: Any) -> bool:
     return kind in (int, float) or (kind.__module__ == "numpy" and issubclass(kind, numbers.Real))
 
 
-@dataclasses.dataclass(eq=False)
-class Expr:
-    kind: type
-    function: Any = None
-    args: tuple[Any, ...] = ()
-    # A host expression has a variable in the guard code, and its value in this call.
-    source: Source | None = None
-    hint: Any = None
-    # The tensor, if this is an `.item()`.
-    node: fx.Node | None = None
-    # For what a host call leaves in a slot: how to read it, and what to do if it is needed sooner.
-    later: tuple[Callable[[], Any], Callable[[], Any]] | None = None
-
-
-class Number:
+class Number(HasExpr):
     """What the step holds in place of an int or a float.
 
     It is no subclass of either, or C code would read its value unnoticed.
     """
 
-    __slots__ = ("expr", "tracer")
+    __slots__ = ("_numbers",)
 
-    def __init__(self, tracer: Tracer, expr: Expr) -> None:
-        self.tracer, self.expr = tracer, expr
+    def __init__(self, numbers: Numbers, expr: Expr) -> None:
+        self._numbers, self.expr = numbers, expr
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -81,10 +63,10 @@ class Number:
         return self != 0
 
     def __float__(self) -> float:
-        return float(self.tracer.numbers.fix(self))
+        return float(self._numbers.fix(self))
 
     def __int__(self) -> int:
-        return int(self.tracer.numbers.fix(self))
+        return int(self._numbers.fix(self))
 
     def __index__(self) -> int:
         if issubclass(self.expr.kind, float):
@@ -92,23 +74,23 @@ class Number:
         return int(self)
 
     def __hash__(self) -> int:
-        return hash(self.tracer.numbers.fix(self))
+        return hash(self._numbers.fix(self))
 
     def __getattr__(self, name: str) -> Any:
         getattr(self.expr.kind, name)
         if name == "item":  # of a NumPy scalar
             plain = int if issubclass(self.expr.kind, numbers.Integral) else float
-            return lambda: self.tracer.numbers.apply(plain, self)
-        return getattr(self.tracer.numbers.fix(self), name)
+            return lambda: self._numbers.apply(plain, self)
+        return getattr(self._numbers.fix(self), name)
 
     def __format__(self, spec: str) -> str:
-        return self.tracer.strings.token(format, self, spec)
+        return self._numbers.rules.token(format, self, spec)
 
     def __str__(self) -> str:
-        return self.tracer.strings.token(format, self, "")
+        return self._numbers.rules.token(format, self, "")
 
     def __repr__(self) -> str:
-        return self.tracer.strings.token(repr, self)
+        return self._numbers.rules.token(repr, self)
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return operator.floordiv(self, other), operator.mod(self, other)
@@ -124,8 +106,8 @@ class Number:
         if any(hasattr(type(arg), "amppass_access") for arg in args):
             return NotImplemented  # the proxy of a container takes over
         if method == "__call__" and not kwargs and all(map(is_scalar, args)):
-            return self.tracer.numbers.apply(ufunc, *args)
-        return getattr(ufunc, method)(*map(self.tracer.numbers.fix, args), **kwargs)
+            return self._numbers.apply(ufunc, *args)
+        return getattr(ufunc, method)(*map(self._numbers.fix, args), **kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """A NumPy function of scalars and lists of them, such as `np.interp`."""
@@ -137,7 +119,7 @@ class Number:
 
         if any(hasattr(type(leaf), "amppass_access") for leaf in leaves):
             return NotImplemented
-        leaves, numbers = list(map(_as_scalar, leaves)), self.tracer.numbers
+        leaves, numbers = list(map(_as_scalar, leaves)), self._numbers
         call.__name__ = function.__name__
         if not kwargs and len(leaves) == len(args):  # so its tensor form takes them in this order
             call.__module__ = "numpy"
@@ -149,7 +131,9 @@ class Number:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return running_tracer().operands.call(func, args, kwargs or {})
+        rules = active_rules()
+        assert rules
+        return rules.call_with_numbers(func, args, kwargs or {})
 
 
 def is_scalar(value: Any) -> bool:
@@ -168,7 +152,7 @@ def _method(function: Callable[..., Any], reflected: bool = False) -> Callable[.
         others = tuple(map(_as_scalar, others))
         if all(map(is_scalar, others)):
             args = (*others, self) if reflected else (self, *others)
-            return self.tracer.numbers.apply(function, *args)
+            return self._numbers.apply(function, *args)
         return NotImplemented
 
     return method
@@ -187,21 +171,52 @@ for _function in (math.floor, math.ceil, math.trunc):
 class Numbers:
     """The expressions of one trace."""
 
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
+    def __init__(
+        self, context: TraceContext, values: Values, branches: Branches, sizes: Sizes
+    ) -> None:
+        self._context, self._values, self._branches, self._sizes = context, values, branches, sizes
+        self.rules = context.rules
         self._known: dict[Any, Any] = {}
         self._nodes: dict[tuple[Any, torch.device], fx.Node] = {}
         self._fixed: dict[Expr, Any] = {}
         self.changing_slots: set[str] = set()
         # The graph inputs that carry host expressions.
-        self.inputs: dict[fx.Node, Expr] = {}
+        self.inputs = branches.number_inputs
+
+    def register(self, rules: Rules) -> None:
+        """Make a symbolic size print as a number does."""
+        for slot in itertools.product(symbols.SYMBOLIC[:2], ("__repr__", "__format__")):
+            rules.patches[slot] = lambda _, size, spec="": format(self.of_size(size), spec)
+
+    def changing(self, value: Any, source: Source) -> Number:
+        """The stand-in for a number in a slot, which is then guarded by its type alone."""
+        guards = self._context.guards
+        guards.require_value(source, value, guards.has_type(source, value))
+        return self.from_slot(value, source, type(value))
 
     def from_slot(self, value: Any, source: Source, kind: type) -> Number:
-        return Number(self._tracer, Expr(kind, source=source, hint=value))
+        return Number(self, Expr(kind, source=source, hint=value))
 
     def of_size(self, value: Any) -> Any:
-        is_size = type(value) in (torch.SymInt, torch.SymFloat)
-        return self._tracer.sizes.to_number(value) if is_size else value
+        """A symbolic size as a number, for Python's arithmetic or for a result."""
+        if type(value) not in (torch.SymInt, torch.SymFloat):
+            return value
+        expr = self._sizes.to_expr(value)
+        return Number(self, expr) if isinstance(expr, Expr) else expr
+
+    def as_size(self, number: Number) -> Any:
+        """What a torch function gets for an int that changes: a symbol, if it can be one."""
+        expr = number.expr
+        if expr.kind is not int and issubclass(expr.kind, numbers.Integral):  # one of NumPy's
+            return self.as_size(self.apply(int, number))
+        if expr.kind is int and not expr.source:
+            with self._context.internal():
+                early = self.ahead_of_launch(expr)
+            if early is not None:
+                return self.as_size(early)
+        if not expr.source or expr.kind is not int or expr.hint < 2:
+            return self.fix(number)
+        return self._sizes.symbol_for(expr)
 
     def from_tensor(self, tensor: torch.Tensor) -> Any:
         """`tensor.item()`"""
@@ -211,11 +226,11 @@ class Numbers:
             )
         if tensor.is_complex():
             refuse("The step reads a complex number from a tensor.", "Return the tensor instead.")
-        with self._tracer.internal():
-            node = self._tracer.values.read(tensor)
+        with self._context.internal():
+            node = self._values.read(tensor)
             if tensor.dtype == torch.bool:
-                return bool(self._tracer.branches.assume(node))
-        return Number(self._tracer, Expr(float if tensor.is_floating_point() else int, node=node))
+                return bool(self._branches.assume(node))
+        return Number(self, Expr(float if tensor.is_floating_point() else int, node=node))
 
     def apply(self, function: Any, *operands: Any) -> Any:
         """The result of a function of numbers. A bool is decided at once, as a branch."""
@@ -241,7 +256,7 @@ class Numbers:
         return functools.reduce(pair, parts + rest)
 
     def _on_host(self, function: Any, args: tuple[Any, ...]) -> Any:
-        guards = self._tracer.guards
+        guards = self._context.guards
         value = function(*(arg.hint if isinstance(arg, Expr) else arg for arg in args))
         code = (str(arg.source) if isinstance(arg, Expr) else guards.constant(arg) for arg in args)
         shown = (arg.source.path if isinstance(arg, Expr) and arg.source else arg for arg in args)
@@ -251,7 +266,7 @@ class Numbers:
             guards.require_equal(source, value)
             return value
         kind = _widest_kind(args) if function in (min, max) else type(value)
-        return Number(self._tracer, Expr(kind, function, args, source, value))
+        return Number(self, Expr(kind, function, args, source, value))
 
     def _on_device(self, function: Any, args: tuple[Any, ...]) -> Any:
         try:
@@ -264,23 +279,23 @@ class Numbers:
         if (
             function in _CAN_RAISE
             and _step_catches()
-            and not self.apply(math.isfinite, Number(self._tracer, expr))
+            and not self.apply(math.isfinite, Number(self, expr))
         ):
-            with self._tracer.internal():
-                values = [self._tracer.branches.value(self.node(arg, _home(expr))) for arg in args]
+            with self._context.internal():
+                values = [self._branches.value(self.node(arg, _home(expr))) for arg in args]
             function(*values)  # raises where Python would
-        return kind(self._assume(expr)) if _is_bool(kind) else Number(self._tracer, expr)
+        return kind(self._assume(expr)) if _is_bool(kind) else Number(self, expr)
 
     def _assume(self, expr: Expr) -> int:
-        with self._tracer.internal():
-            return self._tracer.branches.assume(self.node(expr, _home(expr)))
+        with self._context.internal():
+            return self._branches.assume(self.node(expr, _home(expr)))
 
     def ahead_of_launch(self, expr: Any) -> Any:
         """The same number as a host expression, or None if only the graph can work it out."""
         if not isinstance(expr, Expr) or expr.source:
-            return Number(self._tracer, expr) if isinstance(expr, Expr) else expr
+            return Number(self, expr) if isinstance(expr, Expr) else expr
         if expr not in self._known and expr.node:
-            branches = self._tracer.branches
+            branches = self._branches
             source = branches.before_launch(expr.node)
             self._known[expr] = source and self.from_slot(
                 branches.value(expr.node), source, expr.kind
@@ -299,7 +314,7 @@ class Numbers:
         expr = value.expr
         if expr not in self._fixed:
             if expr.source:
-                self._tracer.guards.require_equal(expr.source, expr.hint)
+                self._context.guards.require_equal(expr.source, expr.hint)
             elif expr.kind is not int:
                 _home(expr)
                 refuse_value_read()
@@ -314,7 +329,7 @@ class Numbers:
         return self._nodes[key]
 
     def _build(self, expr: Any, device: torch.device) -> fx.Node:
-        program = self._tracer.program
+        program = self._context.program
         if not isinstance(expr, Expr):
             return program.scalar(float(expr), torch.float64, device)
         if expr.source:
@@ -358,10 +373,3 @@ def _home(expr: Expr) -> torch.device:
     if expr.node:
         return ir.val(expr.node).device
     return _home(next(arg for arg in expr.args if isinstance(arg, Expr) and not arg.source))
-
-
-def refuse_value_read() -> None:
-    refuse(
-        "The step hands the value of a tensor to code that a graph cannot follow.",
-        "Keep it as a tensor, or wrap that call in amppass.host.",
-    )

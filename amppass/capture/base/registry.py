@@ -1,0 +1,72 @@
+"""The tables through which a lower layer reaches the code of a higher one."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Handler = Callable[..., Any]
+_thread = threading.local()
+
+
+class Rules:
+    """The handlers of one trace. Each part enters its own, in a method named `register`."""
+
+    # Returns the text that stands for a value which is known only after the graph has run.
+    token: Callable[..., str]
+    # Makes a torch call that has a changing number among its arguments.
+    call_with_numbers: Handler
+    # Records a call of an `amppass.host` function.
+    call_host: Handler
+
+    def __init__(self) -> None:
+        # By ATen overload. A handler gets the op's arguments, and the ops it calls are recorded.
+        self.ops: dict[Any, Handler] = {}
+        # For a kind of tensor: a test of an op and its tensors, and `handler(op, args, kwargs)`.
+        self.tensor_kinds: list[tuple[Callable[[Any, list[Any]], bool], Handler]] = []
+        # By a function that `__torch_function__` sees. A handler gets it before its arguments.
+        self.functions: dict[Any, Handler] = {}
+        # The same for any other function, by the module or class that holds it and its name there.
+        self.patches: dict[tuple[Any, str], Handler] = {}
+        # By the full name of a module or of a function written in C, wherever the walk finds it.
+        # A handler gets the original, and returns what the step should find in its place.
+        self.substitutes: dict[str, Handler] = {}
+        # By class. A handler gets each instance that the walk finds, and its `Source`.
+        self.objects: dict[type, Handler] = {}
+
+    @contextlib.contextmanager
+    def activated(self, is_tracing: Callable[[], bool]) -> Iterator[None]:
+        """Install the patches. A caller gets the original function unless `is_tracing()` holds."""
+
+        def wrap(original: Any, handler: Handler) -> Handler:
+            @functools.wraps(original)
+            def chosen(*args: Any, **kwargs: Any) -> Any:
+                if is_tracing():
+                    return handler(original, *args, **kwargs)
+                return original(*args, **kwargs)
+
+            return chosen
+
+        with contextlib.ExitStack() as undo:
+            for (holder, name), handler in self.patches.items():
+                original = getattr(holder, name)
+                if name in vars(holder):
+                    undo.callback(setattr, holder, name, vars(holder)[name])
+                else:
+                    undo.callback(delattr, holder, name)
+                setattr(holder, name, wrap(original, handler))
+            undo.callback(setattr, _thread, "rules", active_rules())
+            _thread.rules = self
+            yield
+
+
+def active_rules() -> Rules | None:
+    """Return the rules of the step that this thread is capturing, if there is one."""
+    return getattr(_thread, "rules", None)
+
+
+def is_capturing() -> bool:
+    return active_rules() is not None

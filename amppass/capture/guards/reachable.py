@@ -1,0 +1,53 @@
+"""The record of the Python objects that the step can reach, and of where each was found."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from amppass.capture.base import History, Restart
+from amppass.capture.guards.builder import Guards, Source
+from amppass.capture.guards.proxy import Proxy
+
+
+class Reachable:
+    # Guards a slot, and returns what the step should find in it. `Visitor` registers this.
+    visit: Callable[[Any, Source], Any]
+
+    def __init__(self, guards: Guards, history: History) -> None:
+        self._guards, self._history = guards, history
+        # By id: every object reached, where it was first found, and what the step sees of it.
+        self.reached: dict[int, tuple[Any, Source, Any]] = {}
+        # Objects written in C, whose state cannot be seen.
+        self.sealed: dict[int, Source] = {}
+        self.arrays: list[tuple[Any, Any, Source]] = []
+        self.modules: list[tuple[torch.nn.Module, Source]] = []
+        self.optimizers: list[tuple[torch.optim.Optimizer, Source]] = []
+        self.schedulers: list[Any] = []
+        # Stand-ins for changing values, given on the bet that the step does not read them.
+        self.unread: list[Proxy] = []
+
+    def source_of(self, value: Any) -> Source | None:
+        if issubclass(type(value), Proxy):
+            return value.amppass_source if value.amppass_source.variable else None
+        found = self.reached.get(id(value))
+        return found[1] if found else None
+
+    def stand_in(self, kind: type[Proxy], value: Any, source: Source) -> Proxy:
+        def lose_bet() -> NoReturn:
+            # Siblings go the same way, or a list of n strings would take n attempts.
+            parent = source.path.rpartition("[")[0] if source.path[-2:-1].isdigit() else source.path
+            paths = (stand_in.amppass_source.path for stand_in in self.unread)
+            self._history.concrete.update(path for path in paths if path.startswith(parent))
+            raise Restart
+
+        self._guards.require_type(source, value)
+        self.unread.append(kind(value, source, lose_bet))
+        return self.unread[-1]
+
+    def restore_arrays(self) -> None:
+        for array, before, _ in self.arrays:
+            if array.tobytes() != before.tobytes():
+                array[...] = before

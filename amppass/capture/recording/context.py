@@ -1,0 +1,58 @@
+"""What one trace writes to, and the switch that keeps amppass's own code out of the trace."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from amppass import _torch, ir
+from amppass.capture.base import History, Rules
+from amppass.capture.guards import Guards, Reachable
+from amppass.capture.recording.provenance import Provenance
+from amppass.options import Options
+
+
+class TraceContext:
+    def __init__(self, definition: str, options: Options, history: History) -> None:
+        # The line that defines the step, which is shown where no other line is known.
+        self.definition, self.history = definition, history
+        self.program, self.guards, self.rules = ir.Program(), Guards(), Rules()
+        self.reachable = Reachable(self.guards, history)
+        self.provenance = Provenance(definition, options, self.reachable.modules)
+        self.is_running, self._thread = False, threading.get_ident()
+
+    def is_tracing(self) -> bool:
+        """Whether the caller is the step itself, and neither our own code nor another thread."""
+        return threading.get_ident() == self._thread and self.is_running
+
+    @contextlib.contextmanager
+    def without_modes(self) -> Iterator[None]:
+        running, self.is_running = self.is_running, False
+        try:
+            with _torch.DisableTorchFunction(), _torch.disable_dispatch_modes():
+                yield
+        finally:
+            self.is_running = running
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Run code of our own, which is neither recorded nor watched."""
+        profile = sys.getprofile()
+        sys.setprofile(None)
+        try:
+            with self.without_modes():
+                yield
+        finally:
+            sys.setprofile(profile)
+
+    @contextlib.contextmanager
+    def internal(self, op: Any = None, operands: Sequence[Any] = ()) -> Iterator[None]:
+        """Paused, and the nodes that are added come from the line that the step is at."""
+        with self.paused():
+            self.program.origin = self.provenance.meta(op, operands[0].device if operands else None)
+            if derivative := _torch.current_autograd_node():
+                self.program.origin["derivative"] = sys.intern(derivative.name())
+            yield

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 import torch
@@ -10,6 +10,7 @@ from torch import fx
 
 from amppass.capture import Host
 from amppass.options import LossScale, Options
+from amppass.pipeline import require_known_stages
 from amppass.report import Comparison
 from amppass.runtime.step import Step, compared, rewritten_graph
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
+GraphPass = Callable[[fx.GraphModule], Any]
+Passes = Mapping[str, GraphPass | Sequence[GraphPass]]
 
 
 @overload
@@ -35,6 +38,7 @@ def compile(
     backend: str = ...,
     mode: str | None = ...,
     options: dict[str, Any] | None = ...,
+    passes: Passes | None = ...,
 ) -> Step[P, R]: ...
 
 
@@ -53,6 +57,7 @@ def compile(
     backend: str = ...,
     mode: str | None = ...,
     options: dict[str, Any] | None = ...,
+    passes: Passes | None = ...,
 ) -> Callable[[Callable[P, R]], Step[P, R]]: ...
 
 
@@ -70,6 +75,7 @@ def compile(
     backend: str = "inductor",
     mode: str | None = None,
     options: dict[str, Any] | None = None,
+    passes: Passes | None = None,
 ) -> Any:
     """Compile an fp32 training step into one mixed-precision graph.
 
@@ -88,6 +94,8 @@ def compile(
         backend: `"inductor"`, or `"eager"` to run the rewritten graph op by op.
         mode: As in `torch.compile`.
         options: As in `torch.compile`.
+        passes: Maps a key of `step.traces` to a function, or a list of them, that runs after that
+            stage. It takes a `GraphModule`, and changes it or returns a new one.
     """
     checked = Options(
         dtype=dtype,
@@ -101,7 +109,9 @@ def compile(
         backend=backend,
         mode=mode,
         options=options,
+        passes=passes,
     )
+    require_known_stages(checked)
 
     def decorate(function: Callable[P, R]) -> Step[P, R]:
         if not callable(function) or isinstance(function, type):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import torch
@@ -92,6 +92,7 @@ class Options:
     backend: str = "inductor"
     mode: str | None = None
     options: dict[str, Any] | None = None
+    passes: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         dtypes = (None, torch.float16, torch.bfloat16, torch.float32)
@@ -101,6 +102,7 @@ class Options:
         self._check_counts()
         self._check_scale()
         self._check_backend()
+        self._check_passes()
 
     def _check_keep_fp32(self) -> None:
         given = self.keep_fp32
@@ -155,6 +157,18 @@ class Options:
         except RuntimeError as error:
             cause = str(error).split(", known options")[0]
             raise ValueError(f"{cause} (mode and options are those of torch.compile)") from None
+
+    def _check_passes(self) -> None:
+        given = {} if self.passes is None else self.passes
+        require(isinstance(given, Mapping), "passes", given, 'a dict, such as {"cast": my_pass}')
+        passes = {
+            stage: tuple(each) if isinstance(each, (list, tuple)) else (each,)
+            for stage, each in given.items()
+        }
+        for stage, functions in passes.items():
+            expected = "a function that takes a GraphModule, or a list of them"
+            require(all(map(callable, functions)), f"passes[{stage!r}]", given[stage], expected)
+        object.__setattr__(self, "passes", passes)
 
     def dtype_on(self, device: torch.device) -> torch.dtype:
         return self.dtype or torch.get_autocast_dtype(device.type)

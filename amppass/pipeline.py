@@ -1,124 +1,142 @@
-"""The order of the passes."""
+"""The passes, in their order. They are grouped in stages, whose names are the keys of `traces`."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 import torch
 from torch import fx
 
 from amppass.ir import HALF_DTYPES, Program
-from amppass.options import DynamicScale, Options
-from amppass.passes import window
-from amppass.passes.all_reduce import insert_all_reduces, mark_gradients
-from amppass.passes.assumptions import branch_probe, check_assumptions
-from amppass.passes.attention import choose_attention_kernels
-from amppass.passes.blame import find_culprit
-from amppass.passes.cast import insert_casts
-from amppass.passes.check_update import check_updates
-from amppass.passes.cleanup import clean_up
-from amppass.passes.dataflow import keep_sensitive_ops
-from amppass.passes.finite_check import insert_finite_checks
-from amppass.passes.gate import gate_writes
-from amppass.passes.masters import add_masters
-from amppass.passes.ranges import find_ranges
-from amppass.passes.scale import scale_seeds
-from amppass.passes.unscale import sink_unscales
-from amppass.passes.update_scale import insert_scale_update
-from amppass.passes.verdict import settle_flag
-from amppass.passes.watch import watch_forward
-from amppass.passes.widen import widen_sites
-from amppass.verify import Verifier
+from amppass.ir.graph_module import StepGraph
+from amppass.options import DynamicScale, Options, require
+from amppass.pass_manager import Pass, PassManager
+from amppass.passes.add_masters import add_masters
+from amppass.passes.check_branches import check_branches
+from amppass.passes.check_forward_overflow import check_forward_overflow
+from amppass.passes.check_gradients import check_gradients
+from amppass.passes.check_updates import check_updates
+from amppass.passes.choose_attention_kernels import choose_attention_kernels
+from amppass.passes.clean_up import clean_up
+from amppass.passes.decide_skip import decide_skip
+from amppass.passes.find_skip_cause import find_skip_cause
+from amppass.passes.gate_writes import gate_writes
+from amppass.passes.insert_all_reduces import insert_all_reduces
+from amppass.passes.insert_casts import insert_casts
+from amppass.passes.keep_out_of_range_ops import keep_out_of_range_ops
+from amppass.passes.keep_sensitive_ops import keep_sensitive_ops
+from amppass.passes.mark_averages import mark_averages
+from amppass.passes.replace_fixed_masks import replace_fixed_masks
+from amppass.passes.scale_seeds import scale_seeds
+from amppass.passes.sink_unscales import sink_unscales
+from amppass.passes.split_for_accumulation import keep_update_alone, split_for_accumulation
+from amppass.passes.update_loss_scale import update_loss_scale
+from amppass.passes.widen_overflowed_ops import widen_overflowed_ops
+from amppass.user_passes import UserPass, name_for
 
-__all__ = ["Traces", "branch_probe", "passes_for", "rewrite"]
-
-Passes = dict[str, Callable[[Program], None] | None]
+Stages = dict[str, list[Pass]]
 
 
-def passes_for(
+def stages_for(
     program: Program,
     options: Options,
-    accumulates: bool,
-    widened: frozenset[str],
+    accumulates: bool = False,
+    widened: frozenset[str] = frozenset(),
     flushed: frozenset[int] | None = None,
-) -> Passes:
-    """Each pass by name, with None for one that these options leave out.
+) -> Stages:
+    """The passes of each stage. A stage that these options leave out has none.
 
     `accumulates` asks for the graph of a call that is not the last of its window. `widened` are the
     sites that have overflowed fp16. `flushed` asks for the graph of a flush, with these outputs.
     """
-    dtype, group, steps = (
-        options.dtype_on(program.device),
-        options.process_group,
-        options.accumulation_steps,
-    )
-    scale, checks = options.scale_for(dtype), options.skip_nonfinite
-    is_fp16 = dtype == torch.float16
-    split = partial(window.split, steps=steps, accumulates=accumulates)
+    dtype, steps = options.dtype_on(program.device), options.accumulation_steps
+    scale, checks, group = options.scale_for(dtype), options.skip_nonfinite, options.process_group
+    is_half, is_fp16 = dtype in HALF_DTYPES, dtype == torch.float16
+    split = partial(split_for_accumulation, steps=steps, accumulates=accumulates)
     if flushed is not None:
-        split = partial(window.flush, outputs=flushed)
-    return {
-        "capture": Program.remove_dead_code,
-        "masters": add_masters,
-        "widen": partial(widen_sites, sites=widened) if is_fp16 else None,
-        "ranges": partial(find_ranges, dtype=dtype) if dtype in HALF_DTYPES else None,
-        "dataflow": keep_sensitive_ops if dtype in HALF_DTYPES else None,
-        "cast": partial(insert_casts, dtype=dtype),
-        "scale": scale_seeds if scale else None,
-        "unscale": sink_unscales if scale or checks else None,
-        "average": group and partial(mark_gradients, group=group.group_name, ranks=group.size()),
-        "finite_check": insert_finite_checks if checks else None,
-        "watch": watch_forward if checks and is_fp16 else None,
-        "blame": find_culprit if checks else None,
-        "window": split if steps > 1 else None,
-        "verdict": partial(settle_flag, in_window=steps > 1, watches=is_fp16),
-        "check_update": check_updates if checks else None,
-        "gate": gate_writes if checks else None,
-        "update_scale": insert_scale_update if isinstance(scale, DynamicScale) else None,
-        "assumptions": check_assumptions if program.assumptions else None,
-        "all_reduce": insert_all_reduces if group or program.groups else None,
-        "attention": choose_attention_kernels,
-        "cleanup": clean_up,
+        split = partial(keep_update_alone, outputs=flushed)
+    stages: Stages = {
+        "capture": [Program.remove_dead_code],
+        "masters": [add_masters],
+        "widen": [partial(widen_overflowed_ops, sites=widened)] if is_fp16 else [],
+        "ranges": [partial(keep_out_of_range_ops, dtype=dtype)] if is_half else [],
+        "dataflow": [keep_sensitive_ops] if is_half else [],
+        "cast": [partial(insert_casts, dtype=dtype)],
+        "scale": [scale_seeds] if scale else [],
+        "unscale": [sink_unscales] if scale or checks else [],
+        "average": [partial(mark_averages, group=group.group_name, ranks=group.size())]
+        if group
+        else [],
+        "finite_check": [check_gradients] if checks else [],
+        "watch": [check_forward_overflow] if checks and is_fp16 else [],
+        "blame": [find_skip_cause] if checks else [],
+        "window": [split] if steps > 1 else [],
+        "verdict": [partial(decide_skip, in_window=steps > 1, watches=is_fp16)],
+        "check_update": [check_updates] if checks else [],
+        "gate": [gate_writes] if checks else [],
+        "update_scale": [update_loss_scale] if isinstance(scale, DynamicScale) else [],
+        "assumptions": [check_branches] if program.assumptions else [],
+        "all_reduce": [insert_all_reduces] if group or program.groups else [],
+        "attention": [replace_fixed_masks, choose_attention_kernels],
+        "cleanup": [clean_up],
     }
+    return _with_user_passes(stages, options.passes or {})
 
 
-def rewrite(captured: Program, passes: Passes, before: str | None = None) -> Program:
-    """A copy that has been through the passes, or through those in front of the one named."""
-    program, verifier = captured.copy(), Verifier()
-    for name, run in passes.items():
-        if name == before:
-            break
-        if run:
-            run(program)
-            verifier.check(program, f"the {name} pass")
-    return program
+def _with_user_passes(ours: Stages, theirs: Mapping[str, tuple[object, ...]]) -> Stages:
+    """Each of the user's passes is a stage of its own."""
+    stages: Stages = {}
+    for stage, passes in ours.items():
+        stages[stage] = passes
+        for function in theirs.get(stage, ()):
+            name = name_for(function, taken={*ours, *stages})
+            stages[name] = [UserPass(name, function)]
+    return stages
+
+
+def require_known_stages(options: Options) -> None:
+    for stage in options.passes or ():
+        known = stages_for(Program(), Options())
+        require(stage in known, "each key of passes", stage, f"one of {', '.join(known)}")
+
+
+def up_to(stages: Stages, end: str) -> Stages:
+    """The stages in front of the one named."""
+    return dict(itertools.takewhile(lambda stage: stage[0] != end, stages.items()))
+
+
+def rewrite(captured: Program, stages: Stages) -> Program:
+    """A copy that has been through the stages."""
+    manager = PassManager(captured.copy())
+    manager.run(*itertools.chain(*stages.values()))
+    return manager.program
 
 
 class Traces(Mapping[str, fx.GraphModule]):
-    """The graph as captured and after each pass. Few look, so the passes are run again for it."""
+    """The graph as captured and after each stage. Few look, so the passes are run again for it."""
 
-    def __init__(self, captured: Program, passes: Passes) -> None:
-        self._captured, self._passes = captured, passes
+    def __init__(self, captured: Program, stages: Stages) -> None:
+        self._captured, self._stages = captured, stages
 
     @functools.cached_property
     def _modules(self) -> dict[str, fx.GraphModule]:
-        program, modules = self._captured.copy(), {}
-        for name, run in self._passes.items():
-            if run:
-                run(program)
-            modules[name] = program.copy().module()
+        manager, modules = PassManager(self._captured.copy()), dict[str, fx.GraphModule]()
+        for name, passes in self._stages.items():
+            manager.run(*passes)
+            modules[name] = StepGraph.of(manager.program)
         return modules
 
     def __getitem__(self, name: str) -> fx.GraphModule:
         return self._modules[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._passes)
+        return iter(self._stages)
 
     def __len__(self) -> int:
-        return len(self._passes)
+        return len(self._stages)
 
     def __repr__(self) -> str:
         return f"Traces({', '.join(self)})"

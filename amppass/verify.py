@@ -4,6 +4,8 @@
 2. Each node's value is what its op gives for its inputs, and a matmul's operands share one dtype.
 3. Nothing is mutated, except inputs by the `copy_` nodes at the end, once each and without a cast.
 4. No scaled value reaches an op that is not homogeneous in it, an output or a write.
+
+The lowering keeps the first two. It adds kernels that write in place, and ops of no known degree.
 """
 
 from __future__ import annotations
@@ -17,7 +19,7 @@ from torch import fx
 from amppass import _torch, ir
 from amppass.errors import AmpError
 from amppass.ir import Program
-from amppass.passes.degrees import Degrees
+from amppass.passes.analysis.scale_degrees import Degrees
 
 
 def _type(value: Any) -> Any:
@@ -26,19 +28,29 @@ def _type(value: Any) -> Any:
     return (value.dtype, tuple(map(str, value.shape))) if isinstance(value, torch.Tensor) else None
 
 
+def _parts(node: fx.Node) -> tuple[Any, ...]:
+    """A pass that changes a call gives it new arguments, or its inputs new values."""
+    return node.target, node.args, node.kwargs, *map(ir.val, (node, *node.all_input_nodes))
+
+
 class Verifier:
     """Remembers the calls that it has found well typed, since most survive a pass."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_lowering: bool = False) -> None:
+        self._is_lowering = is_lowering
         self._well_typed: dict[fx.Node, tuple[Any, ...]] = {}
         self._types: dict[int, tuple[Any, Any]] = {}
-        self._stage = ""
+        self._stage, self._is_ours = "", True
 
-    def check(self, program: Program, stage: str) -> None:
-        self._stage = stage
+    def trust(self, program: Program) -> None:
+        """Take the calls as they are now to be well typed."""
+        self._well_typed = {node: _parts(node) for node in program.graph.nodes}
+
+    def check(self, program: Program, stage: str, is_ours: bool = True) -> None:
+        self._stage, self._is_ours = stage, is_ours
         degrees, written = Degrees(), set[Any]()
         types: dict[fx.Node, Any] = {}
-        has_scale = bool(program.find(ir.scale) or program.find(ir.unscale))
+        has_scale = not self._is_lowering and (program.find(ir.scale) or program.find(ir.unscale))
         for node in program.graph.nodes:
             if "val" not in node.meta or "stack_trace" not in node.meta:
                 self._fail(node, "has no value or no source line")
@@ -48,7 +60,7 @@ class Verifier:
             if ir.is_write(node):
                 self._check_write(node, types, written)
             elif node.op == "call_function":
-                if written:
+                if written and not self._is_lowering:
                     self._fail(node, "comes after a write")
                 self._check_call(program, node, types)
             degree = degrees.derive(node) if has_scale else 0
@@ -70,18 +82,13 @@ class Verifier:
         written.add(target)
 
     def _check_call(self, program: Program, node: fx.Node, types: dict[Any, Any]) -> None:
-        # A pass that changes a call gives it new arguments, or its inputs new values.
-        parts = (
-            node.target,
-            node.args,
-            node.kwargs,
-            ir.val(node),
-            *map(ir.val, node.all_input_nodes),
-        )
-        known = self._well_typed.get(node, ())
+        parts, known = _parts(node), self._well_typed.get(node, ())
         if len(known) == len(parts) and all(map(operator.is_, known, parts)):
             return
-        if isinstance(node.target, _torch.OpOverload) and _torch.schema(node.target).is_mutable:
+        mutates = (
+            isinstance(node.target, _torch.OpOverload) and _torch.schema(node.target).is_mutable
+        )
+        if mutates and not self._is_lowering:
             self._fail(node, "mutates its arguments")
         dtypes = set(map(ir.dtype_of, node.all_input_nodes)) - {None}
         if ir.packet(node) in ir.MATMULS | ir.CONVOLUTIONS and len(dtypes) > 1:
@@ -97,7 +104,8 @@ class Verifier:
         self._well_typed[node] = parts
 
     def _fail(self, node: fx.Node, problem: str) -> NoReturn:
+        blame = " This is a bug in amppass." if self._is_ours else ""
         raise AmpError(
-            f"After {self._stage}, node {node.name} {problem}. This is a bug in amppass.\n"
+            f"After {self._stage}, node {node.name} {problem}.{blame}\n"
             f"    {node.format_node()}\n{node.meta.get('stack_trace', '')}"
         )

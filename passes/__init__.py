@@ -1,4 +1,5 @@
-"""Graph rewrites, one per file. `amppass.pipeline` puts them in order.
+"""The passes, one in each file. `amppass.pipeline` puts them in order.
 
-`flow`, `degrees` and `formulas` are analyses that the passes and the verifier share.
+A pass is a function that changes an `ir.Program` in place. Its file opens with its rules, and with
+a few nodes before and after.
 """

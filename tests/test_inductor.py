@@ -28,7 +28,7 @@ from torch.utils.checkpoint import checkpoint
 
 import amppass
 from amppass import _torch
-from amppass.lowering import compiler
+from amppass.lowering.inductor import compiler
 
 
 class HostReads(TorchDispatchMode):

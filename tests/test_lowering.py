@@ -30,7 +30,7 @@ from torch.utils.checkpoint import checkpoint
 
 import amppass
 from amppass import _torch
-from amppass.lowering import emulation, sweeps
+from amppass.lowering.cpu import emulation, update_loops
 
 
 def deep(layers=5, width=8):
@@ -78,7 +78,7 @@ def test_shared_sweeps_give_the_plain_update(name, clears_first, graphs):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(FP32, 1e-4), (FP16, 0.02)])
 def test_shared_kernels_update_every_parameter_and_skip(dtype, tolerance, monkeypatch):
-    monkeypatch.setattr(sweeps, "MIN_SHARED", 4)
+    monkeypatch.setattr(update_loops, "MIN_SHARED", 4)
 
     def momentum(parameters, lr):
         return torch.optim.SGD(parameters, lr=lr, momentum=0.9)
@@ -106,7 +106,7 @@ def test_shared_kernels_update_every_parameter_and_skip(dtype, tolerance, monkey
 
 
 def test_a_sweep_reads_what_another_overwrites_as_it_was(graphs, monkeypatch):
-    monkeypatch.setattr(sweeps, "MIN_SHARED", 1)
+    monkeypatch.setattr(update_loops, "MIN_SHARED", 1)
 
     def scenario(wrap):
         a, b, c, count = (torch.randn(shape) for shape in [(4, 4)] * 3 + [()])

@@ -23,8 +23,8 @@ from torch.utils.checkpoint import checkpoint
 
 import amppass
 from amppass import ir
-from amppass.passes.degrees import Degrees
-from amppass.passes.formulas import Scaled, pointwise_degree
+from amppass.passes.analysis.pointwise_degrees import Scaled, pointwise_degree
+from amppass.passes.analysis.scale_degrees import Degrees
 from amppass.verify import Verifier
 
 aten = torch.ops.aten

@@ -14,7 +14,7 @@ from torch import nn, optim, tensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import amppass
-from amppass.passes import all_reduce
+from amppass.passes import insert_all_reduces
 
 SCENARIOS = {}
 
@@ -152,7 +152,7 @@ def buckets_are_sent_during_the_backward_pass(rank):
             nn.Linear(8, 512), *(nn.Linear(512, 512) for _ in range(3)), nn.Linear(512, 4)
         )
     )
-    all_reduce.BUCKET_BYTES, usual = 2**21, all_reduce.BUCKET_BYTES
+    insert_all_reduces.BUCKET_BYTES, usual = 2**21, insert_all_reduces.BUCKET_BYTES
     for step, options in (
         (textbook(DDP(model), opt), {}),
         (textbook(model, opt), {"process_group": dist.group.WORLD}),
@@ -162,7 +162,7 @@ def buckets_are_sent_during_the_backward_pass(rank):
             sends = [n for n in nodes(graph, "all_reduce") if n.args[1] == "sum"]
             waits = [next(iter(send.users)) for send in sends]
             assert len(sends) == 3 and sends[1] < nodes(graph, "mm")[-1] < min(waits)
-    all_reduce.BUCKET_BYTES = usual
+    insert_all_reduces.BUCKET_BYTES = usual
 
 
 @scenario

@@ -229,3 +229,12 @@ def cpu_is_native(dtype: torch.dtype) -> bool:
     has = torch.cpu.get_capabilities()
     is_listed = any(has.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     return is_listed and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def path_in_torch(value: Any) -> str | None:
+    """For an operator or a memory format, its dotted path from `torch`."""
+    if isinstance(value, torch._ops.HigherOrderOperator):
+        return f"ops.higher_order.{value.name()}"
+    if isinstance(value, torch.memory_format):
+        return str(value).removeprefix("torch.")
+    return f"ops.{value}" if isinstance(value, OpOverload) else None

@@ -56,7 +56,7 @@ class Branches:
             program, index = self._program, len(self._program.assumptions)
             answer = self._known[index] if index < len(self._known) else int(self.value(node))
             scalar = program.emit(aten.reshape.default, node, [])
-            program.assumptions.append((program.convert(scalar, dtype=torch.int64), answer))
+            program.assume(program.convert(scalar, dtype=torch.int64), answer)
             self._answers[node] = answer
             is_branch = ir.dtype_of(node) == torch.bool
             self.questions.append(Question(self._name(node), is_branch, running_position()))

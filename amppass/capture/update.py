@@ -28,7 +28,7 @@ from torch import fx
 
 from amppass import ir, symbols
 from amppass.ir import aten
-from amppass.passes.flow import final_gradients, value_inputs
+from amppass.passes.analysis.gradient_flow import final_gradients, value_inputs
 
 if TYPE_CHECKING:
     from amppass.capture.tracer import Tracer

@@ -22,7 +22,9 @@ from amppass.ir.nodes import (
     module_of,
     packet,
     val,
+    widened_from,
 )
+from amppass.ir.notes import Notes, notes
 from amppass.ir.ops import (
     FP16_OVERFLOW,
     FP32_ATTENTION_BACKENDS,
@@ -48,7 +50,8 @@ from amppass.ir.ops import (
 )
 from amppass.ir.program import ALIGNMENT, ORIGIN_KEYS, Program
 from amppass.ir.recurrent import Layers, layers_of, rnn, rnn_backward
-from amppass.ir.suspects import Suspect
+from amppass.ir.signature import Input, Output, Signature
+from amppass.ir.skip_causes import SkipCause
 
 __all__ = [
     "ALIGNMENT",
@@ -59,9 +62,13 @@ __all__ = [
     "MASK_POSITIONS",
     "MATMULS",
     "ORIGIN_KEYS",
+    "Input",
     "Layers",
+    "Notes",
+    "Output",
     "Program",
-    "Suspect",
+    "Signature",
+    "SkipCause",
     "agree",
     "ancestors",
     "aten",
@@ -91,6 +98,7 @@ __all__ = [
     "layers_of",
     "line_of",
     "module_of",
+    "notes",
     "overflow_check",
     "packet",
     "propose",
@@ -102,4 +110,5 @@ __all__ = [
     "update_check",
     "update_scale",
     "val",
+    "widened_from",
 ]

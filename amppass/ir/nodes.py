@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from amppass import _torch
+from amppass.ir.notes import notes
 from amppass.ir.ops import aten, attention, attention_backward, bernoulli, cast
 from amppass.ir.recurrent import rnn, rnn_backward
 
@@ -77,6 +78,11 @@ def base_of(node: fx.Node) -> fx.Node:
     while is_view(node) or (node.target is operator.getitem and is_view(node.all_input_nodes[0])):
         node = node.all_input_nodes[0]
     return node
+
+
+def widened_from(node: fx.Node) -> fx.Node | None:
+    """The tensor that is stored in 16 bits, if the node is its fp32 form."""
+    return node.all_input_nodes[-1] if notes(node).widens else None
 
 
 def is_random(node: fx.Node) -> bool:

@@ -67,6 +67,10 @@ def bernoulli(x: Tensor, p: float, generator: Any = None) -> Tensor:
     return torch.empty_like(x).bernoulli_(p, generator=generator)
 
 
+# Ordinary dead-code elimination must not drop a draw or an exchange whose result is unused.
+for _acting in (average, bernoulli):
+    torch.fx.node.has_side_effect(_acting)
+
 # Attention stays one node each way until its dtype is known.
 
 FP32_ATTENTION_BACKENDS = (SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH)

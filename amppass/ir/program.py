@@ -26,66 +26,74 @@ from amppass.ir.nodes import (
     is_write,
     val,
 )
+from amppass.ir.notes import Role, notes
 from amppass.ir.ops import aten, average
-from amppass.ir.suspects import Suspect
+from amppass.ir.signature import Input, Output, Signature
+from amppass.ir.skip_causes import SkipCause
 
 # The bytes that a GPU loads at a time, if their address is a multiple of this.
 ALIGNMENT = 16
 # What a node says of the user's code. An inserted node takes it over from the node it serves.
 ORIGIN_KEYS = ("stack_trace", "nn_module_stack", "recomputed")
-# The attributes of a program that hold a node, and those that hold none.
-_HELD = ("finite", "loss", "overflowed", "fits", "culprit")
-_PLAIN = "device constants reports groups only_accumulates left_out defers_verdict".split()
-_PLAIN += ["new_masters", "suspects", "checked_weights"]
+_RESULT = Output("result")
+
+
+class _Held:
+    """A node that one pass leaves for another. It is an output, so it is never dead code."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._role = Output("held", name)
+
+    def __get__(self, program: Program, owner: type) -> fx.Node | None:
+        return next((node for node, role in program.all_outputs if role == self._role), None)
+
+    def __set__(self, program: Program, node: fx.Node | None) -> None:
+        others = [(each, role) for each, role in program.all_outputs if role != self._role]
+        program.all_outputs = [*others, (node, self._role)] if node else others
 
 
 class Program:
     """A graph, and what its inputs and outputs are for."""
 
+    # The mean of the first backward pass's root.
+    loss = _Held()
+    # The 0-d bool node that says every gradient is finite, once a pass has made it.
+    finite = _Held()
+    # In fp16: for each value that is watched, whether it is the one that overflowed. Then the 0-d
+    # node that says that none did: after `decide_skip`, in any call of the window or on any rank.
+    overflowed = _Held()
+    fits = _Held()
+    # The place among `skip_causes` of the first that is not finite in this call, or -1.
+    first_cause = _Held()
+
     def __init__(self, fake_mode: _torch.FakeTensorMode | None = None) -> None:
-        self.graph = fx.Graph()
         self.fake_mode = fake_mode or _torch.FakeTensorMode(
             allow_fallback_kernels=False, shape_env=ShapeEnv()
         )
         self.device = torch.device("cpu")
         self.constants: dict[str, Any] = {}
-        # Inputs that the runtime owns, such as the loss scale. They follow the user's inputs.
-        # A master or a window's sum has its kind and the name of its tensor as its key.
-        self.state: dict[Any, fx.Node] = {}
-        # Outputs that the runtime reads, such as "skipped", by their place among all outputs.
-        self.reports: dict[str, int] = {}
-        # Integers that the step branched on, each with the value that the trace assumed.
-        self.assumptions: list[tuple[fx.Node, int]] = []
-        # The 0-d bool node that says every gradient is finite, once a pass has made it.
-        self.finite: fx.Node | None = None
-        # In fp16: for each value that is watched, whether it is the one that overflowed. Then the
-        # 0-d node that says that none did: after the verdict, in any call of the window or rank.
-        self.overflowed: fx.Node | None = None
-        self.fits: fx.Node | None = None
-        # The place among the suspects of the first that is not finite in this call, or -1.
-        self.culprit: fx.Node | None = None
-        self.suspects: list[Suspect] = []
+        self.skip_causes: list[SkipCause] = []
         # The names of the parameters in the report "spoiled".
         self.checked_weights: list[str] = []
-        # The mean of the first backward pass's root.
-        self.loss: fx.Node | None = None
         # The process groups that gradients are averaged over, by name, with their sizes.
         self.groups: dict[str, int] = {}
-        # The call is not the last of its window. These outputs belong to the update.
+        # The call is not the last of its window.
         self.only_accumulates = False
-        self.left_out: set[int] = set()
         # The call leaves it to a later one to skip the update and to back off the scale.
-        self.defers_verdict = False
-        # By output: the output that is its master, and the name of the tensor that it replaces.
-        self.new_masters: dict[int, tuple[int, str | None]] = {}
+        self.defers_skip = False
+        self._roles: tuple[Output, ...] = ()
         self._results: dict[Any, Any] = {}
+        graph = fx.Graph()
+        graph.output(()).meta["val"] = None
+        self.use_graph(graph)
+
+    def use_graph(self, graph: fx.Graph) -> None:
+        """It must have the inputs and the outputs of the graph that it replaces."""
+        self.graph, self.output = graph, graph.output_node()
+        self._cursor, self._last_input = self.output, max(self.inputs, default=None)
         self._sizes: dict[Any, fx.Node] = {}
         # The meta that the next nodes get.
         self.origin: dict[str, Any] = {}
-        self._last_input: fx.Node | None = None
-        self.output = self.graph.output(())
-        self.output.meta["val"] = None
-        self._cursor = self.output
 
     @property
     def nodes(self) -> list[fx.Node]:
@@ -93,11 +101,36 @@ class Program:
 
     @property
     def inputs(self) -> list[fx.Node]:
-        return [node for node in self.graph.nodes if node.op == "placeholder"]
+        return list(self.graph.find_nodes(op="placeholder"))
+
+    @property
+    def all_outputs(self) -> list[tuple[fx.Node, Output]]:
+        nodes: Any = self.output.args[0]
+        return list(zip(nodes, self._roles, strict=True))
+
+    @all_outputs.setter
+    def all_outputs(self, outputs: list[tuple[fx.Node, Output]]) -> None:
+        outputs = sorted(outputs, key=lambda each: each[1].is_for_passes)
+        self._roles = tuple(role for _, role in outputs)
+        self.output.args = (tuple(node for node, _ in outputs),)
 
     @property
     def outputs(self) -> list[fx.Node]:
-        return list(self.output.args[0])
+        """Without those that are there for the passes alone."""
+        return [node for node, role in self.all_outputs if not role.is_for_passes]
+
+    @property
+    def signature(self) -> Signature:
+        inputs = (Input(each.role or "number", each.source) for each in map(notes, self.inputs))
+        return Signature(tuple(inputs), self._roles)
+
+    @property
+    def assumptions(self) -> tuple[tuple[fx.Node, int], ...]:
+        """Integers that the step branched on, each with the value that the trace assumed."""
+        return tuple((n, role.number) for n, role in self.all_outputs if role.role == "branch")
+
+    def assume(self, node: fx.Node, value: int) -> None:
+        self.all_outputs = [*self.all_outputs, (node, Output("branch", number=value))]
 
     @property
     def shape_env(self) -> ShapeEnv:
@@ -115,7 +148,7 @@ class Program:
     def keep_own_buffers(self) -> None:
         """Drop the broadcast of buffers, for a graph that one rank runs alone."""
         for node in self.exchanges:
-            if "syncs_buffers" in node.meta:
+            if notes(node).syncs_buffers:
                 self.bypass(node)
 
     def find(self, op: Any) -> list[fx.Node]:
@@ -275,21 +308,27 @@ class Program:
         if node.op == "placeholder":
             node.target = node.name
 
-    def state_input(self, name: str, dtype: torch.dtype, *shape: int) -> fx.Node:
-        if name not in self.state:
-            with self.fake_mode:
-                value = torch.empty(shape, dtype=dtype, device=self.device)
-            with self.before(self.output):
-                self.state[name] = self.add_input(name, value)
-        return self.state[name]
+    def control(self, name: str) -> fx.Node | None:
+        """The input for one of the step's own small tensors, such as the loss scale, if any."""
+        found = (n for n in self.inputs if notes(n).role == "control" and notes(n).source == name)
+        return next(found, None)
 
-    def companion(self, kind: str, name: str, like: Tensor, dtype: torch.dtype) -> fx.Node:
-        """An input that the runtime keeps for one of the user's tensors."""
+    def state_input(self, name: str, dtype: torch.dtype, *shape: int) -> fx.Node:
+        """The same, which is added if there is none."""
+        with self.fake_mode:
+            value = torch.empty(shape, dtype=dtype, device=self.device)
+        return self.control(name) or self._owned_input(name, Input("control", name), value)
+
+    def input_beside(self, role: Role, name: str, like: Tensor, dtype: torch.dtype) -> fx.Node:
+        """An input that the step keeps for one of the user's tensors: a master, or a sum."""
         with self.fake_mode:
             value = torch.empty_like(like, dtype=dtype)
+        return self._owned_input(f"{name}_{role}", Input(role, name), value)
+
+    def _owned_input(self, name: str, described: Input, value: Tensor) -> fx.Node:
         with self.before(self.output):
-            node = self.state[kind, name] = self.add_input(f"{name}_{kind}", value)
-        node.meta["role"] = kind
+            node = self.add_input(name, value)
+        notes(node).role, notes(node).source = described
         return node
 
     def add_constant(self, constant: Any) -> fx.Node:
@@ -301,17 +340,30 @@ class Program:
         node.meta.update(self.origin, val=value)
         return node
 
-    def add_output(self, node: fx.Node) -> int:
-        outputs = self.outputs
-        self.output.args = ((*outputs, node),)
-        return len(outputs)
+    def add_output(self, node: fx.Node, role: Output = _RESULT) -> int:
+        index = len(self.outputs)
+        self.all_outputs = [*self.all_outputs, (node, role)]
+        return index
 
     def set_output(self, index: int, node: fx.Node) -> None:
-        outputs = self.outputs
-        self.output.args = ((*outputs[:index], node, *outputs[index + 1 :]),)
+        outputs = self.all_outputs
+        outputs[index] = node, self._roles[index]
+        self.all_outputs = outputs
+
+    def leave_out(self, index: int) -> None:
+        self._roles = tuple(
+            role._replace(is_left_out=True) if i == index else role
+            for i, role in enumerate(self._roles)
+        )
+
+    def return_only(self, outputs: Sequence[fx.Node]) -> None:
+        self.all_outputs = [(node, _RESULT) for node in outputs]
+
+    def drop_held_outputs(self) -> None:
+        self.all_outputs = [each for each in self.all_outputs if not each[1].is_for_passes]
 
     def report(self, name: str, node: fx.Node) -> None:
-        self.reports[name] = self.add_output(node)
+        self.add_output(node, Output("report", name))
 
     def write(self, target: fx.Node, value: fx.Node) -> None:
         with self.before(self.output, like=value):
@@ -324,40 +376,29 @@ class Program:
     def remove_dead_code(self) -> None:
         def is_needed(node: fx.Node) -> bool:
             checks_something = val(node) is None  # asserts, and the output itself
-            kept = node in held or node.op == "placeholder"
             acts = (
                 is_write(node) or is_random(node) or is_collective(node) or node.target is average
             )
-            return kept or checks_something or acts
+            return node.op == "placeholder" or checks_something or acts
 
-        held = {node for node, _ in self.assumptions} | {getattr(self, name) for name in _HELD}
         for node in reversed(self.graph.nodes):
             if not node.users and (node.target is operator.getitem or not is_needed(node)):
                 self.graph.erase_node(node)
 
     def reduce_to(self, outputs: list[fx.Node], also: Sequence[fx.Node] = ()) -> None:
         """Make this a graph with the same inputs that returns these, and runs nothing else."""
-        self.output.args = (tuple(outputs),)
+        self.return_only(outputs)
         needed = ancestors(self.output, *also)
         for node in reversed(self.graph.nodes):
             if node not in needed and node.op != "placeholder":
                 self.graph.erase_node(node)
-        self.assumptions, self.reports = [], {}
-        vars(self).update(dict.fromkeys(_HELD))
 
     def copy(self) -> Program:
-        twin = Program(self.fake_mode)
-        twin._results = self._results
-        twins: dict[fx.Node, fx.Node] = {}
-        with twin.graph.inserting_before(twin.output):
-            twin.output.args = (twin.graph.graph_copy(self.graph, twins),)
-        twin.output.meta.update(self.output.meta)
-        for name in _PLAIN:
-            setattr(twin, name, copy.copy(getattr(self, name)))
-        twin.state = {name: twins[node] for name, node in self.state.items()}
-        twin.assumptions = [(twins[node], assumed) for node, assumed in self.assumptions]
-        for name in (*_HELD, "_last_input"):
-            setattr(twin, name, twins.get(getattr(self, name)))
+        twin, graph = copy.copy(self), fx.Graph()
+        graph.output(graph.graph_copy(self.graph, {})).meta.update(self.output.meta)
+        twin.use_graph(graph)
+        twin.constants, twin.groups = dict(self.constants), dict(self.groups)
+        twin.skip_causes, twin.checked_weights = list(self.skip_causes), list(self.checked_weights)
         return twin
 
     def module(self) -> fx.GraphModule:

@@ -7,23 +7,23 @@ calls after it.
 from __future__ import annotations
 
 import collections
+from functools import partial
 from typing import Any
 
 import torch
 
 from amppass import _torch, ir
 from amppass.ir import Program, aten
-from amppass.lowering.emulation import emulate_half_ops
+from amppass.lowering.cpu.emulation import emulate_half_ops
+from amppass.pass_manager import PassManager
 
 
 def lower_eagerly(rewritten: Program, runs_once: bool = False) -> _torch.Boxed:
-    program = rewritten.copy()
-    emulate_half_ops(program, fused=False)
-    _commit_in_place(program)
-    _return_without_cloning(program)
+    manager = PassManager(rewritten.copy(), is_lowering=True)
+    manager.run(partial(emulate_half_ops, fused=False), _commit_in_place, _return_without_cloning)
     if runs_once:
-        _make_zeros_late(program)
-    forward = program.module().forward
+        manager.run(_make_zeros_late)
+    forward = manager.program.module().forward
     return lambda inputs: forward(*inputs)
 
 

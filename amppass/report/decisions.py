@@ -41,16 +41,16 @@ class Decision:
 def decisions_in(graph: fx.Graph, step_dtype: torch.dtype | None) -> list[Decision]:
     # The nodes that stand for one op, such as an attention's, may have its reason on just one.
     reasons = {
-        _origin(node, results[0].dtype): node.meta["precision"]
+        _origin(node, results[0].dtype): ir.notes(node).precision
         for node in graph.nodes
-        if node.meta.get("precision") and (results := tensors_of(node))
+        if ir.notes(node).precision and (results := tensors_of(node))
     }
     totals = collections.Counter[Decision]()
     for node in graph.nodes:
         if (flops := flops_of(node)) is None:
             continue
         dtype = ir.dtype_of(node.args[0])
-        reason = node.meta.get("precision") or reasons.get(_origin(node, dtype))
+        reason = ir.notes(node).precision or reasons.get(_origin(node, dtype))
         reason = _VERDICT.sub("", reason) if reason else _unstated_reason(dtype, step_dtype)
         line = "" if dtype in ir.HALF_DTYPES else source_line(node)[0]
         totals[Decision(ir.module_of(node), dtype, reason, line)] += flops

@@ -8,7 +8,7 @@ import re
 import torch
 from torch import fx
 
-from amppass import _torch
+from amppass import _torch, ir
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+), in .*\n    (.*)$', re.MULTILINE)
 
@@ -20,7 +20,8 @@ def dtype_name(dtype: torch.dtype | None) -> str:
 def op_label(node: fx.Node) -> str:
     """`addmm` for a call, and the name of an input."""
     if node.op != "call_function":
-        return node.meta.get("source", node.name)
+        is_owned = ir.notes(node).role in ("master", "sum")
+        return node.name if is_owned else ir.notes(node).source or node.name
     return _torch.op_name(node.target) or getattr(node.target, "__name__", str(node.target))
 
 

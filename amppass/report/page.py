@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
+from amppass import ir
 from amppass.report.document import counted
 from amppass.report.layout import Diagram, Layouts
 from amppass.report.nodes import dtype_name, is_inserted, op_label, source_line, tensors_of
@@ -137,7 +138,7 @@ class _Pictures:
             "op": str(node.target) if hasattr(node.target, "namespace") else op_label(node),
             "gives": ", ".join(types),
             "reads": ", ".join(arg.name for arg in node.all_input_nodes),
-            "precision": node.meta.get("precision"),
+            "precision": ir.notes(node).precision,
             "source": f"{line}\n{code}".strip(),
         }
         rest = {

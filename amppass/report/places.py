@@ -41,10 +41,10 @@ class Places:
 
     def _note_owners(self, graph: fx.Graph) -> None:
         for node in graph.nodes:
-            role, source = node.meta.get("role"), node.meta.get("source", "")
+            role, source = ir.notes(node).role, (ir.notes(node).source or "")
             if role in ("grad", "optimizer"):
                 self._owners[node.name] = source.rpartition(".")[0]
-            elif owner := source if role == "parameter" else node.meta.get("parameter"):
+            elif owner := source if role == "parameter" else ir.notes(node).parameter:
                 self._owners[node.name] = owner
 
     def _inherited_phases(self, calls: list[fx.Node]) -> list[str]:
@@ -109,4 +109,4 @@ def _under(phase: str, name: str) -> Place:
 
 def _beside_first_user(node: fx.Node, places: dict[fx.Node, Place]) -> Place:
     """The step's arguments stand outside all phases."""
-    return () if node.meta.get("role") == "argument" else places.get(min(node.users), ())
+    return () if ir.notes(node).role == "argument" else places.get(min(node.users), ())

@@ -39,14 +39,14 @@ def save(state: State, steps: int) -> dict[str, Any]:
         "scaling": state.scaling,
         "_hysteresis_tracker": state.read("budget"),
         "consecutive_skips": state.read("skips"),
-        "masters": state.companions.wide_copies(),
+        "masters": state.owned.wide_copies(),
         "window": {
             "steps": steps,
             "position": state.position,
             "finite": state.read("carried"),
             "fits": state.read("carried_fit"),
             "loss_sum": state.read("loss_sum"),
-            "sums": {name: state.companions.sums[name].clone() for name in sorted(state.open_sums)},
+            "sums": {name: state.owned.sums[name].clone() for name in sorted(state.open_sums)},
         },
         "widened": sorted(state.widened),
     }
@@ -168,4 +168,4 @@ def restore(saved: Mapping[str, Any], state: State) -> None:
 
 def restore_tensors(saved: Mapping[str, Any], state: State) -> None:
     state.open_sums = frozenset(saved["window"]["sums"])
-    state.companions.load(saved["masters"], saved["window"]["sums"])
+    state.owned.load(saved["masters"], saved["window"]["sums"])

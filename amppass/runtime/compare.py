@@ -19,10 +19,13 @@ from torch.nn.attention import SDPBackend
 from amppass import _torch, ir, pipeline
 from amppass.capture import History, Miss, Request, Trace, capture
 from amppass.errors import AmpError
-from amppass.lowering import lower_eagerly
+from amppass.lowering.eager import lower_eagerly
+from amppass.lowering.inductor.backend import ROUNDING_REWRITES
 from amppass.options import Options
+from amppass.pass_manager import PassManager
 from amppass.randomness import RandomState
 from amppass.report import Comparison, Row
+from amppass.runtime.inputs import Inputs
 from amppass.runtime.runner import Runner
 from amppass.runtime.state import State
 
@@ -91,19 +94,7 @@ class _DryRun:
         if isinstance(fetched, Miss):
             name = self._runner.name
             raise AmpError(f"Something changed while {name} was being traced: {fetched}.")
-        inputs = [fetched[index] for index in trace.inputs]
-        for position, device in trace.numbers.items():
-            number = float(inputs[position])
-            inputs[position] = torch.tensor(number, dtype=torch.float64, device=device)
-        stored = {n.meta.get("source"): x for n, x in zip(program.inputs, inputs, strict=False)}
-        for key, node in program.state.items():
-            if not node.users:
-                inputs.append(None)
-            elif key in self.state:
-                inputs.append(self.state[key])
-            else:
-                inputs.append(self._runner.state.companions.peek(key[1], stored[key[1]]))
-        return inputs
+        return Inputs(trace, program).for_dry_run(fetched, self._runner.state, self.state)
 
 
 def _rewritten(captured: ir.Program, options: Options, widened: frozenset[str]) -> ir.Program:
@@ -112,11 +103,12 @@ def _rewritten(captured: ir.Program, options: Options, widened: frozenset[str]) 
     _keep_to_this_rank(program)
     for node in filter(ir.is_random, program.find(ir.attention)):
         # Each dtype would get another fused kernel, and each of those draws its own way.
-        node.meta["attention_backends"] = [SDPBackend.MATH]
-    passes = pipeline.passes_for(program, options, accumulates=False, widened=widened)
-    for name in [*list(passes)[: list(passes).index("unscale") + 1], "attention"]:
-        if run := passes[name]:
-            run(program)
+        ir.notes(node).attention_backends = [SDPBackend.MATH]
+    stages = pipeline.stages_for(program, options, widened=widened)
+    shaping = pipeline.up_to(stages, "average") | {"attention": stages["attention"]}
+    program = pipeline.rewrite(program, shaping)
+    if options.backend == "inductor":
+        PassManager(program, is_lowering=True).run(*ROUNDING_REWRITES)
     return program
 
 
@@ -133,7 +125,7 @@ def _keep_to_this_rank(program: ir.Program) -> None:
 
 def _return_gradients(program: ir.Program, trusted: int) -> list[str]:
     """Cut the graph down to its parameters' gradients. Returns the parameter of each output."""
-    gradients = sorted(node for node in program.find(ir.gradient) if "parameter" in node.meta)
+    gradients = sorted(node for node in program.find(ir.gradient) if ir.notes(node).parameter)
     end = max(gradients, default=program.output)
     # A draw that no gradient needs still moves the generator for those that follow it.
     needed = [node for node in program.nodes if ir.is_random(node) and node < end]
@@ -143,7 +135,7 @@ def _return_gradients(program: ir.Program, trusted: int) -> list[str]:
             with program.after(node):
                 needed.append(program.add(_check_branch, (node, answers[: index + 1]), {}, None))
     program.reduce_to(gradients, needed)
-    return [node.meta["parameter"] for node in gradients]
+    return [ir.notes(node).parameter for node in gradients]
 
 
 def _check_branch(seen: Tensor, answers: list[int]) -> None:

@@ -1,4 +1,4 @@
-"""One rewritten graph, and the gathering of its inputs."""
+"""One rewritten graph: launching it, and reading what it reports."""
 
 from __future__ import annotations
 
@@ -12,11 +12,15 @@ from torch import Tensor, fx
 from amppass import _torch, ir, pipeline
 from amppass.capture import Call, Effect, Miss, Trace, When
 from amppass.errors import AmpError
-from amppass.lowering import Inductor, Runner, lower_eagerly
-from amppass.lowering.emulation import warn_if_emulated
+from amppass.ir.graph_module import StepGraph
+from amppass.lowering.cpu.emulation import warn_if_emulated
+from amppass.lowering.eager import lower_eagerly
+from amppass.lowering.inductor.backend import Inductor
 from amppass.options import Options
 from amppass.randomness import RandomState
-from amppass.runtime.state import State, send
+from amppass.runtime import probes
+from amppass.runtime.inputs import Inputs
+from amppass.runtime.state import State
 
 T = TypeVar("T")
 
@@ -33,29 +37,25 @@ class Launcher:
         """Given the effects of the `update`, it is the launcher of a flush."""
         self.trace, self._options, self._widened = trace, options, widened
         read = None if update is None else frozenset(i for each in update for i in each.reads)
-        self._passes = pipeline.passes_for(trace.program, options, accumulates, widened, read)
+        self._stages = pipeline.stages_for(trace.program, options, accumulates, widened, read)
         program = self.program
-        self.traces = pipeline.Traces(trace.program, self._passes)
+        self.traces = pipeline.Traces(trace.program, self._stages)
         self._random_state = RandomState(program)
-        self._runner: Runner | None = None
-        self._probe: tuple[Runner, list[int]] | None = None
-        self._numbers: tuple[list[Any], list[Tensor]] = [], []
-        self._state = [(key, ir.val(node)) for key, node in program.state.items()]
-        self._positions = {node.meta.get("source"): i for i, node in enumerate(program.inputs)}
-        grads = {n.meta["source"] for n in program.inputs if n.meta.get("role") == "grad"}
-        self._grads = {name for name in grads if ("master", name) in program.state}
-        self.sums = frozenset(key[1] for key in program.state if key[0] == "sum")
+        self._runner: _torch.Boxed | None = None
+        self._probe: tuple[_torch.Boxed, list[int]] | None = None
+        self.signature, self._inputs = program.signature, Inputs(trace, program)
+        self.sums = self._inputs.sums
         self._effects = [(effect, self._leaves_out(effect)) for effect in trace.effects]
         if update is not None:
             self._effects = [(effect, False) for effect in update]
         self._draws: list[Tensor] = []
         self._module: fx.GraphModule | None = None
         self.widened = widened
-        self._parts: dict[Any, tuple[Any, Runner, int]] = {}
+        self._parts: dict[Any, tuple[Any, _torch.Boxed, int]] = {}
 
     @functools.cached_property
     def program(self) -> ir.Program:
-        return pipeline.rewrite(self.trace.program, self._passes)
+        return pipeline.rewrite(self.trace.program, self._stages)
 
     @functools.cached_property
     def remainder(self) -> Launcher:
@@ -70,12 +70,11 @@ class Launcher:
             fetched = self.trace.check(function, args, kwargs)
             if isinstance(fetched, Miss):
                 raise AmpError(f"This graph does not fit these arguments: {fetched}.")
-            inputs = self.inputs(fetched, state)
+            inputs = self._inputs.for_call(fetched, state)
             return [x.detach() if isinstance(x, Tensor) else x for x in inputs]
 
         if self._module is None:
-            self._module = self.program.copy().module()
-            self._module.meta["reports"] = dict(self.program.reports)
+            self._module = StepGraph.of(self.program)
             self._module.inputs_for = inputs_for  # type: ignore[assignment]
         return self._module
 
@@ -86,9 +85,16 @@ class Launcher:
         # A graph that creates optimizer state, or ends in an error, is not worth a compile.
         runs_once = bool(self.trace.raises or self.trace.creates_optimizer_state)
         by_ops = functools.partial(lower_eagerly, runs_once=runs_once)
-        lower: Callable[..., Runner] = inductor.lower if inductor and not runs_once else by_ops
-        if probe := pipeline.branch_probe(self.program):
-            self._probe = lower(probe[0]), probe[1]
+        lower: Callable[..., _torch.Boxed] = (
+            inductor.lower if inductor and not runs_once else by_ops
+        )
+        if self.trace.assumed and self.program.exchanges:
+            probe = pipeline.rewrite(self.trace.program, pipeline.up_to(self._stages, "cleanup"))
+            if positions := probes.branch_probe(probe):
+                self._probe = (
+                    lower(pipeline.rewrite(probe, {"cleanup": self._stages["cleanup"]})),
+                    positions,
+                )
         self._runner = lower(self.program)
 
     def unload(self) -> None:
@@ -96,57 +102,19 @@ class Launcher:
         self._runner = self._probe = None
         vars(self).pop("program", None)
 
-    def inputs(self, fetched: Sequence[Any], state: State, trusted: int = 0) -> list[Any]:
-        inputs = [fetched[index] for index in self.trace.inputs]
-        if self.trace.numbers:
-            self._numbers_to_tensors(inputs)
-        tensors = state.on(self.program.device) if self._state else {}
-        companions, has_met = state.companions, False
-        for key, like in self._state:
-            if key in tensors:
-                inputs.append(tensors[key])
-            elif key == "trusted":
-                inputs.append(torch.full((), trusted, device=like.device))
-            elif key[0] == "master":
-                given = inputs[self._positions[key[1]]], like, key[1] in self._grads
-                master = companions.master(*given)
-                if master is None and key[1] in self.trace.lasting.tensors and not has_met:
-                    has_met = True  # the tensor is new, though the trace is not
-                    companions.meet(self.trace.lasting, fetched)
-                    companions.adopt_loaded()
-                    master = companions.master(*given)
-                inputs.append(companions.make_master(key[1], *given) if master is None else master)
-            else:
-                inputs.append(companions.sum(key[1], like, key[1] in state.open_sums))
-        return inputs
-
-    def _numbers_to_tensors(self, inputs: list[Any]) -> None:
-        devices = self.trace.numbers
-        values = [inputs[position] for position in devices]
-        if values != self._numbers[0]:
-            # One copy to each device, which the host does not wait for. Rows of two keep every
-            # number aligned to 16 bytes, as Inductor's GPU kernels expect.
-            rows = [(float(value), 0.0) for value in values]
-            with torch.inference_mode(False):
-                host = torch.tensor(rows, dtype=torch.float64, device="cpu")
-                moved = {device: send(host, device) for device in set(devices.values())}
-                self._numbers = values, [moved[d][i, 0] for i, d in enumerate(devices.values())]
-        for position, tensor in zip(devices, self._numbers[1], strict=True):
-            inputs[position] = tensor
-
     def probe(self, fetched: Sequence[Any], state: State, known: int) -> list[int] | None:
         """Settle this rank's own branches before it sends anything. See `wrong_guess`."""
         if self._probe is None:
             return None
         runner, positions = self._probe
         with torch.no_grad(), _torch.DisableAutocast(), self._random_state.preserved():
-            answers = runner(self.inputs(fetched, state))[0].tolist()
+            answers = runner(self._inputs.for_call(fetched, state))[0].tolist()
         seen = dict(enumerate(self.trace.assumed)) | dict(zip(positions, answers, strict=True))
         return self._corrected(list(seen.values()), known)
 
     def launch(self, fetched: Sequence[Any], state: State, trusted: int, may_repeat: bool) -> Call:
         assert self._runner
-        call, inputs = Call(fetched, ()), self.inputs(fetched, state, trusted)
+        call, inputs = Call(fetched, ()), self._inputs.for_call(fetched, state, trusted)
         if self.trace.assumed or may_repeat:
             self._draws = self._random_state.save()
         else:  # freed now, their memory serves for the new ones
@@ -154,8 +122,7 @@ class Launcher:
                 tensor(call).grad = None
         with torch.no_grad(), _torch.DisableAutocast():
             call.outputs = self._runner(inputs.copy())
-        for name in self._grads:
-            state.companions.note_written(inputs[self._positions[name]])
+        self._inputs.note_written(inputs, state)
         return call
 
     def replay(
@@ -167,10 +134,10 @@ class Launcher:
     ) -> tuple[T, list[Any]]:
         """Run a part of a call again in fp32. Returns what `cut` does, and the part's outputs."""
         if cut not in self._parts:
-            part = pipeline.rewrite(self.trace.program, self._passes, before="cast")
+            part = pipeline.rewrite(self.trace.program, pipeline.up_to(self._stages, "cast"))
             self._parts[cut] = cut(part), lower_eagerly(part), len(part.inputs)
         found, run, count = self._parts[cut] if keep else self._parts.pop(cut)
-        inputs = self.inputs(fetched, state)[:count]
+        inputs = self._inputs.for_call(fetched, state)[:count]
         with torch.no_grad(), _torch.DisableAutocast(), self._random_state.preserved():
             return found, [output.tolist() for output in run(inputs)]
 
@@ -178,13 +145,13 @@ class Launcher:
         self._random_state.restore(self._draws)
 
     def report(self, call: Call, name: str) -> Tensor | None:
-        index = self.program.reports.get(name)
+        index = self.signature.reports.get(name)
         return None if index is None else call.outputs[index]
 
     def has_overflowed(self, call: Call) -> bool:
         """In a graph that can be repeated alone. This waits for the device."""
         findings = self.report(call, "findings")
-        if findings is None or self.program.fits is None or self.program.groups:
+        if findings is None or self.program.groups:
             return False
         return not findings[-1]
 
@@ -203,7 +170,7 @@ class Launcher:
 
     def apply_effects(self, call: Call, state: State) -> None:
         """Do to the user's Python objects what the step does."""
-        program, was_skipped = self.program, None
+        was_skipped = None
         for planned, is_left_out in self._effects:
             if not is_left_out and planned.when is not When.ALWAYS and was_skipped is None:
                 was_skipped = bool(self.report(call, "skipped"))
@@ -211,16 +178,17 @@ class Launcher:
             effect = planned.instead if is_withheld else planned
             if effect:
                 effect.function(*[build(call) for build in effect.args])
-        for index, (master, name) in program.new_masters.items():
-            if index not in program.left_out:
-                state.companions.note_assigned(name, call.outputs[index], call.outputs[master])
+        for index, master in self.signature.masters.items():
+            if master.number not in self.signature.left_out:
+                stored, wide = call.outputs[master.number], call.outputs[index]
+                state.owned.note_assigned(master.name or None, stored, wide)
 
     def _leaves_out(self, effect: Effect) -> bool:
         """Whether it belongs to an update that this graph, in mid-window, does not make."""
         is_update = effect.when is When.APPLIED or effect.counts_updates
         if is_update and self.program.only_accumulates:
             return True
-        return not self.program.left_out.isdisjoint(effect.outputs)
+        return not self.signature.left_out.isdisjoint(effect.outputs)
 
 
 def _survives_a_skip(effect: Effect, call: Call) -> bool:

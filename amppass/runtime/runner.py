@@ -11,13 +11,13 @@ from torch import Tensor
 
 from amppass.capture import Call, Request, Trace
 from amppass.errors import AmpError
-from amppass.lowering import Inductor
+from amppass.lowering.inductor.backend import Inductor
 from amppass.options import Options
-from amppass.runtime import causes, checkpoint, fit
+from amppass.runtime import checkpoint, checkpoint_matching, nan_search
 from amppass.runtime.flush import KeptCall
 from amppass.runtime.launch import Launcher
 from amppass.runtime.skips import Skips
-from amppass.runtime.stall import StallWatch
+from amppass.runtime.stalled_training import StallWatch
 from amppass.runtime.state import State, scaling_of
 from amppass.runtime.variants import Variant, Variants
 
@@ -37,7 +37,7 @@ class Runner:
         self.name, self.options = name, options
         self.last: Outcome | None = None
         self._state, self._is_ready = State(), False
-        self.variants = Variants(name, options, self._state.companions, self._meet)
+        self.variants = Variants(name, options, self._state.owned, self._meet)
         self._inductor = (
             Inductor(options, name, self.variants.note_retrace)
             if options.backend == "inductor"
@@ -92,7 +92,7 @@ class Runner:
     def _conclude(self, launcher: Launcher, call: Call) -> None:
         state, program = self._state, launcher.program
         skipped, loss = launcher.report(call, "skipped"), launcher.report(call, "loss")
-        updates = "loss" in program.reports and not program.defers_verdict
+        updates = "loss" in launcher.signature.reports and not program.defers_skip
         self.last = Outcome(launcher, skipped, loss, updates)
         if launcher.sums:
             state.position = state.position + 1 if program.only_accumulates else 0
@@ -100,17 +100,17 @@ class Runner:
             self.kept_call = self.kept_call if state.position else None
         launcher.apply_effects(call, state)
         if launcher.trace.creates_optimizer_state:
-            state.companions.meet(launcher.trace.lasting, call.fetched)
+            state.owned.meet(launcher.trace.lasting, call.fetched)
             self.variants.prepare_optimizers()
         if updates:
-            state.companions.note_training()
+            state.owned.note_training()
         self.skips.warn_of_trouble()
 
     def _attempt_with_retries(self, function: Any, request: Request) -> tuple[Launcher, Call]:
         state = self._state
         counts = {name: state.read(name) for name in ("skips", "longest_skips")}
         launcher, call = self._attempt(function, request)
-        can_back_off = not (state.is_overridden or launcher.program.defers_verdict)
+        can_back_off = not (state.is_overridden or launcher.program.defers_skip)
         for _ in range(self.options.retries * can_back_off):
             if not launcher.report(call, "skipped"):
                 break
@@ -135,7 +135,7 @@ class Runner:
                 request = _answered(request, answers)
                 continue
             if launcher.trace.detects_anomalies and not flushes:
-                causes.raise_on_anomaly(launcher, fetched, self._state, trusted)
+                nan_search.raise_on_anomaly(launcher, fetched, self._state, trusted)
             try:
                 call = launcher.launch(fetched, self._state, trusted, may_repeat)
             except (RuntimeError, IndexError):
@@ -172,7 +172,7 @@ class Runner:
     ) -> tuple[Launcher, Sequence[Any]]:
         state, steps = self._state, self.options.accumulation_steps
         variant, fetched = self.variants.find(function, request)
-        if state.companions.awaits_call:
+        if state.owned.awaits_call:
             self._meet(variant.trace, fetched)
         if not self._is_ready:
             self._first_trace(variant)
@@ -211,10 +211,10 @@ class Runner:
         return checkpoint.save(self.state, self.options.accumulation_steps)
 
     def load(self, function: Any, saved: Mapping[str, Any]) -> None:
-        saved, companions = self._readable(saved), self._state.companions
+        saved, owned = self._readable(saved), self._state.owned
         with checkpoint.refusing():
-            seen = companions.shapes if companions.knows_a_model else {}
-            saved = fit.fitted_so_far(saved, function, seen)
+            seen = owned.shapes if owned.knows_a_model else {}
+            saved = checkpoint_matching.fitted_so_far(saved, function, seen)
         before = self._unconfirmed[1] if self._unconfirmed else self.save()
         checkpoint.restore(saved, self.state)
         self._stall.forget()
@@ -235,18 +235,18 @@ class Runner:
     def _meet(self, trace: Trace, fetched: Sequence[Any]) -> None:
         """Learn the tensors of a call, and match a loaded state dict with them."""
         state, unconfirmed, self._unconfirmed = self._state, self._unconfirmed, None
-        state.companions.meet(trace.lasting, fetched)
+        state.owned.meet(trace.lasting, fetched)
         try:
             if unconfirmed:
                 self._confirm_checkpoint(*unconfirmed)
         finally:
-            state.companions.adopt_loaded()
-            state.match_sums(state.companions.shapes)
+            state.owned.adopt_loaded()
+            state.match_sums(state.owned.shapes)
 
     def _confirm_checkpoint(self, saved: Mapping[str, Any], before: Mapping[str, Any]) -> None:
         try:
             with checkpoint.refusing():
-                renamed = fit.fitted(saved, self._state.companions.shapes)
+                renamed = checkpoint_matching.fitted(saved, self._state.owned.shapes)
         except AmpError:
             checkpoint.restore(before, self._state)
             raise

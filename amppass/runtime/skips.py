@@ -18,11 +18,10 @@ from torch import Tensor
 
 from amppass import _torch, ir
 from amppass.capture import Call
-from amppass.ir import Suspect
-from amppass.passes import probes
-from amppass.runtime import causes
+from amppass.ir import SkipCause
+from amppass.runtime import nan_search, probes
 from amppass.runtime.launch import Launcher
-from amppass.runtime.stall import StallWarning
+from amppass.runtime.stalled_training import StallWarning
 from amppass.runtime.state import State
 from amppass.runtime.warning import warn
 
@@ -89,21 +88,24 @@ class Skips:
         """Every rank must call this at the same point."""
         while len(self._under_way) > lag:
             letter = self._under_way.popleft()
-            culprit, is_clean, is_at_floor, fits = letter.findings
-            is_verdict = not letter.launcher.program.defers_verdict
+            first_cause, is_clean, is_at_floor, fits = letter.findings
+            decides = not letter.launcher.program.defers_skip
             if is_clean:
-                if is_verdict:
+                if decides:
                     self._stall.note_update()
                 self._note_spoiled(letter)
                 continue
-            self._count += is_verdict
+            self._count += decides
             if describe := self._describer(letter):
                 self._last = describe
-            if culprit >= 0 and (suspect := letter.launcher.program.suspects[culprit]).sites:
-                self.repair(letter.launcher, letter.fetched, suspect)
-            if is_verdict and not fits:
+            if (
+                first_cause >= 0
+                and (cause := letter.launcher.program.skip_causes[first_cause]).sites
+            ):
+                self.repair(letter.launcher, letter.fetched, cause)
+            if decides and not fits:
                 self._agree(letter.launcher.program)
-            if is_verdict:
+            if decides:
                 self._note_skip(letter, bool(is_at_floor), bool(fits))
 
     def _note_spoiled(self, letter: _Letter) -> None:
@@ -142,7 +144,7 @@ class Skips:
         """How many updates were skipped, and why the last was. This waits for the device."""
         count, describe = self._count, self._last
         for letter in self._under_way:
-            count += not (letter.launcher.program.defers_verdict or letter.findings[1])
+            count += not (letter.launcher.program.defers_skip or letter.findings[1])
             describe = self._describer(letter) or describe
         return count, describe()
 
@@ -150,26 +152,26 @@ class Skips:
         return self.summary()[1]
 
     def _describer(self, letter: _Letter) -> Callable[[], str] | None:
-        culprit, is_clean, *_ = letter.findings
+        first_cause, is_clean, *_ = letter.findings
         program, start = letter.launcher.program, f"call {letter.number}: "
-        if culprit < 0:
+        if first_cause < 0:
             is_foreign = not is_clean and program.groups and not letter.launcher.sums
             return (
                 (lambda: f"{start}another rank found a value that is not finite")
                 if is_foreign
                 else None
             )
-        suspect = program.suspects[culprit]
+        cause = program.skip_causes[first_cause]
         call = letter.launcher, letter.fetched, self._state
-        if suspect.kind in ("loss", "gradient"):  # these take a rerun, which can wait
-            return functools.cache(lambda: start + causes.describe(suspect, *call))
-        return functools.partial(str, start + causes.describe(suspect, *call))
+        if cause.kind in ("loss", "gradient"):  # these take a rerun, which can wait
+            return functools.cache(lambda: start + nan_search.describe(cause, *call))
+        return functools.partial(str, start + nan_search.describe(cause, *call))
 
     def repair(
         self,
         launcher: Launcher,
         fetched: Sequence[Any],
-        first: Suspect | None = None,
+        first: SkipCause | None = None,
         branch: int | None = None,
     ) -> bool:
         """Widen what overflows in this call, up to a branch. False if there is nothing new.
@@ -177,7 +179,7 @@ class Skips:
         The first overflow hides those behind it. A forward in fp32 shows them all.
         """
         state, found = self._state, [first] if first else []
-        watched = {site for suspect in launcher.program.suspects for site in suspect.sites}
+        watched = {site for cause in launcher.program.skip_causes for site in cause.sites}
         if not watched or (first and state.widened.issuperset(first.sites)):
             return False
         probe = functools.partial(probes.overflow_probe, sites=watched, branch=branch)
@@ -185,14 +187,14 @@ class Skips:
         with contextlib.suppress(RuntimeError, IndexError):
             for op, excess in zip(*launcher.replay(probe, fetched, state), strict=True):
                 if 0 < excess < math.inf:
-                    found.append(Suspect.at(op, "overflow", sites=(op.meta["site"],)))
-        fresh = [suspect for suspect in found if not state.widened.issuperset(suspect.sites)]
-        for name, where in dict.fromkeys((suspect.name, suspect.where) for suspect in fresh):
+                    found.append(SkipCause.at(op, "overflow", sites=(ir.notes(op).site,)))
+        fresh = [cause for cause in found if not state.widened.issuperset(cause.sites)]
+        for name, where in dict.fromkeys((cause.name, cause.where) for cause in fresh):
             logger.warning(
                 "amppass: %s overflows float16 in %s, and runs in float32 from now on (%s)",
                 *(name or "an op", self._name, where),
             )
-        state.widened = state.widened.union(*(suspect.sites for suspect in fresh))
+        state.widened = state.widened.union(*(cause.sites for cause in fresh))
         return bool(fresh)
 
     def _agree(self, program: ir.Program) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from amppass.options import DynamicScale
-from amppass.runtime.companions import Companions, unnumbered
+from amppass.runtime.owned_tensors import OwnedTensors, unnumbered
 
 # The 0-d inputs of a graph besides the scale's, each with the value that it starts from.
 _COUNTERS: dict[str, Any] = {
@@ -35,7 +35,7 @@ _DTYPES = {
 class State:
     def __init__(self) -> None:
         self.device = torch.device("cpu")
-        self.companions = Companions()
+        self.owned = OwnedTensors()
         # How many calls of the open window have run.
         self.position = 0
         # The names of the sums that those calls have added to.
@@ -62,7 +62,7 @@ class State:
 
     def match_sums(self, names: Container[str]) -> None:
         """A loaded sum may carry a number, as in `weight@2`, that its parameter no longer has."""
-        sums = self.companions.sums
+        sums = self.owned.sums
         for name in sorted(self.open_sums):
             if name.partition("#")[0] not in names and (plain := unnumbered(name)) != name:
                 total = sums.pop(name)

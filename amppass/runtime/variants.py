@@ -16,8 +16,8 @@ from amppass.capture import History, Miss, Request, Trace, capture
 from amppass.errors import AmpError
 from amppass.options import Options
 from amppass.report import Retrace
-from amppass.runtime.companions import Companions
 from amppass.runtime.launch import Launcher
+from amppass.runtime.owned_tensors import OwnedTensors
 from amppass.runtime.warning import warn
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Variant:
 
     def __post_init__(self) -> None:
         # A call with no backward pass, such as an evaluation, leaves an open window as it is.
-        self.trains = any("parameter" in node.meta for node in self.trace.program.find(ir.gradient))
+        self.trains = any(ir.notes(node).parameter for node in self.trace.program.find(ir.gradient))
 
     def launcher(self, accumulates: bool, widened: frozenset[str]) -> Launcher:
         if widened != self._widened:
@@ -57,11 +57,11 @@ class Variant:
 
 class Variants:
     def __init__(
-        self, name: str, options: Options, companions: Companions, on_named: Callable[..., None]
+        self, name: str, options: Options, owned: OwnedTensors, on_named: Callable[..., None]
     ) -> None:
         """`on_named` is called when a trace has named the tensors that it reaches."""
         self._on_named = on_named
-        self._name, self._options, self._companions = name, options, companions
+        self._name, self._options, self._owned = name, options, owned
         self._history = History()
         self._variants: list[Variant] = []  # the most recently used first
         self._recent: collections.deque[int] = collections.deque()
@@ -112,7 +112,7 @@ class Variants:
             self._variants.sort(key=lambda each: bool(each.trace.assumed) and not each.trains)
 
     def prepare_optimizers(self) -> bool:
-        return self._companions.prepare_optimizers()
+        return self._owned.prepare_optimizers()
 
     def note_retrace(self, cause: str) -> None:
         recent = self._recent

@@ -10,7 +10,7 @@ from torch import fx
 
 from amppass import _torch, ir
 from amppass.ir import aten
-from amppass.passes.operands import arguments
+from amppass.ir.operands import arguments
 
 TRITON_DTYPES = {
     torch.bool: "tl.int1",

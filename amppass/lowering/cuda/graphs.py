@@ -21,9 +21,9 @@ def static_inputs(program: Program) -> list[int]:
     written = {write.args[0] for write in program.writes}
 
     def stays(node: fx.Node) -> bool:
-        role = node.meta.get("role")
+        role = ir.notes(node).role
         if role == "buffer" and node not in written:
-            return not node.meta["trains"]  # or else the step replaces it
+            return not ir.notes(node).trains  # or else the step replaces it
         return role in ("parameter", "constant") or (node in written and role != "argument")
 
     return [position for position, node in enumerate(program.inputs) if stays(node)]
@@ -31,8 +31,9 @@ def static_inputs(program: Program) -> list[int]:
 
 def with_own_outputs(run: _torch.Boxed, program: Program) -> _torch.Boxed:
     """The next replay overwrites the graph's outputs, so those that outlive the call are copied."""
-    read_at_once = {program.reports.get(name) for name in ("findings", "branches", "spoiled")}
-    kept = [i for i in range(len(program.outputs)) if i not in read_at_once | program.left_out]
+    read_at_once = {ir.Output("report", name) for name in ("findings", "branches", "spoiled")}
+    outputs = enumerate(program.signature.outputs)
+    kept = [i for i, each in outputs if each not in read_at_once and not each.is_left_out]
 
     def run_and_copy(inputs: list[Any]) -> Sequence[Any]:
         outputs, alike = list(run(inputs)), collections.defaultdict(list)

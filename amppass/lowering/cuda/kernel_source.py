@@ -122,7 +122,7 @@ def job_for(task: Task, sources: dict[fx.Node, Place], targets: dict[fx.Node, Pl
         inside[:0] = [f"@i = @start + tl.arange(0, {BLOCK})", "@mask = @i < @length"]
         loop = f"for @start in range((program - @first) * {BLOCK}, @length, @programs * {BLOCK}):"
         inside = [loop, _indented("\n".join(inside))]
-    ops = [node.meta.get("label") or _torch.op_name(node.target).strip("_") for node in nodes]
+    ops = [ir.notes(node).label or _torch.op_name(node.target).strip("_") for node in nodes]
     return Job("\n".join([*before, *inside, *after]), pointers, numbers, programs, ops)
 
 

@@ -21,8 +21,16 @@ from amppass import ir
 from amppass.ir import Program, aten
 from amppass.lowering.cuda.kernel_source import PARTIALS, Job, Place, job_for, kernel_source
 from amppass.lowering.cuda.launch import multi_tensor
-from amppass.lowering.cuda.tasks import MAX_POINTERS, Task, find_stages, ordering_constraints
-from amppass.lowering.memory_order import memory_order
+from amppass.lowering.cuda.tasks import (
+    MAX_POINTERS,
+    Task,
+    find_stages,
+    is_parameter_shaped,
+    ordering_constraints,
+    parameter_shapes,
+)
+from amppass.lowering.rewrites.conversions import convert_last
+from amppass.lowering.rewrites.memory_order import memory_order
 
 # A block reads whole cache lines of a transposed matrix if one side is this short, as are the
 # pixels of a convolution's weight. Inductor transposes any other.
@@ -30,6 +38,13 @@ MAX_SHORT_SIDE = 64
 # Inductor orders each write to a weight after every result of the launch that has read the weight,
 # at a cost that grows with the square of the number of such pairs.
 MAX_WRITES, MAX_RESULTS = 192, 48
+
+
+def convert_parameters_last(program: Program) -> None:
+    """So that a kernel of ours can read a 16-bit gradient that has been transposed."""
+    shapes = parameter_shapes(program)
+    views = (node for node in program.nodes if ir.is_view(node))
+    convert_last(program, [node for node in views if is_parameter_shaped(node, shapes)])
 
 
 def launch_together(program: Program) -> None:

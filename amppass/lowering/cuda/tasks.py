@@ -25,9 +25,9 @@ from torch import fx
 
 from amppass import ir
 from amppass.ir import Program, aten
-from amppass.lowering.conversions import CONVERSIONS
 from amppass.lowering.cuda.expressions import is_expressible, values_read
-from amppass.lowering.memory_order import memory_order
+from amppass.lowering.rewrites.conversions import CONVERSIONS
+from amppass.lowering.rewrites.memory_order import memory_order
 
 MIN_TASKS = 4
 # A scalar with more readers than this is shared, and would tie their tasks into one.
@@ -36,7 +36,7 @@ MAX_SCALAR_READERS = 8
 MAX_ELEMENTS, MAX_POINTERS = 2**30, 448
 REDUCTIONS = (aten.sum.default, aten.max.default)
 # The roles of inputs that are not kept for a parameter.
-_PASSING = ("argument", "constant", None)
+_PASSING = ("argument", "constant", "control", None)
 _CONVERSIONS = (*CONVERSIONS, aten.clone.default, aten.copy.default)
 
 
@@ -84,7 +84,7 @@ def _shape_worked_on(node: fx.Node) -> torch.Size:
 
 
 def parameter_shapes(program: Program) -> set[torch.Size]:
-    held = (node for node in program.inputs if node.meta.get("role") not in _PASSING)
+    held = (node for node in program.inputs if ir.notes(node).role not in _PASSING)
     return {ir.val(node).shape for node in held if _is_plain(node, program.device)}
 
 
@@ -157,7 +157,7 @@ def _classify(program: Program) -> tuple[dict[fx.Node, None], set[fx.Node]]:
     borrowable: set[fx.Node] = set()
     for node in program.nodes:
         tensors = (node, *node.all_input_nodes)
-        if node.op != "call_function" or "recomputed" in node.meta:
+        if node.op != "call_function" or ir.notes(node).recomputed:
             continue
         if not all(_is_plain(each, program.device) for each in tensors):
             continue
@@ -166,7 +166,7 @@ def _classify(program: Program) -> tuple[dict[fx.Node, None], set[fx.Node]]:
             # A maximum starts from zero.
             is_known &= ir.packet(node) is aten.sum or ir.packet(tensors[1]) is aten.abs
             shape = _shape_worked_on(node)
-            if is_known and shape and (shape in shapes or "label" in node.meta):
+            if is_known and shape and (shape in shapes or ir.notes(node).label):
                 batchable[node] = None
             continue
         shape = ir.val(node).shape

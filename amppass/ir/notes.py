@@ -1,0 +1,85 @@
+"""What capture and the passes say about a node, for the passes that follow."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from torch import fx
+from torch.nn.attention import SDPBackend
+
+# What an input is. "state" is any other tensor of the user's. The step itself keeps masters, the
+# sums of a window, and "control" values such as the loss scale. A "number" is Python's, or a size.
+Role = Literal[
+    "argument", "parameter", "buffer", "grad", "optimizer", "state",
+    "master", "sum", "control", "number", "constant",
+]  # fmt: skip
+
+
+class Notes:
+    """A typed view of `node.meta`, where FX keeps and copies these. An absent one has its default.
+
+    Nodes also have FX's usual `val`, `stack_trace` and `nn_module_stack`.
+    """
+
+    # Of an input.
+    role: Role | None = None
+    # How the user would spell it. For an input that the step keeps, its name in the step's state.
+    source: str = ""
+    # Whether training changes it, in place or by putting another tensor in its place.
+    trains: bool = False
+
+    # Of a call, from capture. This number is the same for a forward op and for its derivative.
+    forward_op: int | None = None
+    # In the backward pass, the name of the autograd function that the node is a part of.
+    derivative: str | None = None
+    # A checkpoint runs it for the second time.
+    recomputed: bool = False
+    in_optimizer: bool = False
+    # It is a collective that broadcasts a model's buffers.
+    syncs_buffers: bool = False
+    # Under `detect_anomaly`: the derivative and the number of its output that this is.
+    anomaly: tuple[str, int] | None = None
+    # The kernels that the user allows for an attention.
+    attention_backends: list[SDPBackend]
+
+    # Of a `gradient` marker: the name of its parameter, whether it is added to `.grad`, and whether
+    # `DistributedDataParallel` averages it.
+    parameter: str = ""
+    accumulates: bool = False
+    in_ddp: bool = False
+
+    # Of a new value for a tensor. It replaces the tensor, and that may be an optimizer's.
+    state: bool = False
+    optimizer_state: bool = False
+    # All of its writes belong to the update, or some do, or it is the result of only the first few.
+    in_update: bool = False
+    has_update: bool = False
+    partial: bool = False
+
+    # It is the fp32 form of its last operand, which is stored in 16 bits.
+    widens: bool = False
+    # A low and a high that hold every value but NaN.
+    range: tuple[float, float] | None = None
+    # Why it must stay in fp32, if it must.
+    keep_fp32: str | None = None
+    # Of a matmul, convolution or attention: its dtype with the reason, and whether that is 16 bits.
+    precision: str | None = None
+    narrowed: bool = False
+    # Its name in the state dict. An overflow check has the sites of the ops that it guards.
+    site: str = ""
+    sites: tuple[str, ...] = ()
+
+    # In a probe: it carries a gradient.
+    in_flow: bool = False
+    # In the lowering: its part of a kernel's name, in place of its op's name.
+    label: str | None = None
+
+    def __init__(self, node: fx.Node) -> None:
+        self.__dict__ = node.meta
+
+    def keep_in_fp32(self, reason: str) -> None:
+        """The first reason stands."""
+        self.keep_fp32 = self.keep_fp32 or reason
+
+
+notes = Notes

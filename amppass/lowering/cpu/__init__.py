@@ -1,0 +1,1 @@
+"""The rewrites that serve a CPU alone."""

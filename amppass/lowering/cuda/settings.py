@@ -1,0 +1,10 @@
+"""The settings that Inductor gets on CUDA."""
+
+CUDA_SETTINGS = {
+    # Kernels that share only a scalar are fused too.
+    "score_fusion_memory_threshold": 1,
+    # Inductor stores an expression once it is this long. That is in fp32, in front of the cast, and
+    # the gradient of the logits must not be.
+    "realize_opcount_threshold": 100,
+    "realize_acc_reads_threshold": 16,
+}

@@ -1,0 +1,1 @@
+"""The Inductor backend. `backend` lists the rewrites, and `compiler` calls Inductor."""

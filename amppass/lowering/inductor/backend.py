@@ -1,0 +1,145 @@
+"""The rewrites that prepare a graph for Inductor, in their order."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from amppass import _torch, ir
+from amppass.errors import AmpError
+from amppass.ir import Program
+from amppass.lowering.cpu.emulation import emulate_half_ops, keep_roundings
+from amppass.lowering.cpu.overflow_checks import place_overflow_checks, watch_settings
+from amppass.lowering.cpu.short_attention import unfuse_short_attention
+from amppass.lowering.cpu.threads import thread_settings
+from amppass.lowering.cpu.update_loops import split_off_update_loops, with_update_loops
+from amppass.lowering.cuda import graphs
+from amppass.lowering.cuda.multi_tensor import convert_parameters_last, launch_together
+from amppass.lowering.cuda.padding import pad_matmuls
+from amppass.lowering.cuda.reductions import spell_out_reductions
+from amppass.lowering.cuda.settings import CUDA_SETTINGS
+from amppass.lowering.cuda.stacks import select_instead_of_stacking
+from amppass.lowering.inductor.compiler import Compiler
+from amppass.lowering.inductor.generators import thread_generator_states, with_generators
+from amppass.lowering.rewrites.channels_last import convolve_channels_last
+from amppass.lowering.rewrites.feature_maps import store_feature_maps_narrow
+from amppass.lowering.rewrites.layouts import following_layouts
+from amppass.lowering.rewrites.narrow_storage import read_narrow_copies, store_masks_as_bools
+from amppass.lowering.rewrites.pooling import spell_out_pooling
+from amppass.lowering.rewrites.recomputation import pin_recomputation, recompute_activations
+from amppass.lowering.rewrites.shared_reductions import share_reductions
+from amppass.lowering.rewrites.tied_embeddings import add_rows_in_place
+from amppass.lowering.rewrites.unused_rows import leave_out_unused_rows
+from amppass.options import Options
+from amppass.pass_manager import PassManager
+
+_SETTINGS = {
+    # Kernels are named after the nodes of `step.graph` in them, so that a profile can be read.
+    "cpp.descriptive_names": "torch",
+    "triton.descriptive_names": "torch",
+}
+
+# These change where a value is rounded, so `compare` runs them too.
+ROUNDING_REWRITES = (store_feature_maps_narrow, read_narrow_copies)
+
+
+class Inductor:
+    """Compiles the graphs of one step. Traces that differ in their guards alone share a compile."""
+
+    def __init__(self, options: Options, name: str, on_recompile: Callable[[str], None]) -> None:
+        self._options, self._name, self._on_recompile = options, name, on_recompile
+        self._compiled: dict[bytes, _torch.Boxed] = {}
+
+    def _config(self) -> dict[str, Any]:
+        return _SETTINGS | _torch.inductor_config(self._options.mode, self._options.options)
+
+    def require_toolchain(self, program: Program) -> None:
+        """Asked before the first call runs, though that call may not need Inductor yet."""
+        if program.device.type == "cpu" and not _torch.has_cpp_compiler(self._config()):
+            raise AmpError(
+                "Inductor needs a C++ compiler on the CPU, and found none that works. Install g++ "
+                'or clang++, point the CXX variable at one, or pass backend="eager".'
+            )
+
+    def lower(self, rewritten: Program) -> _torch.Boxed:
+        manager = PassManager(rewritten.copy(), is_lowering=True)
+        manager.run(leave_out_unused_rows, add_rows_in_place, share_reductions)
+        constants = manager.apply(_constants_to_inputs)
+        generators = manager.apply(thread_generator_states)
+        structure = _structure(manager.program)
+        if structure not in self._compiled:
+            self._compiled[structure] = self._compile(manager)
+        run = with_generators(self._compiled[structure], generators)
+        return (lambda inputs: run(inputs + constants)) if constants else run
+
+    def _compile(self, manager: PassManager) -> _torch.Boxed:
+        program = manager.program
+        manager.run(unfuse_short_attention)
+        with following_layouts(program):
+            manager.run(
+                convolve_channels_last,
+                partial(emulate_half_ops, fused=True),
+                keep_roundings,
+                *ROUNDING_REWRITES,
+                recompute_activations,
+                pin_recomputation,
+                pad_matmuls,
+            )
+        manager.run(spell_out_pooling, store_masks_as_bools, place_overflow_checks)
+        config = watch_settings(program) | thread_settings(program)
+        config |= CUDA_SETTINGS if program.device.type == "cuda" else {}
+        if program.exchanges:  # it would move every all-reduce behind the last matmul
+            config["reorder_for_peak_memory"] = False
+        compiler = Compiler(self._name, config | self._config(), self._on_recompile)
+        finish = _compile_for_cuda if program.device.type == "cuda" else _compile_with_loops
+        return finish(manager, compiler)
+
+
+def _compile_with_loops(manager: PassManager, compiler: Compiler) -> _torch.Boxed:
+    count, kernels = len(manager.program.outputs), manager.apply(split_off_update_loops)
+    loops = [
+        (compiler.compile_for_lengths(k.program, {call.length for call in k.calls}), k)
+        for k in kernels
+    ]
+    return with_update_loops(compiler.compile(manager.program), loops, count)
+
+
+def _compile_for_cuda(manager: PassManager, compiler: Compiler) -> _torch.Boxed:
+    program, static = manager.program, graphs.static_inputs(manager.program)
+    manager.run(
+        spell_out_reductions, convert_parameters_last, launch_together, select_instead_of_stacking
+    )
+    if not compiler.config.get("triton.cudagraphs"):
+        return compiler.compile(program)
+    run = graphs.released_with_groups(compiler.compile(program, static), program)
+    return graphs.with_own_outputs(run, program)
+
+
+def _constants_to_inputs(program: Program) -> list[Any]:
+    constants = []
+    for node in filter(ir.dtype_of, list(program.graph.find_nodes(op="get_attr"))):
+        constants.append(program.constants[str(node.target)])
+        given = program.add_input(node.name, ir.val(node))
+        ir.notes(given).role = "constant"
+        node.replace_all_uses_with(given)
+        program.graph.erase_node(node)
+    return constants
+
+
+def _structure(program: Program) -> bytes:
+    """Equal for two graphs that differ in their names alone."""
+    index = {node: position for position, node in enumerate(program.graph.nodes)}
+
+    def describe(node: fx.Node) -> Any:
+        if node.op == "placeholder":
+            value = ir.val(node)
+            is_tensor = isinstance(value, torch.Tensor)
+            return (value, value.stride(), value.storage_offset()) if is_tensor else value
+        return node.target, fx.map_arg((node.args, node.kwargs), lambda arg: f"%{index[arg]}")
+
+    return hashlib.sha256(repr(list(map(describe, index))).encode()).digest()

@@ -1,0 +1,160 @@
+"""Compiles one graph with Inductor, and again when its sizes leave the range compiled for."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from amppass import _torch, ir, symbols
+from amppass.ir import Program
+from amppass.lowering.cuda.launch import compile_kernels
+from amppass.lowering.inductor.aliases import with_separate_outputs
+from amppass.lowering.inductor.failures import explaining_failure
+from amppass.lowering.rewrites.scalars import compute_scalars_once
+from amppass.pass_manager import PassManager
+
+logger = logging.getLogger(__name__)
+
+# Inductor takes about ten seconds for a graph of this many nodes on two cores.
+LONG_COMPILE_NODES = 300
+
+
+@dataclasses.dataclass
+class _Version:
+    run: _torch.Boxed
+    # Inductor may assume more of the sizes than the trace does.
+    assumed: symbols.Symbols
+    # For each of those symbols: an input, a dimension unless the input is an int, and the number
+    # by which the size there is a multiple of the symbol.
+    places: list[tuple[int, int | None, int]]
+
+    def sizes(self, inputs: Sequence[Any]) -> list[int]:
+        return [_size_at(inputs, i, dim) // factor for i, dim, factor in self.places]
+
+
+def _size_at(inputs: Sequence[Any], position: int, dim: int | None) -> int:
+    return inputs[position] if dim is None else inputs[position].shape[dim]
+
+
+@dataclasses.dataclass
+class Compiler:
+    name: str
+    config: dict[str, Any]
+    on_recompile: Callable[[str], None]
+
+    def compile(self, program: Program, static: Sequence[int] = ()) -> _torch.Boxed:
+        versions = [self._version(program, static, None)]
+
+        def run_any_size(inputs: list[Any]) -> Sequence[Any]:
+            for version in versions:
+                sizes = version.sizes(inputs)
+                if version.assumed.violated(sizes) is None:
+                    return version.run(inputs + sizes)
+            self.on_recompile(_new_sizes(program, versions[-1], inputs))
+            versions.append(version := self._version(program, static, inputs))
+            return version.run(inputs + version.sizes(inputs))
+
+        return run_any_size if versions[0].places else versions[0].run
+
+    def compile_for_lengths(self, program: Program, lengths: set[int]) -> dict[int, _torch.Boxed]:
+        """For a graph over flat tensors of one length. Nothing is left to check or to compile."""
+        versions: list[_Version] = []
+        runs = {}
+        for length in sorted(lengths, reverse=True):
+            like = [torch.empty(length, device="meta")] * len(program.inputs)
+            fitting = (v for v in versions if v.assumed.violated(v.sizes(like)) is None)
+            if not (version := next(fitting, None)):
+                versions.append(version := self._version(program, (), like))
+            runs[length] = _with_sizes(version.run, version.sizes(like))
+        return runs
+
+    def _version(
+        self, given: Program, static: Sequence[int], real: Sequence[Any] | None
+    ) -> _Version:
+        # Compiling uses a graph up, and one with fixed sizes is compiled once.
+        program = given.copy() if given.shape_env.var_to_range else given
+        size, started = len(given.graph.nodes), []
+        bases = [ir.base_of(node).name for node in given.outputs]
+        level = logging.WARNING if size > LONG_COMPILE_NODES else logging.INFO
+
+        def announce() -> None:
+            logger.log(level, "amppass: compiling %s (%d nodes) with Inductor ...", self.name, size)
+            started.append(time.perf_counter())
+
+        PassManager(program, is_lowering=True).run(compute_scalars_once)
+        inputs, assumed, places = _example_inputs(program, real)
+        with explaining_failure(self.name), torch.no_grad(), _torch.DisableAutocast():
+            compile_kernels(program)
+            module = _labelled_module(program)
+            run = _torch.inductor_compile(module, inputs, self.config, static, announce)
+        for start in started:
+            seconds = time.perf_counter() - start
+            logger.log(level, "amppass: compiled %s in %.0f s", self.name, seconds)
+        return _Version(with_separate_outputs(run, bases) if bases else run, assumed, places)
+
+
+def _new_sizes(program: Program, version: _Version, inputs: Sequence[Any]) -> str:
+    nodes, shown = program.inputs, []
+    for i, dim, _ in version.places:
+        name = (ir.notes(nodes[i]).source or "a size") + ("" if dim is None else f".shape[{dim}]")
+        shown.append(f"{name} is now {_size_at(inputs, i, dim)}")
+    line = ir.line_of(nodes[version.places[0][0]])
+    return f"{' and '.join(shown)}, outside the range that Inductor compiled for ({line})"
+
+
+def _with_sizes(run: _torch.Boxed, sizes: list[int]) -> _torch.Boxed:
+    return lambda inputs: run(inputs + sizes)
+
+
+def _example_inputs(
+    program: Program, real: Sequence[Any] | None
+) -> tuple[list[Any], symbols.Symbols, Any]:
+    """Fake inputs with symbols of their own: what Inductor assumes stays with its result.
+
+    The symbols become the last inputs, or its cache would not keep those assumptions.
+    """
+    fresh = Program()
+    assumed, places = symbols.Symbols(fresh.shape_env), []
+    made: dict[Any, torch.SymInt] = {}
+
+    def size(old: Any, position: int, dim: int | None) -> Any:
+        if not isinstance(old, torch.SymInt) or symbols.expression(old).is_number:
+            return int(old)
+        factor, rest = symbols.expression(old).as_coeff_Mul()
+        if rest not in made:
+            now = old.node.hint if real is None else _size_at(real, position, dim)
+            made[rest] = assumed.new(now // int(factor))
+            places.append((position, dim, int(factor)))
+        return int(factor) * made[rest]
+
+    def example(position: int, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return size(value, position, None)
+        if not any(isinstance(n, torch.SymInt) for n in value.shape):
+            return fresh.fake_like(value)
+        shape = [size(n, position, dim) for dim, n in enumerate(value.shape)]
+        with fresh.fake_mode:
+            return torch.empty_permuted(
+                shape, symbols.dim_order(value), dtype=value.dtype, device=value.device
+            )
+
+    inputs = [example(i, ir.val(node)) for i, node in enumerate(program.inputs)]
+    for symbol in made.values():
+        program.add_input("size", symbol)
+    return [*inputs, *made.values()], assumed, places
+
+
+def _labelled_module(program: Program) -> fx.GraphModule:
+    for node in program.graph.nodes:
+        del node.meta["val"]  # it belongs to the trace's symbols
+        label = "cast" if node.target is _torch.rounded else _torch.op_name(node.target).strip("_")
+        label = ir.notes(node).label or label
+        if label and node.target is not _torch.materialized and not ir.is_view(node):
+            node.meta["source_fn_stack"] = [(node.name, label)]
+    return program.module()

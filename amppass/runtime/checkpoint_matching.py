@@ -1,0 +1,122 @@
+"""Whether the tensors in a state dict belong to the model that a step trains."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import inspect
+import itertools
+import math
+import re
+from collections.abc import Mapping, Set
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from amppass.runtime.owned_tensors import unnumbered
+
+# By name: the shapes that a step has seen under it.
+Shapes = Mapping[str, Set[torch.Size]]
+
+
+def _saved_shapes(saved: Mapping[str, Any]) -> dict[str, set[torch.Size]]:
+    """Several models may have shared a name."""
+    shapes: dict[str, set[torch.Size]] = {}
+    for table in (saved.get("masters", {}), saved.get("window", {}).get("sums", {})):
+        for name, tensor in table.items():
+            shapes.setdefault(unnumbered(name.partition("#")[0]), set()).add(tensor.shape)
+    return shapes
+
+
+def _is_sparse_sum(saved: torch.Size, have: torch.Size) -> bool:
+    """It has one more column, which marks the rows in use."""
+    return bool(have) and saved == (have[0], math.prod(have[1:]) + 1)
+
+
+def check_fit(saved: Mapping[str, Any], named: Shapes, prefixes: Any = "") -> None:
+    """Raise `ValueError` if the dict is another model's. Only names with a prefix are checked."""
+    for name, shapes in _saved_shapes(saved).items():
+        if not name.startswith(prefixes):
+            continue
+        if name in named:
+            may_be_sparse = name in saved["window"]["sums"]
+            pairs = itertools.product(shapes, named[name])
+            if not any(a == b or (may_be_sparse and _is_sparse_sum(a, b)) for a, b in pairs):
+                raise ValueError(
+                    f"it is another model's: {name} is {list(min(shapes))} there and "
+                    f"{list(min(named[name]))} here"
+                )
+        elif name.rpartition(".")[0] not in named:  # optimizer state
+            raise ValueError(f"it is another model's: this step has no {name}")
+
+
+def fitted(saved: Mapping[str, Any], named: Shapes) -> Mapping[str, Any]:
+    """The dict with this step's names, since it may reach the model through another variable."""
+    if not _fits(saved, named):
+        # The shortest name is a tensor's own, not that of its optimizer state.
+        parts = min(_saved_shapes(saved), key=len).split(".")
+        for length in range(1, min(len(parts), 3)):  # `model.` or `self.model.`
+            old, rest = ".".join(parts[:length]) + ".", ".".join(parts[length:])
+            roots = {name.removesuffix(rest) for name in named if name.endswith(f".{rest}")}
+            variables = [root for root in roots if "." not in root.removeprefix("self.")[:-1]]
+            fits = [each for new in variables if _fits(each := _renamed(saved, old, new), named)]
+            if len(fits) == 1 and (length == 1 or parts[0] == "self"):
+                return fits[0]
+    # A model that this call does not reach may belong to another branch of the step.
+    reached = tuple({re.sub(r"^((self\.)?[^.]*).*", r"\1.", name) for name in named})
+    check_fit(
+        saved, named, reached if any(n.startswith(reached) for n in _saved_shapes(saved)) else ""
+    )
+    return saved
+
+
+def _fits(saved: Mapping[str, Any], named: Shapes) -> bool:
+    with contextlib.suppress(ValueError):
+        check_fit(saved, named)
+        return True
+    return False
+
+
+def _renamed(saved: Mapping[str, Any], old: str, new: str) -> dict[str, Any]:
+    def rename(table: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {new + k.removeprefix(old) if k.startswith(old) else k: v for k, v in table.items()}
+
+    window = {**saved["window"], "sums": rename(saved["window"]["sums"])}
+    return {**saved, "masters": rename(saved["masters"]), "window": window}
+
+
+def visible_models(function: Any) -> dict[str, Shapes]:
+    """The models that the function names itself, by variable, as they are now."""
+    variables: dict[str, Any] = {}
+    if inspect.ismethod(function):
+        attributes = getattr(function.__self__, "__dict__", {})
+        variables = {"self": function.__self__} | {f"self.{k}": v for k, v in attributes.items()}
+    elif inspect.isfunction(function):
+        with contextlib.suppress(ValueError):  # a variable that is not assigned yet
+            found = inspect.getclosurevars(function)
+            variables = {**found.globals, **found.nonlocals}
+    return {
+        root: {
+            f"{path}.{key}": {value.shape}
+            for path, module in model.named_modules(prefix=root, remove_duplicate=False)
+            for table in ("_parameters", "_buffers", "__dict__")
+            for key, value in getattr(module, table).items()
+            if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+        }
+        for root, model in variables.items()
+        if isinstance(model, nn.Module)
+    }
+
+
+def fitted_so_far(saved: Mapping[str, Any], function: Any, seen: Shapes) -> Mapping[str, Any]:
+    """Check a dict against what earlier calls have `seen`, and what shows without a call."""
+    visible = visible_models(function)
+    if not seen:
+        for root, named in visible.items():
+            check_fit(saved, named, f"{root}.")
+        return saved
+    if _fits(saved, seen):
+        return saved
+    # The model may have been changed or replaced since the last call.
+    return fitted(saved, collections.ChainMap(*map(dict, visible.values()), dict(seen)))

@@ -1,0 +1,339 @@
+"""The fp32 tensors that a step keeps beside the user's: master weights, and a window's sums."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+import re
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from amppass import _torch, ir
+from amppass.capture.history import free_name
+from amppass.capture.homes import ByHome, Home, has_memory, memory_of
+from amppass.capture.labels import Lasting
+from amppass.errors import AmpError
+
+_clock = itertools.count(1)
+
+
+class _Master(NamedTuple):
+    wide: Tensor
+    # The version of the 16-bit tensor when the step last wrote it.
+    version: int
+    # When a state dict last set it, by `_clock`.
+    loaded_at: int
+
+
+@dataclasses.dataclass(eq=False)
+class _Known:
+    """A tensor that a call of this step has reached."""
+
+    name: str
+    anchor: weakref.ref[Any]
+    place: tuple[Any, ...]
+    met_at: int
+    # By key: its optimizer's state in fp32, which `Optimizer.load_state_dict` would narrow.
+    state: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    # The same from a state dict, until training goes on.
+    loaded_state: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+
+    @property
+    def home(self) -> Home:
+        return Home(self.anchor(), self.place)
+
+
+def _laid_out(value: Tensor, like: Tensor) -> Tensor:
+    """A copy of `value`, with the dtype, device and strides of `like`."""
+    with torch.inference_mode(False):
+        made = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+        return made.copy_(value.detach())
+
+
+def _copy(value: Tensor, device: torch.device | None = None) -> Tensor:
+    with torch.inference_mode(False):
+        return value.detach().to(device, copy=True)
+
+
+def _rounds_to(wide: Tensor, stored: Tensor) -> bool:
+    return torch.equal(wide.to(stored), stored)
+
+
+class OwnedTensors:
+    # One for all steps: two that train the same weights must see each other's small updates. A
+    # master is filed under its tensor's memory, and under its slot for a tensor that replaces it.
+    _masters = ByHome[_Master]()
+
+    def __init__(self) -> None:
+        self._known = ByHome[_Known]()
+        self._latest: weakref.WeakValueDictionary[str, _Known] = weakref.WeakValueDictionary()
+        # The shapes that each name has stood for.
+        self.shapes: dict[str, set[torch.Size]] = {}
+        self._optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
+        self.sums: dict[str, Tensor] = {}
+        # Wide copies from a state dict, which wait for a call to find their tensors.
+        self._loaded: dict[str, Tensor] = {}
+        self._loaded_at = 0
+        # The names that stand for several tensors in that dict.
+        self._twins: set[str] = set()
+        # No call has followed the last load, or no call that trains has followed the last meeting.
+        self.awaits_call = self._is_unsettled = False
+
+    @property
+    def knows_a_model(self) -> bool:
+        return bool(self._latest)
+
+    def meet(self, lasting: Lasting, fetched: Sequence[Any]) -> None:
+        """Learn which tensors and optimizers a call works on."""
+        for name, home in lasting.homes(fetched).items():
+            if (stored := home.tensor()) is None:
+                continue
+            self.shapes.setdefault(name, set()).add(stored.shape)
+            # Any number of models may share a variable. Other state has a name to itself.
+            is_shared = home.is_slot or fetched[lasting.tensors[name][0]].requires_grad
+            self._enrol(name, home, is_shared)
+            if home.is_slot:
+                self._hand_down(home, stored)
+        for optimizer in lasting.optimizers(fetched):
+            self._optimizers.pop(optimizer, None)
+            self._optimizers[optimizer] = None  # the latest comes last
+        self._is_unsettled = True
+
+    def _enrol(self, name: str, home: Home, is_shared: bool) -> None:
+        known = self._known.get(home) or _Known(
+            name, weakref.ref(home.anchor), home.place, next(_clock)
+        )
+        rival = self._latest.get(name, known)
+        held, own = None if rival is known else rival.home.tensor(), home.tensor()
+        is_same = held is not None and own is not None and memory_of(held) == memory_of(own)
+        if is_same and rival.home.is_slot:  # another way to the same tensor
+            return
+        if held is not None and not rival.home.is_slot and (is_same or not is_shared):
+            known.state, known.loaded_state = rival.state, rival.loaded_state
+            self._known.discard(rival.home)
+        self._known.set(home, known)
+        known.name, self._latest[name] = name, known
+
+    def _hand_down(self, slot: Home, stored: Tensor) -> None:
+        """A tensor that takes another's slot gets its master, as if it had been copied in."""
+        if stored.dtype not in ir.HALF_DTYPES:
+            self._masters.discard(slot)
+        elif own := self._masters.get(memory_of(stored)):
+            self._masters.set(slot, own)
+        elif (left := self._masters.get(slot)) and left.wide.shape == stored.shape:
+            self._file(stored, _copy(left.wide, stored.device), slot, left.loaded_at)
+
+    def _file(self, stored: Tensor, wide: Tensor, home: Home | None, loaded_at: int = 0) -> None:
+        master = _Master(wide, _torch.version(stored), loaded_at)
+        self._masters.set(memory_of(stored), master)
+        if home and home.is_slot:
+            self._masters.set(home, master)
+
+    def _slot_of(self, name: str | None, stored: Tensor) -> Home | None:
+        home = self._latest[name].home if name and name in self._latest else None
+        held = home.tensor() if home and home.is_slot else None
+        return home if held is not None and memory_of(held) == memory_of(stored) else None
+
+    def master(self, stored: Tensor, like: Tensor, is_grad: bool) -> Tensor | None:
+        """None if it has to be made."""
+        found = self._masters.get(memory_of(stored))
+        # A tiny gradient rounds to zero, so the comparison in the graph would miss a zero_().
+        if found is None or (is_grad and found.version != _torch.version(stored)):
+            return None
+        return found.wide if found.wide.stride() == like.stride() else None
+
+    def make_master(self, name: str, stored: Tensor, like: Tensor, is_grad: bool) -> Tensor:
+        found = None if is_grad else self._masters.get(memory_of(stored))
+        wide = _laid_out(found.wide if found else stored, like)
+        self._file(stored, wide, self._slot_of(name, stored), found.loaded_at if found else 0)
+        return wide
+
+    def peek(self, name: str, stored: Tensor) -> Tensor:
+        """The master that a call would use. Nothing changes."""
+        slot = self._slot_of(name, stored)
+        found = self._masters.get(memory_of(stored)) or (slot and self._masters.get(slot))
+        wide = self._loaded.get(name, found.wide if found else None)
+        fits = wide is not None and wide.shape == stored.shape
+        return wide.to(stored.device) if wide is not None and fits else stored.detach().float()
+
+    def note_written(self, grad: Tensor) -> None:
+        if found := self._masters.get(memory_of(grad)):
+            self._file(grad, found.wide, None)
+
+    def note_assigned(self, name: str | None, new: Tensor, wide: Tensor) -> None:
+        """A tensor that the step has assigned takes over the name of the old one."""
+        slot = self._slot_of(name, new)
+        self._file(new, wide, slot)
+        if name and not slot and not (name in self._latest and self._latest[name].home.is_slot):
+            self._enrol(name, memory_of(new), is_shared=False)
+
+    def sum(self, name: str, like: Tensor, is_open: bool) -> Tensor:
+        found = self.sums.get(name)
+        if found is not None and found.shape != like.shape:
+            if is_open:
+                raise AmpError(
+                    f"The open window holds a gradient of the shape {list(found.shape)} for "
+                    f"{name}, which is now {list(like.shape)}. Call flush() before you change "
+                    "the model."
+                )
+            found = None
+        kind = like.stride(), like.device, like.dtype
+        if found is None or (found.stride(), found.device, found.dtype) != kind:
+            self.sums[name] = _laid_out(torch.zeros(()) if found is None else found, like)
+        return self.sums[name]
+
+    def _tensors(self) -> Iterator[tuple[_Known, Tensor]]:
+        """Those that still exist, in the order in which they were first met."""
+        for home, known in sorted(self._known.items(), key=lambda item: item[1].met_at):
+            if (stored := home.tensor()) is not None:
+                yield known, stored
+
+    def wide_copies(self) -> dict[str, Tensor]:
+        """What the 16-bit tensors hold in full, by name."""
+        if self.awaits_call:
+            return {name: _copy(wide) for name, wide in self._loaded.items()}
+        copies: dict[str, Tensor] = {}
+        self._note_optimizer_state()
+        for known, stored in self._tensors():
+            found = self._masters.get(memory_of(stored)) or self._masters.get(known.home)
+            if found and stored.dtype in ir.HALF_DTYPES and found.wide.shape == stored.shape:
+                name = free_name(known.name, copies)
+                copies[name] = ir.follow(found.wide.to(stored.device), stored.detach())
+                for key, wide in (known.state | known.loaded_state).items():
+                    copies[f"{name}.{key}"] = _copy(wide)
+        # What still waits for its model gives up the plain name, and its optimizer state follows.
+        names: dict[str, str] = {}
+        for name in sorted(self._loaded, key=len):
+            owner, _, key = name.rpartition(".")
+            wanted = f"{names[owner]}.{key}" if owner in names else unnumbered(name)
+            names[name] = free_name(wanted, copies)
+            copies[names[name]] = _copy(self._loaded[name])
+        return copies
+
+    def load(self, wide_copies: Mapping[str, Tensor], sums: Mapping[str, Tensor]) -> None:
+        self._loaded = {name: _copy(wide) for name, wide in wide_copies.items()}
+        self._twins = {unnumbered(name) for name in wide_copies if "@" in name}
+        self._loaded_at, self.awaits_call = next(_clock), True
+        self.sums = {name: _copy(total) for name, total in sums.items()}
+        # At once, since another step may be the next to use these weights.
+        for known, stored in self._tensors():
+            known.state, known.loaded_state = {}, {}
+            self._masters.discard(known.home)
+            self._masters.discard(memory_of(stored))
+            wide = None if known.name in self._twins else self._loaded.get(known.name)
+            if wide is not None and self._latest.get(known.name) is known:
+                self._adopt(known, stored, wide)
+
+    def _adopt(self, known: _Known, stored: Tensor, wide: Tensor) -> None:
+        found = self._masters.get(memory_of(stored))
+        # Another step may have loaded this master since, and trained on from it.
+        is_newer = found is not None and found.loaded_at > self._loaded_at
+        if stored.dtype in ir.HALF_DTYPES and wide.shape == stored.shape and not is_newer:
+            self._file(stored, _copy(wide, stored.device), known.home, next(_clock))
+
+    def adopt_loaded(self) -> None:
+        """Those for a model that no call has reached yet go on waiting."""
+        self.awaits_call = False
+        if not self._loaded:
+            return
+        by_owner = collections.defaultdict(list)
+        for name in self._loaded:
+            by_owner[name.rpartition(".")[0]].append(name)
+        for known, stored, name in self._matches():
+            self._adopt(known, stored, self._loaded.pop(name))
+            known.loaded_state = {
+                each.rpartition(".")[2]: self._loaded.pop(each)
+                for each in by_owner[name]
+                if each in self._loaded and each not in self.shapes
+            }
+        self._restore_widened_state()
+
+    def _restore_widened_state(self) -> None:
+        """It may have been widened before it was matched. Torch never rounds a step count."""
+        for known, parameter, state, key in self._optimizer_state():
+            wide = known.loaded_state.get(key) if known and key != "step" else None
+            is_wide = wide is not None and state[key].dtype == wide.dtype
+            if wide is not None and is_wide and _rounds_to(wide, state[key].to(parameter.dtype)):
+                state[key].copy_(wide)
+
+    def _matches(self) -> Iterator[tuple[_Known, Tensor, str]]:
+        """Models that share a variable are numbered by call order, so there the values decide."""
+        twins, equal = collections.defaultdict(list), {}
+        for name in self._loaded:
+            twins[unnumbered(name)].append(name)
+        tensors = list(self._tensors())
+        for known, stored in tensors:
+            plain = unnumbered(known.name)
+            if plain in self._twins:
+                equal[known] = [n for n in twins[plain] if _rounds_to(self._loaded[n], stored)]
+        # A tensor that has hardly moved equals several. It goes with the rest of its model.
+        votes = collections.Counter(
+            name.partition("@")[2] for names in equal.values() for name in names
+        )
+        for known, stored in tensors:
+            is_latest = self._latest.get(known.name) is known
+            names = [n for n in equal.get(known, [known.name] * is_latest) if n in self._loaded]
+            if names:
+                yield known, stored, max(names, key=lambda name: votes[name.partition("@")[2]])
+
+    def _by_memory(self) -> dict[Home, _Known]:
+        return {memory_of(stored): known for known, stored in self._tensors()}
+
+    def _optimizer_state(self) -> Iterator[tuple[_Known | None, Tensor, dict[Any, Any], Any]]:
+        """Each dense tensor in an optimizer's state, with the record of a 16-bit parameter."""
+        records = self._by_memory()
+        for optimizer in list(self._optimizers):
+            for parameter, state in optimizer.state.items():
+                if not isinstance(parameter, Tensor):
+                    continue
+                is_half = has_memory(parameter) and parameter.dtype in ir.HALF_DTYPES
+                known = records.get(memory_of(parameter)) if is_half else None
+                for key, value in state.items():
+                    if isinstance(value, Tensor) and not value.is_sparse:
+                        yield known, parameter, state, key
+
+    def _note_optimizer_state(self) -> None:
+        for known, _, state, key in () if self.awaits_call else self._optimizer_state():
+            if known and state[key].dtype == torch.float32:
+                known.state[str(key)] = state[key]
+
+    def prepare_optimizers(self) -> bool:
+        """Put optimizer state into the form that the graph needs. True if anything changed.
+
+        A step count goes to its parameter's device, where the skip is decided. The state of a
+        16-bit parameter becomes fp32, and gets back what `load_state_dict` has rounded away.
+        """
+        changed = False
+        for known, parameter, state, key in self._optimizer_state():
+            value = state[key] if state[key].ndim else state[key].to(parameter.device)
+            if parameter.dtype in ir.HALF_DTYPES and value.dtype in ir.HALF_DTYPES:
+                wide = (known.state | known.loaded_state).get(str(key)) if known else None
+                fits = wide is not None and wide.shape == value.shape
+                value = ir.follow(wide.to(value.device), value) if fits else value.float()  # type: ignore[union-attr]
+            changed |= state[key] is not value
+            state[key] = value
+        self._note_optimizer_state()
+        return changed
+
+    def note_training(self) -> None:
+        """From here on, the optimizers hold all the state that there is."""
+        if not self._is_unsettled:
+            return
+        self.prepare_optimizers()  # one that this call did not step may be narrow still
+        self._is_unsettled, records = False, self._by_memory()
+        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+        for parameter in filter(has_memory, (p for group in groups for p in group["params"])):
+            if known := records.get(memory_of(parameter)):
+                known.state, known.loaded_state = {}, {}
+        self._note_optimizer_state()
+
+
+def unnumbered(name: str) -> str:
+    """`model.weight` for `model.weight@2`."""
+    return re.sub(r"@\d+", "", name)

@@ -1,0 +1,141 @@
+"""Makes a model that is stored in 16 bits train as it would in fp32.
+
+1. If a parameter or a written tensor is stored in 16 bits, the whole step computes in fp32, its
+   casts to 16 bits included. The cast pass then narrows what is worth it.
+2. A trained, written or accumulated tensor gets an fp32 master as a further input. It is read
+   through `follow`, which takes the stored value wherever that has been changed from outside.
+3. A write goes to the master, and rounded to the stored tensor.
+4. Results get back the dtype that the step gave them. New optimizer state stays in fp32, and any
+   other new state is reported in both forms.
+5. Left alone: the operands of ops that depend on their bits, or that are not ATen's.
+
+    copy_(p, f(p))      ->      new = f(follow(m, p)); copy_(m, new); copy_(p, cast(new, f16))
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from amppass import _torch, ir
+from amppass.ir import Program, aten
+
+
+def _is_half(node: Any) -> bool:
+    return ir.dtype_of(node) in ir.HALF_DTYPES
+
+
+def add_masters(program: Program) -> None:
+    written = {write.args[0] for write in program.writes}
+    stored = [node for node in program.inputs if _is_half(node)]
+    trained = [
+        n for n in stored if n in written or (ir.notes(n).trains and ir.notes(n).role != "argument")
+    ]
+    if not trained and not any(ir.notes(node).role == "parameter" for node in stored):
+        return
+    narrow = {node: ir.dtype_of(node) for node in program.nodes if _is_half(node)}
+    masters = {node: _widen_input(program, node, node in trained) for node in stored}
+    for node in program.nodes:
+        if node.op == "call_function" and not ir.is_write(node) and not ir.notes(node).widens:
+            _widen_call(program, node, narrow)
+        elif node.op == "get_attr" and _is_half(node):
+            _cast_up(program, node)
+    ending = _Ending(program, narrow, {node: m for node, m in masters.items() if m})
+    ending.narrow_outputs()
+    ending.narrow_writes()
+    program.remove_dead_code()
+
+
+def _cast_up(program: Program, node: fx.Node) -> None:
+    with program.after(node):
+        ir.notes(program.replace_uses(node, ir.cast, node, torch.float32)).widens = True
+
+
+def _widen_input(program: Program, node: fx.Node, has_master: bool) -> fx.Node | None:
+    if not has_master:
+        _cast_up(program, node)
+        return None
+    master = program.input_beside("master", ir.notes(node).source, ir.val(node), torch.float32)
+    with program.after(node):
+        ir.notes(program.replace_uses(node, ir.follow, master, node)).widens = True
+    return master
+
+
+def _stored_dtype(node: fx.Node, narrow: dict[fx.Node, Any]) -> torch.dtype | None:
+    return narrow.get(ir.widened_from(node) or node)
+
+
+def _widen_call(program: Program, node: fx.Node, narrow: dict[fx.Node, Any]) -> None:
+    is_ours = getattr(node.target, "namespace", "") in ("aten", "amppass", "_c10d_functional")
+    if node.target is operator.getitem or not isinstance(ir.val(node), (torch.Tensor, tuple, list)):
+        return
+    if not is_ours or node.target is aten.view.dtype:
+
+        def as_before(arg: fx.Node) -> fx.Node:
+            dtype = _stored_dtype(arg, narrow)
+            return program.emit(ir.cast, arg, dtype) if dtype else arg
+
+        with program.before(node):
+            node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), as_before)
+        for result in filter(
+            _is_half, [node, *(u for u in node.users if u.target is operator.getitem)]
+        ):
+            _cast_up(program, result)
+        return
+
+    def wide(arg: Any) -> Any:
+        return torch.float32 if isinstance(arg, torch.dtype) and arg in ir.HALF_DTYPES else arg
+
+    node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), wide)
+    if ir.packet(node) in (aten._softmax, aten._log_softmax):
+        node.update_arg(2, False)  # half_to_float
+    results = _torch.pytree.tree_leaves(ir.val(node))
+    if any(getattr(result, "dtype", None) in ir.HALF_DTYPES for result in results):
+        program.retype(node)
+
+
+class _Ending:
+    """Gives outputs and writes the dtypes that the user's tensors have."""
+
+    def __init__(
+        self, program: Program, narrow: dict[fx.Node, Any], masters: dict[fx.Node, fx.Node]
+    ) -> None:
+        self._program, self._narrow, self._masters = program, narrow, masters
+
+    def _rounded(self, node: Any, dtype: Any) -> fx.Node:
+        if node.target is ir.propose:
+            rounded = self._program.emit(ir.propose, *(self._rounded(a, dtype) for a in node.args))
+        elif stored := ir.widened_from(node):
+            return stored
+        else:
+            rounded = self._program.emit(ir.cast, node, dtype)
+        # What capture says of a new value holds for its rounding.
+        wide, narrow = ir.notes(node), ir.notes(rounded)
+        narrow.state, narrow.partial = wide.state, wide.partial
+        narrow.in_update, narrow.has_update = wide.in_update, wide.has_update
+        return rounded
+
+    def narrow_outputs(self) -> None:
+        program = self._program
+        for index, node in enumerate(program.outputs):
+            dtype = _stored_dtype(node, self._narrow)
+            if dtype and not ir.notes(node).optimizer_state:
+                with program.epilogue(like=node):
+                    program.set_output(index, self._rounded(node, dtype))
+                if ir.notes(node).state:
+                    old = ir.widened_from(node.all_input_nodes[-1])
+                    name = ir.notes(old).source if old and ir.notes(old).role != "grad" else ""
+                    program.add_output(node, ir.Output("master", name, index))
+
+    def narrow_writes(self) -> None:
+        program = self._program
+        for write in program.writes:
+            target, value = write.all_input_nodes
+            if stored := ir.widened_from(target):
+                with program.epilogue(like=value):
+                    write.args = stored, self._rounded(value, ir.dtype_of(stored))
+                if master := self._masters.get(stored):
+                    program.write(master, value)

@@ -1,0 +1,48 @@
+"""Which nodes carry a gradient on its way from a seed to a parameter."""
+
+from __future__ import annotations
+
+from torch import fx
+
+from amppass import ir
+from amppass.ir import Program, aten
+
+# These take nothing but a shape, a dtype and a device from their first argument.
+SHAPE_ONLY = frozenset(
+    {aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.rand_like}
+    | {aten.randn_like, aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones}
+    | {
+        aten.new_full,
+        aten.zero,
+        aten.fill,
+        aten.copy,
+        aten.sym_size,
+        aten.sym_numel,
+        ir.bernoulli.overloadpacket,
+    }
+)
+
+
+def value_inputs(node: fx.Node) -> list[fx.Node]:
+    """The inputs whose values the node depends on."""
+    if ir.packet(node) not in SHAPE_ONLY:
+        return node.all_input_nodes
+    found: list[fx.Node] = []
+    fx.map_arg((node.args[1:], node.kwargs), found.append)
+    return found
+
+
+def gradient_flow(program: Program) -> set[fx.Node]:
+    flow: set[fx.Node] = set()
+    for node in program.graph.nodes:
+        ends = node.target is ir.gradient
+        if node.target in (ir.seed, ir.scale) or not (ends or flow.isdisjoint(value_inputs(node))):
+            flow.add(node)
+    return flow
+
+
+def final_gradients(program: Program) -> set[fx.Node]:
+    """The gradients of parameters that no later backward pass depends on."""
+    gradients = program.find(ir.gradient)
+    feeds_another = ir.ancestors(*(node.all_input_nodes[0] for node in gradients))
+    return {node for node in gradients if ir.notes(node).parameter and node not in feeds_another}

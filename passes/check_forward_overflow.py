@@ -1,0 +1,84 @@
+"""Notices when a value of the forward does not fit into fp16.
+
+Such an overflow can leave every gradient finite and wrong, and no loss scale cures it.
+
+1. Each operand that is narrowed is checked, and each result, unless its range is known to fit.
+   That may follow from an earlier check: a GELU is no larger than the result that it is made from.
+2. Only the first check that fails counts. If the value there was infinite in fp32 already, the
+   fault is not fp16's. A NaN fails no check.
+3. Left alone: gradients, and what no gradient depends on.
+
+    y = mm(cast(x, f16), w)      ->      overflowed = first(overflow_check(x), overflow_check(y))
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+
+import torch
+from torch import fx
+
+from amppass import ir
+from amppass.ir import Program, aten
+from amppass.ir.operands import under_views
+from amppass.passes.analysis.gradient_flow import gradient_flow
+from amppass.passes.analysis.ranges import bounds_given
+
+
+def check_forward_overflow(program: Program) -> None:
+    if program.finite is None:
+        return
+    emit, checks = program.emit, []
+    for value, (is_result, ops) in sorted(_watched(program).items()):
+        with program.before(value.next if value.op != "placeholder" else ops[0], like=ops[0]):
+            check = emit(ir.overflow_check, value, is_result)
+            checks.append(program.convert(check, device=program.device))
+        ir.notes(check).sites = tuple(sorted({ir.notes(op).site for op in ops}))
+    if not checks:
+        return
+    with program.after(max(checks)):
+        excess = emit(aten.stack.default, sorted(checks))
+        failed = emit(aten.gt.Scalar, excess, 0)
+        first = ir.first_true(program, failed)
+        is_first = emit(
+            aten.eq.Tensor, emit(aten.arange.default, len(checks), device=program.device), first
+        )
+        is_ours = emit(aten.logical_and.default, is_first, emit(aten.lt.Scalar, excess, math.inf))
+        program.overflowed = emit(aten.logical_and.default, is_ours, failed)
+        program.fits = emit(aten.logical_not.default, emit(aten.any.default, program.overflowed))
+    program.rename(program.overflowed, "overflowed")
+
+
+def _watched(program: Program) -> dict[fx.Node, tuple[bool, list[fx.Node]]]:
+    """The values, each with whether it is a result, and the ops that it belongs to."""
+    flow, needed = gradient_flow(program), ir.ancestors(*program.find(ir.gradient))
+    ops = sorted(op for op in needed if ir.notes(op).narrowed)
+    # An attention averages values that have been checked, and an RNN's gates bound its results.
+    results = {op for op in ops if op not in flow and op.target not in (ir.attention, ir.rnn)}
+    widened = {n for n in program.find(ir.cast) if under_views(n.all_input_nodes[0]) in results}
+    bounds = bounds_given(program, needed - flow, widened, torch.finfo(torch.float16).max)
+    watched: dict[fx.Node, tuple[bool, list[fx.Node]]] = {}
+    for op in ops:
+        for source in map(_narrowed_from, ir.factors(op)):
+            if not source or source in flow or _is_known_to_fit(source):
+                continue
+            if bounds[source].magnitude >= ir.FP16_OVERFLOW:
+                watched.setdefault(source, (False, []))[1].append(op)
+        if op in results and not _is_known_to_fit(op):
+            watched[op] = True, [op]
+    return watched
+
+
+def _narrowed_from(given: fx.Node) -> fx.Node | None:
+    """None if it is the result of another op, which is watched there, or a weight in fp16."""
+    operand = under_views(given)
+    if operand.target is ir.cast:
+        return operand.all_input_nodes[0]
+    # A batch in fp16 cannot overflow, but it can be infinite, and then its op is not at fault.
+    is_result = ir.notes(operand).narrowed or operand.target is operator.getitem
+    return None if is_result or ir.notes(operand).role == "parameter" else operand
+
+
+def _is_known_to_fit(node: fx.Node) -> bool:
+    return max(map(abs, ir.notes(node).range or [math.inf])) <= torch.finfo(torch.float16).max

@@ -1,0 +1,69 @@
+"""Gives each attention the kernel that suits its dtype, now that the dtype is known.
+
+1. Torch chooses among the kernels that the user allows. Chosen during the fp32 trace, flash
+   attention would never be picked on CUDA.
+2. An attention that stays in fp32 may also use the kernels that take fp32.
+3. The backward node becomes the derivative of that kernel, from `ir.attention_kernels`.
+
+    out = attention(q, k, v)    ->    out, lse, ... = _scaled_dot_product_flash_attention(q, k, v)
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from amppass import _torch, ir
+from amppass.ir import Program
+from amppass.ir import attention_kernels as kernels
+
+_ON_CUDA: dict[SDPBackend, type[kernels.Attention]] = {
+    SDPBackend.FLASH_ATTENTION: kernels.Flash,
+    SDPBackend.CUDNN_ATTENTION: kernels.Cudnn,
+    SDPBackend.EFFICIENT_ATTENTION: kernels.Efficient,
+}
+_ON_CPU: dict[SDPBackend, type[kernels.Attention]] = {SDPBackend.FLASH_ATTENTION: kernels.CpuFlash}
+
+
+def choose_attention_kernels(program: Program) -> None:
+    forwards: dict[fx.Node | None, kernels.Attention] = {}
+    results: dict[fx.Node, fx.Node] = {}
+    masks: kernels.Masks = {}
+
+    def forward(node: fx.Node, args: Any) -> kernels.Attention:
+        kind = _kernel_for(program, args, ir.notes(node).attention_backends)
+        return kind(program, kernels.Operands(*args[:7]), masks)
+
+    for node in program.nodes:
+        if node.target is ir.attention:
+            with program.before(node):
+                forwards[node] = forward(node, node.args)
+            results[node] = forwards[node].out
+            ir.notes(results[node]).precision = ir.notes(node).precision
+        elif node.target is ir.attention_backward:
+            grad, _, *args = node.args
+            with program.before(node):
+                attention = forwards.get(ir.forward_of(node)) or forward(node, args)
+                gradients = attention.backward(grad, *args[:3])
+            results |= {item: gradients[item.args[1]] for item in node.users}  # type: ignore[index]
+    for old, new in results.items():
+        old.replace_all_uses_with(new)
+    for node in reversed(program.nodes):
+        if node in results or node.target is ir.attention_backward:
+            program.graph.erase_node(node)
+    program.remove_dead_code()
+
+
+def _kernel_for(program: Program, args: Any, allowed: list[SDPBackend]) -> type[kernels.Attention]:
+    *operands, mask, dropout, causal, scale, gqa = fx.map_arg(args, ir.val)
+    q, k, v = (program.fake_like(x).requires_grad_() for x in operands)  # some kernels only infer
+    if q.dtype not in ir.HALF_DTYPES:
+        allowed = [*allowed, *ir.FP32_ATTENTION_BACKENDS]
+    with sdpa_kernel(allowed), program.faking(), torch.enable_grad():
+        backend = _torch.attention_backend_for(
+            q, k, v, mask, dropout, causal, scale=scale, enable_gqa=gqa
+        )
+    return (_ON_CPU if q.is_cpu else _ON_CUDA).get(backend, kernels.ByMatmuls)

@@ -1,0 +1,81 @@
+"""Decides whether to skip the update, from the flags of all calls of the window on all ranks.
+
+1. A call that only accumulates, in a window or under `no_sync()`, exchanges nothing. It carries an
+   overflow forward to the call that updates.
+2. That call is skipped if any call before it overflowed, on any rank.
+3. It counts the skips in a row, and keeps the longest run for the host to look at now and then.
+4. An overflow in the forward skips too. It travels as a flag of its own, since it must not back
+   off the loss scale.
+5. The loss, whether the call was skipped, and the findings become the last outputs. Those are this
+   call's first cause for a skip, whether the update goes ahead, whether the loss scale can go no
+   lower, and whether all forwards were free of overflow.
+
+    finite      ->      finite = all_reduce(finite & carried, "min"); copy_(carried, True)
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import fx
+
+from amppass import ir
+from amppass.ir import Program, aten
+
+
+def decide_skip(program: Program, in_window: bool, watches: bool) -> None:
+    program.defers_skip = program.only_accumulates or _is_under_no_sync(program)
+    if program.loss:
+        program.report("loss", program.loss)
+    if program.finite is None:
+        return
+    emit, flags = program.emit, {"carried": program.finite}
+    is_carried = in_window or bool(program.groups)
+    # After the gradients are sent, so that all ranks send in one order whatever their graphs.
+    with program.after(max([program.first_cause or program.finite, *program.find(ir.average)])):
+        if watches:  # also where nothing is watched, since another call or rank may have overflowed
+            flags["carried_fit"] = program.fits or program.scalar(True, torch.bool, program.device)
+        carried = {name: program.state_input(name, torch.bool) for name in flags if is_carried}
+        flags |= {
+            name: emit(aten.logical_and.default, flags[name], carried[name]) for name in carried
+        }
+        for group in () if program.defers_skip else program.groups:
+            agreed = ir.agree(program, emit(aten.stack.default, list(flags.values())), group)
+            flags = {name: emit(aten.select.int, agreed, 0, i) for i, name in enumerate(flags)}
+        fresh = program.scalar(True, torch.bool, program.device)
+        for name, state in carried.items():
+            program.write(state, flags[name] if program.defers_skip else fresh)
+        finite, program.fits = flags["carried"], flags.get("carried_fit")
+        finite = emit(aten.logical_and.default, finite, program.fits) if program.fits else finite
+        program.report("skipped", emit(aten.logical_not.default, finite))
+        found = [program.first_cause, finite, _is_at_floor(program), program.fits or fresh]
+        found = [program.convert(node, dtype=torch.int64) for node in filter(None, found)]
+        program.report("findings", emit(aten.stack.default, found))
+    if not program.defers_skip:
+        program.finite = finite
+        _count_skips(program, finite)
+    program.rename(program.finite, "finite")
+
+
+def _is_at_floor(program: Program) -> fx.Node:
+    if not (scale := program.control("loss_scale")):
+        return program.scalar(True, torch.bool, program.device)
+    schedule = program.state_input("schedule", torch.float64, 6)
+    lowest = program.convert(program.emit(aten.select.int, schedule, 0, 3), dtype=torch.float32)
+    return program.emit(aten.le.Tensor, scale, lowest)
+
+
+def _is_under_no_sync(program: Program) -> bool:
+    updates = any(
+        ir.notes(write.all_input_nodes[0]).role == "parameter" for write in program.writes
+    )
+    return bool(program.groups) and not updates and not program.find(ir.average)
+
+
+def _count_skips(program: Program, finite: fx.Node) -> None:
+    skips, longest = (program.state_input(n, torch.int64) for n in ("skips", "longest_skips"))
+    with program.epilogue():
+        more = program.emit(aten.add.Tensor, skips, 1)
+        now = program.emit(aten.masked_fill.Scalar, more, finite, 0)
+        most = program.emit(aten.maximum.default, longest, now)
+    program.write(skips, now)
+    program.write(longest, most)

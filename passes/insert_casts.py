@@ -1,0 +1,136 @@
+"""Runs matmuls, convolutions, attention and cuDNN's RNNs in 16 bits.
+
+1. Such an op gets its fp32 operands cast down, and its results cast back up. Everything else
+   still computes in fp32, which costs nothing inside a fused kernel.
+2. A value is cast once, under its views, so that forward and backward share the cast. A value that
+   was just cast up is not cast down again.
+3. An added mask is not narrowed, or is narrowed with saturation: -1e9 must not become -inf.
+4. In fp16, a product of two gradients stays in fp32, since it carries the loss scale twice.
+5. Left alone: ops that capture marked `keep_fp32`, and those in float64, complex or 16 bits.
+
+    y = mm(x, t(w))      ->      y = cast(mm(cast(x, f16), t(cast(w, f16))), f32)
+
+Each op that could be narrowed gets its reason in the note `precision`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from amppass import _torch, ir
+from amppass.ir import Program, aten
+from amppass.passes.analysis.gradient_flow import gradient_flow
+
+# Views that keep every element, so that casting under them costs nothing extra.
+_WHOLE_VIEWS = {aten.t, aten.transpose, aten.permute, aten.reshape, aten.expand}
+_WHOLE_VIEWS |= {aten.squeeze, aten.unsqueeze}
+_REARRANGEMENTS = _WHOLE_VIEWS | {aten.slice, aten.select, aten.clone}
+_WITHOUT_ADDEND = {aten.addmm: aten.mm.default, aten.baddbmm: aten.bmm.default}
+
+
+def insert_casts(program: Program, dtype: torch.dtype) -> None:
+    if dtype == torch.float32:
+        return
+    caster, flow = _Caster(program, dtype), gradient_flow(program)
+    for node in program.nodes:
+        if ir.is_heavy(node):
+            reason = _reason_to_keep(node, dtype, flow)
+            ir.notes(node).precision = (
+                reason or f"{dtype}: it is a matmul, convolution or attention"
+            )
+            if reason is None:
+                caster.narrow_op(node, flow)
+    program.remove_dead_code()
+
+
+def _reason_to_keep(node: fx.Node, dtype: torch.dtype, flow: set[fx.Node]) -> str | None:
+    operands = [arg for arg in node.args if isinstance(arg, fx.Node) and ir.dtype_of(arg)]
+    if ir.dtype_of(operands[0]) != torch.float32:
+        return f"unchanged: it is in {ir.dtype_of(operands[0])}"
+    if forward := ir.forward_of(node):
+        return None if ir.notes(forward).narrowed else ir.notes(forward).precision
+    if ir.notes(node).keep_fp32:
+        return f"fp32: {ir.notes(node).keep_fp32}"
+    if node.target in (ir.rnn, ir.rnn_backward):
+        if not ir.val(node.args[0]).is_cuda or dtype not in _torch.CUDNN_DTYPES:
+            return "fp32: only cuDNN runs an RNN in 16 bits, and only in float16"
+        if ir.layers_of(node.args[-1]).function == "rnn_relu":
+            return "fp32: nothing bounds the state of an RNN with ReLU"
+    if dtype == torch.float16 and sum(operand in flow for operand in operands) > 1:
+        return "fp32: it multiplies two gradients"
+    return None
+
+
+class _Caster:
+    def __init__(self, program: Program, dtype: torch.dtype) -> None:
+        self._program, self._dtype = program, dtype
+        self._narrowed: dict[Any, fx.Node] = {}
+
+    def narrow_op(self, node: fx.Node, flow: set[fx.Node]) -> None:
+        program = self._program
+        if ir.packet(node) in _WITHOUT_ADDEND and ir.val(node.args[0]).ndim > 1:
+            node = self._split_off_addend(node, flow)
+        mask, ir.notes(node).narrowed = ir.MASK_POSITIONS.get(node.target), True
+        with program.before(node):
+            node.args = tuple(
+                (self._narrow_mask if position == mask else self._narrow)(arg)
+                if ir.dtype_of(arg) == torch.float32
+                else arg
+                for position, arg in enumerate(node.args)
+            )
+        for result, dtype in program.retype(node):
+            with program.after(result):
+                wide = program.replace_uses(result, ir.cast, result, dtype)
+            flow.update([wide] if result in flow else [])
+
+    def _split_off_addend(self, node: fx.Node, flow: set[fx.Node]) -> fx.Node:
+        """Unlike a bias, a matrix that is added may be a mask."""
+        program, (addend, *factors) = self._program, node.args
+        with program.before(node):
+            product = term = program.emit(_WITHOUT_ADDEND[ir.packet(node)], *factors)
+            alpha, beta = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
+            term = term if alpha == 1 else program.emit(aten.mul.Tensor, term, alpha)
+            total = program.emit(aten.add.Tensor, term, addend, alpha=beta) if beta else term
+        whole, part = ir.notes(node), ir.notes(product)
+        part.precision, part.site = whole.precision, whole.site
+        flow.update([product, total] if node in flow else [])
+        node.replace_all_uses_with(total)
+        return product
+
+    def _narrow(self, node: Any) -> fx.Node:
+        if node not in self._narrowed:
+            op, base = ir.packet(node), node.args[0] if node.args else None
+            if self._was_widened(node):
+                narrow: Any = base
+            elif op in _WHOLE_VIEWS or (op in _REARRANGEMENTS and self._is_available(base)):
+                narrow = self._program.emit(
+                    node.target, self._narrow(base), *node.args[1:], **node.kwargs
+                )
+            else:
+                narrow = self._program.emit(ir.cast, node, self._dtype)
+            self._narrowed[node] = narrow
+        return self._narrowed[node]
+
+    def _was_widened(self, node: fx.Node) -> bool:
+        if node.target is not ir.cast and node.target is not aten._to_copy.default:
+            return False
+        before = ir.val(node.args[0])
+        return (before.dtype, before.device) == (self._dtype, ir.val(node).device)
+
+    def _is_available(self, node: Any) -> bool:
+        while node not in self._narrowed and ir.packet(node) in _REARRANGEMENTS:
+            node = node.args[0]
+        return node in self._narrowed or self._was_widened(node)
+
+    def _narrow_mask(self, mask: Any) -> fx.Node:
+        if ir.val(mask).device.type == "cpu":  # its kernel takes an fp32 mask
+            return mask
+        if (mask, "mask") not in self._narrowed:
+            emit, limit = self._program.emit, torch.finfo(self._dtype).max / 2
+            clamped = emit(aten.clamp.default, mask, -limit, limit)
+            saturated = emit(aten.where.self, emit(aten.isinf.default, mask), mask, clamped)
+            self._narrowed[mask, "mask"] = emit(ir.cast, saturated, self._dtype)
+        return self._narrowed[mask, "mask"]

@@ -29,7 +29,7 @@ from torch import fx
 from amppass import ir, symbols
 from amppass.capture.recording import Buffer
 from amppass.ir import aten
-from amppass.passes.flow import final_gradients, value_inputs
+from amppass.passes.analysis.gradient_flow import final_gradients, value_inputs
 
 
 @dataclasses.dataclass(eq=False)

@@ -78,6 +78,17 @@ ENGINE_ENTRY = "_engine_run_backward"
 SEED_PAIRING, SEED_CHECK = "_tensor_or_tensors_to_tuple", "_make_grads"
 cross_entropy = torch._C._nn.cross_entropy_loss
 TENSOR_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+# The attributes in which a module holds its members, and how those that hold hooks end.
+PARAMETERS, BUFFERS = "_parameters", "_buffers"
+MEMBER_TABLES = ("_modules", PARAMETERS, BUFFERS)
+HOOK_TABLE_SUFFIXES = ("_hooks", "_hooks_with_kwargs")
+# The only globals of torch that a user sets: hooks on all modules and on all optimizers.
+GLOBAL_HOOK_PREFIX = "_global_"
+FOREACH_PREFIX, SYMPY_MODULE = "_foreach_", "torch.utils._sympy"
+INNER_SCHEDULERS, DDP_HOOKS = "_schedulers", "_comm_hooks"
+# An optimizer sets this flag only to tell a scheduler that step() has been called.
+STEP_FLAG = "_opt_called"
+sparse_indices = torch.Tensor._indices
 CUDNN_DTYPES = torch.backends.cudnn.CUDNN_TENSOR_DTYPES
 RNN_FUNCTIONS = tuple(getattr(torch, name) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"))
 

@@ -17,7 +17,7 @@ import torch
 
 from amppass import _torch, ir
 from amppass.capture.base import History, Restart, frames, is_capturing
-from amppass.capture.guards import Check, Guards, global_state
+from amppass.capture.guards import Check, Guards, Source, global_state
 from amppass.capture.recording import Draws, RealTensors, Recorder, TraceContext, Values
 from amppass.capture.replay import (
     Effect,
@@ -103,7 +103,6 @@ class Tracer:
 
     def __init__(self, function: Any, request: Request, options: Options, history: History) -> None:
         self._function, self._request = function, request
-        self._argument_names = _parameter_names(function, len(request.args))
         self._has_window = options.accumulation_steps > 1
         context = self._context = TraceContext(_definition(function), options, history)
 
@@ -180,6 +179,7 @@ class Tracer:
     def _use_definition_as_origin(self) -> None:
         program = self._context.program
         program.origin = {"stack_trace": self._context.definition, "nn_module_stack": {}}
+        ir.notes(program.origin).phase = self._context.provenance.phase
         program.output.meta.update(program.origin)
 
     def _stand_ins(self) -> list[set[str]]:
@@ -231,9 +231,16 @@ class Tracer:
 
     def _visit_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         guards, visit = self._context.guards, self._visitor.visit
-        positional = guards.unpack(str(Guards.ARGS), "the argument list", self._argument_names)
+        places = [
+            Source("", name, None, name, is_argument=True)
+            for name in (*_parameter_names(self._function, len(args)), *kwargs)
+        ]
+        positional = guards.unpack(str(Guards.ARGS), "the argument list", places[: len(args)])
         guards.require_keys(Guards.KWARGS, list(kwargs), "keyword")
-        keywords = {name: guards.fetch(f"{Guards.KWARGS}[{name!r}]", name) for name in kwargs}
+        keywords = {
+            each.name: guards.converted(each, f"{Guards.KWARGS}[{each.name!r}]")
+            for each in places[len(args) :]
+        }
         seen = {name: visit(kwargs[name], source) for name, source in keywords.items()}
         return tuple(map(visit, args, positional)), seen
 
@@ -258,8 +265,7 @@ class Tracer:
             raise Restart
         context.provenance.keep.finish(guards)
         names = TensorNames(context, self._walker)
-        arguments = [*self._argument_names, *self._request.kwargs]
-        lasting = names.label_inputs(self._values, self._tensors, arguments)
+        lasting = names.label_inputs(self._values, self._tensors)
         names.label_gradients(self._backward.leaves, self._distributed.wrapped)
         if self._has_window:
             keepers = mark_update(program, self._values.inputs)

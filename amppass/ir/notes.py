@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 from torch import fx
 from torch.nn.attention import SDPBackend
@@ -13,6 +13,8 @@ Role = Literal[
     "argument", "parameter", "buffer", "grad", "optimizer", "state",
     "master", "sum", "control", "number", "constant",
 ]  # fmt: skip
+# The update is all that follows a backward pass until a module runs again, and every final write.
+Phase = Literal["forward", "backward", "update"]
 
 
 class Notes:
@@ -28,13 +30,17 @@ class Notes:
     # Whether training changes it, in place or by putting another tensor in its place.
     trains: bool = False
 
-    # Of a call, from capture. This number is the same for a forward op and for its derivative.
+    # Of a call, from capture. A node that a pass inserts has the phase of the node that it serves.
+    phase: Phase = "forward"
+    # This number is the same for a forward op and for its derivative.
     forward_op: int | None = None
     # In the backward pass, the name of the autograd function that the node is a part of.
     derivative: str | None = None
     # A checkpoint runs it for the second time.
     recomputed: bool = False
     in_optimizer: bool = False
+    # With an accumulation window: the ids of the helper object and of its method that run the op.
+    keeper: tuple[int, int] | None = None
     # It is a collective that broadcasts a model's buffers.
     syncs_buffers: bool = False
     # Under `detect_anomaly`: the derivative and the number of its output that this is.
@@ -74,8 +80,9 @@ class Notes:
     # In the lowering: its part of a kernel's name, in place of its op's name.
     label: str | None = None
 
-    def __init__(self, node: fx.Node) -> None:
-        self.__dict__ = node.meta
+    def __init__(self, node: fx.Node | dict[str, Any]) -> None:
+        """A dict is the meta of nodes that are yet to be made, such as `Program.origin`."""
+        self.__dict__ = node if isinstance(node, dict) else node.meta
 
     def keep_in_fp32(self, reason: str) -> None:
         """The first reason stands."""

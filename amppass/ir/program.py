@@ -34,7 +34,7 @@ from amppass.ir.skip_causes import SkipCause
 # The bytes that a GPU loads at a time, if their address is a multiple of this.
 ALIGNMENT = 16
 # What a node says of the user's code. An inserted node takes it over from the node it serves.
-ORIGIN_KEYS = ("stack_trace", "nn_module_stack", "recomputed")
+ORIGIN_KEYS = ("stack_trace", "nn_module_stack", "phase", "recomputed")
 _RESULT = Output("result")
 
 

@@ -2,7 +2,7 @@
 
     ("forward", "model", "blocks", "0", "qkv")      ("update", "model", "head", "weight")
 
-A node keeps its place from pass to pass, so the markers that tell the phases may go.
+A node keeps its place from pass to pass.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ class Places:
         """All nodes but the output, in the graph's order."""
         self._note_owners(graph)
         calls = [node for node in graph.nodes if node.op == "call_function"]
-        phases = self._inherited_phases(calls) if self._by_name else _marked_phases(calls)
+        phases = self._phases(calls)
         new = {n: p for n, p in zip(calls, phases, strict=True) if n.name not in self._by_name}
         for node, phase in new.items():
             self._by_name[node.name] = self._place(node, phase)
@@ -47,8 +47,10 @@ class Places:
             elif owner := source if role == "parameter" else ir.notes(node).parameter:
                 self._owners[node.name] = owner
 
-    def _inherited_phases(self, calls: list[fx.Node]) -> list[str]:
+    def _phases(self, calls: list[fx.Node]) -> list[str]:
         """A node that a pass has added is in the phase of the node before it."""
+        if not self._by_name:
+            return [ir.notes(node).phase for node in calls]
         phases, phase = [], "forward"
         for node in calls:
             phase = self._by_name.get(node.name, (phase,))[0]
@@ -78,29 +80,6 @@ class Places:
         if node.args and isinstance(node.args[0], (list, tuple)):
             return None
         return next((arg for arg in node.all_input_nodes if arg.name in self._owners), None)
-
-
-def _marked_phases(calls: list[fx.Node]) -> list[str]:
-    """A backward pass runs from its seed to its last gradient. An update runs up to a module."""
-    last_gradients, last = set[fx.Node | None](), None
-    for node in calls:
-        if node.target is ir.seed:
-            last_gradients.add(last)
-        last = node if node.target is ir.gradient else last
-    last_gradients.add(last)
-    phases, phase = [], "forward"
-    for node in calls:
-        if node.target is ir.seed:
-            phase = "backward"
-        elif phase == "update" and ir.module_of(node) and not _stores(node):
-            phase = "forward"
-        phases.append("update" if _stores(node) else phase)
-        phase = "update" if node in last_gradients else phase
-    return phases
-
-
-def _stores(node: fx.Node) -> bool:
-    return node.target is ir.propose or ir.is_write(node)
 
 
 def _under(phase: str, name: str) -> Place:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -17,15 +17,28 @@ from amppass.capture.guards.differences import show
 _WAY_IN = re.compile(r"(?<![\w.])step\.(?=self\b)")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Source:
-    """A variable of the generated code, and how the user would spell what it holds."""
+    """A variable of the generated code, and where the step finds the value that it holds."""
 
     variable: str
+    # How the user would spell it.
     path: str
+    # The object that holds the value. A global or a closure variable of the step has none.
+    parent: Source | None = None
+    # The name of the attribute or variable. An item of a container has none.
+    name: str = ""
+    is_argument: bool = False
 
     def __str__(self) -> str:
         return self.variable
+
+    def lineage(self) -> list[Source]:
+        """Return this source and all that hold it, from the inside out."""
+        return [self, *self.parent.lineage()] if self.parent else [self]
+
+    def is_inside(self, holders: Set[Source | None]) -> bool:
+        return not holders.isdisjoint(self.lineage())
 
 
 # A function is given what the check has found. It may return a position with its text.
@@ -85,14 +98,26 @@ class Guards:
         """The name under which the generated code finds this very object."""
         return self._constants.setdefault(id(value), (f"c{len(self._constants)}", value))[0]
 
-    def fetch(self, expression: str, path: str) -> Source:
-        source = Source(f"v{len(self._lines)}", path)
+    def fetch(
+        self, expression: str, path: str, parent: Source | None = None, name: str = ""
+    ) -> Source:
+        source = Source(f"v{len(self._lines)}", path, parent, name)
         self._add(f"{source} = {expression}", f"{path} no longer has a value", path)
         return source
 
-    def unpack(self, expression: str, path: str, paths: list[str]) -> list[Source]:
-        """Fetch the items of an iterable, which must keep its length."""
-        items = [Source(f"v{len(self._lines)}_{i}", item) for i, item in enumerate(paths)]
+    def attribute(self, holder: Source, name: str) -> Source:
+        return self.fetch(f"{holder}.{name}", f"{holder.path}.{name}", holder, name)
+
+    def converted(self, source: Source, expression: str) -> Source:
+        """Fetch another form of a value, which counts as being in the same place."""
+        return dataclasses.replace(source, variable=self.fetch(expression, source.path).variable)
+
+    def unpack(self, expression: str, path: str, places: list[Source]) -> list[Source]:
+        """Fetch the items of an iterable, which must keep its length, and give each a variable."""
+        line = len(self._lines)
+        items = [
+            dataclasses.replace(each, variable=f"v{line}_{i}") for i, each in enumerate(places)
+        ]
         reason = f"{path} no longer has {len(items)} {'entry' if len(items) == 1 else 'entries'}"
         self._add(f"[{', '.join(map(str, items))}] = {expression}", reason, path)
         return items

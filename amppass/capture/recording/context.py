@@ -10,7 +10,7 @@ from typing import Any
 
 from amppass import _torch, ir
 from amppass.capture.base import History, Rules
-from amppass.capture.guards import Guards, Reachable
+from amppass.capture.guards import Guards, Reachable, Source
 from amppass.capture.recording.provenance import Provenance
 from amppass.options import Options
 
@@ -23,6 +23,11 @@ class TraceContext:
         self.reachable = Reachable(self.guards, history)
         self.provenance = Provenance(definition, options, self.reachable.modules)
         self.is_running, self._thread = False, threading.get_ident()
+
+    def update_owners(self) -> set[Source | None]:
+        """Return where the optimizers are, including objects of the user's that act as one."""
+        updaters = map(self.reachable.source_of, self.provenance.updaters.values())
+        return {*updaters, *(source for _, source in self.reachable.optimizers)}
 
     def is_tracing(self) -> bool:
         """Whether the caller is the step itself, and neither our own code nor another thread."""
@@ -53,6 +58,4 @@ class TraceContext:
         """Paused, and the nodes that are added come from the line that the step is at."""
         with self.paused():
             self.program.origin = self.provenance.meta(op, operands[0].device if operands else None)
-            if derivative := _torch.current_autograd_node():
-                self.program.origin["derivative"] = sys.intern(derivative.name())
             yield

@@ -119,8 +119,8 @@ class Recorder(_torch.TorchDispatchMode):
         updating = now.in_optimizer and not (now.modules or torch.is_grad_enabled())
         if not (updating or any(buffer.after_gradient for buffer in buffers)):
             return False
-        self._program.origin["keep_fp32"] = "it works on finished gradients"
-        self._program.origin["in_optimizer"] = updating
+        notes = ir.notes(self._program.origin)
+        notes.keep_fp32, notes.in_optimizer = "it works on finished gradients", updating
         return True
 
     def _operand(self, value: Any) -> Any:
@@ -141,6 +141,7 @@ class Recorder(_torch.TorchDispatchMode):
             op = aten.reshape.default
         elif op is aten.clone.default and self._marker:
             self.last_marker = self._program.emit(self._marker, *args)
+            ir.notes(self.last_marker).phase = "backward"
             return self.last_marker
         return self._draws.settle(self._program.emit(op, *args, **kwargs))
 

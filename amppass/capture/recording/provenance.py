@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils import checkpoint
 
-from amppass import _torch
+from amppass import _torch, ir
 from amppass.capture.base import PROGRAM, Owner, describe, names_in, owner, stack
 from amppass.capture.guards import Source
 from amppass.capture.recording.keep_fp32 import KeepFp32
+from amppass.ir.notes import Phase
 from amppass.options import Options
 
 
@@ -50,6 +51,8 @@ class Provenance:
         self._stacks: dict[Any, dict[str, Any]] = {}  # shared, since there are thousands of nodes
         # The origin of the op that is being recorded.
         self.now = Origin()
+        # The phase of what runs outside the autograd engine.
+        self.phase: Phase = "forward"
         # By id: objects of any class whose methods write gradients into parameters.
         self.updaters: dict[int, Any] = {}
         # For each method that has run ops: its object, and the attributes that it assigns.
@@ -73,11 +76,18 @@ class Provenance:
             "stack_trace": sys.intern(origin.lines),
             "nn_module_stack": self._stacks.setdefault(named, {pair[0]: pair for pair in named}),
         }
-        meta["forward_op"] = origin.forward_op
+        notes = ir.notes(meta)
+        self.phase = "update" if node else "forward" if origin.modules else self.phase
+        notes.phase, notes.forward_op = "backward" if node else self.phase, origin.forward_op
+        if node:
+            notes.derivative = sys.intern(node.name())
         if self._has_window and not (origin.in_formula or origin.in_optimizer):
-            meta["keeper"] = self._keeper()
-        meta |= {"recomputed": True} if origin.recomputed else {}
-        return meta | {"keep_fp32": origin.fp32_reason} if origin.fp32_reason else meta
+            notes.keeper = self._keeper()
+        if origin.recomputed:
+            notes.recomputed = True
+        if origin.fp32_reason:
+            notes.keep_fp32 = origin.fp32_reason
+        return meta
 
     def _from_frames(self, in_backward: bool) -> Origin:
         origin, lines, modules = Origin(), [], []

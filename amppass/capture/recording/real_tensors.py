@@ -70,9 +70,8 @@ class RealTensors:
         _require_ordinary(tensor, source)
         self._guard_metadata(tensor, source)
         for table in _torch.TENSOR_HOOK_TABLES if tensor.requires_grad else ():
-            path = f"{source.path}.{table}"
             if hooks := getattr(tensor, table):
-                self._reachable.visit(hooks, self._guards.fetch(f"{source}.{table}", path))
+                self._reachable.visit(hooks, self._guards.attribute(source, table))
             else:
                 self._guards.require(f"not {source}.{table}", f"{source.path} has a new hook")
         return Touched(tensor, source, tensor.requires_grad, tensor.grad_fn, _hooks(tensor))
@@ -107,8 +106,7 @@ class RealTensors:
             slot.read = True
             source = self.touch(tensor).source
             with self._context.paused():
-                held = self._guards.fetch(f"{source}.grad", f"{source.path}.grad")
-                self._reachable.visit(slot.initial, held)
+                self._reachable.visit(slot.initial, self._guards.attribute(source, "grad"))
 
     def note_grad_assigned(self, tensor: Tensor, grad: Tensor | None) -> None:
         slot = self._grad_slot(tensor)

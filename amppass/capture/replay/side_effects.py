@@ -5,14 +5,13 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, fx
 
-from amppass import ir, symbols
+from amppass import _torch, ir, symbols
 from amppass.capture.base import refuse
-from amppass.capture.guards import Source
 from amppass.capture.recording import RealTensors, Touched, TraceContext, Values, tensors_in
 from amppass.capture.replay.reconstruction import Template, Templates, constant
 from amppass.capture.replay.strings import Strings
@@ -69,7 +68,7 @@ class Effects:
         strings: Strings,
     ) -> None:
         self._context, self._reachable, self._tensors = context, context.reachable, tensors
-        self._values, self._provenance, self._walker = values, context.provenance, walker
+        self._values, self._walker = values, walker
         self._templates, self._strings, self._program = templates, strings, context.program
         self.effects: list[Effect] = []
         # Tensors whose `.grad` the step throws away unread.
@@ -140,22 +139,16 @@ class Effects:
         for optimizer, _ in reachable.optimizers:
             tables.update(map(id, (optimizer.state, *optimizer.state.values())))
             owned.update(map(id, (optimizer.param_groups, *optimizer.param_groups)))
-        optimizers = [
-            *(each for each, _ in reachable.optimizers),
-            *self._provenance.updaters.values(),
-        ]
-        inside = _prefixes(filter(None, map(reachable.source_of, optimizers)))
         # An optimizer of the user's own may hold the model, whose state is not its own.
-        in_models = _prefixes(source for _, source in reachable.modules)
+        optimizers, models = self._context.update_owners(), {at for _, at in reachable.modules}
         for key, snapshot in self._walker.snapshots.items():
-            path = f"{snapshot.source.path}."
-            if path.startswith(inside) and not path.startswith(in_models):
+            if snapshot.source.is_inside(optimizers) and not snapshot.source.is_inside(models):
                 owned.add(key)
         return owned | tables, tables
 
     def _replay_changes(self, snapshot: Snapshot, changes: dict[Any, Any], of_update: bool) -> None:
         plan, holder = self._templates.plan, self._templates.source(snapshot.source)
-        is_state = of_update or snapshot.source.path.endswith(("._buffers", "._parameters"))
+        is_state = of_update or snapshot.source.name in (_torch.BUFFERS, _torch.PARAMETERS)
         gate = functools.partial(self._gate, is_state, of_update)
         usually = When.APPLIED if of_update else When.ALWAYS
         if isinstance(snapshot, SequenceSnapshot):
@@ -173,8 +166,7 @@ class Effects:
             if reordered:
                 self.add(snapshot.store, holder, plan(key), constant(MISSING))
             is_gated = isinstance(value, Tensor) and isinstance(previous, Tensor)
-            # That flag only tells a scheduler that step() has been called.
-            if is_gated or (isinstance(key, str) and key == "_opt_called"):
+            if is_gated or (isinstance(key, str) and key == _torch.STEP_FLAG):
                 when = When.ALWAYS
             elif not of_update and previous is None and tensors_in([value]):
                 when = When.UNSPOILED if self._walker.is_read(snapshot, key) else when
@@ -200,8 +192,8 @@ class Effects:
             stored = self._propose(node, old)
         else:  # nothing could stand in its place, so the assignment itself is left out
             self._created, stored = True, self._program.emit(aten.clone.default, node)
-            stored.meta.update(state=True, in_optimizer=in_optimizer)
-        stored.meta["optimizer_state"] = in_optimizer
+            ir.notes(stored).state, ir.notes(stored).in_optimizer = True, in_optimizer
+        ir.notes(stored).optimizer_state = in_optimizer
         return stored
 
     def _looks_like_state(self, node: fx.Node, old: fx.Node | None) -> bool:
@@ -221,9 +213,10 @@ class Effects:
         program, value = self._program, ir.val(new)
         if (new, old) not in self._proposals:
             with program.before(program.output, like=new):
+                ir.notes(program.origin).phase = "update"
                 kept = old or program.scalar(0, value.dtype, value.device)
                 self._proposals[new, old] = program.emit(ir.propose, new, kept)
-            self._proposals[new, old].meta["state"] = True
+            ir.notes(self._proposals[new, old]).state = True
         return self._proposals[new, old]
 
     def _autograd_state(self, touched: Touched) -> None:
@@ -277,11 +270,6 @@ class Effects:
         for buffer, proposal in zip(written, proposals, strict=True):
             assert buffer.input
             self._program.write(buffer.input, proposal)
-
-
-def _prefixes(sources: Iterable[Source]) -> tuple[str, ...]:
-    """How the paths of all that these objects hold begin."""
-    return tuple(f"{source.path}{mark}" for source in sources for mark in ".[")
 
 
 def _alike(a: Tensor, b: Tensor) -> bool:

@@ -43,7 +43,7 @@ class _Changed:
 
 
 def mark_update(program: ir.Program, inputs: list[Buffer]) -> set[Any]:
-    """Returns the methods that keep an average, as `meta["keeper"]` identifies them."""
+    """Return the methods that keep an average, as the note `keeper` identifies them."""
     gradients = final_gradients(program)
     if not gradients:
         return set()
@@ -57,13 +57,14 @@ def mark_update(program: ir.Program, inputs: list[Buffer]) -> set[Any]:
         else:
             changed.append(_Changed(old if old.op == "placeholder" else None, [new], proposal))
     for node in program.outputs:
-        if node.meta.get("state") and node.target is not ir.propose:  # it is created
+        if ir.notes(node).state and node.target is not ir.propose:  # it is created
             changed.append(_Changed(None, node.all_input_nodes, node))
     trained = {buffer.input for buffer in inputs if buffer.real.requires_grad}
     classifier = _Classifier(program, changed, gradients, trained)
     for each in changed:
         kinds = [value in classifier.update for value in each.values]
-        each.proposal.meta.update(in_update=all(kinds), has_update=any(kinds))
+        notes = ir.notes(each.proposal)
+        notes.in_update, notes.has_update = all(kinds), any(kinds)
         if any(kinds) and not all(kinds):
             _mark_runs(program, each, classifier.update)
     return classifier.keepers
@@ -75,7 +76,8 @@ def _mark_runs(program: ir.Program, tensor: _Changed, update: set[fx.Node]) -> N
         *_, last = run
         with program.after(last):
             before = program.replace_uses(last, ir.propose, last, before)
-        before.meta.update(partial=True, in_update=in_update)
+        notes = ir.notes(before)
+        notes.partial, notes.in_update, notes.phase = True, in_update, "update"
 
 
 class _Classifier:
@@ -95,7 +97,7 @@ class _Classifier:
         self._for_loss = ir.ancestors(*gradients)
         # What the loss reads itself, and not by way of a tensor that the step has written.
         self._read = ir.ancestors(*gradients, stop=self._tensors.__contains__)
-        starts = gradients | {node for node in program.nodes if node.meta.get("in_optimizer")}
+        starts = gradients | {node for node in program.nodes if ir.notes(node).in_optimizer}
         self._after = ir.descendants(program.graph, starts)
         batch = set(filter(self._is_batch, program.nodes))
         from_batch = self._made_from(batch, lambda _: False)
@@ -110,7 +112,7 @@ class _Classifier:
         self._sources = {value: self._walk(value) for value in self._open()}
         averages = self._find_followers()
         # The methods that keep an average.
-        self.keepers = {value.meta.get("keeper") for value in averages} - {None}
+        self.keepers = {ir.notes(value).keeper for value in averages} - {None}
         for each in changed:
             if each.start in trained or not self.update.isdisjoint(each.values):
                 self.update.update(set(each.values) - self._forward)
@@ -134,12 +136,12 @@ class _Classifier:
 
     def _is_parameter(self, node: fx.Node) -> bool:
         start = self._tensors[node].start if node in self._tensors else node
-        return start is not None and start.meta.get("role") == "parameter"
+        return start is not None and ir.notes(start).role == "parameter"
 
     def _is_batch(self, node: fx.Node) -> bool:
         if node.op != "placeholder":
             return ir.is_random(node) and node in self._read
-        role = None if node in self._tensors else node.meta.get("role")
+        role = None if node in self._tensors else ir.notes(node).role
         if role == "argument":  # a single number may be the rate of an average
             return node in self._read or symbols.hint(ir.val(node).numel()) > 1
         return role == "state" and node in self._read
@@ -159,7 +161,7 @@ class _Classifier:
         """The tensors that a value is made from, and whether it mixes their elements."""
 
         def is_source(node: fx.Node) -> bool:
-            return node is not value and (node in self._tensors or "role" in node.meta)
+            return node is not value and (node in self._tensors or bool(ir.notes(node).role))
 
         past = ir.ancestors(value, stop=lambda node: is_source(node) or not value_inputs(node))
         sources = set(filter(is_source, past))
@@ -192,8 +194,8 @@ class _Classifier:
         """A buffer that nothing but the forward changes, or a tensor that serves as one."""
         tensor = self._tensors.get(node)
         if tensor is None or tensor.start is None:
-            return node.meta.get("role") == "buffer"
-        if tensor.start.meta["role"] == "buffer" and self._in_forward(tensor.values[0]):
+            return ir.notes(node).role == "buffer"
+        if ir.notes(tensor.start).role == "buffer" and self._in_forward(tensor.values[0]):
             return True
         return tensor.start in self._for_loss and tensor.values[0] in self._forward
 
@@ -218,7 +220,7 @@ class _Classifier:
             held = {each.start, *each.values}
             if not all(value in self._sources for value in each.values):
                 continue
-            keepers = {value.meta.get("keeper") for value in each.values}
+            keepers = {ir.notes(value).keeper for value in each.values}
             stands_alone = all(self._sources[value][0] <= held for value in each.values)
             steers = held & steering or (None not in keepers and held & deciding)
             if keepers <= self.keepers or (stands_alone and steers and not held & for_loss):

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amppass import _torch
+from amppass import _torch, ir
 from amppass.capture.recording import TraceContext, Values
 from amppass.capture.replay import Effects, constant
 
@@ -51,8 +51,8 @@ class Anomalies:
             for index, result in enumerate(results):
                 if result is None or result.is_sparse or _torch.is_transformed(result):
                     continue
-                node = self._values.read(result)
-                node.meta.setdefault("anomaly", (derivative, index))
+                notes = ir.notes(self._values.read(result))
+                notes.anomaly = notes.anomaly or (derivative, index)
                 self.has_marked = True
 
     def finish(self) -> None:

@@ -46,7 +46,7 @@ class Attention:
         fix = self._numbers.fix
         args = (query, key, value, attn_mask, fix(dropout_p), bool(is_causal))
         if _has_fused_kernel(*args[:5]):
-            return _AttentionFunction.apply(self, *args, fix(scale), enable_gqa)
+            return _Attention.apply(self, *args, fix(scale), enable_gqa)
         return func(*args, scale=fix(scale), enable_gqa=enable_gqa)
 
     def record(self, op: Any, *args: Any) -> Any:
@@ -54,7 +54,7 @@ class Attention:
         with self._context.internal(op, args[:1]):
             nodes = [self._values.read(arg) if isinstance(arg, Tensor) else arg for arg in args]
             node = self._context.program.emit(op, *nodes)
-            node.meta["attention_backends"] = backends
+            ir.notes(node).attention_backends = backends
             return self._recorder.results(self._draws.settle(node))
 
 
@@ -70,7 +70,7 @@ def _has_fused_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, drop
     return q.device.type != "cpu" or (not dropout and q.shape[-1] == v.shape[-1])
 
 
-class _AttentionFunction(torch.autograd.Function):
+class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rule: Attention, *args: Any) -> Tensor:
         out = rule.record(ir.attention, *args)

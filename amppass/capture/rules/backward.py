@@ -111,7 +111,7 @@ class Backward:
             return None
         marked = self._recorder.mark(ir.gradient, grad)
         node = self._recorder.last_marker
-        node.meta["accumulates"], self.leaves[node] = accumulates, leaf
+        ir.notes(node).accumulates, self.leaves[node] = accumulates, leaf
         return marked
 
     def _leaves(self, roots: Any) -> list[Tensor]:

@@ -18,7 +18,7 @@ from amppass.capture.state import Walker
 
 _SETTINGS = (
     "module process_group require_backward_grad_sync require_forward_param_sync broadcast_buffers "
-    "find_unused_parameters parameters_to_ignore device_ids _comm_hooks"
+    "find_unused_parameters parameters_to_ignore device_ids"
 )
 
 
@@ -54,10 +54,8 @@ class Distributed:
 
     def _forward(self, _: Any, ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
         with self._context.paused():  # the walk does not see the names that this file mentions
-            self._walker.mention_attributes(
-                ("_modules", "_parameters", "_buffers"), in_program=False
-            )
-        for name in _SETTINGS.split():
+            self._walker.mention_attributes(_torch.MEMBER_TABLES, in_program=False)
+        for name in (*_SETTINGS.split(), _torch.DDP_HOOKS):
             self._walker.reach_attribute(ddp, name)
         with self._context.internal():
             if _torch.ddp_is_customized(ddp):
@@ -91,7 +89,7 @@ class Distributed:
             flat = self._collective(ir.collectives.broadcast, flat, 0, group=ddp.process_group)
             received = self._values.read(flat)
             for node in (received, *received.all_input_nodes):
-                node.meta["syncs_buffers"] = True
+                ir.notes(node).syncs_buffers = True
             for buffer, part in zip(buffers, flat.split([b.numel() for b in buffers]), strict=True):
                 buffer.data.copy_(part.view_as(buffer))
 

@@ -38,7 +38,7 @@ class FunctionMode(TorchFunctionMode):
         try:
             if func in self._handlers:
                 return self._handlers[func](func, *args, **kwargs)
-            if name.startswith("_foreach_"):
+            if name.startswith(_torch.FOREACH_PREFIX):
                 with self:
                     return unroll_foreach(func, args, kwargs)
             # A function written in Python hands its numbers on to the ones written in C++.

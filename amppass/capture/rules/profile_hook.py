@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from amppass import _torch
 from amppass.capture.base import PROGRAM, Owner, names_in, owner, refuse, stack
 from amppass.capture.recording import TraceContext
 from amppass.capture.rules.builtin_overrides import BuiltinOverrides
@@ -48,7 +49,7 @@ _BYSTANDERS = (
     "linecache",
     "sympy",
     "torch.fx.experimental",
-    "torch.utils._sympy",
+    _torch.SYMPY_MODULE,
     "logging",
 )
 

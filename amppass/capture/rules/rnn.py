@@ -49,7 +49,7 @@ class Rnn:
                 needs_gradient=torch.is_grad_enabled()
                 and any(each is not None and each.requires_grad for each in tensors),
             )
-            x, *final = _RnnFunction.apply(self, layers, *tensors)
+            x, *final = _Rnn.apply(self, layers, *tensors)
             last.append(final)
         return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*last, strict=True))
 
@@ -69,7 +69,7 @@ class Rnn:
             )
 
 
-class _RnnFunction(torch.autograd.Function):
+class _Rnn(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rule: Rnn, layers: ir.Layers, *tensors: Any) -> tuple[Tensor, ...]:
         token, *results = rule.record(ir.rnn, layers, *tensors)

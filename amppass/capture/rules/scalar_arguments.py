@@ -294,8 +294,8 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
 
 
 def unroll_foreach(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    """Run a `torch._foreach_*` function as one call per tensor."""
-    name = func.__name__.removeprefix("_foreach_")
+    """Run one of torch's foreach functions as one call per tensor."""
+    name = func.__name__.removeprefix(_torch.FOREACH_PREFIX)
     count = next(len(arg) for arg in args if isinstance(arg, (list, tuple)))
     if name.startswith(("addcmul", "addcdiv")) and len(args) == 4:
         factors = args[3].unbind() if isinstance(args[3], Tensor) else args[3]

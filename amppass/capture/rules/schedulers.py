@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from amppass import _torch
 from amppass.capture.base import Restart, Rules
 from amppass.capture.guards import Source
 from amppass.capture.recording import TraceContext
@@ -69,10 +70,10 @@ class Schedulers:
 
     def _snapshots(self, scheduler: Any) -> list[Snapshot]:
         walker = self._walker
-        for name in ("optimizer", "_schedulers"):
+        for name in ("optimizer", _torch.INNER_SCHEDULERS):
             walker.mention_on(scheduler, name)
         holders = [vars(scheduler), *scheduler.optimizer.param_groups]
-        holders += [vars(inner) for inner in getattr(scheduler, "_schedulers", ())]
+        holders += [vars(inner) for inner in getattr(scheduler, _torch.INNER_SCHEDULERS, ())]
         return [walker.snapshots[id(holder)] for holder in holders]
 
     def _read_later(

@@ -202,7 +202,7 @@ class Sparse:
 
     def _lift(self, tensor: Tensor) -> Rows:
         """The number of entries varies between calls, so a real tensor enters with all its rows."""
-        source, parts = self._tensors.touch(tensor).source, []
+        source, guards, parts = self._tensors.touch(tensor).source, self._context.guards, []
         with self._context.paused():
             if tensor.sparse_dim() != 1:
                 refuse(
@@ -210,9 +210,7 @@ class Sparse:
                     "Use a dense tensor there.",
                 )
             for part in (_all_indices, _all_values):
-                held = self._context.guards.fetch(
-                    f"{self._context.guards.constant(part)}({source})", source.path
-                )
+                held = guards.converted(source, f"{guards.constant(part)}({source})")
                 parts.append(self._values.input_tensor(part(tensor), held))
         return Rows(parts[0], parts[1], len(tensor))
 
@@ -247,7 +245,7 @@ class Sparse:
 
 
 def _all_indices(tensor: Tensor) -> Tensor:
-    stored = tensor._indices()[0]
+    stored = _torch.sparse_indices(tensor)[0]
     return stored.new_full((len(tensor),), len(tensor)).index_put_([stored], stored)
 
 

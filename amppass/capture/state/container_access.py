@@ -106,7 +106,9 @@ class Entries(Access):
             value, source = self._call(operator.getitem, [self._whole, key])
             if key.changes and not is_data(value):
                 self._guards.require_equal(Source(key.code, key.path), key.value)
-                source = Source(source.variable, f"{self._source.path}[{key.value!r}]")
+                source = Source(
+                    source.variable, f"{self._source.path}[{key.value!r}]", self._source
+                )
             # An int under a name may be a size, which is better a constant while it can be.
             is_setting = type(value) is int and isinstance(key.value, str) and not key.changes
             self._read[name] = (self._reader.visit if is_setting else self._reader.input)(
@@ -195,8 +197,7 @@ class DictEntries(SetEntries):
             return 0
         if getattr(self._real, "default_factory", None) not in (int, float):
             self.give_up()
-        path = f"{self._source.path}.default_factory"
-        factory = self._guards.fetch(f"{self._source}.default_factory", path)
+        factory = self._guards.attribute(self._source, "default_factory")
         return self._create(key, self._reader.visit(self._real.default_factory, factory)())
 
     def _create(self, key: Any, value: Any) -> Any:
@@ -258,8 +259,7 @@ class SequenceEntries(Entries):
     def _room(self) -> int | None:
         room = getattr(self._real, "maxlen", None)
         if isinstance(self._real, collections.deque):
-            held = self._guards.fetch(f"{self._source}.maxlen", f"{self._source.path}.maxlen")
-            self._guards.require_equal(held, room)
+            self._guards.require_equal(self._guards.attribute(self._source, "maxlen"), room)
         if room is not None and room <= len(self._appended):
             self.give_up()
         return room

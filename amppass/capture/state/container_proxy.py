@@ -207,7 +207,9 @@ class Access:
         except Exception:  # the step may catch it, and no guard would say that it comes again
             self.give_up()
         code = f"{self._guards.constant(function)}({', '.join(arg.code for arg in args)})"
-        return value, self._guards.fetch(code, path or spell(function, [arg.path for arg in args]))
+        path = path or spell(function, [arg.path for arg in args])
+        parent = self._source if function is operator.getitem else None
+        return value, self._guards.fetch(code, path, parent)
 
 
 def call_method(container: Any, name: str, args: tuple[Any, ...]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from amppass import _torch
 from amppass.capture.guards import Source, change_of_array, change_of_members
 from amppass.capture.recording import TraceContext, tensors_in
 from amppass.capture.state.array_access import Array
@@ -31,8 +32,6 @@ _MOST_SEPARATE_ITEMS = 32
 _MOST_SETTINGS = 8
 # Beyond this, guarding the items would cost more than a small step does.
 _MOST_GUARDED_ITEMS = 1024
-_HOOK_TABLES = ("_hooks", "_hooks_with_kwargs")
-_NO_LOGS = (*_HOOK_TABLES, "._modules", "._parameters", "._buffers")
 
 
 class Containers:
@@ -90,7 +89,9 @@ class Containers:
         items = tuple(dict.values(value))
         grows = self._context.history.changes(source.path, len(items))
         moves = self._moves(items, source)
-        is_of_torch = source.path.endswith(_NO_LOGS) or _is_param_group(value)
+        is_of_torch = (
+            _holds_hooks(source) or source.name in _torch.MEMBER_TABLES or _is_param_group(value)
+        )
         is_lazy = grows or moves or len(items) > _MOST_GUARDED_ITEMS or self._is_long(items)
         is_lazy = is_lazy and bool(items) and not is_of_torch and _are_plain_keys(dict.keys(value))
         if is_lazy and (proxy := self._proxy(DictEntries, value, source, grows)) is not None:
@@ -130,9 +131,8 @@ class Containers:
             # Loading an optimizer's state dict changes the order of a group's keys.
             reason = functools.partial(change_of_members, source.path, "key", keys)
             guards.require(f"len({source}) == {len(keys)}", reason, source)
-            self._fill(
-                snapshot, [guards.fetch(f"{source}[{k!r}]", f"{source.path}[{k!r}]") for k in keys]
-            )
+            held = [guards.fetch(f"{source}[{k!r}]", f"{source.path}[{k!r}]", source) for k in keys]
+            self._fill(snapshot, held)
         elif _is_bulk(items) and _are_plain_keys(keys) and not moves:
             guards.require_equal(source, value)
         else:
@@ -150,14 +150,14 @@ class Containers:
             self._walker.add_instance(value, source)
 
     def _visit_attribute(self, value: Any, source: Source, name: str) -> None:
-        held = self._guards.fetch(f"{source}.{name}", f"{source.path}.{name}")
+        held = self._guards.attribute(source, name)
         self._numbers.fix(self._reachable.visit(getattr(value, name), held))
 
     def visit_array(self, value: Any, source: Source) -> Any:
         if value.ndim and (proxy := self._proxy(Array, value, source)) is not None:
             return proxy
         if not value.ndim and is_plain_number(value[()]):
-            number = self._guards.fetch(f"{source}[()]", source.path)
+            number = self._guards.converted(source, f"{source}[()]")
             if type(seen := self._reachable.visit(value[()], number)) is Number:
                 return seen
         content = (value.shape, value.dtype, value.tobytes())
@@ -179,33 +179,32 @@ class Containers:
 
     def finish(self) -> None:
         """A skipped call must leave an optimizer's state alone, which takes ordinary slots."""
-        reachable, updaters = self._reachable, self._context.provenance.updaters.values()
-        owners = map(reachable.source_of, [*(each for each, _ in reachable.optimizers), *updaters])
-        inside = tuple(f"{source.path}." for source in owners if source)
-        for proxy in reachable.unread:
-            is_inside = type(proxy) is ContainerProxy and proxy.amppass_source.path.startswith(
-                inside
-            )
-            if is_inside and proxy.amppass_access.is_overwritten:
+        owners = self._context.update_owners()
+        for proxy in self._reachable.unread:
+            is_written = type(proxy) is ContainerProxy and proxy.amppass_access.is_overwritten
+            if is_written and proxy.amppass_source.is_inside(owners):
                 proxy.amppass_on_use()
 
     def _items(self, values: list[Any], source: Source, expression: str, keys: Any) -> list[Source]:
-        holder, _, table = source.path.rpartition(".")
-        is_member = table in ("_modules", "_parameters", "_buffers")
-        paths = [f"{holder}.{key}" if is_member else f"{source.path}[{key!r}]" for key in keys]
-        return self._guards.unpack(expression, source.path, paths) if values else []
+        if source.name in _torch.MEMBER_TABLES:  # a module's members are spelled as attributes
+            module = source.path.rpartition(".")[0]
+            places = [Source("", f"{module}.{key}", source, str(key)) for key in keys]
+        else:
+            places = [Source("", f"{source.path}[{key!r}]", source) for key in keys]
+        return self._guards.unpack(expression, source.path, places) if values else []
 
     def _keys(self, keys: list[Any], source: Source, expression: str) -> list[Any]:
         """Guard the keys of a dict, and return a label for each."""
-        if source.path.endswith(_HOOK_TABLES):
+        if _holds_hooks(source):
             return list(range(len(keys)))  # keyed by handle ids, which mean nothing
         if _all_primitive(keys):
             self._guards.require_keys(Source(expression, source.path), keys)
             return keys
-        paths = [f"{source.path}.keys()[{i}]" for i in range(len(keys))]
-        for key, held in zip(
-            keys, self._guards.unpack(expression, source.path, paths), strict=True
-        ):
+        places = [
+            Source("", f"{source.path}.keys()[{i}]", source, "keys") for i in range(len(keys))
+        ]
+        sources = self._guards.unpack(expression, source.path, places)
+        for key, held in zip(keys, sources, strict=True):
             if (
                 self._reachable.source_of(key)
                 or isinstance(key, torch.Tensor)
@@ -231,6 +230,10 @@ class Containers:
         real = self._guards.constant((float, int, numbers.Real))
         self._guards.require_value(source, value, f"isinstance({source}, {real})")
         return self._numbers.from_slot(value, source, float)
+
+
+def _holds_hooks(source: Source) -> bool:
+    return source.name.endswith(_torch.HOOK_TABLE_SUFFIXES)
 
 
 def _all_primitive(items: Any) -> bool:

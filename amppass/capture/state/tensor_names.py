@@ -10,11 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from amppass import ir
+from amppass import _torch, ir
 from amppass.capture.base import Home, free_name, has_memory, memory_of
 from amppass.capture.guards import Source
 from amppass.capture.recording import RealTensors, TraceContext, Values
 from amppass.capture.state.walker import Walker
+from amppass.ir.notes import Role
+
+_TABLES: dict[Role, str] = {"parameter": _torch.PARAMETERS, "buffer": _torch.BUFFERS}
 
 
 @dataclasses.dataclass
@@ -45,7 +48,7 @@ class TensorNames:
     def __init__(self, context: TraceContext, walker: Walker) -> None:
         self._context, self._reachable, self._walker = context, context.reachable, walker
         # By id: each tensor's name and role.
-        self.labels: dict[int, tuple[str, str]] = {}
+        self.labels: dict[int, tuple[str, Role]] = {}
         self.named: dict[str, Tensor] = {}
         # By name: where a tensor was found, or its module with its slot there.
         self.found: dict[str, tuple[Source, tuple[str, str] | None]] = {}
@@ -57,7 +60,7 @@ class TensorNames:
         }
         # A parameter's path in its model beats its place in an optimizer.
         for module, source in self._reachable.modules:
-            for role, table in (("parameter", "_parameters"), ("buffer", "_buffers")):
+            for role, table in _TABLES.items():
                 for key, tensor in self._held(module, table):
                     self.add(
                         tensor, f"{source.path}.{key}", role, source, Home(module, (table, key))
@@ -72,7 +75,7 @@ class TensorNames:
         self,
         tensor: Tensor,
         path: str,
-        role: str,
+        role: Role,
         source: Source | None = None,
         slot: Home | None = None,
     ) -> None:
@@ -96,12 +99,12 @@ class TensorNames:
             name: self.named[name] for name, role in self.labels.values() if role == "parameter"
         }
 
-    def label_inputs(self, values: Values, tensors: RealTensors, arguments: list[str]) -> Lasting:
+    def label_inputs(self, values: Values, tensors: RealTensors) -> Lasting:
         label, labels = self.add, self.labels
         written = {id(b.real) for b in values.inputs if b.is_written} | values.rebound.keys()
         for touched in tensors.touched.values():
             tensor, path = touched.tensor, touched.source.path
-            is_trained = path not in arguments or id(tensor) in written
+            is_trained = not touched.source.is_argument or id(tensor) in written
             if isinstance(tensor, nn.Parameter) or (touched.requires_grad and is_trained):
                 label(tensor, path, "parameter", touched.source)
             if id(tensor) in labels and touched.grad and touched.grad.initial is not None:
@@ -116,15 +119,21 @@ class TensorNames:
                         label(value, f"{labels[id(owner)][0]}.{key}", "optimizer")
         for buffer in values.inputs:
             assert buffer.input and buffer.source
-            path = buffer.source.path
-            is_argument = f"{path}[".startswith(tuple(f"{name}[" for name in arguments))
-            label(buffer.real, path, "argument" if is_argument else "state", buffer.source)
+            *inner, root = buffer.source.lineage()
+            is_argument = root.is_argument and not (inner and inner[-1].name)  # or an item of one
+            label(
+                buffer.real,
+                buffer.source.path,
+                "argument" if is_argument else "state",
+                buffer.source,
+            )
             name, role = labels[id(buffer.real)]
             trains = (
                 role == "grad" or buffer.real.requires_grad or id(buffer.real) in values.rebound
             )
             is_carried = any(user.target is ir.propose for user in buffer.input.users)
-            buffer.input.meta.update(source=name, role=role, trains=trains or is_carried)
+            notes = ir.notes(buffer.input)
+            notes.source, notes.role, notes.trains = name, role, trains or is_carried
             self._context.program.rename(buffer.input, _identifier(name))
         export = self._context.guards.export
         return Lasting(
@@ -136,7 +145,7 @@ class TensorNames:
         for node, leaf in leaves.items():
             name, role = self.labels.get(id(leaf), ("", ""))
             if role == "parameter":
-                node.meta.update(parameter=name, in_ddp=id(leaf) in in_ddp)
+                ir.notes(node).parameter, ir.notes(node).in_ddp = name, id(leaf) in in_ddp
 
 
 def _may_be_parameter(tensor: Tensor) -> bool:

@@ -86,7 +86,7 @@ class Visitor:
             self._context.history.changes(source.path, None)
         if kind is slice:
             self._guards.require_type(source, value)
-            ends = (self._guards.fetch(f"{source}.{n}", f"{source.path}.{n}") for n in _SLICE)
+            ends = (self._guards.attribute(source, name) for name in _SLICE)
             return slice(*map(self.visit, (value.start, value.stop, value.step), ends))
         if issubclass(kind, CONSTANTS):
             self._guards.require_equal(source, value)
@@ -188,13 +188,13 @@ class Visitor:
             parts[".training"] = value.training
         elif kind is types.MappingProxyType:
             parts[".copy()"] = value.copy()
-        seen = [
-            self.visit(
-                part,
-                self._guards.fetch(f"{source}{access}", source.path + _PATHS.get(access, access)),
+        seen = []
+        for access, part in parts.items():
+            step = _PATHS.get(access, access)
+            held = self._guards.fetch(
+                f"{source}{access}", source.path + step, source, step.lstrip(".")
             )
-            for access, part in parts.items()
-        ]
+            seen.append(self.visit(part, held))
         if kind is types.MethodType and isinstance(value.__self__, _SCHEDULERS):
             return getattr(value.__self__, value.__name__)  # its step has a stand-in by now
         if any(new is not old for new, old in zip(seen, parts.values(), strict=True)):
@@ -228,8 +228,7 @@ class Visitor:
         if isinstance(holder, (list, dict, set, collections.deque)):
             name = function.__name__
             self._guards.require_value(source, function, f"{source}.__name__ == {name!r}")
-            held = self._guards.fetch(f"{source}.__self__", f"{source.path}.__self__")
-            seen = self.visit(holder, held)
+            seen = self.visit(holder, self._guards.attribute(source, "__self__"))
             return function if seen is holder else lambda *args: getattr(seen, name)(*args)
         is_same = f"{source} == {self._guards.constant(function)}"
         self._guards.require_value(source, function, is_same)

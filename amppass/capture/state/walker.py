@@ -15,6 +15,7 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
+from amppass import _torch
 from amppass.capture.base import (
     PROGRAM,
     Names,
@@ -35,9 +36,6 @@ from amppass.capture.state.snapshots import (
     Snapshot,
 )
 from amppass.capture.symbolic import with_formats
-
-# The only globals of torch that a user sets: hooks on all modules and on all optimizers.
-_TORCH_HOOK_PREFIX = "_global_"
 
 
 @functools.lru_cache(maxsize=4096)
@@ -79,7 +77,7 @@ class Walker:
         self.mention_attributes(names.attributes, in_program)
         if in_program:
             self._mention_stores(names.stored)
-        hooks = {name for name in names.globals if name.startswith(_TORCH_HOOK_PREFIX)}
+        hooks = {name for name in names.globals if name.startswith(_torch.GLOBAL_HOOK_PREFIX)}
         used = names.globals | names.stored if in_program else hooks
         self._global_names.update(used)
         if used:
@@ -191,12 +189,12 @@ class Walker:
             return bool(fields)
         attributes = getattr(instance, "__dict__", None)
         if attributes is not None and id(attributes) not in self.snapshots:
-            held = Source(f"{source}.__dict__", source.path)
-            held = self._guards.fetch(str(held), held.path) if fetch else held
+            place = f"{source}.__dict__", source.path, source, "__dict__"
+            held = self._guards.fetch(*place) if fetch else Source(*place)
             snapshot = self.add(DictSnapshot(attributes, held))
             self._instances.append((snapshot, fetch))
             self._wait_for_names(instance, snapshot, library)
-            if source.path.rpartition(".")[2] in self._opened:
+            if source.name in self._opened:
                 self.mention_on(instance, None)
         return attributes is not None
 
@@ -221,8 +219,9 @@ class Walker:
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         for index, (name, cell) in enumerate(cells):
             if id(cell) not in self.snapshots:
-                path = name if source.path.startswith("step") else f"{source.path}.<{name}>"
-                held = Source(f"{source}.__closure__[{index}]", path)
+                held = Source(f"{source}.__closure__[{index}]", name, None, name)
+                if not source.path.startswith("step"):  # the step's own variables go by their names
+                    held = Source(held.variable, f"{source.path}.<{name}>", source, f"<{name}>")
                 self._enter(self.add(FieldSnapshot(cell, held, ["cell_contents"])), "cell_contents")
 
     def _wait_for_names(self, holder: Any, snapshot: Snapshot, library: bool) -> None:
@@ -257,8 +256,11 @@ class Walker:
             expression = f"{holder}.{name}"
         else:
             expression = f"{holder}{'.__dict__' * isinstance(snapshot, ClassSnapshot)}[{name!r}]"
-        path = holder.path if name == "cell_contents" else f"{holder.path}.{name}".lstrip(".")
-        stand_in = self._reachable.visit(value, self._guards.fetch(expression, path))
+        if name == "cell_contents":
+            held = self._guards.converted(holder, expression)
+        else:
+            held = self._guards.fetch(expression, f"{holder.path}.{name}".lstrip("."), holder, name)
+        stand_in = self._reachable.visit(value, held)
         if stand_in is not value and snapshot.holds(name, value):
             snapshot.install(name, stand_in)
 

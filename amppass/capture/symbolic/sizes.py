@@ -64,9 +64,7 @@ class Sizes:
         guards.require_value(source, tensor, " and ".join(f"{source}.{check}" for check in checks))
         order = symbols.dim_order(tensor)
         inverse = [order.index(dim) for dim in range(tensor.ndim)]
-        dense = guards.fetch(
-            f"{guards.constant(_dense)}({source}, {order}, {inverse})", source.path
-        )
+        dense = guards.converted(source, f"{guards.constant(_dense)}({source}, {order}, {inverse})")
         shape = [
             self._symbol(Source(f"{source}.shape[{d}]", f"{source.path}.shape[{d}]"), n)
             if changing[d]

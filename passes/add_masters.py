@@ -69,7 +69,7 @@ def _stored_dtype(node: fx.Node, narrow: dict[fx.Node, Any]) -> torch.dtype | No
 
 
 def _widen_call(program: Program, node: fx.Node, narrow: dict[fx.Node, Any]) -> None:
-    is_ours = getattr(node.target, "namespace", "") in ("aten", "amppass", "_c10d_functional")
+    is_ours = getattr(node.target, "namespace", "") in ("aten", "amppass") or ir.is_collective(node)
     if node.target is operator.getitem or not isinstance(ir.val(node), (torch.Tensor, tuple, list)):
         return
     if not is_ours or node.target is aten.view.dtype:

@@ -78,6 +78,8 @@ ENGINE_ENTRY = "_engine_run_backward"
 SEED_PAIRING, SEED_CHECK = "_tensor_or_tensors_to_tuple", "_make_grads"
 cross_entropy = torch._C._nn.cross_entropy_loss
 TENSOR_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+MODULE_TENSOR_TABLES = ("_parameters", "_buffers")
+COLLECTIVES_NAMESPACE = "_c10d_functional"
 CUDNN_DTYPES = torch.backends.cudnn.CUDNN_TENSOR_DTYPES
 RNN_FUNCTIONS = tuple(getattr(torch, name) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"))
 

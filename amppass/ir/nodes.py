@@ -92,7 +92,7 @@ def is_random(node: fx.Node) -> bool:
 
 
 def is_collective(node: fx.Node) -> bool:
-    return getattr(node.target, "namespace", None) == "_c10d_functional"
+    return getattr(node.target, "namespace", None) == _torch.COLLECTIVES_NAMESPACE
 
 
 def group_of(node: fx.Node) -> list[str]:

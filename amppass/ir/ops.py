@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from amppass import _torch
 
-aten, collectives = torch.ops.aten, torch.ops._c10d_functional
+aten, collectives = torch.ops.aten, getattr(torch.ops, _torch.COLLECTIVES_NAMESPACE)
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 # The least number that fp16 rounds to infinity.
 FP16_OVERFLOW = 65520.0

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from amppass import _torch
 from amppass.runtime.owned_tensors import unnumbered
 
 # By name: the shapes that a step has seen under it.
@@ -100,7 +101,7 @@ def visible_models(function: Any) -> dict[str, Shapes]:
         root: {
             f"{path}.{key}": {value.shape}
             for path, module in model.named_modules(prefix=root, remove_duplicate=False)
-            for table in ("_parameters", "_buffers", "__dict__")
+            for table in (*_torch.MODULE_TENSOR_TABLES, "__dict__")
             for key, value in getattr(module, table).items()
             if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
         }

@@ -17,7 +17,7 @@ from amppass.runtime import checkpoint, checkpoint_matching, nan_search
 from amppass.runtime.flush import KeptCall
 from amppass.runtime.launch import Launcher
 from amppass.runtime.skips import Skips
-from amppass.runtime.stalled_training import StallWatch
+from amppass.runtime.stalled_training import SkipLimit
 from amppass.runtime.state import State, scaling_of
 from amppass.runtime.variants import Variant, Variants
 
@@ -43,7 +43,7 @@ class Runner:
             if options.backend == "inductor"
             else None
         )
-        self._stall = StallWatch(options.max_consecutive_skips)
+        self._skip_limit = SkipLimit(options.max_consecutive_skips)
         self.skips = Skips(name, self._state)
         self._scale_chosen = False
         # A loaded state dict that no call has matched with its model yet, and the one before it.
@@ -65,7 +65,7 @@ class Runner:
         self._scale_chosen = True
 
     def call(self, function: Any, request: Request) -> Any:
-        self._stall.before_call(self._state, self.name, self.skips.last_cause)
+        self._skip_limit.before_call(self._state, self.name, self.skips.last_cause)
         self.variants.calls += 1
         attempt = self._attempt_with_retries if self.options.retries else self._attempt
         kept = KeptCall(request) if self.options.accumulation_steps > 1 else None
@@ -217,7 +217,7 @@ class Runner:
             saved = checkpoint_matching.fitted_so_far(saved, function, seen)
         before = self._unconfirmed[1] if self._unconfirmed else self.save()
         checkpoint.restore(saved, self.state)
-        self._stall.forget()
+        self._skip_limit.forget()
         self.skips.forget()
         if "masters" in saved:
             self._unconfirmed = saved, before

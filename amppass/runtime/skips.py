@@ -14,12 +14,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from amppass import _torch, ir
 from amppass.capture import Call
 from amppass.ir import SkipCause
 from amppass.runtime import nan_search, probes
+from amppass.runtime.host_copy import HostCopy
 from amppass.runtime.launch import Launcher
 from amppass.runtime.stalled_training import StallWarning
 from amppass.runtime.state import State
@@ -33,28 +33,29 @@ GPU_LAG = 3
 
 
 @dataclasses.dataclass
-class _Letter:
-    """The findings of one call on their way to the host, and what it takes to repeat the call."""
+class _Report:
+    """What one call has found, on its way to the host, and what it takes to repeat the call."""
 
-    sent: Tensor
-    spoiled: Tensor | None
-    arrival: torch.cuda.Event | None
+    sent: HostCopy
     number: int
     launcher: Launcher
     fetched: Sequence[Any]
     scaling: str
 
-    @functools.cached_property
+    @property
     def findings(self) -> list[int]:
-        if self.arrival and not self.arrival.query():
-            self.arrival.synchronize()
-        return self.sent.tolist()
+        return self.sent.values[0]
+
+    @property
+    def spoiled(self) -> list[float]:
+        """For each checked weight, whether the update has made it not finite."""
+        return self.sent.values[1] if len(self.sent.values) > 1 else []
 
 
 class Skips:
     def __init__(self, name: str, state: State) -> None:
         self._name, self._state = name, state
-        self._under_way: collections.deque[_Letter] = collections.deque()
+        self._under_way: collections.deque[_Report] = collections.deque()
         self._count, self._stall = 0, StallWarning()
         self._last: Callable[[], str | None] = lambda: None
         # The parameters that an update has spoiled, and with their calls those not yet warned of.
@@ -65,19 +66,10 @@ class Skips:
         findings, spoiled = launcher.report(call, "findings"), launcher.report(call, "spoiled")
         if findings is None:
             return
-        device, arrival = findings.device, None
-        if not findings.is_cpu:
-            spoiled = (
-                spoiled if spoiled is None else spoiled.to("cpu", non_blocking=spoiled.is_cuda)
-            )
-            findings = findings.to("cpu", non_blocking=findings.is_cuda)
-        if device.type == "cuda":
-            arrival = torch.cuda.current_stream(device).record_event()
+        sent = HostCopy(findings) if spoiled is None else HostCopy(findings, spoiled)
         scaling = "fixed" if self._state.is_overridden else self._state.scaling
-        self._under_way.append(
-            _Letter(findings, spoiled, arrival, number, launcher, call.fetched, scaling)
-        )
-        self._catch_up(GPU_LAG if arrival else 0)
+        self._under_way.append(_Report(sent, number, launcher, call.fetched, scaling))
+        self._catch_up(GPU_LAG if sent.is_asynchronous else 0)
 
     def note_retry(self) -> None:
         """The last attempt is about to be repeated, so it is no skipped update."""
@@ -87,39 +79,38 @@ class Skips:
     def _catch_up(self, lag: int = 0) -> None:
         """Every rank must call this at the same point."""
         while len(self._under_way) > lag:
-            letter = self._under_way.popleft()
-            first_cause, is_clean, is_at_floor, fits = letter.findings
-            decides = not letter.launcher.program.defers_skip
+            report = self._under_way.popleft()
+            first_cause, is_clean, is_at_floor, fits = report.findings
+            decides = not report.launcher.program.defers_skip
             if is_clean:
                 if decides:
                     self._stall.note_update()
-                self._note_spoiled(letter)
+                self._note_spoiled(report)
                 continue
             self._count += decides
-            if describe := self._describer(letter):
+            if describe := self._describer(report):
                 self._last = describe
             if (
                 first_cause >= 0
-                and (cause := letter.launcher.program.skip_causes[first_cause]).sites
+                and (cause := report.launcher.program.skip_causes[first_cause]).sites
             ):
-                self.repair(letter.launcher, letter.fetched, cause)
+                self.repair(report.launcher, report.fetched, cause)
             if decides and not fits:
-                self._agree(letter.launcher.program)
+                self._agree(report.launcher.program)
             if decides:
-                self._note_skip(letter, bool(is_at_floor), bool(fits))
+                self._note_skip(report, bool(is_at_floor), bool(fits))
 
-    def _note_spoiled(self, letter: _Letter) -> None:
-        counts = [] if letter.spoiled is None else letter.spoiled.tolist()
-        for name in itertools.compress(letter.launcher.program.checked_weights, counts):
+    def _note_spoiled(self, report: _Report) -> None:
+        for name in itertools.compress(report.launcher.program.checked_weights, report.spoiled):
             if name not in self._spoiled:
                 self._spoiled.add(name)
-                self._unreported.append((letter.number, name))
+                self._unreported.append((report.number, name))
 
-    def _note_skip(self, letter: _Letter, is_at_floor: bool, fits: bool) -> None:
-        if not fits and letter.launcher.widened != self._state.widened:
+    def _note_skip(self, report: _Report, is_at_floor: bool, fits: bool) -> None:
+        if not fits and report.launcher.widened != self._state.widened:
             return  # the next graph is another
-        if letter.scaling != "dynamic":
-            self._stall.note_skip(letter.scaling)
+        if report.scaling != "dynamic":
+            self._stall.note_skip(report.scaling)
         elif is_at_floor or not fits:
             self._stall.note_skip("floor" if fits else "forward")
 
@@ -143,26 +134,26 @@ class Skips:
     def summary(self) -> tuple[int, str | None]:
         """How many updates were skipped, and why the last was. This waits for the device."""
         count, describe = self._count, self._last
-        for letter in self._under_way:
-            count += not (letter.launcher.program.defers_skip or letter.findings[1])
-            describe = self._describer(letter) or describe
+        for report in self._under_way:
+            count += not (report.launcher.program.defers_skip or report.findings[1])
+            describe = self._describer(report) or describe
         return count, describe()
 
     def last_cause(self) -> str | None:
         return self.summary()[1]
 
-    def _describer(self, letter: _Letter) -> Callable[[], str] | None:
-        first_cause, is_clean, *_ = letter.findings
-        program, start = letter.launcher.program, f"call {letter.number}: "
+    def _describer(self, report: _Report) -> Callable[[], str] | None:
+        first_cause, is_clean, *_ = report.findings
+        program, start = report.launcher.program, f"call {report.number}: "
         if first_cause < 0:
-            is_foreign = not is_clean and program.groups and not letter.launcher.sums
+            is_foreign = not is_clean and program.groups and not report.launcher.sums
             return (
                 (lambda: f"{start}another rank found a value that is not finite")
                 if is_foreign
                 else None
             )
         cause = program.skip_causes[first_cause]
-        call = letter.launcher, letter.fetched, self._state
+        call = report.launcher, report.fetched, self._state
         if cause.kind in ("loss", "gradient"):  # these take a rerun, which can wait
             return functools.cache(lambda: start + nan_search.describe(cause, *call))
         return functools.partial(str, start + nan_search.describe(cause, *call))

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import torch
-from torch import Tensor
-
 from amppass.errors import AmpError
+from amppass.runtime.host_copy import HostCopy
 from amppass.runtime.state import State
 from amppass.runtime.warning import warn
 
@@ -49,18 +47,18 @@ class StallWarning:
             warn(f"Training has stalled: {name} {obstacle}.{why}")
 
 
-class StallWatch:
+class SkipLimit:
     """Raises after `max_consecutive_skips`."""
 
     def __init__(self, limit: int | None) -> None:
         self._limit, self._calls = limit, 0
-        self._asked: tuple[Tensor, torch.cuda.Event | None] | None = None
+        self._asked: HostCopy | None = None
 
     def before_call(self, state: State, name: str, cause: Callable[[], str | None]) -> None:
         self._calls += 1
         if self._limit is None or self._calls % CALLS_BETWEEN_LOOKS:
             return
-        longest = self._answer()
+        longest, self._asked = self._asked.values[0] if self._asked else 0, None
         if longest > self._limit:
             state.assign(skips=0, longest_skips=0)
             raise AmpError(
@@ -70,20 +68,7 @@ class StallWatch:
                 "the learning rate, or keep the layer that overflows in fp32 with keep_fp32."
                 + (f"\nThe last skip was in {last}." if (last := cause()) else "")
             )
-        count = state.on(state.device)["longest_skips"]
-        arrival = torch.cuda.Event() if count.is_cuda else None
-        self._asked = count.to("cpu", non_blocking=count.is_cuda, copy=True), arrival
-        if arrival:
-            arrival.record(torch.cuda.current_stream(count.device))
+        self._asked = HostCopy(state.on(state.device)["longest_skips"].clone())
 
     def forget(self) -> None:
         self._asked = None
-
-    def _answer(self) -> int:
-        asked, self._asked = self._asked, None
-        if asked is None:
-            return 0
-        count, arrival = asked
-        if arrival and not arrival.query():
-            arrival.synchronize()
-        return count.tolist()  # type: ignore[return-value]

@@ -37,7 +37,7 @@ MAX_ELEMENTS, MAX_POINTERS = 2**30, 448
 REDUCTIONS = (aten.sum.default, aten.max.default)
 # The roles of inputs that are not kept for a parameter.
 _PASSING = ("argument", "constant", "control", None)
-_CONVERSIONS = (*CONVERSIONS, aten.clone.default, aten.copy.default)
+_COPIES = (*CONVERSIONS, aten.clone.default, aten.copy.default)
 
 
 @dataclasses.dataclass(eq=False)
@@ -188,7 +188,7 @@ def _is_borrowable(node: Any, batchable: Any) -> bool:
         is_shared = node.target is aten._to_copy.default and len(node.users) > 1
         return is_shared and node.args[0].op == "placeholder"
     source = node.args[1] if node.target is aten.copy.default else node.args[0]
-    return node.target in _CONVERSIONS and source.op != "placeholder" and source not in batchable
+    return node.target in _COPIES and source.op != "placeholder" and source not in batchable
 
 
 def _can_share_task(node: fx.Node, user: fx.Node, batchable: Any) -> bool:

@@ -27,11 +27,11 @@ from amppass.passes.analysis.scale_degrees import Degrees
 MAX_SHARE = 0.5
 _PICKS = (aten.select.int, aten.slice.Tensor)
 _SPREADS = (aten.select_backward.default, aten.slice_backward.default)
-_READ_MEMORY = (aten.as_strided.default, aten.as_strided_scatter.default, aten.view.dtype)
+_REINTERPRETATIONS = (aten.as_strided.default, aten.as_strided_scatter.default, aten.view.dtype)
 
 
 def leave_out_unused_rows(program: Program) -> None:
-    if program.shape_env.var_to_range or any(map(program.find, _READ_MEMORY)):
+    if program.shape_env.var_to_range or any(map(program.find, _REINTERPRETATIONS)):
         return
     ends = collections.defaultdict(list)
     for node in sorted(node for op in (*_PICKS, *_SPREADS) for node in program.find(op)):

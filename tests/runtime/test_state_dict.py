@@ -13,7 +13,7 @@ from support import BF16, FP16, assert_same, batch, eager, mlp, sgd, state_of, t
 
 import amppass
 
-FIXTURES = Path(__file__).with_name("fixtures")
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def dynamic_step(**scale):

@@ -61,10 +61,19 @@ def test_a_warm_start_compiles_nothing_and_a_damaged_cache_is_named(tmp_path):
     assert cold.returncode == warm.returncode == 0, cold.stderr + warm.stderr
     assert "compiling" in cold.stderr and "compiling" not in warm.stderr
 
-    for library in tmp_path.rglob("*.main.so"):
-        library.write_bytes(b"")
-    damaged = train_in_new_process(tmp_path)
-    assert damaged.returncode == 0 or f"delete {tmp_path} or" in damaged.stderr
+    def works_or_names(cache):
+        run = train_in_new_process(cache)
+        return run.returncode == 0 or f"delete {cache} or" in run.stderr
+
+    for pattern, kept in (("*.py", 0.5), ("*.main.so", 0)):
+        whole = {file: file.read_bytes() for file in tmp_path.rglob(pattern)}
+        for file, content in whole.items():
+            file.write_bytes(content[: int(kept * len(content))])
+        assert whole and works_or_names(tmp_path)
+        for file, content in whole.items():
+            file.write_bytes(content)
+    # No folder can be made under a file. Unlike a folder's permissions, that stops root too.
+    assert works_or_names(file / "cache")
 
 
 def test_an_entry_serves_only_the_settings_that_it_was_compiled_with(caplog, monkeypatch, tmp_path):

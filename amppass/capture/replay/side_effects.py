@@ -148,7 +148,7 @@ class Effects:
 
     def _replay_changes(self, snapshot: Snapshot, changes: dict[Any, Any], of_update: bool) -> None:
         plan, holder = self._templates.plan, self._templates.source(snapshot.source)
-        is_state = of_update or snapshot.source.name in (_torch.BUFFERS, _torch.PARAMETERS)
+        is_state = of_update or snapshot.source.name in _torch.MODULE_TENSOR_TABLES
         gate = functools.partial(self._gate, is_state, of_update)
         usually = When.APPLIED if of_update else When.ALWAYS
         if isinstance(snapshot, SequenceSnapshot):

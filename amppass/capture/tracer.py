@@ -16,38 +16,10 @@ from typing import Any
 import torch
 
 from amppass import _torch, ir
-from amppass.capture.base import History, Restart, frames, is_capturing
+from amppass.capture import replay, rules
+from amppass.capture.base import History, frames, is_capturing
 from amppass.capture.guards import Check, Guards, Source, global_state
 from amppass.capture.recording import Draws, RealTensors, Recorder, TraceContext, Values
-from amppass.capture.replay import (
-    Effect,
-    Effects,
-    HostCalls,
-    Strings,
-    Template,
-    Templates,
-    exceptions,
-    mark_update,
-)
-from amppass.capture.rules import (
-    Anomalies,
-    Attention,
-    Backward,
-    BuiltinOverrides,
-    Distributed,
-    FunctionMode,
-    Indexing,
-    Output,
-    ProfileHook,
-    Rnn,
-    ScalarArguments,
-    Schedulers,
-    Sparse,
-    TensorState,
-    ValueReads,
-    decompositions,
-    torch_modes,
-)
 from amppass.capture.state import Containers, Lasting, Reader, TensorNames, Visitor, Walker
 from amppass.capture.symbolic import Branches, Numbers, Question, Sizes
 from amppass.errors import CaptureError
@@ -83,9 +55,9 @@ class Trace:
     inputs: list[int]
     # The inputs that are Python numbers, by position, with the device that each must go to.
     numbers: dict[int, torch.device]
-    effects: list[Effect]
-    result: Template
-    stale_grads: list[Template]
+    effects: list[replay.Effect]
+    result: replay.Template
+    stale_grads: list[replay.Template]
     creates_optimizer_state: bool
     lasting: Lasting
     # The exception in which the step ends. Only a `raise` is sure to come again.
@@ -120,36 +92,38 @@ class Tracer:
         self._containers = Containers(context, numbers, walker, reader)
         self._visitor = Visitor(context, tensors, sizes, numbers, walker, self._containers)
 
-        templates = self._templates = Templates(context, values, numbers, walker)
-        strings = self._strings = Strings(context, numbers, templates)
-        effects = self._effects = Effects(context, tensors, values, walker, templates, strings)
-        host_calls = HostCalls(context, templates, effects)
+        templates = self._templates = replay.Templates(context, values, numbers, walker)
+        strings = self._strings = replay.Strings(context, numbers, templates)
+        effects = self._effects = replay.Effects(
+            context, tensors, values, walker, templates, strings
+        )
+        host_calls = replay.HostCalls(context, templates, effects)
 
-        operands = ScalarArguments(context, values, numbers)
-        mode = self._function_mode = FunctionMode(context, tensors, operands)
-        self._indexing = Indexing(context, values, numbers, operands)
+        operands = rules.ScalarArguments(context, values, numbers)
+        mode = self._function_mode = rules.FunctionMode(context, tensors, operands)
+        self._indexing = rules.Indexing(context, values, numbers, operands)
         sums = self._has_window or options.process_group is not None
-        self._sparse = Sparse(context, tensors, values, recorder, templates, effects, sums)
-        ddp = self._distributed = Distributed(context, values, walker, self._sparse)
-        anomalies = self._anomalies = Anomalies(context, values, effects)
-        self._backward = Backward(
+        self._sparse = rules.Sparse(context, tensors, values, recorder, templates, effects, sums)
+        ddp = self._distributed = rules.Distributed(context, values, walker, self._sparse)
+        anomalies = self._anomalies = rules.Anomalies(context, values, effects)
+        self._backward = rules.Backward(
             context, tensors, values, recorder, mode, ddp, walker, anomalies, request.absent
         )
-        output = Output(context, walker, host_calls)
-        overrides = BuiltinOverrides(context, numbers, walker, reader, output)
-        self._profile_hook = ProfileHook(context, walker, overrides)
+        output = rules.Output(context, walker, host_calls)
+        overrides = rules.BuiltinOverrides(context, numbers, walker, reader, output)
+        self._profile_hook = rules.ProfileHook(context, walker, overrides)
 
-        context.rules.ops |= decompositions.OPS
-        context.rules.functions |= decompositions.FUNCTIONS
-        torch_modes.register(context.rules, context.provenance.autocast)
+        context.rules.ops |= rules.OPS
+        context.rules.functions |= rules.FUNCTIONS
+        rules.register_modes(context.rules, context.provenance.autocast)
         parts: list[Any] = [
             *(draws, recorder, sizes, numbers, strings, host_calls, operands, mode),
             *(self._indexing, self._sparse, ddp, self._backward, output, overrides),
-            TensorState(context, tensors, values),
-            ValueReads(context, values, branches, numbers),
-            Attention(context, values, draws, recorder, numbers),
-            Rnn(context, values, recorder, numbers),
-            Schedulers(context, numbers, walker, templates, effects, host_calls),
+            rules.TensorState(context, tensors, values),
+            rules.ValueReads(context, values, branches, numbers),
+            rules.Attention(context, values, draws, recorder, numbers),
+            rules.Rnn(context, values, recorder, numbers),
+            rules.Schedulers(context, numbers, walker, templates, effects, host_calls),
         ]
         for part in parts:
             part.register(context.rules)
@@ -173,7 +147,7 @@ class Tracer:
             if refusals:
                 raise refusals[0]
             if failure:
-                exceptions.rule_out_the_trace(failure, self._context.history, self._stand_ins())
+                replay.rule_out_the_trace(failure, self._context.history, self._stand_ins())
             return self._finish(result, failure)
 
     def _use_definition_as_origin(self) -> None:
@@ -252,7 +226,7 @@ class Tracer:
         with context.paused():
             self._indexing.finish()
             self._containers.finish()
-            returned = exceptions.raising(templates, failure) if failure else templates.plan(result)
+            returned = replay.raising(templates, failure) if failure else templates.plan(result)
             effects.finish()
             self._sparse.write_back()
             effects.write_inputs()
@@ -261,14 +235,13 @@ class Tracer:
             self._sizes.finish()
             self._values.guard_sharing()
         if keys := self._strings.suspected_keys():
-            context.history.concrete |= keys
-            raise Restart
+            context.history.restart_without(*keys)
         context.provenance.keep.finish(guards)
         names = TensorNames(context, self._walker)
         lasting = names.label_inputs(self._values, self._tensors)
         names.label_gradients(self._backward.leaves, self._distributed.wrapped)
         if self._has_window:
-            keepers = mark_update(program, self._values.inputs)
+            keepers = replay.mark_update(program, self._values.inputs)
             effects.count_updates(context.provenance.counters_of(keepers))
         program.device = _main_device(program)
         numbers = branches.number_inputs
@@ -288,7 +261,7 @@ class Tracer:
             creates_optimizer_state=effects.creates_optimizer_state,
             lasting=lasting,
             raises=failure,
-            is_repeatable=failure is None or exceptions.is_deliberate(failure),
+            is_repeatable=failure is None or replay.is_deliberate(failure),
         )
 
 

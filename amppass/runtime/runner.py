@@ -128,7 +128,8 @@ class Runner:
         while True:
             launcher, fetched = self.prepare(function, request, flushes)
             if self.last and self.last.launcher.trace.creates_optimizer_state:
-                self.last.launcher = launcher  # lets go of that trace before the compile
+                self.last.launcher = launcher
+            self.variants.free_first_traces()  # before the compile, which needs the memory
             launcher.lower(None if flushes else self._inductor)  # too rare to be worth a compile
             answers = launcher.probe(fetched, self._state, len(request.answers))
             if answers is not None:

@@ -46,13 +46,12 @@ class Variant:
             self._launchers[accumulates] = Launcher(self.trace, self.options, accumulates, widened)
         return self._launchers[accumulates]
 
-    def rest(self) -> None:
-        """A graph that has created its state may never run again, and is quick to make anew."""
-        if self.trace.creates_optimizer_state and self._launchers:
-            for launcher in self._launchers.values():
-                launcher.unload()
-            self._launchers = {}
-            gc.collect()  # a graph is full of cycles
+    def unload(self) -> bool:
+        """Free the rewritten graphs, and return whether there were any."""
+        launchers, self._launchers = self._launchers, {}
+        for launcher in launchers.values():
+            launcher.unload()
+        return bool(launchers)
 
 
 class Variants:
@@ -64,6 +63,7 @@ class Variants:
         self._name, self._options, self._owned = name, options, owned
         self._history = History()
         self._variants: list[Variant] = []  # the most recently used first
+        self._newest: Variant | None = None  # until `free_first_traces` has seen it
         self._recent: collections.deque[int] = collections.deque()
         self.retraces: collections.deque[Retrace] = collections.deque(maxlen=TRACE_LIMIT)
         self.calls = self.trace_count = self.retrace_count = 0
@@ -111,6 +111,19 @@ class Variants:
             # Only a graph that trains is watched, and an overflow may be why one returns early.
             self._variants.sort(key=lambda each: bool(each.trace.assumed) and not each.trains)
 
+    def free_first_traces(self) -> None:
+        """A trace that creates optimizer state may never run again once a newer one exists."""
+        newest, self._newest = self._newest, None
+        if newest is None:
+            return
+        first = [v for v in self._variants if v.trace.creates_optimizer_state and v is not newest]
+        if newest.trains and not newest.trace.creates_optimizer_state:
+            # Training is under way. If state is ever created again, that costs one more trace.
+            self._variants = [v for v in self._variants if v not in first]
+        if sum(variant.unload() for variant in first):
+            first.clear()
+            gc.collect()  # a graph is full of cycles
+
     def prepare_optimizers(self) -> bool:
         return self._owned.prepare_optimizers()
 
@@ -136,8 +149,6 @@ class Variants:
             warn(message)
 
     def trace(self, function: Any, request: Request) -> tuple[Variant, Sequence[Any]]:
-        for variant in self._variants:
-            variant.rest()
         trace = capture(function, request, self._options, self._history)
         fetched = trace.check(function, request.args, request.kwargs)
         if isinstance(fetched, Miss):
@@ -145,10 +156,7 @@ class Variants:
         self._on_named(trace, fetched)
         if self.prepare_optimizers():
             return self.trace(function, request)
-        variant = Variant(trace, self._options, request.absent)
-        if variant.trains and not trace.creates_optimizer_state:
-            # Training is under way. If state is ever created again, that costs one more trace.
-            self._variants = [v for v in self._variants if not v.trace.creates_optimizer_state]
+        variant = self._newest = Variant(trace, self._options, request.absent)
         if trace.is_repeatable:
             del self._variants[TRACE_LIMIT - 1 :]
             self._put_first(variant)

@@ -13,6 +13,7 @@ from amppass.capture.base.frames import (
     describe,
     describe_line,
     file_owner,
+    innermost_line,
     module_owner,
     owner,
     refuse,

@@ -88,6 +88,11 @@ def describe(frame: FrameType) -> str:
     return describe_line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
 
 
+def innermost_line() -> str:
+    """Describe the line of the program that is running, if there is one."""
+    return next((describe(frame) for frame in stack() if owner(frame) in PROGRAM), "")
+
+
 def refuse(problem: str, cure: str, where: str | None = None) -> NoReturn:
     """Raise `CaptureError`, by default at the lines of the program that are running."""
     if where is None:

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Container
-from typing import Any
+from typing import Any, NoReturn
 
 from amppass.capture.base.tensor_refs import ByHome
 
@@ -35,6 +35,11 @@ class History:
 
     def begin_trace(self) -> None:
         self._seen.clear()
+
+    def restart_without(self, *slots: str) -> NoReturn:
+        """Trace again, and give these slots their real values instead of stand-ins."""
+        self.concrete.update(slots)
+        raise Restart
 
     def changes(self, path: str, fingerprint: Any) -> bool:
         """Note what a slot holds, and say whether it has ever held anything else."""

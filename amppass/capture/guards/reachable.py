@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from amppass.capture.base import History, Restart
+from amppass.capture.base import History
 from amppass.capture.guards.builder import Guards, Source
 from amppass.capture.guards.proxy import Proxy
 
@@ -40,8 +40,7 @@ class Reachable:
             # Siblings go the same way, or a list of n strings would take n attempts.
             parent = source.path.rpartition("[")[0] if source.path[-2:-1].isdigit() else source.path
             paths = (stand_in.amppass_source.path for stand_in in self.unread)
-            self._history.concrete.update(path for path in paths if path.startswith(parent))
-            raise Restart
+            self._history.restart_without(*(path for path in paths if path.startswith(parent)))
 
         self._guards.require_type(source, value)
         self.unread.append(kind(value, source, lose_bet))

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils import checkpoint
 
 from amppass import _torch, ir
-from amppass.capture.base import PROGRAM, Owner, describe, names_in, owner, stack
+from amppass.capture.base import PROGRAM, Owner, describe, innermost_line, names_in, owner, stack
 from amppass.capture.guards import Source
 from amppass.capture.recording.keep_fp32 import KeepFp32
 from amppass.ir.notes import Phase
@@ -109,9 +109,7 @@ class Provenance:
         if in_checkpoint is not None:
             origin.checkpoint_callers = tuple(reversed(modules[in_checkpoint:]))
             origin.recomputed, origin.in_formula = in_backward, False
-        if not lines:
-            outer = (describe(frame) for frame in stack() if owner(frame) in PROGRAM)
-            origin.lines = next(outer, self._definition)
+        origin.lines = origin.lines or innermost_line() or self._definition
         return origin
 
     def _inherit(self, origin: Origin, forward: Origin | None) -> None:

@@ -36,7 +36,7 @@ class Touched:
     grad_fn: Any
     hooks: list[dict[int, Any]]
     grad: GradSlot | None = None
-    hooked_at: str | None = None
+    hooked_at: str = ""
 
 
 def _hooks(tensor: Tensor) -> list[dict[int, Any]]:

@@ -7,7 +7,7 @@ import traceback
 from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
-from amppass.capture.base import PROGRAM, History, Owner, Restart, describe_line, owner, refuse
+from amppass.capture.base import PROGRAM, History, Owner, describe_line, owner, refuse
 from amppass.capture.recording import is_size_error
 from amppass.capture.replay.reconstruction import Call, Template, Templates
 from amppass.capture.symbolic import Number
@@ -44,8 +44,7 @@ def rule_out_the_trace(error: BaseException, history: History, kinds: list[set[s
     while len(tried) <= len(kinds):
         tried.append(set(kinds[len(tried)]) if len(tried) < len(kinds) else set().union(*tried))
         if tried[-1] and tried[-1] not in tried[:-1]:
-            history.concrete |= tried[-1]
-            raise Restart
+            history.restart_without(*tried[-1])
     frame = _innermost(error).tb_frame
     if is_size_error(error):
         problem = "Torch needs the value of a size that depends on the data."

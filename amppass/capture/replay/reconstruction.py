@@ -68,7 +68,7 @@ class Templates:
         self._planned: dict[Any, tuple[Any, Template | None]] = {}
         self._of_exprs: dict[Expr, Template] = {}
         self._number_outputs: dict[Expr, set[int]] = {}
-        self._atonce = False
+        self._is_mid_step = False
         self._defined: dict[int, tuple[Any, Template]] = {}
         self._used: set[int] = set()
         self.where: str | None = None
@@ -103,16 +103,11 @@ class Templates:
 
     def plan_now(self, value: Any) -> Template:
         """For the value as it is now, in the middle of the step."""
-        with self._separately():
-            return self.plan(value)
-
-    @contextlib.contextmanager
-    def _separately(self) -> Iterator[None]:
-        saved, self._planned, self._atonce = self._planned, {}, True
+        saved, self._planned, self._is_mid_step = self._planned, {}, True
         try:
-            yield
+            return self.plan(value)
         finally:
-            self._planned, self._atonce = saved, False
+            self._planned, self._is_mid_step = saved, False
 
     def plan(self, value: Any, previous: Any = MISSING, gate: Gate | None = None) -> Template:
         """For the value as the step leaves it. `previous` is what its slot held before."""
@@ -170,18 +165,14 @@ class Templates:
     def _tensor(self, tensor: Tensor, previous: Any, gate: Gate | None) -> Template:
         values = self._values
         source = self._reachable.source_of(tensor)
-        if source and not self._atonce:
+        if source and not self._is_mid_step:
             return self.source(source)
         if tensor.is_sparse:
             return self.of_sparse(tensor, previous, gate)
         alias = values.alias(tensor)
         buffer = alias.buffer
-        if (
-            buffer.source
-            and not self._atonce
-            and not values.is_abandoned(buffer)
-            and not _has_symbols(alias.views)
-        ):
+        is_by_reference = not self._is_mid_step and not _has_symbols(alias.views)
+        if buffer.source and is_by_reference and not values.is_abandoned(buffer):
             return _view_of(self.source(buffer.source), alias.views)
         node = values.read(tensor)
         if buffer.source:

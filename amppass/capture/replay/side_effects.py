@@ -22,7 +22,6 @@ from amppass.capture.state import (
     SequenceSnapshot,
     Snapshot,
     Walker,
-    call_method,
 )
 from amppass.capture.symbolic import is_scalar
 from amppass.ir import aten
@@ -109,11 +108,8 @@ class Effects:
             for proxy in self._reachable.unread:
                 calls = proxy.amppass_access.calls if type(proxy) is ContainerProxy else []
                 while calls:
-                    self.add(
-                        call_method,
-                        *map(self._templates.plan, (proxy, *calls.pop(0))),
-                        stores=False,
-                    )
+                    args = map(self._templates.plan, (proxy, *calls.pop(0)))
+                    self.add(_call_method, *args, stores=False)
 
     def finish(self) -> None:
         self._tensors.check_hooks()
@@ -239,16 +235,10 @@ class Effects:
                 return self._gate(True, False, node, None)
             return self._propose(node, self._values.input_of(kept, lift=True))
 
-        cleared = (
-            Effect(setattr, (owner, constant("grad"), constant(None))) if kept is None else None
-        )
-        self.add(
-            setattr,
-            owner,
-            constant("grad"),
-            self._templates.plan(tensor.grad, kept, gate),
-            instead=cleared,
-        )
+        name = constant("grad")
+        cleared = Effect(setattr, (owner, name, constant(None))) if kept is None else None
+        grad = self._templates.plan(tensor.grad, kept, gate)
+        self.add(setattr, owner, name, grad, instead=cleared)
 
     def _rebindings(self) -> None:
         for tensor, original in self._values.rebound.values():
@@ -270,6 +260,10 @@ class Effects:
         for buffer, proposal in zip(written, proposals, strict=True):
             assert buffer.input
             self._program.write(buffer.input, proposal)
+
+
+def _call_method(container: Any, name: str, args: tuple[Any, ...]) -> None:
+    getattr(container, name)(*args)
 
 
 def _alike(a: Tensor, b: Tensor) -> bool:

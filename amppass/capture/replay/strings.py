@@ -13,7 +13,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from amppass.capture.base import PROGRAM, Rules, describe, owner, stack
+from amppass.capture.base import Rules, innermost_line
 from amppass.capture.recording import TraceContext
 from amppass.capture.replay.reconstruction import Template, Templates
 from amppass.capture.symbolic import TOKEN, Number, Numbers
@@ -37,7 +37,7 @@ class Strings:
     def token(self, render: Callable[..., str], value: Any, *args: str) -> str:
         history = self._context.history
         if type(value) is Number and value.expr.source and isinstance(value, int):
-            line = next((describe(frame) for frame in stack() if owner(frame) in PROGRAM), "")
+            line = innermost_line()
             names = history.shown_names.get(line)
             is_counter = names is not None and len(names) >= _MOST_NAMES
             if line in history.concrete and not is_counter:

@@ -20,6 +20,7 @@ from amppass.capture.rules.anomaly_mode import Anomalies
 from amppass.capture.rules.attention import Attention
 from amppass.capture.rules.backward import Backward
 from amppass.capture.rules.builtin_overrides import BuiltinOverrides
+from amppass.capture.rules.decompositions import FUNCTIONS, OPS
 from amppass.capture.rules.distributed import Distributed
 from amppass.capture.rules.function_mode import FunctionMode
 from amppass.capture.rules.indexing import Indexing
@@ -30,4 +31,5 @@ from amppass.capture.rules.scalar_arguments import ScalarArguments
 from amppass.capture.rules.schedulers import Schedulers
 from amppass.capture.rules.sparse import Sparse
 from amppass.capture.rules.tensor_state import TensorState
+from amppass.capture.rules.torch_modes import register_modes
 from amppass.capture.rules.value_reads import ValueReads

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ class Anomalies:
                 self._is_checking = True
                 undo.enter_context(torch.autograd.set_detect_anomaly(False))
                 with self._context.paused():
-                    for node in _derivatives(roots):
+                    for node in (n for n in autograd_nodes(roots) if not hasattr(n, "variable")):
                         hook = functools.partial(self._mark, node.name())
                         undo.callback(node.register_hook(hook).remove)
                 return engine(roots, *args, **kwargs)
@@ -63,12 +63,13 @@ class Anomalies:
         torch.set_anomaly_enabled(*self._before)
 
 
-def _derivatives(roots: Any) -> set[Any]:
+def autograd_nodes(roots: Any) -> Iterator[Any]:
+    """Yield each node of the autograd graph that a backward pass from these roots can reach."""
     pending = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
-    found = set()
+    seen = set()
     while pending:
         node = pending.pop()
-        if node is not None and node not in found and not hasattr(node, "variable"):
-            found.add(node)
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
             pending += [parent for parent, _ in node.next_functions]
-    return found

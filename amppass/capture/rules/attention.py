@@ -61,11 +61,8 @@ class Attention:
 def _has_fused_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> bool:
     """False where torch would use plain matmuls in any dtype. Those trace as they are."""
     fused = set(_torch.attention_backends()) - {SDPBackend.MATH, SDPBackend.OVERRIDEABLE}
-    if (
-        not fused
-        or not q.ndim == k.ndim == v.ndim == 4
-        or (mask is not None and mask.requires_grad)
-    ):
+    trains_mask = mask is not None and mask.requires_grad
+    if not fused or not q.ndim == k.ndim == v.ndim == 4 or trains_mask:
         return False
     return q.device.type != "cpu" or (not dropout and q.shape[-1] == v.shape[-1])
 

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from amppass import _torch, ir
 from amppass.capture.base import Rules, refuse
 from amppass.capture.recording import RealTensors, Recorder, TraceContext, Values, is_fake
-from amppass.capture.rules.anomaly_mode import Anomalies
+from amppass.capture.rules.anomaly_mode import Anomalies, autograd_nodes
 from amppass.capture.rules.distributed import Distributed
 from amppass.capture.rules.function_mode import FunctionMode
 from amppass.capture.state import TensorNames, Walker
@@ -116,26 +116,15 @@ class Backward:
 
     def _leaves(self, roots: Any) -> list[Tensor]:
         outside = {t.grad_fn: t.source for t in self._tensors.touched.values() if t.grad_fn}
-        leaves = [
-            root
-            for root in roots
-            if isinstance(root, Tensor) and root.is_leaf and root.requires_grad
-        ]
-        pending = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
-        seen = set()
-        while pending:
-            node = pending.pop()
-            if node is None or node in seen:
-                continue
+        leaves = [x for x in roots if isinstance(x, Tensor) and x.is_leaf and x.requires_grad]
+        for node in autograd_nodes(roots):
             if node in outside:
                 refuse(
                     f"The backward pass leaves the step through {outside[node].path}, which was "
                     "computed before the call.",
                     "Detach that tensor, or compute it inside the step.",
                 )
-            seen.add(node)
             leaves += [node.variable] if hasattr(node, "variable") else []
-            pending += [parent for parent, _ in node.next_functions]
         return leaves
 
     @contextlib.contextmanager

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from amppass import ir
 from amppass._torch.autograd import history_of
-from amppass.capture.base import Restart, Rules, running_line
+from amppass.capture.base import Rules, running_line
 from amppass.capture.recording import TraceContext, Values, View
 from amppass.capture.rules.scalar_arguments import ScalarArguments, has_number
 from amppass.capture.state import ContainerProxy
@@ -207,8 +207,7 @@ class Indexing:
             if is_stale or history_of(each.result) is not each.histories[1]:
                 lines.add(each.line)
         if lines:
-            self._context.history.concrete |= lines
-            raise Restart
+            self._context.history.restart_without(*lines)
 
 
 def _line() -> str:

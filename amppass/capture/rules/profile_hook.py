@@ -31,14 +31,7 @@ _IMPURE_MODULES = {
         ("_socket", "select", "_posixsubprocess"), ("talks to another process", _AFTER)
     ),
 }
-_HARMLESS = {
-    "fspath",
-    "getpid",
-    "_path_normpath",
-    "_path_splitroot_ex",
-    "cpu_count",
-    "text_encoding",
-}
+_HARMLESS = set("fspath getpid _path_normpath _path_splitroot_ex cpu_count text_encoding".split())
 _STATELESS = (contextvars.ContextVar, type(threading.Lock()), type(threading.RLock()))
 # Modules that do their own business while the step runs, on the first call alone.
 _BYSTANDERS = (
@@ -57,39 +50,34 @@ _SHARDING = {"torch.distributed.fsdp": "FSDP", "torch.distributed.tensor": "DTen
 _SHARDING_CURE = (
     "Use DistributedDataParallel or process_group, which keep a whole model on each rank."
 )
+_SCALER_METHODS = ("scale", "unscale_", "step", "update")
 _SCALER_CURE = """amppass scales the loss itself. Delete the scaler, and rewrite its lines:
     scaler.scale(loss).backward()  ->  loss.backward()
     scaler.unscale_(optimizer)     ->  (delete)
     scaler.step(optimizer)         ->  optimizer.step()
     scaler.update()                ->  (delete)"""
+_SEEDS = "The step seeds torch's random generator.", "Seed it before the call."
+_USES_FILE = "The step saves or loads a file.", _OUTSIDE
+_MEASURES = "The step measures the device, which would happen once, during capture.", _OUTSIDE
+_CHANGES_SETTING = "The step changes a global setting of torch.", _OUTSIDE
+# By module and name, each with the problem and what to do about it.
 _REFUSED_FUNCTIONS: dict[tuple[str, str], tuple[str, str]] = {
     ("torch.optim.lbfgs", "step"): (
         "LBFGS decides from the loss how often to run the closure, so no one graph holds its step.",
         "Use another optimizer, or leave this step uncompiled.",
     ),
-    **dict.fromkeys(
-        [
-            (m, f)
-            for m in ("torch.random", "torch.cuda.random")
-            for f in ("manual_seed", "seed", "manual_seed_all")
-        ],
-        ("The step seeds torch's random generator.", "Seed it before the call."),
-    ),
-    **dict.fromkeys(
-        [("torch.serialization", "save"), ("torch.serialization", "load")],
-        ("The step saves or loads a file.", _OUTSIDE),
-    ),
-    **dict.fromkeys(
-        [("torch.cuda.memory", "memory_stats_as_nested_dict"), ("torch.cuda.streams", "record")],
-        ("The step measures the device, which would happen once, during capture.", _OUTSIDE),
-    ),
-    **dict.fromkeys(
-        [
-            ("torch", f"set_{what}")
-            for what in ("default_dtype", "default_device", "float32_matmul_precision")
-        ],
-        ("The step changes a global setting of torch.", _OUTSIDE),
-    ),
+    ("torch.random", "seed"): _SEEDS,
+    ("torch.random", "manual_seed"): _SEEDS,
+    ("torch.cuda.random", "seed"): _SEEDS,
+    ("torch.cuda.random", "manual_seed"): _SEEDS,
+    ("torch.cuda.random", "manual_seed_all"): _SEEDS,
+    ("torch.serialization", "save"): _USES_FILE,
+    ("torch.serialization", "load"): _USES_FILE,
+    ("torch.cuda.memory", "memory_stats_as_nested_dict"): _MEASURES,
+    ("torch.cuda.streams", "record"): _MEASURES,
+    ("torch", "set_default_dtype"): _CHANGES_SETTING,
+    ("torch", "set_default_device"): _CHANGES_SETTING,
+    ("torch", "set_float32_matmul_precision"): _CHANGES_SETTING,
     ("threading", "start"): ("The step starts a thread.", _OUTSIDE),
 }
 
@@ -106,7 +94,7 @@ class ProfileHook:
     def __call__(self, frame: FrameType, event: str, arg: Any) -> None:
         if self._import:
             if event == "return" and frame is self._import[0]:
-                self.end_import()
+                self._end_import()
         elif event == "call":
             self._enter(frame)
             self._shadow_for(frame)
@@ -130,12 +118,7 @@ class ProfileHook:
                 refuse(f"The step uses {name}, which amppass cannot compile yet.", _SHARDING_CURE)
         if (module, code.co_name) in _REFUSED_FUNCTIONS:
             refuse(*_REFUSED_FUNCTIONS[module, code.co_name])
-        if module == "torch.amp.grad_scaler" and code.co_name in (
-            "scale",
-            "unscale_",
-            "step",
-            "update",
-        ):
+        if module == "torch.amp.grad_scaler" and code.co_name in _SCALER_METHODS:
             if frame.f_locals["self"].is_enabled():
                 refuse("The step uses an enabled GradScaler.", _SCALER_CURE)
             return
@@ -157,14 +140,14 @@ class ProfileHook:
             self._shadowed = wanted
             self._overrides.install(frame.f_globals if frame else {}, wanted)
 
-    def end_import(self) -> None:
+    def close(self) -> None:
+        self._end_import()
+        self._shadow_for(None)
+
+    def _end_import(self) -> None:
         if self._import:
             self._import[1].close()
             self._import = None
-
-    def close(self) -> None:
-        self.end_import()
-        self._shadow_for(None)
 
     def _check_builtin(self, frame: FrameType, function: Any) -> None:
         """Raising here keeps the function from running."""

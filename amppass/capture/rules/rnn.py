@@ -6,6 +6,7 @@ itself, as for a second derivative, they are traced one by one.
 
 from __future__ import annotations
 
+import functools
 import json
 from typing import Any
 
@@ -54,19 +55,13 @@ class Rnn:
         return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*last, strict=True))
 
     def record(self, op: Any, layers: ir.Layers, *tensors: Any) -> list[Tensor]:
+        program = self._context.program
         with self._context.internal(op, tensors[:1]):
             nodes = [x if x is None else self._values.read(x) for x in tensors]
             # A step that is written for autocast may give 16-bit inputs to fp32 weights.
-            dtype = ir.dtype_of(nodes[-3])
-            nodes = [
-                self._context.program.convert(n, dtype=dtype)
-                if n and ir.val(n).is_floating_point()
-                else n
-                for n in nodes
-            ]
-            return self._recorder.results(
-                self._context.program.emit(op, *nodes, json.dumps(layers))
-            )
+            convert = functools.partial(program.convert, dtype=ir.dtype_of(nodes[-3]))
+            nodes = [convert(n) if n and ir.val(n).is_floating_point() else n for n in nodes]
+            return self._recorder.results(program.emit(op, *nodes, json.dumps(layers)))
 
 
 class _Rnn(torch.autograd.Function):

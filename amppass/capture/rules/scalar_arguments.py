@@ -45,17 +45,13 @@ def has_number(values: Any) -> bool:
 
 
 def _is_dynamic(value: Any) -> bool:
-    return type(value) in (Number, ContainerProxy, torch.SymInt, torch.SymFloat) or isinstance(
-        value, Tensor
-    )
+    is_symbolic = type(value) in (Number, ContainerProxy, torch.SymInt, torch.SymFloat)
+    return is_symbolic or isinstance(value, Tensor)
 
 
 def _leaves(data: Any) -> list[Any]:
-    return (
-        [leaf for part in data for leaf in _leaves(part)]
-        if type(data) is not ContainerProxy and isinstance(data, (list, tuple))
-        else [data]
-    )
+    is_nested = type(data) is not ContainerProxy and isinstance(data, (list, tuple))
+    return [leaf for part in data for leaf in _leaves(part)] if is_nested else [data]
 
 
 def stem(func: Any) -> str:
@@ -101,13 +97,8 @@ class ScalarArguments:
         if name in _FULLS:
             position = _FULLS[name]
             value = args.pop(position) if len(args) > position else kwargs.pop("fill_value")
-            zero = (
-                False
-                if _dtype(value) == torch.bool
-                else 0.0
-                if _dtype(value).is_floating_point
-                else 0
-            )
+            dtype = _dtype(value)
+            zero = False if dtype == torch.bool else 0.0 if dtype.is_floating_point else 0
             full = self._fixed(func, [*args, zero], kwargs)
             with torch.no_grad():
                 return full.fill_(self.tensor(value, full.dtype, full.device))
@@ -215,12 +206,8 @@ def _dtype(value: Any) -> torch.dtype:
 
 def _stored_dtype(value: Any) -> torch.dtype:
     """In a new tensor, a NumPy scalar keeps its dtype."""
-    kind = value.__class__
-    return (
-        getattr(torch, kind.__name__, _dtype(value))
-        if kind.__module__ == "numpy"
-        else _dtype(value)
-    )
+    kind, dtype = value.__class__, _dtype(value)
+    return getattr(torch, kind.__name__, dtype) if kind.__module__ == "numpy" else dtype
 
 
 def _result_dtype(operands: list[Any]) -> torch.dtype:
@@ -241,10 +228,8 @@ def _normal(in_place: bool, *args: Any, **kwargs: Any) -> Any:
     mean, std = given.pop("mean"), given.pop("std", 1.0)
     if "size" in given:
         return torch.normal(0.0, 1.0, **given) * std + mean
-    return (
-        torch.normal(torch.zeros_like(mean if isinstance(mean, Tensor) else std), **given) * std
-        + mean
-    )
+    zeros = torch.zeros_like(mean if isinstance(mean, Tensor) else std)
+    return torch.normal(zeros, **given) * std + mean
 
 
 def _normal_(x: Tensor, mean: Any = 0.0, std: Any = 1.0, **kwargs: Any) -> Tensor:

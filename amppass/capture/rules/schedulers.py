@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from amppass import _torch
-from amppass.capture.base import Restart, Rules
+from amppass.capture.base import Rules
 from amppass.capture.guards import Source
 from amppass.capture.recording import TraceContext
 from amppass.capture.replay import Call, Effects, HostCalls, Template, Templates, When, once
@@ -51,10 +51,7 @@ class Schedulers:
             )
 
     def _record(self, scheduler: Any, source: Source, *args: Any, **kwargs: Any) -> None:
-        def trace_through() -> NoReturn:
-            self._context.history.concrete.add(source.path)
-            raise Restart
-
+        trace_through = functools.partial(self._context.history.restart_without, source.path)
         self._host_calls.record(_step, scheduler, args, kwargs, when=When.APPLIED)
         with self._context.paused():
             reads: list[Template] = []

@@ -131,14 +131,10 @@ class Sparse:
         )
 
     def _unary(self, op: Any, name: str, x: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
-        if name in ("sparse_dim", "_dimI", "dense_dim", "_dimV", "is_coalesced"):
-            return (
-                False
-                if name == "is_coalesced"
-                else 1
-                if name in ("sparse_dim", "_dimI")
-                else x.ndim - 1
-            )
+        if name == "is_coalesced":
+            return False
+        if name in ("sparse_dim", "_dimI", "dense_dim", "_dimV"):
+            return 1 if name in ("sparse_dim", "_dimI") else x.ndim - 1
         rows = self._rows(x)
         if name in ("_coalesced_", "detach_"):
             return x
@@ -155,10 +151,8 @@ class Sparse:
         if name == "_to_dense":
             return self._add(rows.values.new_zeros(x.shape), rows, 1, in_place=False)
         if name == "zero_":
-            rows.index, rows.values = (
-                torch.full_like(rows.index[:1], rows.size),
-                torch.zeros_like(rows.values[:1]),
-            )
+            rows.index = torch.full_like(rows.index[:1], rows.size)
+            rows.values = torch.zeros_like(rows.values[:1])
             rows.changed = rows.zeroed = True
             return x
         if name.removesuffix("_") not in _ON_VALUES:
@@ -222,10 +216,8 @@ class Sparse:
         with self._recorder:
             safe = rows.safe_index, rows.safe_values
         index, values = map(self._values.read, safe)
-        parts = (
-            self._templates.output(index),
-            self._templates.output(gate(values, previous) if gate else values),
-        )
+        output = self._templates.output
+        parts = output(index), output(gate(values, previous) if gate else values)
         shape = (size, *ir.val(values).shape[1:])
         return lambda call: torch.sparse_coo_tensor(
             parts[0](call)[None], parts[1](call), shape, check_invariants=False
@@ -233,15 +225,13 @@ class Sparse:
 
     def write_back(self) -> None:
         """Writes to the user's own sparse tensors. They change size, so the host makes them."""
-        effects = self._effects
         for tensor, rows in self._lifted.values():
             target = self._templates.plan(tensor)
             if rows.zeroed:
-                effects.add(Tensor.zero_, target)
+                self._effects.add(Tensor.zero_, target)
             if rows.changed:
-                effects.add(
-                    Tensor.copy_, target, self._template(rows, None, None), when=When.NOT_SKIPPED
-                )
+                value = self._template(rows, None, None)
+                self._effects.add(Tensor.copy_, target, value, when=When.NOT_SKIPPED)
 
 
 def _all_indices(tensor: Tensor) -> Tensor:

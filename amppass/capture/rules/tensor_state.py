@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from amppass.capture.base import PROGRAM, Owner, Rules, describe, owner, stack
+from amppass.capture.base import Owner, Rules, innermost_line, owner, stack
 from amppass.capture.recording import RealTensors, TraceContext, Values, is_fake
 
 _GRAD: Any = Tensor.grad
@@ -50,6 +50,5 @@ class TensorState:
 
     def _register_hook(self, func: Any, tensor: Tensor, hook: Any) -> Any:
         if not is_fake(tensor):
-            lines = (describe(frame) for frame in stack() if owner(frame) in PROGRAM)
-            self._tensors.touch(tensor).hooked_at = next(lines, None)
+            self._tensors.touch(tensor).hooked_at = innermost_line()
         return func(tensor, hook)

@@ -9,7 +9,7 @@ import torch
 from amppass.capture.base import Rules
 
 
-def register(rules: Rules, autocast: dict[str, bool]) -> None:
+def register_modes(rules: Rules, autocast: dict[str, bool]) -> None:
     """`autocast` holds what the step believes of autocast, by device type."""
     grad_modes: list[torch.set_grad_enabled] = []
 

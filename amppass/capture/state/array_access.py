@@ -10,12 +10,12 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from amppass.capture.base import Restart, running_line
+from amppass.capture.base import running_line
 from amppass.capture.guards import Source, spell
 from amppass.capture.state.container_proxy import Access, ContainerProxy, Known, Reader
 from amppass.capture.symbolic import Number
@@ -136,11 +136,7 @@ def converting(reader: Reader, function: Any) -> Callable[..., Any]:
         )
         if not (parts and all(is_known)) or line in reader.context.history.concrete:
             return function(*args, **kwargs)
-
-        def give_up() -> NoReturn:
-            reader.context.history.concrete.add(line)
-            raise Restart
-
+        give_up = functools.partial(reader.context.history.restart_without, line)
         return Array(reader, None, Source("", ""), give_up).operate(function, args, kwargs)
 
     return convert

@@ -77,12 +77,9 @@ def _operator(function: Any, reflected: bool = False) -> Callable[..., Any]:
 
 
 for _name in "add sub mul truediv floordiv mod pow matmul and or xor".split():
-    setattr(ContainerProxy, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
-    setattr(
-        ContainerProxy,
-        f"__r{_name}__",
-        _operator(getattr(operator, f"__{_name}__"), reflected=True),
-    )
+    _function = getattr(operator, f"__{_name}__")
+    setattr(ContainerProxy, f"__{_name}__", _operator(_function))
+    setattr(ContainerProxy, f"__r{_name}__", _operator(_function, reflected=True))
     setattr(ContainerProxy, f"__i{_name}__", _operator(getattr(operator, f"__i{_name}__")))
 for _name in "lt le gt ge eq ne neg abs invert".split():
     setattr(ContainerProxy, f"__{_name}__", _operator(getattr(operator, _name)))
@@ -210,7 +207,3 @@ class Access:
         path = path or spell(function, [arg.path for arg in args])
         parent = self._source if function is operator.getitem else None
         return value, self._guards.fetch(code, path, parent)
-
-
-def call_method(container: Any, name: str, args: tuple[Any, ...]) -> None:
-    getattr(container, name)(*args)

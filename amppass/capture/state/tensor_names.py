@@ -53,18 +53,14 @@ class TensorNames:
         # By name: where a tensor was found, or its module with its slot there.
         self.found: dict[str, tuple[Source, tuple[str, str] | None]] = {}
         # A parameter keeps the first name that it was given, however a later trace reaches it.
-        self._earlier = {
-            id(home.tensor()): name
-            for home, name in self._context.history.names.items()
-            if home.is_slot
-        }
+        names = context.history.names.items()
+        self._earlier = {id(home.tensor()): name for home, name in names if home.is_slot}
         # A parameter's path in its model beats its place in an optimizer.
         for module, source in self._reachable.modules:
             for role, table in _TABLES.items():
                 for key, tensor in self._held(module, table):
-                    self.add(
-                        tensor, f"{source.path}.{key}", role, source, Home(module, (table, key))
-                    )
+                    slot = Home(module, (table, key))
+                    self.add(tensor, f"{source.path}.{key}", role, source, slot)
 
     def _held(self, module: nn.Module, table: str) -> Iterator[tuple[str, Tensor]]:
         snapshot = self._walker.snapshots.get(id(vars(module).get(table)))
@@ -112,21 +108,16 @@ class TensorNames:
         for optimizer, _ in self._reachable.optimizers:
             for owner, state in optimizer.state.items():
                 snapshot = self._walker.snapshots.get(id(state))
-                for key, value in (
-                    snapshot.original.items() if snapshot and id(owner) in labels else ()
-                ):
+                held = snapshot.original if snapshot and id(owner) in labels else {}
+                for key, value in held.items():
                     if isinstance(value, Tensor):
                         label(value, f"{labels[id(owner)][0]}.{key}", "optimizer")
         for buffer in values.inputs:
             assert buffer.input and buffer.source
             *inner, root = buffer.source.lineage()
             is_argument = root.is_argument and not (inner and inner[-1].name)  # or an item of one
-            label(
-                buffer.real,
-                buffer.source.path,
-                "argument" if is_argument else "state",
-                buffer.source,
-            )
+            default: Role = "argument" if is_argument else "state"
+            label(buffer.real, buffer.source.path, default, buffer.source)
             name, role = labels[id(buffer.real)]
             trains = (
                 role == "grad" or buffer.real.requires_grad or id(buffer.real) in values.rebound

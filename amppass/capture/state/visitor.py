@@ -41,12 +41,8 @@ _PARTS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
 }
 _SCHEDULERS = torch.optim.lr_scheduler.LRScheduler
-_RAW_MEMORY = (
-    bytearray,
-    array.array,
-    memoryview,
-    ctypes.c_int.__mro__[-2],
-)  # the base of all ctypes
+_CTYPES = ctypes.c_int.__mro__[-2]  # the base of them all
+_RAW_MEMORY = (bytearray, array.array, memoryview, _CTYPES)
 _SLICE = ("start", "stop", "step")
 _LRU_CACHE = type(functools.cache(print))
 _PATHS = {".__func__": "", ".fget": "", ".__self__": ".self"}
@@ -171,13 +167,11 @@ class Visitor:
         if issubclass(kind, torch.optim.Optimizer):  # it is no log, however many groups it gets
             self._context.history.concrete.add(f"{source.path}.param_groups")
         if issubclass(kind, _RAW_MEMORY):
-            self._guards.require_equal(
-                self._guards.fetch(f"bytes({source})", source.path), bytes(value)
-            )
+            content = self._guards.converted(source, f"bytes({source})")
+            self._guards.require_equal(content, bytes(value))
         if value is os.environ:
-            self._containers.visit_dict(
-                vars(value)["_data"], self._guards.fetch(f"{source}._data", source.path)
-            )
+            table = self._guards.converted(source, f"{source}._data")
+            self._containers.visit_dict(vars(value)["_data"], table)
             return value
         parts = {f".{name}": getattr(value, name) for name in _PARTS.get(kind, ())}
         if issubclass(kind, weakref.ref):

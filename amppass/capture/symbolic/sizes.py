@@ -155,8 +155,7 @@ class Sizes:
             buffer = self._values.alias(fake).buffer
             in_order = buffer.real.permute(symbols.dim_order(buffer.real)).is_contiguous()
             if fake.requires_grad or not buffer.input or (buffer.is_written and not in_order):
-                self._context.history.concrete.add(source.path)  # it needs the real tensor
-                raise Restart
+                self._context.history.restart_without(source.path)
             if buffer.is_written:
                 guards.require(f"{dense} is {source}", f"{source.path} has other strides")
         if self._hints:

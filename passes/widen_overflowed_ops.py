@@ -20,11 +20,11 @@ from amppass.passes.analysis.gradient_flow import gradient_flow
 
 
 def widen_overflowed_ops(program: Program, sites: frozenset[str]) -> None:
-    flow, by_forward = gradient_flow(program), dict[object, str]()
+    flow, by_forward = gradient_flow(program), dict[int | None, str]()
     numbers: dict[str, dict[object, int]] = collections.defaultdict(dict)
     for node in filter(ir.is_heavy, program.graph.nodes):
-        forward = ir.notes(node).forward_op or node
-        site = by_forward.get(forward) if node in flow else None
+        forward = ir.notes(node).forward_op
+        site = by_forward.get(forward) if forward and node in flow else None
         if site is None:
             module = ir.module_of(node)
             weights = frozenset(filter(None, map(_weight_behind, ir.factors(node))))

@@ -34,7 +34,7 @@ class Notes:
     phase: Phase = "forward"
     # This number is the same for a forward op and for its derivative.
     forward_op: int | None = None
-    # In the backward pass, the name of the autograd function that the node is a part of.
+    # The name of the autograd function that the node is a part of, unless it is recomputed.
     derivative: str | None = None
     # A checkpoint runs it for the second time.
     recomputed: bool = False

@@ -95,7 +95,7 @@ def _first(node: fx.Node, captured: ir.Program) -> str:
 def _name(node: fx.Node, captured: ir.Program) -> str:
     if node.op == "placeholder":
         return f"the input {ir.notes(node).source or node.name}"
-    place, derivative = _inside(ir.module_of(node)), probes.derivative_of(node)
+    place, derivative = _inside(ir.module_of(node)), ir.notes(node).derivative
     if not derivative:
         return f"the forward node {node.name}{place}"
     forward = _forward_of(node, captured)
@@ -113,8 +113,8 @@ def _lines(node: fx.Node, captured: ir.Program) -> str:
 
 
 def _forward_of(node: fx.Node, captured: ir.Program) -> fx.Node | None:
-    if not probes.derivative_of(node):
+    if not ir.notes(node).derivative:
         return None
     calls = (each for each in captured.graph.nodes if each.op == "call_function")
     same = [each for each in calls if ir.notes(each).forward_op == ir.notes(node).forward_op]
-    return next((each for each in same if not probes.derivative_of(each)), None)
+    return next((each for each in same if not ir.notes(each).derivative), None)

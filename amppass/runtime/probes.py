@@ -103,11 +103,6 @@ def anomaly_probe(program: Program) -> tuple[list[fx.Node], list[tuple[int, fx.N
     return _measure(program, checked, [node for _, node, _ in guesses]), guesses
 
 
-def derivative_of(node: fx.Node) -> str | None:
-    """The name of the autograd function that the node is a part of."""
-    return None if ir.notes(node).recomputed else ir.notes(node).derivative
-
-
 def first_spoiled(sizes: Sizes) -> fx.Node | None:
     """An infinity that the step means, as in a mask, is passed over until it makes a NaN."""
     meant: set[fx.Node] = set()

@@ -79,7 +79,7 @@ class Provenance:
         notes = ir.notes(meta)
         self.phase = "update" if node else "forward" if origin.modules else self.phase
         notes.phase, notes.forward_op = "backward" if node else self.phase, origin.forward_op
-        if node:
+        if node and not origin.recomputed:
             notes.derivative = sys.intern(node.name())
         if self._has_window and not (origin.in_formula or origin.in_optimizer):
             notes.keeper = self._keeper()

@@ -28,18 +28,14 @@ MAX_RECOMPUTED = 16
 
 
 def recompute_activations(program: Program) -> None:
-    seen: set[object] = set()
-    recomputer: _Recomputer | None = None
-    previous: fx.Node | None = None
-    for node in filter(ir.is_heavy, program.nodes):
-        forward = ir.notes(node).forward_op or node
-        if forward in seen:
-            recomputer = recomputer or _Recomputer(program, node)
+    derivatives = [n for n in program.nodes if ir.is_heavy(n) and ir.notes(n).derivative]
+    if derivatives:
+        recomputer, previous = _Recomputer(program, derivatives[0]), None
+        for node in derivatives:
             for operand in ir.factors(node):
                 recomputer.serve(node, operand, previous)
             is_filled = ir.dtype_of(node) and symbols.known_positive(ir.val(node).numel())
             previous = node if is_filled else None
-        seen.add(forward)
     program.remove_dead_code()
 
 

@@ -2,7 +2,8 @@
 
 Torch's own kernels for such a CPU are ten to thirty times slower than fp32. The result is what a
 native kernel gives, since that accumulates in fp32 too. Torch's fused attention is fastest in fp32
-on every CPU, so it always runs this way.
+on every CPU, so it always runs this way. So does a small matmul between fused kernels, since a
+16-bit one takes some 25 microseconds to start.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from torch import fx
 
 from amppass import _torch, ir
 from amppass.ir import Program, aten
+from amppass.lowering.cpu.threads import is_small_matmul
 
 _ATTENTION = {
     aten._scaled_dot_product_flash_attention_for_cpu,
@@ -24,13 +26,14 @@ _ATTENTION = {
 _EMULATED = {*ir.MATMULS, *ir.CONVOLUTIONS, *_ATTENTION}
 
 
-def _needs_emulation(node: fx.Node) -> bool:
+def _needs_emulation(node: fx.Node, fused: bool) -> bool:
     if ir.packet(node) not in _EMULATED:
         return False
     first = ir.val(node.args[0])
     if not first.is_cpu or first.dtype not in ir.HALF_DTYPES:
         return False
-    return ir.packet(node) in _ATTENTION or not _torch.cpu_is_native(first.dtype)
+    is_faster_in_fp32 = ir.packet(node) in _ATTENTION or (fused and is_small_matmul(node))
+    return is_faster_in_fp32 or not _torch.cpu_is_native(first.dtype)
 
 
 def warn_if_emulated(program: Program) -> None:
@@ -98,7 +101,7 @@ def emulate_half_ops(program: Program, fused: bool) -> None:
         return widened[node]
 
     for node in program.nodes:
-        if _needs_emulation(node):
+        if _needs_emulation(node, fused):
             with program.before(node):
                 node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), widen)
             for result, dtype in program.retype(node):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from amppass import ir
 from amppass.ir import Program
@@ -19,6 +19,13 @@ def thread_settings(program: Program) -> dict[str, Any]:
     return SMALL_GRAPH_SETTINGS if _is_small(program) else {}
 
 
+def is_small_matmul(node: fx.Node) -> bool:
+    if ir.packet(node) not in ir.MATMULS:
+        return False
+    multiplications = ir.val(node).numel() * ir.val(node.args[-2]).shape[-1]
+    return type(multiplications) is int and multiplications <= MAX_MULTIPLICATIONS
+
+
 def _is_small(program: Program) -> bool:
     if program.device.type != "cpu" or program.shape_env.var_to_range:
         return False
@@ -27,9 +34,6 @@ def _is_small(program: Program) -> bool:
         is_large = isinstance(value, Tensor) and value.numel() > MAX_ELEMENTS
         if is_large or ir.notes(node).recomputed:  # a checkpoint says that memory is a concern
             return False
-        if ir.packet(node) in ir.MATMULS:
-            if value.numel() * ir.val(node.args[-2]).shape[-1] > MAX_MULTIPLICATIONS:
-                return False
-        elif ir.is_heavy(node) or ir.is_attention_kernel(node):
+        if (ir.is_heavy(node) or ir.is_attention_kernel(node)) and not is_small_matmul(node):
             return False
     return True

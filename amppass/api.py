@@ -39,6 +39,7 @@ def compile(
     mode: str | None = ...,
     options: dict[str, Any] | None = ...,
     passes: Passes | None = ...,
+    audit: bool | int = ...,
 ) -> Step[P, R]: ...
 
 
@@ -58,6 +59,7 @@ def compile(
     mode: str | None = ...,
     options: dict[str, Any] | None = ...,
     passes: Passes | None = ...,
+    audit: bool | int = ...,
 ) -> Callable[[Callable[P, R]], Step[P, R]]: ...
 
 
@@ -76,6 +78,7 @@ def compile(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
     passes: Passes | None = None,
+    audit: bool | int = True,
 ) -> Any:
     """Compile an fp32 training step into one mixed-precision graph.
 
@@ -96,6 +99,8 @@ def compile(
         options: As in `torch.compile`.
         passes: Maps a key of `step.traces` to a function, or a list of them, that runs after that
             stage. It takes a `GraphModule`, and changes it or returns a new one.
+        audit: Now and then, measure the 16-bit gradients against fp32 and repair those that are
+            spoiled. An int audits every N-th call, and `False` never.
     """
     checked = Options(
         dtype=dtype,
@@ -110,6 +115,7 @@ def compile(
         mode=mode,
         options=options,
         passes=passes,
+        audit=audit,
     )
     require_known_stages(checked)
 

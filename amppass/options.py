@@ -93,6 +93,7 @@ class Options:
     mode: str | None = None
     options: dict[str, Any] | None = None
     passes: Mapping[str, Any] | None = None
+    audit: bool | int = True
 
     def __post_init__(self) -> None:
         dtypes = (None, torch.float16, torch.bfloat16, torch.float32)
@@ -126,6 +127,8 @@ class Options:
         )
         require(is_count(self.retries, 0), "retries", self.retries, "an integer of 0 or more")
         require(is_count(steps, 1), "accumulation_steps", steps, "a positive integer")
+        audits = isinstance(self.audit, bool) or is_count(self.audit, 1)
+        require(audits, "audit", self.audit, "True, False or a positive integer")
         if self.retries and steps > 1:
             raise ValueError(
                 "retries cannot go with accumulation_steps: a window's earlier batches are gone"

@@ -10,11 +10,12 @@ from functools import partial
 import torch
 from torch import fx
 
-from amppass.ir import HALF_DTYPES, Program
+from amppass.ir import HALF_DTYPES, PrecisionPlan, Program
 from amppass.ir.graph_module import StepGraph
 from amppass.options import DynamicScale, Options, require
 from amppass.pass_manager import Pass, PassManager
 from amppass.passes.add_masters import add_masters
+from amppass.passes.apply_precision_plan import apply_precision_plan
 from amppass.passes.check_branches import check_branches
 from amppass.passes.check_forward_overflow import check_forward_overflow
 from amppass.passes.check_gradients import check_gradients
@@ -29,28 +30,30 @@ from amppass.passes.insert_casts import insert_casts
 from amppass.passes.keep_out_of_range_ops import keep_out_of_range_ops
 from amppass.passes.keep_sensitive_ops import keep_sensitive_ops
 from amppass.passes.mark_averages import mark_averages
+from amppass.passes.name_values import name_values
 from amppass.passes.replace_fixed_masks import replace_fixed_masks
+from amppass.passes.scale_operands import scale_operands
 from amppass.passes.scale_seeds import scale_seeds
 from amppass.passes.sink_unscales import sink_unscales
 from amppass.passes.split_for_accumulation import keep_update_alone, split_for_accumulation
 from amppass.passes.update_loss_scale import update_loss_scale
-from amppass.passes.widen_overflowed_ops import widen_overflowed_ops
 from amppass.user_passes import UserPass, name_for
 
 Stages = dict[str, list[Pass]]
+_NO_REPAIRS = PrecisionPlan()
 
 
 def stages_for(
     program: Program,
     options: Options,
     accumulates: bool = False,
-    widened: frozenset[str] = frozenset(),
+    plan: PrecisionPlan = _NO_REPAIRS,
     flushed: frozenset[int] | None = None,
 ) -> Stages:
     """The passes of each stage. A stage that these options leave out has none.
 
-    `accumulates` asks for the graph of a call that is not the last of its window. `widened` are the
-    sites that have overflowed fp16. `flushed` asks for the graph of a flush, with these outputs.
+    `accumulates` asks for the graph of a call that is not the last of its window. `plan` holds the
+    repairs so far. `flushed` asks for the graph of a flush, with these outputs.
     """
     dtype, steps = options.dtype_on(program.device), options.accumulation_steps
     scale, checks, group = options.scale_for(dtype), options.skip_nonfinite, options.process_group
@@ -60,11 +63,11 @@ def stages_for(
         split = partial(keep_update_alone, outputs=flushed)
     stages: Stages = {
         "capture": [Program.remove_dead_code],
-        "masters": [add_masters],
-        "widen": [partial(widen_overflowed_ops, sites=widened)] if is_fp16 else [],
+        "masters": [add_masters, name_values],
+        "widen": [partial(apply_precision_plan, plan=plan, dtype=dtype)] if is_half else [],
         "ranges": [partial(keep_out_of_range_ops, dtype=dtype)] if is_half else [],
         "dataflow": [keep_sensitive_ops] if is_half else [],
-        "cast": [partial(insert_casts, dtype=dtype)],
+        "cast": [scale_operands, partial(insert_casts, dtype=dtype)],
         "scale": [scale_seeds] if scale else [],
         "unscale": [sink_unscales] if scale or checks else [],
         "average": [partial(mark_averages, group=group.group_name, ranks=group.size())]

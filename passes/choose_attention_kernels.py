@@ -40,17 +40,19 @@ def choose_attention_kernels(program: Program) -> None:
     for node in program.nodes:
         if node.target is ir.attention:
             with program.before(node):
+                ir.notes(program.origin).site = ir.notes(node).site
                 forwards[node] = forward(node, node.args)
             results[node] = forwards[node].out
             ir.notes(results[node]).precision = ir.notes(node).precision
         elif node.target is ir.attention_backward:
             grad, _, *args = node.args
             with program.before(node):
+                ir.notes(program.origin).site = ir.notes(node).site
                 attention = forwards.get(ir.forward_of(node)) or forward(node, args)
                 gradients = attention.backward(grad, *args[:3])
             results |= {item: gradients[item.args[1]] for item in node.users}  # type: ignore[index]
     for old, new in results.items():
-        old.replace_all_uses_with(new)
+        program.hand_over(old, new)
     for node in reversed(program.nodes):
         if node in results or node.target is ir.attention_backward:
             program.graph.erase_node(node)

@@ -22,13 +22,14 @@ from torch import fx
 
 from amppass import _torch, ir
 from amppass.ir import Program, aten
+from amppass.ir.addends import WITHOUT_ADDEND, split_off_addend
 from amppass.passes.analysis.gradient_flow import gradient_flow
 
 # Views that keep every element, so that casting under them costs nothing extra.
 _WHOLE_VIEWS = {aten.t, aten.transpose, aten.permute, aten.reshape, aten.expand}
 _WHOLE_VIEWS |= {aten.squeeze, aten.unsqueeze}
+_SCALED = "it would underflow, so its operands are scaled by powers of two"
 _REARRANGEMENTS = _WHOLE_VIEWS | {aten.slice, aten.select, aten.clone}
-_WITHOUT_ADDEND = {aten.addmm: aten.mm.default, aten.baddbmm: aten.bmm.default}
 
 
 def insert_casts(program: Program, dtype: torch.dtype) -> None:
@@ -38,9 +39,8 @@ def insert_casts(program: Program, dtype: torch.dtype) -> None:
     for node in program.nodes:
         if ir.is_heavy(node):
             reason = _reason_to_keep(node, dtype, flow)
-            ir.notes(node).precision = (
-                reason or f"{dtype}: it is a matmul, convolution or attention"
-            )
+            usual = _SCALED if ir.notes(node).scaled else "it is a matmul, convolution or attention"
+            ir.notes(node).precision = reason or f"{dtype}: {usual}"
             if reason is None:
                 caster.narrow_op(node, flow)
     program.remove_dead_code()
@@ -71,8 +71,10 @@ class _Caster:
 
     def narrow_op(self, node: fx.Node, flow: set[fx.Node]) -> None:
         program = self._program
-        if ir.packet(node) in _WITHOUT_ADDEND and ir.val(node.args[0]).ndim > 1:
-            node = self._split_off_addend(node, flow)
+        # Unlike a bias, a matrix that is added may be a mask.
+        if ir.packet(node) in WITHOUT_ADDEND and ir.val(node.args[0]).ndim > 1:
+            is_gradient, (node, total) = node in flow, split_off_addend(program, node)
+            flow.update([node, total] if is_gradient else [])
         mask, ir.notes(node).narrowed = ir.MASK_POSITIONS.get(node.target), True
         with program.before(node):
             node.args = tuple(
@@ -85,20 +87,6 @@ class _Caster:
             with program.after(result):
                 wide = program.replace_uses(result, ir.cast, result, dtype)
             flow.update([wide] if result in flow else [])
-
-    def _split_off_addend(self, node: fx.Node, flow: set[fx.Node]) -> fx.Node:
-        """Unlike a bias, a matrix that is added may be a mask."""
-        program, (addend, *factors) = self._program, node.args
-        with program.before(node):
-            product = term = program.emit(_WITHOUT_ADDEND[ir.packet(node)], *factors)
-            alpha, beta = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
-            term = term if alpha == 1 else program.emit(aten.mul.Tensor, term, alpha)
-            total = program.emit(aten.add.Tensor, term, addend, alpha=beta) if beta else term
-        whole, part = ir.notes(node), ir.notes(product)
-        part.precision, part.site = whole.precision, whole.site
-        flow.update([product, total] if node in flow else [])
-        node.replace_all_uses_with(total)
-        return product
 
     def _narrow(self, node: Any) -> fx.Node:
         if node not in self._narrowed:

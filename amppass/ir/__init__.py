@@ -16,6 +16,7 @@ from amppass.ir.nodes import (
     is_collective,
     is_heavy,
     is_random,
+    is_unwritten,
     is_view,
     is_write,
     line_of,
@@ -42,12 +43,14 @@ from amppass.ir.ops import (
     gradient,
     overflow_check,
     propose,
+    range_factor,
     scale,
     seed,
     unscale,
     update_check,
     update_scale,
 )
+from amppass.ir.precision_plan import PrecisionPlan, Repair, target_of
 from amppass.ir.program import ALIGNMENT, ORIGIN_KEYS, Program
 from amppass.ir.recurrent import Layers, layers_of, rnn, rnn_backward
 from amppass.ir.signature import Input, Output, Signature
@@ -66,7 +69,9 @@ __all__ = [
     "Layers",
     "Notes",
     "Output",
+    "PrecisionPlan",
     "Program",
+    "Repair",
     "Signature",
     "SkipCause",
     "agree",
@@ -93,6 +98,7 @@ __all__ = [
     "is_collective",
     "is_heavy",
     "is_random",
+    "is_unwritten",
     "is_view",
     "is_write",
     "layers_of",
@@ -102,10 +108,12 @@ __all__ = [
     "overflow_check",
     "packet",
     "propose",
+    "range_factor",
     "rnn",
     "rnn_backward",
     "scale",
     "seed",
+    "target_of",
     "unscale",
     "update_check",
     "update_scale",

@@ -100,6 +100,11 @@ def group_of(node: fx.Node) -> list[str]:
     return [arg for arg in node.args if isinstance(arg, str)][-1:]
 
 
+def is_unwritten(node: fx.Node) -> bool:
+    """Whether its value is memory that has only been allocated."""
+    return packet(node) in (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
+
+
 def is_write(node: fx.Node) -> bool:
     return node.target is aten.copy_.default
 

@@ -62,6 +62,8 @@ class Notes:
     has_update: bool = False
     partial: bool = False
 
+    # A name for its value that is the same in every precision.
+    value_id: str = ""
     # It is the fp32 form of its last operand, which is stored in 16 bits.
     widens: bool = False
     # A low and a high that hold every value but NaN.
@@ -71,6 +73,8 @@ class Notes:
     # Of a matmul, convolution or attention: its dtype with the reason, and whether that is 16 bits.
     precision: str | None = None
     narrowed: bool = False
+    # Its operands are to be brought into range by powers of two.
+    scaled: bool = False
     # Its name in the state dict. An overflow check has the sites of the ops that it guards.
     site: str = ""
     sites: tuple[str, ...] = ()

@@ -131,6 +131,13 @@ def unscale(x: Tensor, loss_scale: Tensor) -> Tensor:
     return _multiply_in_fp32(x, (loss_scale.double() if exact else loss_scale).reciprocal())
 
 
+@_op("(Tensor x, int exponent) -> Tensor")
+def range_factor(x: Tensor, exponent: int) -> Tensor:
+    """The power of two that brings the norm of `x` to within a factor of two below 2**exponent."""
+    norm = x.double().square().sum().sqrt()
+    return (exponent - norm.log2().ceil()).nan_to_num(0, 0, 0).clamp(-120, 120).exp2().float()
+
+
 @_op("(Tensor x) -> Tensor")
 def finite_check(x: Tensor) -> Tensor:
     """True if every element is finite."""

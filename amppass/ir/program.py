@@ -250,6 +250,11 @@ class Program:
         node.replace_all_uses_with(new, users.__contains__)
         return new
 
+    def hand_over(self, old: fx.Node, new: fx.Node) -> None:
+        """Another node computes the same value, and takes over its users and its id."""
+        old.replace_all_uses_with(new)
+        notes(new).value_id = notes(old).value_id
+
     def bypass(self, node: fx.Node) -> None:
         """Remove a node whose users can do with its first argument."""
         node.replace_all_uses_with(node.all_input_nodes[0])

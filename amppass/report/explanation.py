@@ -10,6 +10,7 @@ from pathlib import Path
 from torch import fx
 
 from amppass.errors import AmpError
+from amppass.report.audit import repairs_section
 from amppass.report.decisions import decisions_in, folded, runs
 from amppass.report.document import Section, Table, as_html, as_text, counted, percent
 from amppass.report.facts import Facts
@@ -52,6 +53,8 @@ class Explanation:
         else:
             sections = [self._summary(facts.graph), self._modules(), _inserted(facts.graph)]
         sections += [Section("Widened at run time", facts.widened), _traces(facts), _skips(facts)]
+        sections.append(repairs_section(facts.repairs, facts.graph))
+        sections += [facts.audit.section()] if facts.audit else []
         return [section for section in sections if section.parts]
 
     def _summary(self, graph: fx.Graph) -> Section:

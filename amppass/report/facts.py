@@ -9,6 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
+from amppass.ir import Repair
+from amppass.report.audit import Audit
+
 
 class Retrace(NamedTuple):
     call: int
@@ -42,3 +45,6 @@ class Facts:
     last_skip: str | None = None
     # A line for each layer that was widened at run time.
     widened: tuple[str, ...] = ()
+    # The last audit, and what all audits have repaired.
+    audit: Audit | None = None
+    repairs: tuple[Repair, ...] = ()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import typing
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,10 +12,11 @@ import torch
 from torch import Tensor
 
 from amppass.errors import AmpError
+from amppass.ir.precision_plan import Action, PrecisionPlan, Repair
 from amppass.options import DynamicScale, is_count, require, require_scale
 from amppass.runtime.state import State
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _FACTORS = ("growth_factor", "backoff_factor", "growth_interval")
 _SCALER_KEYS = ("scale", *_FACTORS, "_growth_tracker")
 _OWN_KEYS = (
@@ -25,6 +27,8 @@ _OWN_KEYS = (
     "masters",
     "window",
     "widened",
+    "repairs",
+    "training_calls",
 )
 _WINDOW_KEYS = ("steps", "position", "finite", "fits", "loss_sum", "sums")
 _SCALINGS = ("dynamic", "fixed", "none")
@@ -48,17 +52,23 @@ def save(state: State, steps: int) -> dict[str, Any]:
             "loss_sum": state.read("loss_sum"),
             "sums": {name: state.owned.sums[name].clone() for name in sorted(state.open_sums)},
         },
-        "widened": sorted(state.widened),
+        "widened": sorted(state.plan.overflowed),
+        "repairs": PrecisionPlan(tuple(state.plan.audited)).as_data(),
+        "training_calls": state.training_calls,
     }
 
 
 def migrated(saved: Any) -> Any:
     """A dict of an earlier format in today's. Anything else is left for `validate` to judge."""
-    if not isinstance(saved, Mapping) or saved.get("format_version") != 1:
+    if not isinstance(saved, Mapping):
         return saved
-    window = saved.get("window")
-    added = {"window": {**window, "fits": True}} if isinstance(window, Mapping) else {}
-    return {**saved, **added, "format_version": 2, "widened": []}
+    if saved.get("format_version") == 1:
+        window = saved.get("window")
+        added = {"window": {**window, "fits": True}} if isinstance(window, Mapping) else {}
+        saved = {**saved, **added, "format_version": 2, "widened": []}
+    if saved.get("format_version") == 2:
+        saved = {**saved, "format_version": 3, "repairs": [], "training_calls": 0}
+    return saved
 
 
 @contextlib.contextmanager
@@ -92,18 +102,34 @@ def validate(saved: Any, steps: int) -> None:
     _require_keys(saved, _SCALER_KEYS + _OWN_KEYS * is_ours, "it")
     require_scale("scale", saved["scale"])
     DynamicScale(**{name: saved[name] for name in _FACTORS})
-    for name in ("_growth_tracker", "_hysteresis_tracker", "consecutive_skips"):
+    for name in ("_growth_tracker", "_hysteresis_tracker", "consecutive_skips", "training_calls"):
         require(is_count(saved.get(name, 0), 0), name, saved.get(name), "an integer of 0 or more")
     if is_ours:
         require(saved["scaling"] in _SCALINGS, "scaling", saved["scaling"], f"one of {_SCALINGS}")
         _validate_window(saved["window"], steps)
-        sites = saved["widened"]
-        are_names = isinstance(sites, list) and all(isinstance(site, str) for site in sites)
-        require(are_names, "widened", sites, "a list of strings")
+        require(_are_names(saved["widened"]), "widened", saved["widened"], "a list of strings")
+        _validate_repairs(saved["repairs"])
         for name, table in (("masters", saved["masters"]), ("sums", saved["window"]["sums"])):
             entries = table.items() if isinstance(table, Mapping) else [(None, None)]
             if not all(isinstance(key, str) and _is_wide(value) for key, value in entries):
                 raise ValueError(f"its {name} are not tensors of 32 bits or more, by name")
+
+
+def _are_names(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(each, str) for each in value)
+
+
+def _validate_repairs(repairs: Any) -> None:
+    require(isinstance(repairs, list), "repairs", repairs, "a list")
+    for each in repairs:
+        _require_keys(each, Repair._fields, "a repair")
+        is_whole = (
+            each["action"] in typing.get_args(Action)
+            and _are_names(each["targets"])
+            and _are_names([each["cause"], each["where"]])
+            and all(isinstance(each[name], float) for name in ("before", "after"))
+        )
+        require(is_whole and each["targets"], "a repair", each, "one that an audit has made")
 
 
 def _is_wide(value: Any) -> bool:
@@ -159,7 +185,8 @@ def restore(saved: Mapping[str, Any], state: State) -> None:
         state.assign(loss_scale=saved["scale"])
     if "format_version" in saved:
         window, skips = saved["window"], saved["consecutive_skips"]
-        state.position, state.widened = window["position"], frozenset(saved["widened"])
+        state.position, state.training_calls = window["position"], saved["training_calls"]
+        state.plan = PrecisionPlan.from_data(saved["repairs"]).with_overflows(saved["widened"])
         restore_tensors(saved, state)
         state.assign(skips=skips, longest_skips=skips, carried=window["finite"])
         state.assign(loss_sum=window["loss_sum"], loss_count=state.position)

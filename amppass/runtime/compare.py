@@ -1,7 +1,6 @@
-"""One batch in fp32 and in mixed precision, for its gradients alone.
+"""`amppass.compare` and `step.audit`, which measure a batch outside any call of the step.
 
-The step is captured afresh, with a history of its own, so that later calls trace as they would
-have. The graph then loses its writes and its collectives, which leaves a pure function.
+The step is captured afresh, with a history of its own, so that later calls trace as before.
 """
 
 from __future__ import annotations
@@ -9,138 +8,123 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
-from torch.nn.attention import SDPBackend
+from torch import Tensor, fx
 
-from amppass import _torch, ir, pipeline
+from amppass import ir
+from amppass.audit.graphs import GradientGraph, GradientGraphs, WrongGuess, parameter_gradients
+from amppass.audit.interpreter import OpFailed
 from amppass.capture import History, Miss, Request, Trace, capture
 from amppass.errors import AmpError
-from amppass.lowering.eager import lower_eagerly
-from amppass.lowering.inductor.backend import ROUNDING_REWRITES
-from amppass.options import Options
-from amppass.pass_manager import PassManager
-from amppass.randomness import RandomState
-from amppass.report import Comparison, Row
+from amppass.report import Audit, Comparison, Row
 from amppass.runtime.inputs import Inputs
+from amppass.runtime.ranks import shared_plan
 from amppass.runtime.runner import Runner
 from amppass.runtime.state import State
 
+T = TypeVar("T")
 # By parameter: its gradient in each backward pass that reaches it.
 Gradients = dict[str, list[Tensor]]
 
 
-class _WrongGuess(Exception):
-    """A branch has gone another way. The argument is the true answers, up to that one."""
+class _DryRun:
+    def __init__(self, runner: Runner, function: Any, request: Request) -> None:
+        self._runner, self._function, self._request = runner, function, request
+        self._first = self._capture([])
+        self.program, self.dtype = self._first[1].program, self._first[0].dtype
+
+    def _capture(self, answers: list[int]) -> tuple[GradientGraphs, Trace, Sequence[Any]]:
+        request = dataclasses.replace(self._request, answers=answers)
+        options = dataclasses.replace(
+            self._runner.options, accumulation_steps=1, process_group=None
+        )
+        trace = capture(self._function, request, options, History())
+        fetched = trace.check(self._function, request.args, request.kwargs)
+        if isinstance(fetched, Miss):
+            name = self._runner.name
+            raise AmpError(f"Something changed while {name} was being traced: {fetched}.")
+        return GradientGraphs(trace.program, options), trace, fetched
+
+    def following_branches(
+        self, run: Callable[[GradientGraphs, Trace, Sequence[Any], int], T]
+    ) -> T:
+        """`run` is also given how many of the trace's branches are known to be right."""
+        captured, trusted = self._first, 0
+        while True:
+            try:
+                result = run(*captured, trusted)
+            except WrongGuess as wrong:
+                captured, trusted = self._capture(wrong.args[0]), len(wrong.args[0])
+                continue
+            except OpFailed as failure:
+                raise failure.error from None
+            if error := captured[1].raises:
+                raise error
+            return result
+
+
+def audit_now(runner: Runner, function: Any, request: Request) -> Audit:
+    run, state, group = (
+        _DryRun(runner, function, request),
+        runner.state,
+        runner.options.process_group,
+    )
+    if run.dtype not in ir.HALF_DTYPES:
+        return Audit(run.dtype, state.training_calls + 1, left_out="nothing runs in 16 bits")
+    runner.choose_scale(run.program.device)
+    try:
+        report = run.following_branches(runner.auditor.audit)
+    finally:  # the other ranks wait for this one
+        groups = dict.fromkeys([*run.program.groups, *([group.group_name] if group else [])])
+        state.plan = shared_plan(state.plan, groups, run.program.device)
+    runner.auditor.warn()
+    return report
 
 
 def compare_gradients(runner: Runner, function: Any, request: Request) -> Comparison:
-    options = dataclasses.replace(runner.options, accumulation_steps=1, process_group=None)
-    run = _DryRun(runner, function, request, options)
-    dtype = options.dtype_on(run.device)
-    in_fp32 = dataclasses.replace(options, dtype=torch.float32, loss_scale=None, retries=0)
-    exact, mixed = run.gradients(in_fp32), run.gradients(options)
+    run, state = _DryRun(runner, function, request), runner.state
+    # Before the first call, the step has only guessed its device, and so its kind of scale.
+    initial = State()
+    initial.use_scale(runner.options.scale_for(run.dtype))
+    holder = state if state.scaling == initial.scaling else initial
+    scale = holder.on(holder.device)["loss_scale"].item()
+
+    def gradients(pick: Callable[[GradientGraphs], GradientGraph]) -> Gradients:
+        """Each precision takes the branches that its own values lead to."""
+
+        def collect(graphs: GradientGraphs, trace: Trace, fetched: Any, trusted: int) -> Gradients:
+            graph = pick(graphs)
+            inputs = Inputs(trace, graph.program).for_dry_run(fetched, state, scale)
+            return _gradients(graph, inputs, trusted)
+
+        return run.following_branches(collect)
+
+    exact = gradients(lambda graphs: graphs.exact)
+    mixed = gradients(lambda graphs: graphs.mixed(state.plan))
     if not (exact or mixed):
         raise AmpError(
             f"There is nothing to compare: for these arguments, {runner.name} uses no gradient of "
             "a parameter."
         )
     rows = [_row(name, exact.get(name, []), mixed.get(name, [])) for name in exact | mixed]
-    scale = run.state["loss_scale"].item() if options.scale_for(dtype) else None
-    return Comparison.worst_first(rows, dtype, scale)
+    return Comparison.worst_first(rows, run.dtype, None if initial.scaling == "none" else scale)
 
 
-class _DryRun:
-    def __init__(self, runner: Runner, function: Any, request: Request, options: Options) -> None:
-        self._runner, self._function, self._request = runner, function, request
-        self._options = options
-        self._trace = self._capture([])
-        self.device = self._trace.program.device
-        # Before the first call, the step has only guessed its device, and so its kind of scale.
-        initial = State()
-        initial.use_scale(options.scale_for(options.dtype_on(self.device)))
-        state = runner.state if runner.state.scaling == initial.scaling else initial
-        self.state = {key: x.to(self.device) for key, x in state.on(state.device).items()}
+def _gradients(graph: GradientGraph, inputs: list[Any], trusted: int) -> Gradients:
+    """They wait on the host, where there is more room."""
+    wanted, found = set(parameter_gradients(graph.program)), collections.defaultdict(list)
 
-    def _capture(self, answers: list[int]) -> Trace:
-        request = dataclasses.replace(self._request, answers=answers)
-        return capture(self._function, request, self._options, History())
+    def keep(node: fx.Node, value: Any) -> Any:
+        if node in wanted:
+            found[ir.notes(node).parameter].append(value.to("cpu", copy=True))
+        return value
 
-    def gradients(self, options: Options) -> Gradients:
-        """Each precision takes the branches that its own values lead to."""
-        trace, trusted = self._trace, 0
-        while True:
-            program = _rewritten(trace.program, options, self._runner.state.widened)
-            names = _return_gradients(program, trusted)
-            inputs = self._inputs(trace, program)
-            try:
-                with RandomState(program).preserved(), torch.no_grad(), _torch.DisableAutocast():
-                    outputs = lower_eagerly(program)(inputs)
-            except _WrongGuess as wrong:
-                trace, trusted = self._capture(wrong.args[0]), len(wrong.args[0])
-                continue
-            if trace.raises:
-                raise trace.raises
-            gradients = collections.defaultdict(list)
-            for name, gradient in zip(names, outputs, strict=True):
-                gradients[name].append(gradient)
-            return gradients
-
-    def _inputs(self, trace: Trace, program: ir.Program) -> list[Any]:
-        fetched = trace.check(self._function, self._request.args, self._request.kwargs)
-        if isinstance(fetched, Miss):
-            name = self._runner.name
-            raise AmpError(f"Something changed while {name} was being traced: {fetched}.")
-        return Inputs(trace, program).for_dry_run(fetched, self._runner.state, self.state)
-
-
-def _rewritten(captured: ir.Program, options: Options, widened: frozenset[str]) -> ir.Program:
-    """After the passes that shape a gradient, and with kernels for attention."""
-    program = captured.copy()
-    _keep_to_this_rank(program)
-    for node in filter(ir.is_random, program.find(ir.attention)):
-        # Each dtype would get another fused kernel, and each of those draws its own way.
-        ir.notes(node).attention_backends = [SDPBackend.MATH]
-    stages = pipeline.stages_for(program, options, widened=widened)
-    shaping = pipeline.up_to(stages, "average") | {"attention": stages["attention"]}
-    program = pipeline.rewrite(program, shaping)
-    if options.backend == "inductor":
-        PassManager(program, is_lowering=True).run(*ROUNDING_REWRITES)
-    return program
-
-
-def _keep_to_this_rank(program: ir.Program) -> None:
-    """An exchange gives back what this rank would have sent, as it does during capture."""
-    for node in program.nodes:
-        if node.target is ir.collectives.all_gather_into_tensor.default:
-            with program.before(node):
-                program.replace_uses(node, ir.aten.repeat.default, node.args[0], [node.args[1]])
-            program.graph.erase_node(node)
-        elif node.target is ir.average or ir.is_collective(node):
-            program.bypass(node)
-
-
-def _return_gradients(program: ir.Program, trusted: int) -> list[str]:
-    """Cut the graph down to its parameters' gradients. Returns the parameter of each output."""
-    gradients = sorted(node for node in program.find(ir.gradient) if ir.notes(node).parameter)
-    end = max(gradients, default=program.output)
-    # A draw that no gradient needs still moves the generator for those that follow it.
-    needed = [node for node in program.nodes if ir.is_random(node) and node < end]
-    answers = [answer for _, answer in program.assumptions]
-    for index, (node, _) in enumerate(program.assumptions):
-        if index >= trusted and node < end:
-            with program.after(node):
-                needed.append(program.add(_check_branch, (node, answers[: index + 1]), {}, None))
-    program.reduce_to(gradients, needed)
-    return [ir.notes(node).parameter for node in gradients]
-
-
-def _check_branch(seen: Tensor, answers: list[int]) -> None:
-    if int(seen) != answers[-1]:
-        raise _WrongGuess([*answers[:-1], int(seen)])
+    graph.run(inputs, keep, trusted)
+    return found
 
 
 def _row(parameter: str, exact: list[Tensor], mixed: list[Tensor]) -> Row:

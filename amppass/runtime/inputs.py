@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -50,15 +50,13 @@ class Inputs:
                 inputs.append(controls[name])
         return inputs
 
-    def for_dry_run(
-        self, fetched: Sequence[Any], state: State, controls: Mapping[str, Tensor]
-    ) -> list[Any]:
-        """For a graph that writes nothing and has no window. The state stays as it is."""
+    def for_dry_run(self, fetched: Sequence[Any], state: State, scale: float) -> list[Any]:
+        """For a graph whose only control is the loss scale. The state stays as it is."""
         inputs = self._of_user(fetched)
         return inputs + [
             state.owned.peek(name, inputs[self._places[name]])
             if role == "master"
-            else controls[name]
+            else torch.full((), scale, dtype=torch.float32, device=self._device)
             for role, name, _ in self._owned
         ]
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from amppass import _torch, ir, pipeline
+from amppass.audit.graphs import GradientGraphs, parameter_gradients
 from amppass.capture import Call, Effect, Miss, Trace, When
 from amppass.errors import AmpError
 from amppass.ir.graph_module import StepGraph
@@ -31,13 +32,13 @@ class Launcher:
         trace: Trace,
         options: Options,
         accumulates: bool,
-        widened: frozenset[str],
+        plan: ir.PrecisionPlan,
         update: list[Effect] | None = None,
     ) -> None:
         """Given the effects of the `update`, it is the launcher of a flush."""
-        self.trace, self._options, self._widened = trace, options, widened
+        self.trace, self._options, self.plan = trace, options, plan
         read = None if update is None else frozenset(i for each in update for i in each.reads)
-        self._stages = pipeline.stages_for(trace.program, options, accumulates, widened, read)
+        self._stages = pipeline.stages_for(trace.program, options, accumulates, plan, read)
         program = self.program
         self.traces = pipeline.Traces(trace.program, self._stages)
         self._random_state = RandomState(program)
@@ -45,12 +46,14 @@ class Launcher:
         self._probe: tuple[_torch.Boxed, list[int]] | None = None
         self.signature, self._inputs = program.signature, Inputs(trace, program)
         self.sums = self._inputs.sums
+        self.trains = update is None and bool(parameter_gradients(trace.program))
+        # It must settle its own branches before it sends anything.
+        self.needs_probe = bool(trace.assumed and program.exchanges)
         self._effects = [(effect, self._leaves_out(effect)) for effect in trace.effects]
         if update is not None:
             self._effects = [(effect, False) for effect in update]
         self._draws: list[Tensor] = []
         self._module: fx.GraphModule | None = None
-        self.widened = widened
         self._parts: dict[Any, tuple[Any, _torch.Boxed, int]] = {}
 
     @functools.cached_property
@@ -61,7 +64,11 @@ class Launcher:
     def remainder(self) -> Launcher:
         """The update that this graph, in mid-window, leaves out."""
         update = [effect for effect, is_left_out in self._effects if is_left_out]
-        return Launcher(self.trace, self._options, False, self._widened, update)
+        return Launcher(self.trace, self._options, False, self.plan, update)
+
+    @functools.cached_property
+    def gradient_graphs(self) -> GradientGraphs:
+        return GradientGraphs(self.trace.program, self._options)
 
     def module(self, function: Any, state: State) -> fx.GraphModule:
         """The graph for a person to read or call."""
@@ -88,7 +95,7 @@ class Launcher:
         lower: Callable[..., _torch.Boxed] = (
             inductor.lower if inductor and not runs_once else by_ops
         )
-        if self.trace.assumed and self.program.exchanges:
+        if self.needs_probe:
             probe = pipeline.rewrite(self.trace.program, pipeline.up_to(self._stages, "cleanup"))
             if positions := probes.branch_probe(probe):
                 self._probe = (
@@ -100,7 +107,8 @@ class Launcher:
     def unload(self) -> None:
         """Let go of all that can be made again from the trace."""
         self._runner = self._probe = None
-        vars(self).pop("program", None)
+        for name in ("program", "gradient_graphs"):
+            vars(self).pop(name, None)
 
     def probe(self, fetched: Sequence[Any], state: State, known: int) -> list[int] | None:
         """Settle this rank's own branches before it sends anything. See `wrong_guess`."""

@@ -20,7 +20,6 @@ from amppass.passes.analysis.own_branches import own_branches
 
 # What would overflow if it grew by this much is likely to soon, and each repair costs a compile.
 HEADROOM = 1.1
-_UNWRITTEN = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
 # By node, in the graph's order: the largest magnitude that a probe has found there.
 Sizes = dict[fx.Node, float]
 
@@ -68,7 +67,7 @@ def _size(x: torch.Tensor) -> torch.Tensor:
 def _holds_numbers(node: fx.Node) -> bool:
     dtype = ir.dtype_of(node) or torch.bool
     is_inexact = dtype.is_floating_point or dtype.is_complex
-    return is_inexact and ir.val(node).layout == torch.strided and ir.packet(node) not in _UNWRITTEN
+    return is_inexact and ir.val(node).layout == torch.strided and not ir.is_unwritten(node)
 
 
 def _measure(program: Program, wanted: set[fx.Node], also: Sequence[fx.Node] = ()) -> list[fx.Node]:

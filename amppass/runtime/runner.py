@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from amppass.audit.interpreter import is_out_of_memory
 from amppass.capture import Call, Request, Trace
 from amppass.errors import AmpError
 from amppass.lowering.inductor.backend import Inductor
 from amppass.options import Options
 from amppass.runtime import checkpoint, checkpoint_matching, nan_search
+from amppass.runtime.auditor import Auditor, is_counted
 from amppass.runtime.flush import KeptCall
 from amppass.runtime.launch import Launcher
 from amppass.runtime.skips import Skips
@@ -45,6 +47,7 @@ class Runner:
         )
         self._skip_limit = SkipLimit(options.max_consecutive_skips)
         self.skips = Skips(name, self._state)
+        self.auditor = Auditor(name, options, self._state)
         self._scale_chosen = False
         # A loaded state dict that no call has matched with its model yet, and the one before it.
         self._unconfirmed: tuple[Mapping[str, Any], Mapping[str, Any]] | None = None
@@ -98,6 +101,7 @@ class Runner:
             state.position = state.position + 1 if program.only_accumulates else 0
             state.open_sums = state.open_sums | launcher.sums if state.position else frozenset()
             self.kept_call = self.kept_call if state.position else None
+        state.training_calls += is_counted(launcher)
         launcher.apply_effects(call, state)
         if launcher.trace.creates_optimizer_state:
             state.owned.meet(launcher.trace.lasting, call.fetched)
@@ -105,6 +109,7 @@ class Runner:
         if updates:
             state.owned.note_training()
         self.skips.warn_of_trouble()
+        self.auditor.warn()
 
     def _attempt_with_retries(self, function: Any, request: Request) -> tuple[Launcher, Call]:
         state = self._state
@@ -117,31 +122,37 @@ class Runner:
             self.skips.note_retry()
             launcher.rewind_draws()
             state.assign(**counts)  # they count calls, not attempts
-            launcher, call = self._attempt(function, request)
+            launcher, call = self._attempt(function, request, audits=False)
         return launcher, call
 
     def _attempt(
-        self, function: Any, request: Request, flushes: bool = False
+        self, function: Any, request: Request, flushes: bool = False, audits: bool = True
     ) -> tuple[Launcher, Call]:
         """Launch graphs until one has guessed every branch right."""
         trusted, may_repeat = 0, self.options.retries > 0
+        audits = audits and self.auditor.is_due()
         while True:
             launcher, fetched = self.prepare(function, request, flushes)
             if self.last and self.last.launcher.trace.creates_optimizer_state:
                 self.last.launcher = launcher
             self.variants.free_first_traces()  # before the compile, which needs the memory
-            launcher.lower(None if flushes else self._inductor)  # too rare to be worth a compile
-            answers = launcher.probe(fetched, self._state, len(request.answers))
-            if answers is not None:
-                request = _answered(request, answers)
-                continue
+            inductor = None if flushes else self._inductor  # a flush is not worth a compile
+            if launcher.needs_probe:
+                launcher.lower(inductor)
+                if answers := launcher.probe(fetched, self._state, len(request.answers)):
+                    request = _answered(request, answers)
+                    continue
+            if audits and is_counted(launcher):
+                audits = not self.auditor.before_launch(launcher, fetched, len(request.answers))
+                if launcher.plan != self._state.plan:
+                    continue
+            launcher.lower(inductor)
             if launcher.trace.detects_anomalies and not flushes:
                 nan_search.raise_on_anomaly(launcher, fetched, self._state, trusted)
             try:
                 call = launcher.launch(fetched, self._state, trusted, may_repeat)
-            except (RuntimeError, IndexError):
-                # An op that checks its operands may have met an overflow.
-                if not launcher.program.groups and self.skips.repair(launcher, fetched):
+            except (RuntimeError, IndexError) as error:
+                if not is_out_of_memory(error) and self._repair_failure(launcher, fetched, trusted):
                     continue
                 # The branch that was guessed wrong may have been there to prevent just this.
                 if (answers := self._answers_after_failure(function, request, launcher)) is None:
@@ -158,6 +169,14 @@ class Runner:
                 ):
                     continue
             trusted, request = len(answers) or trusted, _answered(request, answers)
+
+    def _repair_failure(self, launcher: Launcher, fetched: Sequence[Any], trusted: int) -> bool:
+        """An op that checks its operands may have met an overflow, or too much rounding."""
+        if launcher.program.groups:  # one rank cannot repeat a call
+            return False
+        if not self.skips.repair(launcher, fetched) and self.options.audit and launcher.trains:
+            self.auditor.before_launch(launcher, fetched, trusted)
+        return launcher.plan != self._state.plan
 
     def _answers_after_failure(
         self, function: Any, request: Request, launcher: Launcher
@@ -184,13 +203,13 @@ class Runner:
             ) from variant.trace.raises
         is_last = flushes or state.position >= steps - 1
         accumulates = variant.trains and (flushes or not is_last)
-        launcher = variant.launcher(accumulates, state.widened)
+        launcher = variant.launcher(accumulates, state.plan)
         if variant.trains and is_last and not state.open_sums <= launcher.sums:
             absent = state.open_sums - launcher.sums
             variant, fetched = self.variants.find(
                 function, dataclasses.replace(request, absent=absent)
             )
-            launcher = variant.launcher(accumulates, state.widened)
+            launcher = variant.launcher(accumulates, state.plan)
             if not state.open_sums <= launcher.sums:
                 raise AmpError(
                     f"The last call of this window makes no gradient to which the sum of "

@@ -7,20 +7,18 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import json
 import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
-from amppass import _torch, ir
+from amppass import ir
 from amppass.capture import Call
 from amppass.ir import SkipCause
 from amppass.runtime import nan_search, probes
 from amppass.runtime.host_copy import HostCopy
 from amppass.runtime.launch import Launcher
+from amppass.runtime.ranks import shared_plan
 from amppass.runtime.stalled_training import StallWarning
 from amppass.runtime.state import State
 from amppass.runtime.warning import warn
@@ -96,7 +94,8 @@ class Skips:
             ):
                 self.repair(report.launcher, report.fetched, cause)
             if decides and not fits:
-                self._agree(report.launcher.program)
+                program = report.launcher.program
+                self._state.plan = shared_plan(self._state.plan, program.groups, program.device)
             if decides:
                 self._note_skip(report, bool(is_at_floor), bool(fits))
 
@@ -107,7 +106,7 @@ class Skips:
                 self._unreported.append((report.number, name))
 
     def _note_skip(self, report: _Report, is_at_floor: bool, fits: bool) -> None:
-        if not fits and report.launcher.widened != self._state.widened:
+        if not fits and report.launcher.plan.overflowed != self._state.plan.overflowed:
             return  # the next graph is another
         if report.scaling != "dynamic":
             self._stall.note_skip(report.scaling)
@@ -171,7 +170,7 @@ class Skips:
         """
         state, found = self._state, [first] if first else []
         watched = {site for cause in launcher.program.skip_causes for site in cause.sites}
-        if not watched or (first and state.widened.issuperset(first.sites)):
+        if not watched or (first and state.plan.overflowed.issuperset(first.sites)):
             return False
         probe = functools.partial(probes.overflow_probe, sites=watched, branch=branch)
         # If memory runs out or the step fails in fp32 too, overflows show themselves one by one.
@@ -179,34 +178,14 @@ class Skips:
             for op, excess in zip(*launcher.replay(probe, fetched, state), strict=True):
                 if 0 < excess < math.inf:
                     found.append(SkipCause.at(op, "overflow", sites=(ir.notes(op).site,)))
-        fresh = [cause for cause in found if not state.widened.issuperset(cause.sites)]
+        fresh = [cause for cause in found if not state.plan.overflowed.issuperset(cause.sites)]
         for name, where in dict.fromkeys((cause.name, cause.where) for cause in fresh):
             logger.warning(
                 "amppass: %s overflows float16 in %s, and runs in float32 from now on (%s)",
                 *(name or "an op", self._name, where),
             )
-        state.widened = state.widened.union(*(cause.sites for cause in fresh))
+        state.plan = state.plan.with_overflows(site for cause in fresh for site in cause.sites)
         return bool(fresh)
-
-    def _agree(self, program: ir.Program) -> None:
-        for name in program.groups:
-            mine, group = json.dumps(sorted(self._state.widened)), _torch.process_group(name)
-            gathered = _gather_texts(mine, group, program.device)
-            self._state.widened = self._state.widened.union(*map(json.loads, gathered))
-
-
-def _gather_texts(text: str, group: Any, device: torch.device) -> list[str]:
-    """Each rank's text, padded with spaces.
-
-    `all_gather_object` would send from the current CUDA device, which may be another rank's.
-    """
-    data = text.encode()
-    longest = torch.tensor([len(data)], device=device)
-    torch.distributed.all_reduce(longest, torch.distributed.ReduceOp.MAX, group)
-    mine = torch.tensor(list(data.ljust(int(longest))), dtype=torch.uint8, device=device)
-    gathered = [torch.empty_like(mine) for _ in range(group.size())]
-    torch.distributed.all_gather(gathered, mine, group)
-    return [bytes(each.tolist()).decode() for each in gathered]
 
 
 def describe_site(site: str) -> str:

@@ -18,8 +18,8 @@ from amppass.capture import Request, is_capturing
 from amppass.capture.base import refuse
 from amppass.errors import AmpError
 from amppass.options import Options, require_scale
-from amppass.report import Comparison, Explanation, Facts
-from amppass.runtime.compare import compare_gradients
+from amppass.report import Audit, Comparison, Explanation, Facts
+from amppass.runtime.compare import audit_now, compare_gradients
 from amppass.runtime.flush import KeptCall
 from amppass.runtime.runner import Outcome, Runner
 from amppass.runtime.skips import describe_site
@@ -66,6 +66,15 @@ class Step(Generic[P, R]):
         takes_none = not (args or kwargs or self._runner.kept_call) and self._needs_no_arguments()
         request = Request(args, kwargs) if args or kwargs or takes_none else None
         self._runner.flush(self.__wrapped__, request)
+
+    def audit(self, /, *args: P.args, **kwargs: P.kwargs) -> Audit:
+        """Measure this batch's gradients against fp32 now, and repair those that are spoiled.
+
+        Nothing is trained. With data parallelism, every rank must call it.
+        """
+        if is_capturing():
+            refuse("The step calls audit().", "Call it between two calls of the step.")
+        return audit_now(self._runner, self.__wrapped__, Request(args, kwargs))
 
     def _needs_no_arguments(self) -> bool:
         try:
@@ -144,7 +153,9 @@ class Step(Generic[P, R]):
             consecutive_skips=runner.state.read("skips"),
             skipped_calls=skipped_calls,
             last_skip=last_skip and f"The last {event} was in {last_skip}.",
-            widened=tuple(map(describe_site, sorted(runner.state.widened))),
+            widened=tuple(map(describe_site, sorted(runner.state.plan.overflowed))),
+            audit=runner.auditor.last,
+            repairs=tuple(runner.state.plan.audited),
         )
         return Explanation(facts)
 
@@ -173,7 +184,10 @@ class Step(Generic[P, R]):
         return self._state_to_scale(scale).override(scale)
 
     def state_dict(self) -> dict[str, Any]:
-        """The loss scale, the master weights and an open window. `GradScaler` can load it too."""
+        """The loss scale, the master weights, an open window and the repairs.
+
+        `GradScaler` can load it too.
+        """
         return self._runner.save()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -248,4 +262,4 @@ def rewritten_graph(step: Step[..., Any], args: tuple[Any, ...]) -> fx.GraphModu
     if variant.trace.raises:
         raise variant.trace.raises
     runner.choose_scale(variant.trace.program.device)
-    return variant.launcher(False, runner.state.widened).module(step.__wrapped__, runner.state)
+    return variant.launcher(False, runner.state.plan).module(step.__wrapped__, runner.state)

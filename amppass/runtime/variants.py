@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from amppass import ir
+from amppass.audit.graphs import parameter_gradients
 from amppass.capture import History, Miss, Request, Trace, capture
 from amppass.errors import AmpError
 from amppass.options import Options
@@ -33,17 +34,17 @@ class Variant:
     options: Options
     absent: frozenset[str]
     _launchers: dict[bool, Launcher] = dataclasses.field(default_factory=dict)
-    _widened: frozenset[str] = frozenset()
+    _plan: ir.PrecisionPlan | None = None
 
     def __post_init__(self) -> None:
         # A call with no backward pass, such as an evaluation, leaves an open window as it is.
-        self.trains = any(ir.notes(node).parameter for node in self.trace.program.find(ir.gradient))
+        self.trains = bool(parameter_gradients(self.trace.program))
 
-    def launcher(self, accumulates: bool, widened: frozenset[str]) -> Launcher:
-        if widened != self._widened:
-            self._launchers, self._widened = {}, widened
+    def launcher(self, accumulates: bool, plan: ir.PrecisionPlan) -> Launcher:
+        if plan != self._plan:
+            self._launchers, self._plan = {}, plan
         if accumulates not in self._launchers:
-            self._launchers[accumulates] = Launcher(self.trace, self.options, accumulates, widened)
+            self._launchers[accumulates] = Launcher(self.trace, self.options, accumulates, plan)
         return self._launchers[accumulates]
 
     def unload(self) -> bool:

@@ -20,6 +20,8 @@ SHAPE_ONLY = frozenset(
         aten.sym_numel,
         ir.bernoulli.overloadpacket,
     }
+    # Whichever factor this picks is divided out again.
+    | {ir.range_factor.overloadpacket}
 )
 
 

@@ -1,10 +1,10 @@
 from functools import partial
 
 import pytest
+from amppass.passes.widen_overflowed_ops import widen_overflowed_ops
 from small_graphs import aten, linear_step
 
 from amppass import ir
-from amppass.passes.widen_overflowed_ops import widen_overflowed_ops
 
 
 @pytest.mark.parametrize(("site", "reason"), [("#1", "it overflows float16"), ("#2", None)])

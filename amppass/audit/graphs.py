@@ -1,0 +1,126 @@
+"""Cuts a step down to its parameters' gradients, which leaves a graph that changes nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.nn.attention import SDPBackend
+
+from amppass import ir, pipeline
+from amppass.audit.interpreter import Visitor, interpret
+from amppass.ir import PrecisionPlan, Program
+from amppass.lowering.cpu.emulation import emulate_half_ops
+from amppass.lowering.inductor.backend import ROUNDING_REWRITES
+from amppass.options import Options
+from amppass.pass_manager import PassManager
+from amppass.passes.analysis.scale_degrees import ZEROS, Degrees
+from amppass.randomness import RandomState
+
+
+class WrongGuess(Exception):
+    """A branch has gone another way. The argument is the true answers, up to that one."""
+
+
+@dataclasses.dataclass
+class GradientGraph:
+    program: Program
+    # By value id: how many times a value carries the loss scale, if it does.
+    degrees: dict[str, float]
+    # The ops that run in 16 bits, as a plan names them.
+    narrowed: set[str]
+
+    def run(self, inputs: Sequence[Any], visit: Visitor, trusted: int | None = None) -> None:
+        """The generators are left as they were. The branches from `trusted` on are checked."""
+        assumptions = self.program.assumptions
+        guesses = list(enumerate(assumptions))[trusted:] if trusted is not None else []
+        branches = {node: index for index, (node, _) in reversed(guesses)}
+
+        def check(node: fx.Node, value: Any) -> Any:
+            if node in branches and int(value) != assumptions[branches[node]][1]:
+                earlier = [answer for _, answer in assumptions[: branches[node]]]
+                raise WrongGuess([*earlier, int(value)])
+            return visit(node, value)
+
+        with RandomState(self.program).preserved():
+            interpret(self.program, inputs, check)
+
+
+class GradientGraphs:
+    """The graphs of one trace. All draw the same random numbers, and share their values' ids."""
+
+    def __init__(self, captured: Program, options: Options) -> None:
+        self.options = dataclasses.replace(options, accumulation_steps=1, process_group=None)
+        self.dtype = options.dtype_on(captured.device)
+        program = captured.copy()
+        _keep_to_this_rank(program)
+        for node in filter(ir.is_random, program.find(ir.attention)):
+            # Each dtype would get another fused kernel, and each of those draws its own way.
+            ir.notes(node).attention_backends = [SDPBackend.MATH]
+        stages = pipeline.stages_for(program, self.options)
+        # In fp32, with all that is known before the casts are made.
+        self.base = pipeline.rewrite(program, pipeline.up_to(stages, "cast"))
+        if not options.passes:  # a user's pass may count on seeing the whole step
+            _cut_to_gradients(self.base)
+        self._last: tuple[PrecisionPlan, GradientGraph] | None = None
+
+    @functools.cached_property
+    def exact(self) -> GradientGraph:
+        in_fp32 = dataclasses.replace(self.options, dtype=torch.float32, loss_scale=None, retries=0)
+        return self._build(in_fp32, PrecisionPlan())
+
+    def mixed(self, plan: PrecisionPlan) -> GradientGraph:
+        """With every rounding of the graph that trains."""
+        if self._last is None or self._last[0] != plan:
+            self._last = plan, self._build(self.options, plan)
+        return self._last[1]
+
+    def _build(self, options: Options, plan: PrecisionPlan) -> GradientGraph:
+        stages = pipeline.stages_for(self.base, options, plan=plan)
+        done, wanted = pipeline.up_to(stages, "cast"), pipeline.up_to(stages, "average")
+        shaping = {name: passes for name, passes in wanted.items() if name not in done}
+        program = pipeline.rewrite(self.base, {"widen": stages["widen"]} | shaping)
+        narrowed = {ir.target_of(node) for node in program.nodes if ir.notes(node).narrowed}
+        degrees = Degrees()
+        for node in program.nodes if program.control("loss_scale") else ():
+            degrees[node] = degrees.derive(node) or 0
+        by_id = {ir.notes(n).value_id: k for n, k in degrees.items() if k not in (0, ZEROS)}
+        _cut_to_gradients(program)
+        manager = PassManager(program, is_lowering=True)
+        manager.run(*stages["attention"], *ROUNDING_REWRITES * (options.backend == "inductor"))
+        manager.run(functools.partial(emulate_half_ops, fused=False))
+        return GradientGraph(program, by_id, narrowed)
+
+
+def parameter_gradients(program: Program) -> list[fx.Node]:
+    return sorted(node for node in program.find(ir.gradient) if ir.notes(node).parameter)
+
+
+def _keep_to_this_rank(program: Program) -> None:
+    """An exchange gives back what this rank would have sent, as it does during capture."""
+    for node in program.nodes:
+        if node.target is ir.collectives.all_gather_into_tensor.default:
+            with program.before(node):
+                program.replace_uses(node, ir.aten.repeat.default, node.args[0], [node.args[1]])
+            program.graph.erase_node(node)
+        elif node.target is ir.average or ir.is_collective(node):
+            program.bypass(node)
+
+
+def _cut_to_gradients(program: Program) -> None:
+    gradients = parameter_gradients(program)
+    end = max(gradients, default=program.output)
+    branches = [(node, answer) for node, answer in program.assumptions if node < end]
+    # A draw that no gradient needs still moves the generator, and an op that only checks may raise.
+    acting = [n for n in program.nodes if n < end and (ir.is_random(n) or _only_checks(n))]
+    program.reduce_to(gradients, [*acting, *(node for node, _ in branches)])
+    for branch in branches:
+        program.assume(*branch)
+
+
+def _only_checks(node: fx.Node) -> bool:
+    return ir.val(node) is None and getattr(node.target, "namespace", None) == "aten"

@@ -1,0 +1,194 @@
+"""Searches for the cheapest change to a precision plan that mends the spoiled gradients.
+
+Each step is taken only if measuring again shows that it helps:
+1. The ops with a value that underflows fp16 are scaled.
+2. If an op raises in 16 bits alone, the nearest ops behind it are widened until it does not.
+3. The values that amplify rounding are given their fp32 values, by way of a test. If that mends a
+   gradient, the nearest ops behind them are widened until it is about as good, and then as many as
+   possible are let go again. An error that this test leaves is diffuse, and is left alone.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import fx
+
+from amppass import ir
+from amppass.audit.diagnosis import NarrowValues, amplifiers
+from amppass.audit.experiment import Experiment, Measurement
+from amppass.ir import PrecisionPlan, Repair
+from amppass.passes.analysis.gradient_flow import value_inputs
+
+# A gradient with a larger relative error is looked into, and a repair aims for the smaller one.
+SPOILED, GOAL = 0.05, 0.02
+# A change helps a gradient if it divides its error by this much.
+IMPROVEMENT = 3.0
+# A large error hides the amplifiers that follow it, so they are found in rounds.
+MAX_ROUNDS = 8
+# How many runs may go into making one repair cheaper.
+MAX_TRIALS = 24
+
+UNDERFLOW = "a value is too small for float16"
+FAILURE = "an op raises an error that it does not raise in float32"
+CANCELLATION = "an op amplifies the rounding of its operands"
+NOTHING_LESS = ", and nothing short of float32 in all that leads to it helps"
+
+
+class Search:
+    """`scale` is the loss scale, and `lowest` is how far it can back off."""
+
+    def __init__(
+        self, experiment: Experiment, plan: PrecisionPlan, scale: float, lowest: float
+    ) -> None:
+        self._experiment, self._graphs = experiment, experiment.graphs
+        self._scale, self._lowest = scale, lowest
+        self._nodes = {ir.notes(node).value_id: node for node in self._graphs.base.nodes}
+        self.plan = plan
+        self.before = self.after = experiment.measure(plan, scale)
+
+    def run(self) -> None:
+        """Afterwards `plan` holds the repairs, and `after` is what it measures."""
+        if not self._spoiled():
+            return
+        self._experiment.look_inside()
+        self.before = self.after = self._measure(self.plan, inside=True)
+        if self._is_fp16 and not self._narrow(self.plan).overflow(0):
+            self._scale_what_underflows()
+        # An overflow is seen without an audit, and has remedies of its own.
+        if self._is_fp16 and self._narrow(self.plan).overflow(self._settled(self.plan)):
+            return
+        self._widen_behind_failure()
+        self._widen_behind_amplifiers()
+
+    @property
+    def _is_fp16(self) -> bool:
+        return self._graphs.dtype == torch.float16
+
+    def _narrow(self, plan: PrecisionPlan) -> NarrowValues:
+        scaled = {t for each in plan.repairs if each.action == "scale" for t in each.targets}
+        targets = self._graphs.mixed(plan).narrowed - scaled
+        return NarrowValues(self._graphs.base, self._experiment.exact, targets)
+
+    def _settled(self, plan: PrecisionPlan) -> float:
+        if not self._is_fp16:
+            return self._scale
+        return self._narrow(plan).settled_scale(self._scale, self._lowest)
+
+    def _measure(self, plan: PrecisionPlan, inside: bool = False) -> Measurement:
+        return self._experiment.measure(plan, self._settled(plan), inside)
+
+    def _spoiled(self) -> list[str]:
+        """A gradient that is zero but for rounding, even in fp32, cannot be spoiled."""
+        hopeless = torch.finfo(self._graphs.dtype).eps / torch.finfo(torch.float32).eps / 30
+        errors = {layer: self.after.error_in(layer) for layer in self._experiment.layers}
+        return [n for n, error in errors.items() if SPOILED < error < hopeless or error == math.inf]
+
+    def _helped(self, trial: Measurement) -> list[str]:
+        now = self.after.error_in
+        return [n for n in self._spoiled() if IMPROVEMENT * trial.error_in(n) < now(n)]
+
+    def _behind(self, layers: Iterable[str]) -> set[fx.Node]:
+        ids = (each for layer in layers for each in self._experiment.layers[layer])
+        return ir.ancestors(*(self._nodes[each] for each in ids))
+
+    def _adopt(self, repair: Repair, layers: list[str]) -> None:
+        trial = self._measure(self.plan.adding(repair), inside=True)
+        before, after = (max(map(each.error_in, layers)) for each in (self.after, trial))
+        self.plan = self.plan.adding(repair._replace(before=before, after=after))
+        self.after = trial
+
+    def _scale_what_underflows(self) -> None:
+        def scaling(layers: list[str]) -> Repair | None:
+            ops = sorted(small.keys() & self._behind(layers))
+            targets = tuple(sorted(set(map(ir.target_of, ops))))
+            return Repair("scale", targets, UNDERFLOW, ir.line_of(ops[0])) if ops else None
+
+        small = self._narrow(self.plan).underflows(self._settled(self.plan))
+        if wide := scaling(self._spoiled()):
+            helped = self._helped(self._measure(self.plan.adding(wide)))
+            if repair := scaling(helped):
+                self._adopt(repair, helped)
+
+    def _widen_behind_failure(self) -> None:
+        def runs(found: Measurement) -> bool:
+            return found.failed is None
+
+        failed = self.after.failed and self._nodes.get(ir.notes(self.after.failed).value_id)
+        if failed and (targets := self._fewest(self._distances([failed]), runs)):
+            self._adopt(Repair("widen", targets, FAILURE, ir.line_of(failed)), self._spoiled())
+
+    def _widen_behind_amplifiers(self) -> None:
+        gains, patched = self._patch_amplifiers()
+        helped = self._helped(patched)
+        goals = {layer: max(GOAL, 1.5 * patched.error_in(layer)) for layer in helped}
+        behind = self._behind(helped)
+        suspects = [node for node in gains if node in behind]
+        distances = self._distances(suspects)
+
+        def is_mended(found: Measurement) -> bool:
+            return all(found.error_in(layer) <= goal for layer, goal in goals.items())
+
+        if targets := self._fewest(distances, is_mended):
+            causes = [n for n in suspects if self._distances([n]).keys() & targets]
+            is_whole = len(targets) == len(distances) and max(distances.values()) > 1
+            cause = CANCELLATION + NOTHING_LESS * is_whole
+            where = ir.line_of(max(causes, key=gains.__getitem__))
+            self._adopt(Repair("widen", targets, cause, where), helped)
+
+    def _patch_amplifiers(self) -> tuple[dict[fx.Node, float], Measurement]:
+        """The amplifiers with their gains, and a run in which all of them are exact."""
+        experiment, found, gains = self._experiment, self.after, dict[fx.Node, float]()
+        behind = self._behind(self._spoiled())
+        for _ in range(MAX_ROUNDS):
+            seen = amplifiers(self._graphs.base, found, self._graphs.dtype)
+            if not (fresh := {n: seen[n] for n in seen if n in behind and n not in gains}):
+                break
+            gains |= fresh
+            patches = experiment.exact_values({ir.notes(node).value_id for node in gains})
+            found = experiment.measure(self.plan, self._settled(self.plan), True, patches)
+        return gains, found
+
+    def _distances(self, starts: Iterable[fx.Node]) -> dict[str, int]:
+        """The 16-bit ops behind these nodes, each with how many such ops away it is."""
+        narrowed, distances = self._graphs.mixed(self.plan).narrowed, dict[str, int]()
+        pending, seen = collections.deque((node, 1) for node in starts), set[fx.Node]()
+        while pending:
+            node, distance = pending.popleft()
+            if node in seen:
+                continue
+            seen.add(node)
+            if ir.is_heavy(node) and ir.target_of(node) in narrowed:
+                distances.setdefault(ir.target_of(node), distance)
+                pending.extend((each, distance + 1) for each in value_inputs(node))
+            else:
+                pending.extendleft((each, distance) for each in value_inputs(node))
+        return distances
+
+    def _fewest(
+        self, distances: dict[str, int], is_good: Callable[[Measurement], bool]
+    ) -> tuple[str, ...]:
+        """Few of these ops whose widening is enough, or none if even all are not."""
+
+        def suffice(targets: list[str]) -> bool:
+            trial = Repair("widen", tuple(sorted(targets)), "it is being tried")
+            return is_good(self._measure(self.plan.adding(trial)))
+
+        reach = 1
+        while not suffice(kept := [t for t in reversed(distances) if distances[t] <= reach]):
+            if len(kept) == len(distances):
+                return ()
+            reach *= 2
+        groups = collections.deque([kept])
+        for _ in range(MAX_TRIALS if kept else 0):
+            group = groups.popleft()
+            if (rest := [each for each in kept if each not in group]) and suffice(rest):
+                kept = rest
+            elif half := len(group) // 2:
+                groups += group[:half], group[half:]
+            if not groups:
+                break
+        return tuple(sorted(kept))

@@ -1,0 +1,94 @@
+"""What an audit has measured, and the repairs that audits have made."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from amppass import ir
+from amppass.ir import Repair
+from amppass.report.document import Section, Table, as_html, as_text, percent
+from amppass.report.flops import flops_of
+from amppass.report.nodes import dtype_name
+
+_REMEDIES = {"widen": "in float32", "scale": "on operands that are scaled by powers of two"}
+_TARGETS_SHOWN = 6
+
+
+class LayerError(NamedTuple):
+    """The relative error, by norm, of the gradients of one module's parameters."""
+
+    layer: str
+    before: float
+    after: float
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Audit:
+    """What `step.audit()` returns. It prints as a table."""
+
+    dtype: torch.dtype
+    # The number of the training call that it came before.
+    call: int
+    layers: tuple[LayerError, ...] = ()
+    repairs: tuple[Repair, ...] = ()
+    # Why nothing was measured, if nothing was.
+    left_out: str | None = None
+
+    def __repr__(self) -> str:
+        return as_text([self.section()])
+
+    def _repr_html_(self) -> str:
+        return as_html([self.section()])
+
+    def section(self) -> Section:
+        title = (
+            f"Audit before call {self.call}: gradients in {dtype_name(self.dtype)} against float32"
+        )
+        if self.left_out or not self.layers:
+            reason = self.left_out or "the step uses no gradient of a parameter"
+            return Section(title, [f"Nothing was measured, because {reason}."])
+        columns = 3 if self.repairs else 2
+        worst_first = sorted(self.layers, key=lambda each: each.before, reverse=True)
+        rows = [(name, *map(_error, errors))[:columns] for name, *errors in worst_first]
+        table = Table(("layer", "relative error", "after repair")[:columns], rows, numeric=[1, 2])
+        said = [f"Repaired: {describe_repair(each)}" for each in self.repairs]
+        return Section(title, [*(said or ["It made no repair."]), table])
+
+
+def _error(error: float) -> str:
+    return f"{error:.2g}" if math.isfinite(error) else "not finite"
+
+
+def _targets(repair: Repair) -> str:
+    more = len(repair.targets) - _TARGETS_SHOWN
+    return ", ".join(repair.targets[:_TARGETS_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def describe_repair(repair: Repair) -> str:
+    return (
+        f"16 bits spoil a gradient, because {repair.cause} ({repair.where}). From now on these run "
+        f"{_REMEDIES[repair.action]}: {_targets(repair)}. The relative error of the worst layer was "
+        f"{_error(repair.before)}, and is now {_error(repair.after)}."
+    )
+
+
+def repairs_section(repairs: Sequence[Repair], graph: fx.Graph | None) -> Section:
+    """A repair costs the FLOPs of this graph that it runs in fp32."""
+    flops = {n: count for n in (graph.nodes if graph else ()) if (count := flops_of(n))}
+    wide = [node for node in flops if ir.dtype_of(node.args[0]) not in ir.HALF_DTYPES]
+    parts = []
+    for repair in repairs:
+        cost = sum(flops[node] for node in wide if repair.action == "widen" and repair.covers(node))
+        share = (
+            f" This moves {percent(cost / sum(flops.values()))} of the FLOPs to float32."
+            if flops
+            else ""
+        )
+        parts.append(describe_repair(repair) + share)
+    return Section("Repairs", parts)

@@ -131,26 +131,27 @@ class Sparse:
         )
 
     def _unary(self, op: Any, name: str, x: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
-        if name == "is_coalesced":
+        kind = op.overloadpacket
+        if kind is aten.is_coalesced:
             return False
-        if name in ("sparse_dim", "_dimI", "dense_dim", "_dimV"):
-            return 1 if name in ("sparse_dim", "_dimI") else x.ndim - 1
+        if kind in (aten.sparse_dim, aten._dimI, aten.dense_dim, aten._dimV):
+            return 1 if kind in (aten.sparse_dim, aten._dimI) else x.ndim - 1
         rows = self._rows(x)
-        if name in ("_coalesced_", "detach_"):
+        if kind in (aten._coalesced_, aten.detach_):
             return x
-        if name in ("_indices", "indices"):
+        if kind in (aten._indices, aten.indices):
             return rows.index.unsqueeze(0)
-        if name in ("_values", "values"):
+        if kind in (aten._values, aten.values):
             return rows.values.detach()
-        if name == "_nnz":
+        if kind is aten._nnz:
             return rows.index.shape[0]
-        if name in ("detach", "alias"):
+        if kind in (aten.detach, aten.alias):
             return self._wrap(rows)
-        if name == "_coalesce":
+        if kind is aten._coalesce:
             return self._wrap(rows.coalesced())
-        if name == "_to_dense":
+        if kind is aten._to_dense:
             return self._add(rows.values.new_zeros(x.shape), rows, 1, in_place=False)
-        if name == "zero_":
+        if kind is aten.zero_:
             rows.index = torch.full_like(rows.index[:1], rows.size)
             rows.values = torch.zeros_like(rows.values[:1])
             rows.changed = rows.zeroed = True

@@ -36,6 +36,7 @@ from amppass.passes.scale_operands import scale_operands
 from amppass.passes.scale_seeds import scale_seeds
 from amppass.passes.sink_unscales import sink_unscales
 from amppass.passes.split_for_accumulation import keep_update_alone, split_for_accumulation
+from amppass.passes.transpose_widened_convolutions import transpose_widened_convolutions
 from amppass.passes.update_loss_scale import update_loss_scale
 from amppass.user_passes import UserPass, name_for
 
@@ -84,7 +85,7 @@ def stages_for(
         "assumptions": [check_branches] if program.assumptions else [],
         "all_reduce": [insert_all_reduces] if group or program.groups else [],
         "attention": [replace_fixed_masks, choose_attention_kernels],
-        "cleanup": [clean_up],
+        "cleanup": [partial(transpose_widened_convolutions, plan=plan), clean_up],
     }
     return _with_user_passes(stages, options.passes or {})
 

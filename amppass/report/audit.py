@@ -73,7 +73,7 @@ def _targets(repair: Repair) -> str:
 def describe_repair(repair: Repair) -> str:
     return (
         f"16 bits spoil a gradient, because {repair.cause} ({repair.where}). From now on these run "
-        f"{_REMEDIES[repair.action]}: {_targets(repair)}. The relative error of the worst layer was "
+        f"{_REMEDIES[repair.action]}: {_targets(repair)}. The worst layer's relative error was "
         f"{_error(repair.before)}, and is now {_error(repair.after)}."
     )
 
@@ -85,10 +85,6 @@ def repairs_section(repairs: Sequence[Repair], graph: fx.Graph | None) -> Sectio
     parts = []
     for repair in repairs:
         cost = sum(flops[node] for node in wide if repair.action == "widen" and repair.covers(node))
-        share = (
-            f" This moves {percent(cost / sum(flops.values()))} of the FLOPs to float32."
-            if flops
-            else ""
-        )
-        parts.append(describe_repair(repair) + share)
+        share = percent(cost / (sum(flops.values()) or 1))
+        parts.append(describe_repair(repair) + f" That widens {share} of the FLOPs." * bool(flops))
     return Section("Repairs", parts)

@@ -47,7 +47,8 @@ def foreign_private_names(tree):
             paths = [f"{getattr(node, 'module', '')}.{each.name}".strip(".") for each in node.names]
             names = [n for path in paths if path.startswith("torch") for n in path.split(".")]
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-            names = [node.value] * any(hasattr(each, node.value) for each in HOLDERS)
+            is_op = is_private(node.value) and hasattr(torch.ops.aten, node.value)
+            names = [] if is_op else [node.value] * any(hasattr(x, node.value) for x in HOLDERS)
         yield from filter(is_private, names)
 
 

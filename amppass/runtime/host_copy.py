@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -19,10 +18,12 @@ class HostCopy:
         self._arrival = (
             torch.cuda.current_stream(device).record_event() if self.is_asynchronous else None
         )
+        self._read: dict[int, Any] = {}
 
-    @functools.cached_property
-    def values(self) -> list[Any]:
-        """Each tensor as Python numbers."""
-        if self._arrival and not self._arrival.query():
-            self._arrival.synchronize()
-        return [each.tolist() for each in self._copies]
+    def __getitem__(self, index: int) -> Any:
+        """One of the tensors, as Python numbers."""
+        if index not in self._read:
+            if self._arrival and not self._arrival.query():
+                self._arrival.synchronize()
+            self._read[index] = self._copies[index].tolist()
+        return self._read[index]

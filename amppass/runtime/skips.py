@@ -44,12 +44,12 @@ class _Report:
 
     @property
     def findings(self) -> list[int]:
-        return self.sent.values[0]
+        return self.sent[0]
 
     @property
     def spoiled(self) -> list[float]:
         """For each checked weight, whether the update has made it not finite."""
-        return self.sent.values[1] if len(self.sent.values) > 1 else []
+        return self.sent[1] if self.launcher.program.checked_weights else []
 
 
 class Skips:

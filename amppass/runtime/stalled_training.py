@@ -58,7 +58,7 @@ class SkipLimit:
         self._calls += 1
         if self._limit is None or self._calls % CALLS_BETWEEN_LOOKS:
             return
-        longest, self._asked = self._asked.values[0] if self._asked else 0, None
+        longest, self._asked = self._asked[0] if self._asked else 0, None
         if longest > self._limit:
             state.assign(skips=0, longest_skips=0)
             raise AmpError(

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import shutil
 import subprocess
 import sys
 import traceback
@@ -72,8 +73,11 @@ def test_a_warm_start_compiles_nothing_and_a_damaged_cache_is_named(tmp_path):
         assert whole and works_or_names(tmp_path)
         for file, content in whole.items():
             file.write_bytes(content)
-    # No folder can be made under a file. Unlike a folder's permissions, that stops root too.
-    assert works_or_names(file / "cache")
+    # Nothing can be written under a file. Unlike a folder's permissions, that stops root too.
+    for folder in filter(Path.is_dir, list(tmp_path.iterdir())):
+        shutil.rmtree(folder)
+        folder.touch()
+    assert works_or_names(tmp_path)
 
 
 def test_an_entry_serves_only_the_settings_that_it_was_compiled_with(caplog, monkeypatch, tmp_path):

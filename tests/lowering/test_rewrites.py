@@ -228,6 +228,7 @@ def test_short_attention_runs_as_matmuls_where_bf16_is_native(masking, graphs, m
 
 
 def test_the_backward_of_a_relu_layer_reads_16_bits_alone(graphs, monkeypatch):
+    monkeypatch.setattr("amppass.lowering.cpu.threads.MAX_MULTIPLICATIONS", 0)
     monkeypatch.setattr(_torch, "cpu_is_native", lambda _: True)
     model, data = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4)), batch()
     twin, start = copy.deepcopy(model), weights(model)

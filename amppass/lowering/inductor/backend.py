@@ -124,7 +124,8 @@ def _constants_to_inputs(program: Program) -> list[Any]:
     constants = []
     for node in filter(ir.dtype_of, list(program.graph.find_nodes(op="get_attr"))):
         constants.append(program.constants[str(node.target)])
-        given = program.add_input(node.name, ir.val(node))
+        with program.before(node):
+            given = program.add_input(node.name, ir.val(node))
         ir.notes(given).role = "constant"
         node.replace_all_uses_with(given)
         program.graph.erase_node(node)

@@ -79,6 +79,7 @@ def test_shared_sweeps_give_the_plain_update(name, clears_first, graphs):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(FP32, 1e-4), (FP16, 0.02)])
 def test_shared_kernels_update_every_parameter_and_skip(dtype, tolerance, monkeypatch):
     monkeypatch.setattr(update_loops, "MIN_SHARED", 4)
+    monkeypatch.setattr("amppass.lowering.cpu.threads.MAX_MULTIPLICATIONS", 0)
 
     def momentum(parameters, lr):
         return torch.optim.SGD(parameters, lr=lr, momentum=0.9)

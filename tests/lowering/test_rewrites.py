@@ -79,6 +79,7 @@ def test_shared_sweeps_give_the_plain_update(name, clears_first, graphs):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(FP32, 1e-4), (FP16, 0.02)])
 def test_shared_kernels_update_every_parameter_and_skip(dtype, tolerance, monkeypatch):
     monkeypatch.setattr(update_loops, "MIN_SHARED", 4)
+    monkeypatch.setattr("amppass.lowering.cpu.threads.MAX_MULTIPLICATIONS", 0)
 
     def momentum(parameters, lr):
         return torch.optim.SGD(parameters, lr=lr, momentum=0.9)
@@ -228,6 +229,7 @@ def test_short_attention_runs_as_matmuls_where_bf16_is_native(masking, graphs, m
 
 
 def test_the_backward_of_a_relu_layer_reads_16_bits_alone(graphs, monkeypatch):
+    monkeypatch.setattr("amppass.lowering.cpu.threads.MAX_MULTIPLICATIONS", 0)
     monkeypatch.setattr(_torch, "cpu_is_native", lambda _: True)
     model, data = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4)), batch()
     twin, start = copy.deepcopy(model), weights(model)

@@ -84,6 +84,8 @@ class Footprint:
 def start_up(job: Job, name: str) -> Footprint:
     contender = Contender(job, name)
     seconds, _ = contender.run(STARTUP_CALLS)
+    if job.device != "cpu":
+        torch.cuda.reset_peak_memory_stats()  # an audit takes what is free
     contender.run(3)
     unit = 1 if sys.platform == "darwin" else 1024
     process = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -70,7 +70,9 @@ def count(model: str, dtype: torch.dtype, recipe: str, quick: bool) -> Counts:
     workload = MODELS[model](**{"layers": QUICK_LAYERS[model]} if quick else {})
     workload.model.cuda()
     workload.batches = [tuple(x.cuda() for x in workload.batches[0])]
-    step, log, backward_ends = recipes.make_step(workload, recipe, dtype), stream.log, []
+    # No value is computed here, so there is nothing to audit.
+    step = recipes.make_step(workload, recipe, dtype, audit=False)
+    log, backward_ends = stream.log, []
     if recipe != "amppass":
         for weight in workload.model.parameters():
             weight.register_post_accumulate_grad_hook(lambda _: backward_ends.append(len(log)))

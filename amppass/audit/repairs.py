@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import collections
 import math
+import operator
 from collections.abc import Callable, Iterable
 
 import torch
@@ -81,15 +82,17 @@ class Search:
     def _measure(self, plan: PrecisionPlan, inside: bool = False) -> Measurement:
         return self._experiment.measure(plan, self._settled(plan), inside)
 
-    def _spoiled(self) -> list[str]:
+    def _spoiled(self, limit: float = SPOILED) -> list[str]:
         """A gradient that is zero but for rounding, even in fp32, cannot be spoiled."""
         hopeless = torch.finfo(self._graphs.dtype).eps / torch.finfo(torch.float32).eps / 30
         errors = {layer: self.after.error_in(layer) for layer in self._experiment.layers}
-        return [n for n, error in errors.items() if SPOILED < error < hopeless or error == math.inf]
+        return [n for n, error in errors.items() if limit < error < hopeless or error == math.inf]
 
     def _helped(self, trial: Measurement) -> list[str]:
+        """If it helps a spoiled layer, those count too that are on their way to being spoiled."""
         now = self.after.error_in
-        return [n for n in self._spoiled() if IMPROVEMENT * trial.error_in(n) < now(n)]
+        helped = [n for n in self._spoiled(GOAL) if IMPROVEMENT * trial.error_in(n) < now(n)]
+        return helped if set(helped) & set(self._spoiled()) else []
 
     def _behind(self, layers: Iterable[str]) -> set[fx.Node]:
         ids = (each for layer in layers for each in self._experiment.layers[layer])
@@ -108,7 +111,7 @@ class Search:
             return Repair("scale", targets, UNDERFLOW, ir.line_of(ops[0])) if ops else None
 
         small = self._narrow(self.plan).underflows(self._settled(self.plan))
-        if wide := scaling(self._spoiled()):
+        if wide := scaling(self._spoiled(GOAL)):
             helped = self._helped(self._measure(self.plan.adding(wide)))
             if repair := scaling(helped):
                 self._adopt(repair, helped)
@@ -142,13 +145,14 @@ class Search:
     def _patch_amplifiers(self) -> tuple[dict[fx.Node, float], Measurement]:
         """The amplifiers with their gains, and a run in which all of them are exact."""
         experiment, found, gains = self._experiment, self.after, dict[fx.Node, float]()
-        behind = self._behind(self._spoiled())
+        behind = self._behind(self._spoiled(GOAL) if self._spoiled() else ())
         for _ in range(MAX_ROUNDS):
             seen = amplifiers(self._graphs.base, found, self._graphs.dtype)
             if not (fresh := {n: seen[n] for n in seen if n in behind and n not in gains}):
                 break
             gains |= fresh
-            patches = experiment.exact_values({ir.notes(node).value_id for node in gains})
+            ids = {ir.notes(each).value_id for node in gains for each in _with_siblings(node)}
+            patches = experiment.exact_values(ids & experiment.exact.keys())
             found = experiment.measure(self.plan, self._settled(self.plan), True, patches)
         return gains, found
 
@@ -177,8 +181,11 @@ class Search:
             trial = Repair("widen", tuple(sorted(targets)), "it is being tried")
             return is_good(self._measure(self.plan.adding(trial)))
 
-        reach = 1
-        while not suffice(kept := [t for t in reversed(distances) if distances[t] <= reach]):
+        reach, kept = 1, list[str]()
+        while distances:
+            kept = [each for each in reversed(distances) if distances[each] <= reach]
+            if suffice(kept):
+                break
             if len(kept) == len(distances):
                 return ()
             reach *= 2
@@ -192,3 +199,8 @@ class Search:
             if not groups:
                 break
         return tuple(sorted(kept))
+
+
+def _with_siblings(node: fx.Node) -> list[fx.Node]:
+    """The results of one op go together, as a factorization does with its pivots."""
+    return list(node.all_input_nodes[0].users) if node.target is operator.getitem else [node]

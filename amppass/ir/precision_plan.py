@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import fx
 
@@ -68,6 +68,6 @@ class PrecisionPlan:
         return [each._asdict() | {"targets": list(each.targets)} for each in self.repairs]
 
     @classmethod
-    def from_data(cls, entries: Iterable[dict]) -> PrecisionPlan:
-        repairs = (Repair(**each | {"targets": tuple(each["targets"])}) for each in entries)
+    def from_data(cls, entries: Iterable[dict[str, Any]]) -> PrecisionPlan:
+        repairs = (Repair(**each)._replace(targets=tuple(each["targets"])) for each in entries)
         return cls().adding(*repairs)

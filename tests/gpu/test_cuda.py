@@ -12,6 +12,7 @@ from torch import nn
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import amppass
+from amppass.audit import interpreter
 from gpu import simulator
 
 SCALE = amppass.DynamicScale(1024.0)
@@ -171,3 +172,31 @@ def test_a_step_with_nccl_trains_repairs_an_overflow_and_lets_its_group_end(mode
         assert not step.skipped and step.state_dict()["widened"] == ["model.0#1"]
     finally:
         dist.destroy_process_group()
+
+
+@pytest.mark.filterwarnings("ignore:.*16 bits spoil")
+@pytest.mark.parametrize(("offset", "size"), [(1000.0, 1.0), (0.0, 1e-8)])
+def test_a_spoiled_gradient_is_repaired_between_cuda_graphs(offset, size):
+    """The first batches are harmless. The others cancel in the batch norm, or underflow."""
+    model = nn.Sequential(nn.Linear(16, 16, bias=False), nn.BatchNorm1d(16, eps=1e-30)).cuda()
+    twin, (x, y) = copy.deepcopy(model), data((32, 16))
+    steps = [textbook(m, torch.optim.SGD(m.parameters(), 0.0)) for m in (model, twin)]
+    step = amppass.compile(steps[0], dtype=FP16, loss_scale=1.0, audit=4, mode="reduce-overhead")
+    for call in range(7):
+        step(x * size + offset if call > 2 else x, y)
+    assert graph_replays(step, (x * size + offset, y)) == 1 and step.state_dict()["repairs"]
+    steps[1](x * size + offset, y)
+    assert_same(model[0].weight.grad, twin[0].weight.grad, 0.05)
+
+
+def test_an_audit_without_room_on_the_gpu_keeps_its_activations_on_the_host(monkeypatch):
+    model = nn.Sequential(*(m for _ in range(12) for m in (nn.Linear(32, 32), nn.Tanh()))).cuda()
+    step = amppass.compile(textbook(model, torch.optim.SGD(model.parameters())), dtype=BF16)
+    batch, peaks, reports = data((2048, 32)), [], []
+    for free in (2**40, 2**19):
+        limits = {"cuda": free, "cpu": 2**40}
+        monkeypatch.setattr(interpreter, "free_bytes", lambda device, x=limits: x[device.type])
+        torch.cuda.reset_peak_memory_stats()
+        reports.append(step.audit(*batch).layers)
+        peaks.append(torch.cuda.max_memory_allocated())
+    assert reports[0] == reports[1] != () and peaks[0] - peaks[1] > 8 * batch[0].nbytes

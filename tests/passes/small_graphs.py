@@ -49,6 +49,7 @@ def linear_step(x=((1.0, 2.0),), w=((3.0,), (4.0,))):
     seed = g.emit(ir.seed, g.emit(aten.ones_like.default, y))
     product = g.emit(aten.mm.default, g.emit(aten.t.default, x), seed)
     ir.notes(y).forward_op = ir.notes(product).forward_op = 1
+    ir.notes(product).phase = "backward"
     gradient = g.emit(ir.gradient, product)
     ir.notes(gradient).parameter, ir.notes(gradient).accumulates = "w", True
     proposal = g.emit(ir.propose, g.emit(aten.sub.Tensor, w, gradient), w)

@@ -55,6 +55,8 @@ def test_a_checkpoint_without_a_scale_leaves_the_schedule_alone():
         (lambda d: d | {"extra": 1}, "unknown keys extra"),
         (lambda d: d | {"format_version": 99}, "needs a newer amppass"),
         (lambda d: d | {"scale": float("nan")}, "scale must be"),
+        (lambda d: d | {"repairs": [{"action": "widen"}]}, "a repair lacks targets"),
+        (lambda d: d | {"training_calls": -1}, "training_calls must be"),
         (lambda d: d | {"widened": "head#1"}, "widened must be a list of strings"),
         (lambda d: d | {"backoff_factor": 2.0}, "backoff_factor must be"),
         (lambda d: d | {"masters": {"w": torch.ones(1).half()}}, "masters are not tensors of 32"),
@@ -85,14 +87,15 @@ def test_a_run_resumed_in_a_new_process_equals_the_uninterrupted_one(stop, tmp_p
     assert_same(torch.load(tmp_path / "end.pt", weights_only=True), resumable.run(None, 17))
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_each_released_format_still_opens(version):
-    """A fixture is `resumable.run(None, 8)` as that release saved it, the second with a site."""
+    """A fixture is `resumable.run(None, 8)` as that release saved it, with a site and a repair."""
     saved = torch.load(FIXTURES / f"checkpoint_v{version}.pt", weights_only=True)
     old, window = saved["step"], saved["step"]["window"]
     assert (old["format_version"], window["position"]) == (version, 2)
     new = resumable.run(saved, 8)["step"]
-    assert (new["format_version"], new["widened"]) == (2, [[], ["model.3#1"]][version - 1])
+    assert (new["format_version"], new["widened"]) == (3, ["model.3#1"] * (version > 1))
+    assert [each["targets"] for each in new["repairs"]] == [["model.0#1/forward"]] * (version > 2)
     assert_same({key: new["window"][key] for key in window}, window)
     kept = old.keys() - {"format_version", "window"}
     assert_same([new[key] for key in kept], [old[key] for key in kept])

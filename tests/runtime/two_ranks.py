@@ -9,7 +9,20 @@ import traceback
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support import FP16, assert_same, batch, eager, mlp, nodes, parameter, sgd, state_of, textbook
+from support import (
+    FP16,
+    assert_same,
+    batch,
+    eager,
+    matmul_dtypes,
+    mlp,
+    nodes,
+    parameter,
+    sgd,
+    state_of,
+    textbook,
+    weights,
+)
 from torch import nn, optim, tensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
@@ -277,6 +290,21 @@ def an_overflow_on_one_rank_widens_both(rank):
             step(x * 1e5, y)
         assert not step.skipped
         assert_ranks_agree(model.state_dict())
+
+
+@scenario
+def a_gradient_that_is_spoiled_on_one_rank_is_repaired_on_both(rank):
+    for has_ddp, steps in ((True, 1), (False, 1), (False, 2)):
+        model, opt = sgd(nn.Sequential(nn.Linear(8, 4), nn.BatchNorm1d(4)))
+        wrapped = DDP(model) if has_ddp else model
+        compiled = eager if has_ddp else grouped
+        step = compiled(textbook(wrapped, opt), dtype=torch.bfloat16, accumulation_steps=steps)
+        x, y = batch()
+        for _ in range(steps):
+            step(x + 1000 * rank, y)
+        assert matmul_dtypes(step.graph) == [torch.float32] * 2
+        assert_ranks_agree([weights(model), step.state_dict()["repairs"]])
+        step.audit(x, y)
 
 
 @scenario

@@ -1,0 +1,135 @@
+"""When a call is audited, and that an audit leaves no other mark on a run."""
+
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import BF16, FP16, FP32, assert_same, batch, eager, sgd, state_of, textbook
+from torch import nn
+
+import amppass
+from amppass.runtime import auditor
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*16 bits spoil")
+
+
+@pytest.fixture
+def audits(monkeypatch):
+    """The numbers of the calls that have been audited."""
+    numbers, audit = [], auditor.Auditor.audit
+
+    def noting(*args):
+        numbers.append((report := audit(*args)).call)
+        return report
+
+    monkeypatch.setattr(auditor.Auditor, "audit", noting)
+    return numbers
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [1, 10, 100, 110]),
+        ({"audit": 50, "accumulation_steps": 3}, [50, 100]),
+        ({"audit": False}, []),
+        ({"dtype": FP32}, []),
+    ],
+)
+def test_the_schedule_counts_the_calls_that_train(options, expected, audits, monkeypatch):
+    monkeypatch.setattr(auditor, "INTERVAL", 110)
+    model, opt = sgd()
+    train = textbook(model, opt)
+    step = eager(lambda x, y: model(x) if y is None else train(x, y), **{"dtype": BF16} | options)
+    for _ in range(112):
+        step(batch()[0], None), step(*batch())
+    assert audits == expected and step.trace_count == 2
+
+
+@pytest.mark.parametrize("wrong", [0, -1, 2.0, "yes", None])
+def test_a_wrong_option_is_refused(wrong):
+    with pytest.raises(ValueError, match="audit must be True, False or a positive integer"):
+        amppass.compile(audit=wrong)
+
+
+@pytest.mark.parametrize(("dtype", "stored"), [(BF16, BF16), (FP16, FP32)])
+def test_a_run_is_the_same_with_an_audit_in_every_call(dtype, stored, audits):
+    def run(audit):
+        torch.manual_seed(0)
+        layers = nn.Linear(8, 8), nn.BatchNorm1d(8), nn.TransformerEncoderLayer(8, 2, 16, 0.2)
+        model, log, own = nn.Sequential(*layers).to(stored), [], torch.Generator().manual_seed(1)
+        opt = torch.optim.SGD(model.parameters(), 0.1)
+
+        @eager(dtype=dtype, audit=audit, loss_scale=64.0, accumulation_steps=2)
+        def step(x):
+            loss = F.mse_loss(model(x.to(stored)).float(), x + torch.rand(8, generator=own))
+            (loss if x[0, 0] > 0 else 2 * loss).backward()
+            opt.step(), opt.zero_grad(), log.append(loss.detach())
+
+        for sign in (1, 1, 1, -1, 1, -1):
+            step(sign * torch.rand(9, 8))
+        return state_of(model, opt, step), log, torch.get_rng_state(), own.get_state()
+
+    assert_same(run(1), run(False))
+    assert audits == [1, 2, 3, 4, 5, 6]
+
+
+def narrowing_policy(**options):
+    """The spread shrinks with each call, until 16 bits cannot resolve it."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4))
+    nn.init.constant_(model[2].bias, 2.0)
+    opt = torch.optim.Adam(model.parameters(), 1e-5)
+
+    @eager(dtype=BF16, **options)
+    def step(x, actions, spread):
+        ((model(x) - actions) / spread).square().mean().backward()
+        opt.step(), opt.zero_grad()
+
+    def train(calls):
+        for call in calls:
+            x, noise = batch(16 + call % 3)
+            step(x, model(x).detach() + 0.5**call * noise, torch.tensor(0.5**call))
+
+    return train, (model, opt, step)
+
+
+@pytest.mark.parametrize("stop", [4, 11])
+def test_a_run_that_is_resumed_before_or_after_a_repair_is_bit_exact(stop):
+    train, whole = narrowing_policy(accumulation_steps=3)
+    train(range(stop))
+    torch.save((state_of(*whole), torch.get_rng_state()), file := io.BytesIO())
+    assert bool(whole[2].state_dict()["repairs"]) == (stop > 10)
+    train(range(stop, 15))
+    train, resumed = narrowing_policy(accumulation_steps=3)
+    saved, draws = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    for part, state in zip(resumed, saved, strict=True):
+        part.load_state_dict(state)
+    torch.set_rng_state(draws)
+    train(range(stop, 15))
+    assert_same(state_of(*resumed), state_of(*whole))
+    assert len(whole[2].state_dict()["repairs"]) == 1
+
+
+def test_an_op_that_starts_to_raise_between_audits_is_repaired_at_once():
+    model, x = nn.Linear(8, 3), torch.randn(16, 8)
+
+    def train(jitter):
+        model.zero_grad()
+        z = model(x)
+        torch.linalg.cholesky(z @ z.T + jitter * torch.eye(16)).diagonal().log().sum().backward()
+        return model.weight.grad
+
+    step = eager(train, dtype=BF16)
+    step(torch.tensor(10.0))
+    assert not step.state_dict()["repairs"]
+    assert_same(step(torch.tensor(1e-3)), train(torch.tensor(1e-3)), 0.05)
+    with pytest.raises(torch.linalg.LinAlgError):
+        step(torch.tensor(-1.0))
+
+
+def test_a_repair_of_the_first_call_costs_no_second_compile(graphs):
+    weight, x = nn.Parameter(torch.ones(8, 8)), torch.randn(4, 8)
+    step = amppass.compile(lambda: (500 * (x @ weight)).sin().sum().backward(), dtype=BF16)
+    step()
+    assert step.state_dict()["repairs"] and len(graphs) == 1

@@ -17,6 +17,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "": {},
     "reduce-overhead": {"mode": "reduce-overhead"},
     "unchecked": {"skip_nonfinite": False},
+    "audited": {"audit": 1},
     "float32": {"dtype": torch.float32},
     "bfloat16": {"dtype": torch.bfloat16},
     "float16": {"dtype": torch.float16, "loss_scale": 256.0},
@@ -25,6 +26,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 # By flag: what costs something, and the contenders with and without it.
 COSTS = {
     "check": ("the check and the gate", ("amppass", "amppass, unchecked")),
+    "audit": ("an audit in every call", ("amppass, audited", "amppass")),
     "emulation": ("bfloat16 over float32", ("amppass, bfloat16", "amppass, float32")),
     "watch": (
         "the overflow watch, the check and the gate",

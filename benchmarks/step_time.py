@@ -184,6 +184,7 @@ def parse() -> argparse.Namespace:
     add("--layers", type=int, default=6, help="of the gpt workload")
     add("--chart", type=Path, help="draw the speeds into this file")
     add("--check", action="store_true", help="instead, the cost of the check and the gate")
+    add("--audit", action="store_true", help="instead, the cost of an audit")
     add("--emulation", action="store_true", help="instead, the cost of bfloat16 over float32")
     add("--watch", action="store_true", help="instead, the cost of float16's overflow watch")
     add("--scaling", action="store_true", help="instead, capture with ten times the layers")

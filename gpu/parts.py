@@ -36,8 +36,8 @@ def _tests(*options: str) -> dict[str, list[str]]:
 def _corpus(folder: Path | None, device: str) -> dict[str, list[str]]:
     if folder is None:
         return {}
-    idioms, hazards = (
-        [str(folder / f"run_{n}.py"), "--device", device] for n in ("idioms", "hazards")
+    idioms, hazards, rounding = (
+        [str(folder / f"run_{n}.py"), "--device", device] for n in ("idioms", "hazards", "rounding")
     )
     return {
         **{f"idioms-{dtype}": [*idioms, "--dtype", dtype] for dtype in (*DTYPES, "float32")},
@@ -51,6 +51,7 @@ def _corpus(folder: Path | None, device: str) -> dict[str, list[str]]:
             "inductor",
         ],
         **{f"hazards-{name}": [*hazards, "--backend", name] for name in ("eager", "inductor")},
+        **{f"rounding-{name}": [*rounding, "--backend", name] for name in ("eager", "inductor")},
     }
 
 

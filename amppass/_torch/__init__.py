@@ -35,29 +35,6 @@ from amppass._torch.inductor import (
 )
 from amppass._torch.lowerings import copy_after, materialized, rounded
 
-__all__ = [
-    "SYMPY_INTERP",
-    "Boxed",
-    "DataDependentOutputException",
-    "FakeTensor",
-    "FakeTensorMode",
-    "OpOverload",
-    "PythonPrinter",
-    "TorchDispatchMode",
-    "auto_functionalized",
-    "copy_after",
-    "enable_python_dispatcher",
-    "has_cpp_compiler",
-    "inductor_cache_folder",
-    "inductor_compile",
-    "inductor_config",
-    "load_module",
-    "materialized",
-    "pytree",
-    "release_last_graph_with",
-    "rounded",
-]
-
 DisableAutocast = torch._C._DisableAutocast
 DisableTorchFunction = torch._C.DisableTorchFunction
 disable_dispatch_modes = _disable_current_modes

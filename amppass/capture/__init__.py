@@ -14,19 +14,6 @@ from amppass.capture.replay import Call, Effect, Host, When
 from amppass.capture.tracer import Request, Trace, Tracer
 from amppass.options import Options
 
-__all__ = [
-    "Call",
-    "Effect",
-    "History",
-    "Host",
-    "Miss",
-    "Request",
-    "Trace",
-    "When",
-    "capture",
-    "is_capturing",
-]
-
 
 def capture(function: Any, request: Request, options: Options, history: History) -> Trace:
     """Trace one call, changing nothing."""

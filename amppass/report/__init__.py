@@ -3,5 +3,3 @@
 from amppass.report.comparison import Comparison, Row
 from amppass.report.explanation import Explanation
 from amppass.report.facts import Facts, Retrace
-
-__all__ = ["Comparison", "Explanation", "Facts", "Retrace", "Row"]

@@ -43,6 +43,7 @@ class UserPass:
         program.remove_dead_code()
         # A copy, since the function may keep the module, and the later passes go on changing ours.
         old, lent = program.nodes, program.copy().module()
+        lent.meta["signature"] = program.signature
         for place, node in enumerate(lent.graph.nodes):
             node.meta["custom"] = {_PLACE: place}
         result = self.function(lent)

@@ -24,6 +24,11 @@ from amppass.ir.addends import WITHOUT_ADDEND, split_off_addend
 PRODUCT_NORM, ATTENTION_NORM = 7, 4
 
 
+def can_be_scaled(node: fx.Node) -> bool:
+    is_product = ir.packet(node) in ir.MATMULS - {aten.addbmm} | ir.CONVOLUTIONS
+    return is_product or node.target is ir.attention_backward
+
+
 def scale_operands(program: Program) -> None:
     marked = [n for n in program.nodes if ir.notes(n).scaled and not ir.notes(n).keep_fp32]
     for node in (node for node in marked if ir.dtype_of(node.args[0]) == torch.float32):
@@ -35,7 +40,7 @@ def scale_operands(program: Program) -> None:
             _scale(program, node, {0: (0, 2), 1: (0, 1)}, PRODUCT_NORM)
         elif node.target is ir.attention_backward:
             _scale(program, node, dict.fromkeys(range(3), (0,)), ATTENTION_NORM)
-        elif ir.packet(node) in (aten.mm, aten.bmm, aten.mv, aten.convolution):
+        elif can_be_scaled(node):
             _scale(program, node, {None: (0, 1)}, PRODUCT_NORM)
     if marked:
         program.remove_dead_code()

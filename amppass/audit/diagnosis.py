@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Iterator
 
 import torch
@@ -25,12 +24,8 @@ _JUMPS = ops(
     "threshold_backward leaky_relu_backward hardtanh_backward elu_backward hardswish_backward "
     "hardsigmoid_backward hardshrink_backward softshrink_backward rrelu_with_noise_backward "
     "_prelu_kernel_backward grid_sampler_2d_backward grid_sampler_3d_backward _cdist_backward "
-    "sgn sign round floor ceil trunc heaviside bernoulli poisson"
+    "sgn sign round floor ceil trunc heaviside"
 )
-
-
-def _op_of(node: fx.Node) -> fx.Node:
-    return node.all_input_nodes[0] if node.target is operator.getitem else node
 
 
 def amplifiers(program: Program, found: Measurement, dtype: torch.dtype) -> dict[fx.Node, float]:
@@ -43,12 +38,13 @@ def amplifiers(program: Program, found: Measurement, dtype: torch.dtype) -> dict
     baselines: dict[fx.Node, float] = {}
     flipped, gains = set[fx.Node](), {}
     for node in program.nodes:
-        op, name, inputs = _op_of(node), ir.notes(node).value_id, value_inputs(node)
+        op, name, inputs = ir.op_behind(node), ir.notes(node).value_id, value_inputs(node)
         handed_on = max((errors[each] for each in inputs), default=0.0)
         baseline = max((baselines[each] for each in inputs), default=rounding)
         is_measured = name in found.mixed and name in found.exact
         error = errors[node] = found.error_of([name]) if is_measured else handed_on
-        jumps = ir.packet(op) in _JUMPS or not flipped.isdisjoint(value_inputs(op))
+        is_draw = ir.is_random(op) and not ir.is_heavy(op)
+        jumps = is_draw or ir.packet(op) in _JUMPS or not flipped.isdisjoint(value_inputs(op))
         baseline = max(baseline, handed_on) if ir.is_heavy(op) else baseline
         if not _is_inexact(node):
             flipped.update([node] if error and ir.dtype_of(node) else [])
@@ -83,7 +79,7 @@ class NarrowValues:
                     yield op, value in self._flow, found.typical, found.peak
 
     def overflow(self, scale: float) -> bool:
-        peaks = (peak * (scale if is_scaled else 1) for _, is_scaled, _, peak in self._values())
+        peaks = (peak * scale**is_scaled for _, is_scaled, _, peak in self._values())
         return max(peaks, default=0) >= ir.FP16_OVERFLOW
 
     def settled_scale(self, scale: float, lowest: float) -> float:
@@ -93,11 +89,7 @@ class NarrowValues:
             scale = max(scale / 2, lowest)
         return scale
 
-    def underflows(self, scale: float) -> dict[fx.Node, float]:
-        """The ops with a value that is too small, each with that value's typical size."""
-        found: dict[fx.Node, float] = {}
-        for op, is_scaled, typical, _ in self._values():
-            size = typical * (scale if is_scaled else 1)
-            if 0 < size < UNDERFLOW:
-                found[op] = min(size, found.get(op, size))
-        return found
+    def underflows(self, scale: float) -> set[fx.Node]:
+        """The ops with a value that is too small."""
+        sizes = ((op, size * scale**is_scaled) for op, is_scaled, size, _ in self._values())
+        return {op for op, size in sizes if 0 < size < UNDERFLOW}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from amppass import ir
-from amppass.audit.graphs import GradientGraph, GradientGraphs, parameter_gradients
+from amppass.audit.graphs import GradientGraph, GradientGraphs, WrongGuess, parameter_gradients
 from amppass.audit.interpreter import SHARE_OF_FREE_MEMORY, OpFailed, free_bytes
 from amppass.audit.sketch import Sketch, relative_error, sketch
 from amppass.ir import PrecisionPlan
@@ -44,10 +45,17 @@ class Measurement:
 
 
 class Experiment:
-    """Runs the batch in fp32 when it is made. That raises `WrongGuess` or `OpFailed`."""
+    """Runs the batch in fp32 when it is made. That raises `WrongGuess` or `OpFailed`.
 
-    def __init__(self, graphs: GradientGraphs, bind: Binder, trusted: int) -> None:
+    The first `trusted` branches are not checked. With `must_agree`, a run in 16 bits fails if it
+    takes another branch than fp32 does.
+    """
+
+    def __init__(
+        self, graphs: GradientGraphs, bind: Binder, trusted: int, must_agree: bool
+    ) -> None:
         self.graphs, self._bind = graphs, bind
+        self._trusted = trusted if must_agree else None
         self.layers: Layers = collections.defaultdict(list)
         for node in parameter_gradients(graphs.base):
             name = ir.notes(node).parameter
@@ -75,9 +83,24 @@ class Experiment:
         found = Measurement(self.exact, {}, self.layers)
         watched = self._watched if inside else self._gradients
         try:
-            self._run(self.graphs.mixed(plan), scale, watched, found.mixed, patches)
-        except OpFailed as failure:
+            self._run(self.graphs.mixed(plan), scale, watched, found.mixed, patches, self._trusted)
+        except (OpFailed, WrongGuess) as failure:
             found.failed = failure.node
+        return found
+
+    @functools.cached_property
+    def noise_in_fp32(self) -> Measurement:
+        """A run in fp32 in which each matmul's result loses its last bit."""
+        found = Measurement(self.exact, {}, self.layers)
+
+        def blur(node: fx.Node, value: Any) -> Any:
+            if ir.notes(node).value_id in self._gradients:
+                found.mixed[ir.notes(node).value_id] = sketch(value)
+            if ir.is_heavy(ir.op_behind(node)) and ir.dtype_of(node) == torch.float32:
+                return (value.view(torch.int32) & ~1).view(torch.float32)
+            return value
+
+        self.graphs.exact.run(self._bind(self.graphs.exact.program, 1.0), blur)
         return found
 
     def exact_values(self, ids: Collection[str]) -> dict[str, Tensor]:

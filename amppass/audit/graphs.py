@@ -23,7 +23,10 @@ from amppass.randomness import RandomState
 
 
 class WrongGuess(Exception):
-    """A branch has gone another way. The argument is the true answers, up to that one."""
+    """A branch has gone another way. `answers` are the true ones, up to that one."""
+
+    def __init__(self, node: fx.Node, answers: list[int]) -> None:
+        self.node, self.answers = node, answers
 
 
 @dataclasses.dataclass
@@ -43,7 +46,7 @@ class GradientGraph:
         def check(node: fx.Node, value: Any) -> Any:
             if node in branches and int(value) != assumptions[branches[node]][1]:
                 earlier = [answer for _, answer in assumptions[: branches[node]]]
-                raise WrongGuess([*earlier, int(value)])
+                raise WrongGuess(node, [*earlier, int(value)])
             return visit(node, value)
 
         with RandomState(self.program).preserved():
@@ -70,7 +73,10 @@ class GradientGraphs:
 
     @functools.cached_property
     def exact(self) -> GradientGraph:
-        in_fp32 = dataclasses.replace(self.options, dtype=torch.float32, loss_scale=None, retries=0)
+        """A user's pass that follows the casts counts as a part of the rounding."""
+        in_fp32 = dataclasses.replace(
+            self.options, dtype=torch.float32, loss_scale=None, retries=0, passes=None
+        )
         return self._build(in_fp32, PrecisionPlan())
 
     def mixed(self, plan: PrecisionPlan) -> GradientGraph:

@@ -1,7 +1,7 @@
 """Searches for the cheapest change to a precision plan that mends the spoiled gradients.
 
 Each step is taken only if measuring again shows that it helps:
-1. The ops with a value that underflows fp16 are scaled.
+1. The ops with a value that underflows fp16 are scaled, or widened if they cannot be.
 2. If an op raises in 16 bits alone, the nearest ops behind it are widened until it does not.
 3. The values that amplify rounding are given their fp32 values, by way of a test. If that mends a
    gradient, the nearest ops behind them are widened until it is about as good, and then as many as
@@ -11,7 +11,6 @@ Each step is taken only if measuring again shows that it helps:
 from __future__ import annotations
 
 import collections
-import math
 import operator
 from collections.abc import Callable, Iterable
 
@@ -22,19 +21,23 @@ from amppass import ir
 from amppass.audit.diagnosis import NarrowValues, amplifiers
 from amppass.audit.experiment import Experiment, Measurement
 from amppass.ir import PrecisionPlan, Repair
+from amppass.ir.precision_plan import Action
 from amppass.passes.analysis.gradient_flow import value_inputs
+from amppass.passes.scale_operands import can_be_scaled
 
 # A gradient with a larger relative error is looked into, and a repair aims for the smaller one.
 SPOILED, GOAL = 0.05, 0.02
 # A change helps a gradient if it divides its error by this much.
 IMPROVEMENT = 3.0
+# A gradient that moves this much with the last bit of fp32 is zero but for rounding.
+NOISE = 0.4
 # A large error hides the amplifiers that follow it, so they are found in rounds.
 MAX_ROUNDS = 8
 # How many runs may go into making one repair cheaper.
 MAX_TRIALS = 24
 
 UNDERFLOW = "a value is too small for float16"
-FAILURE = "an op raises an error that it does not raise in float32"
+FAILURE = "the step raises an error that it does not raise in float32"
 CANCELLATION = "an op amplifies the rounding of its operands"
 NOTHING_LESS = ", and nothing short of float32 in all that leads to it helps"
 
@@ -48,11 +51,12 @@ class Search:
         self._experiment, self._graphs = experiment, experiment.graphs
         self._scale, self._lowest = scale, lowest
         self._nodes = {ir.notes(node).value_id: node for node in self._graphs.base.nodes}
-        self.plan = plan
+        self.plan, self.made = plan, list[Repair]()
+        self.overflows = False
         self.before = self.after = experiment.measure(plan, scale)
 
     def run(self) -> None:
-        """Afterwards `plan` holds the repairs, and `after` is what it measures."""
+        """Afterwards `plan` holds the repairs that it has `made`, and measures as `after`."""
         if not self._spoiled():
             return
         self._experiment.look_inside()
@@ -60,10 +64,12 @@ class Search:
         if self._is_fp16 and not self._narrow(self.plan).overflow(0):
             self._scale_what_underflows()
         # An overflow is seen without an audit, and has remedies of its own.
-        if self._is_fp16 and self._narrow(self.plan).overflow(self._settled(self.plan)):
-            return
-        self._widen_behind_failure()
-        self._widen_behind_amplifiers()
+        self.overflows = self._is_fp16 and self._narrow(self.plan).overflow(
+            self._settled(self.plan)
+        )
+        if not self.overflows:
+            self._widen_behind_failure()
+            self._widen_behind_amplifiers()
 
     @property
     def _is_fp16(self) -> bool:
@@ -83,38 +89,48 @@ class Search:
         return self._experiment.measure(plan, self._settled(plan), inside)
 
     def _spoiled(self, limit: float = SPOILED) -> list[str]:
-        """A gradient that is zero but for rounding, even in fp32, cannot be spoiled."""
-        hopeless = torch.finfo(self._graphs.dtype).eps / torch.finfo(torch.float32).eps / 30
-        errors = {layer: self.after.error_in(layer) for layer in self._experiment.layers}
-        return [n for n, error in errors.items() if limit < error < hopeless or error == math.inf]
+        return [layer for layer in self._experiment.layers if self.after.error_in(layer) > limit]
 
     def _helped(self, trial: Measurement) -> list[str]:
         """If it helps a spoiled layer, those count too that are on their way to being spoiled."""
-        now = self.after.error_in
-        helped = [n for n in self._spoiled(GOAL) if IMPROVEMENT * trial.error_in(n) < now(n)]
+        helped = [
+            layer
+            for layer in self._spoiled(GOAL)
+            if IMPROVEMENT * trial.error_in(layer) < min(self.after.error_in(layer), 1)
+            and self._experiment.noise_in_fp32.error_in(layer) < NOISE
+        ]
         return helped if set(helped) & set(self._spoiled()) else []
 
     def _behind(self, layers: Iterable[str]) -> set[fx.Node]:
         ids = (each for layer in layers for each in self._experiment.layers[layer])
         return ir.ancestors(*(self._nodes[each] for each in ids))
 
-    def _adopt(self, repair: Repair, layers: list[str]) -> None:
-        trial = self._measure(self.plan.adding(repair), inside=True)
+    def _adopt(self, repairs: list[Repair], layers: list[str]) -> None:
+        trial = self._measure(self.plan.adding(*repairs), inside=True)
         before, after = (max(map(each.error_in, layers)) for each in (self.after, trial))
-        self.plan = self.plan.adding(repair._replace(before=before, after=after))
-        self.after = trial
+        self.made += [each._replace(before=before, after=after) for each in repairs]
+        self.plan, self.after = self.plan.adding(*self.made), trial
 
     def _scale_what_underflows(self) -> None:
-        def scaling(layers: list[str]) -> Repair | None:
-            ops = sorted(small.keys() & self._behind(layers))
-            targets = tuple(sorted(set(map(ir.target_of, ops))))
-            return Repair("scale", targets, UNDERFLOW, ir.line_of(ops[0])) if ops else None
+        def repairs_for(layers: list[str]) -> list[Repair]:
+            ops: dict[Action, list[fx.Node]] = collections.defaultdict(list)
+            for op in sorted(small & self._behind(layers)):
+                ops["scale" if can_be_scaled(op) else "widen"].append(op)
+            return [
+                Repair(
+                    action,
+                    tuple(sorted({*map(ir.target_of, each)})),
+                    UNDERFLOW,
+                    ir.line_of(each[0]),
+                )
+                for action, each in ops.items()
+            ]
 
         small = self._narrow(self.plan).underflows(self._settled(self.plan))
-        if wide := scaling(self._spoiled(GOAL)):
-            helped = self._helped(self._measure(self.plan.adding(wide)))
-            if repair := scaling(helped):
-                self._adopt(repair, helped)
+        if candidates := repairs_for(self._spoiled(GOAL)):
+            helped = self._helped(self._measure(self.plan.adding(*candidates)))
+            if repairs := repairs_for(helped):
+                self._adopt(repairs, helped)
 
     def _widen_behind_failure(self) -> None:
         def runs(found: Measurement) -> bool:
@@ -122,7 +138,7 @@ class Search:
 
         failed = self.after.failed and self._nodes.get(ir.notes(self.after.failed).value_id)
         if failed and (targets := self._fewest(self._distances([failed]), runs)):
-            self._adopt(Repair("widen", targets, FAILURE, ir.line_of(failed)), self._spoiled())
+            self._adopt([Repair("widen", targets, FAILURE, ir.line_of(failed))], self._spoiled())
 
     def _widen_behind_amplifiers(self) -> None:
         gains, patched = self._patch_amplifiers()
@@ -140,7 +156,7 @@ class Search:
             is_whole = len(targets) == len(distances) and max(distances.values()) > 1
             cause = CANCELLATION + NOTHING_LESS * is_whole
             where = ir.line_of(max(causes, key=gains.__getitem__))
-            self._adopt(Repair("widen", targets, cause, where), helped)
+            self._adopt([Repair("widen", targets, cause, where)], helped)
 
     def _patch_amplifiers(self) -> tuple[dict[fx.Node, float], Measurement]:
         """The amplifiers with their gains, and a run in which all of them are exact."""

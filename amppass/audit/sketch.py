@@ -23,6 +23,7 @@ _LARGEST = 1e30
 class Sketch(NamedTuple):
     numbers: Tensor
     size: int
+    norm: float
     # The largest finite magnitude, and how many elements are not finite.
     peak: float
     non_finite: int
@@ -30,10 +31,12 @@ class Sketch(NamedTuple):
     @property
     def typical(self) -> float:
         """The root of the mean square."""
-        return _norm(self.numbers) / math.sqrt(self.size or 1)
+        return self.norm / math.sqrt(self.size or 1)
 
     def divided_by(self, factor: float) -> Sketch:
-        return self._replace(numbers=self.numbers / factor, peak=self.peak / factor)
+        return self._replace(
+            numbers=self.numbers / factor, norm=self.norm / factor, peak=self.peak / factor
+        )
 
 
 def sketch(tensor: Tensor) -> Sketch:
@@ -43,12 +46,14 @@ def sketch(tensor: Tensor) -> Sketch:
         non_finite = len(flat) - int(flat.isfinite().sum())
         flat = flat.nan_to_num(0, 0, 0)
         peak, flat = _peak(flat), flat.clamp_(-_LARGEST, _LARGEST)
+    unit = peak if peak and not 1e-12 < peak < 1e12 else 1  # squares must fit into fp32
+    norm = unit * torch.linalg.vector_norm(flat if unit == 1 else flat / unit).item()
     numbers, rows = flat, len(flat) // WIDTH
     if rows > SUMS:
         signs = _signs(1 << rows.bit_length(), flat.device)[:rows]
         sums = signs.T @ flat[: rows * WIDTH].view(rows, WIDTH)
         numbers = torch.cat([sums.flatten(), flat[rows * WIDTH :]])
-    return Sketch(numbers.to("cpu", copy=True), len(flat), peak, non_finite)
+    return Sketch(numbers.to("cpu", copy=True), len(flat), norm, peak, non_finite)
 
 
 def relative_error(pairs: Iterable[tuple[Sketch, Sketch]]) -> float:
@@ -57,7 +62,7 @@ def relative_error(pairs: Iterable[tuple[Sketch, Sketch]]) -> float:
     for exact, rounded in pairs:
         if rounded.non_finite > exact.non_finite:
             return math.inf
-        norms.append(_norm(exact.numbers))
+        norms.append(exact.norm)
         is_alike = exact.size == rounded.size
         distances.append(_norm(rounded.numbers - exact.numbers) if is_alike else norms[-1])
     norm, distance = math.hypot(*norms), math.hypot(*distances)

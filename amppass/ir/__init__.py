@@ -21,6 +21,7 @@ from amppass.ir.nodes import (
     is_write,
     line_of,
     module_of,
+    op_behind,
     packet,
     val,
     widened_from,

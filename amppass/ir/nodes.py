@@ -73,6 +73,11 @@ def is_view(node: fx.Node) -> bool:
     return isinstance(node.target, _torch.OpOverload) and node.target.is_view
 
 
+def op_behind(node: fx.Node) -> fx.Node:
+    """The op of which the node picks one result, or the node itself."""
+    return node.all_input_nodes[0] if node.target is operator.getitem else node
+
+
 def base_of(node: fx.Node) -> fx.Node:
     """The node whose memory a view shares, or the node itself."""
     while is_view(node) or (node.target is operator.getitem and is_view(node.all_input_nodes[0])):

@@ -50,9 +50,8 @@ class Audit:
         title = (
             f"Audit before call {self.call}: gradients in {dtype_name(self.dtype)} against float32"
         )
-        if self.left_out or not self.layers:
-            reason = self.left_out or "the step uses no gradient of a parameter"
-            return Section(title, [f"Nothing was measured, because {reason}."])
+        if self.left_out:
+            return Section(title, [f"Nothing was measured, because {self.left_out}."])
         columns = 3 if self.repairs else 2
         worst_first = sorted(self.layers, key=lambda each: each.before, reverse=True)
         rows = [(name, *map(_error, errors))[:columns] for name, *errors in worst_first]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,15 +23,6 @@ from amppass.runtime.ranks import shared_plan
 from amppass.runtime.state import State
 from amppass.runtime.warning import warn
 
-# The calls are fixed, and not chosen by a clock, so that ranks agree and a run can be repeated.
-FIRST_AUDITS, INTERVAL = (1, 10, 100), 10_000
-
-
-def is_counted(launcher: Launcher) -> bool:
-    """Ranks may differ in how many calls they accumulate, so there only the others count."""
-    program = launcher.program
-    return launcher.trains and not (program.groups and program.defers_skip)
-
 
 class Auditor:
     def __init__(self, name: str, options: Options, state: State) -> None:
@@ -40,83 +31,97 @@ class Auditor:
         self._warnings: list[str] = []
         self._has_left_out = False
 
-    def is_due(self) -> bool:
-        number, every = self._state.training_calls + 1, self._options.audit
-        if every is True:
-            return number in FIRST_AUDITS or number % INTERVAL == 0
-        return bool(every) and number % every == 0
+    def is_due(self, launcher: Launcher) -> bool:
+        return launcher.is_counted and self._state.audits.is_due(self._options.audit, launcher.path)
 
-    def before_launch(self, launcher: Launcher, fetched: Sequence[Any], trusted: int) -> bool:
+    def before_launch(
+        self, launcher: Launcher, fetched: Sequence[Any], trusted: int, must_agree: bool = False
+    ) -> bool:
         """Audit a call. Returns False if the trace has guessed a branch wrong."""
-        program, trace = launcher.program, launcher.trace
+        program, trace, state = launcher.program, launcher.trace, self._state
         if self._options.dtype_on(program.device) not in ir.HALF_DTYPES:
             return True
+        has_measured = False
         try:
             # Among ranks, a probe has settled the branches that one rank can check.
             trusted = len(trace.assumed) if program.groups else trusted
-            self.audit(launcher.gradient_graphs, trace, fetched, trusted)
+            report = self.audit(launcher.gradient_graphs, trace, fetched, trusted, must_agree)
+            has_measured = not report.left_out
         except WrongGuess:
             return False
         except OpFailed:
             pass  # it fails in fp32 too, and the call will say why
         except Exception as error:  # a measurement must not end a run that would have gone on
-            self._note_left_out(f"it failed with {error!r}")
-        self._state.plan = shared_plan(self._state.plan, program.groups, program.device)
+            self._note_left_out(f"it failed with {error!r}", "Please report this.")
+        state.audits.note_audit(launcher.path, has_measured)
+        state.plan = shared_plan(state.plan, program.groups, program.device)
         return True
 
+    def after_failure(
+        self, launcher: Launcher, fetched: Sequence[Any], trusted: int, must_agree: bool = False
+    ) -> bool:
+        """Audit a call that ends in an error. Returns whether that has brought a repair."""
+        # One rank cannot repeat a call.
+        if self._options.audit and launcher.trains and not launcher.program.groups:
+            self.before_launch(launcher, fetched, trusted, must_agree)
+        return launcher.plan != self._state.plan
+
     def audit(
-        self, graphs: GradientGraphs, trace: Trace, fetched: Sequence[Any], trusted: int
+        self,
+        graphs: GradientGraphs,
+        trace: Trace,
+        fetched: Sequence[Any],
+        trusted: int,
+        must_agree: bool = False,
     ) -> Audit:
         """Measure one batch on this rank, and add to the plan what mends it."""
-        state, device = self._state, trace.program.device
-        report = functools.partial(Audit, graphs.dtype, state.training_calls + 1)
-        try:
-            search = self._search(graphs, trace, fetched, trusted)
-        except (MemoryError, RuntimeError) as error:
-            if not is_out_of_memory(error):
-                raise
-            self._note_left_out(reason := "it does not fit into the memory that is free")
-            return report(left_out=reason)
-        finally:
-            sketch.release_memory()
-            if device.type == "cuda":
-                torch.cuda.empty_cache()  # a CUDA graph cannot use what the allocator has cached
-        if search is None:
-            return report(left_out="a gradient of this batch is not finite in float32")
-        repairs = [each for each in search.plan.repairs if each not in state.plan.repairs]
-        layers = [
-            LayerError(name, search.before.error_in(name), search.after.error_in(name))
-            for name in search.before.layers
-        ]
-        state.plan, self.last = search.plan, report(tuple(layers), tuple(repairs))
-        self._warnings += [f"In {self._name}, {describe_repair(each)}" for each in repairs]
-        return self.last
-
-    def _search(
-        self, graphs: GradientGraphs, trace: Trace, fetched: Sequence[Any], trusted: int
-    ) -> Search | None:
         state = self._state
 
         def bind(program: ir.Program, scale: float) -> list[Any]:
             return Inputs(trace, program).for_dry_run(fetched, state, scale)
 
-        experiment = Experiment(graphs, bind, trusted)
+        report = Audit(graphs.dtype, state.audits.calls + 1)
+        try:
+            self.last = self._search(Experiment(graphs, bind, trusted, must_agree), report)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            reason = "it does not fit into the memory that is free"
+            self._note_left_out(reason, "Call its audit() on a small batch instead.")
+            self.last = dataclasses.replace(report, left_out=reason)
+        finally:
+            sketch.release_memory()
+            if trace.program.device.type == "cuda":
+                torch.cuda.empty_cache()  # a CUDA graph cannot use what the allocator has cached
+        return self.last
+
+    def _search(self, experiment: Experiment, report: Audit) -> Audit:
+        state = self._state
+        if not experiment.layers:
+            return dataclasses.replace(report, left_out="no gradient reaches a parameter")
         if any(each.non_finite for each in experiment.exact.values()):
-            return None
+            return dataclasses.replace(report, left_out="a gradient is not finite in float32")
         scale = state.on(state.device)["loss_scale"].item()
         can_back_off = state.scaling == "dynamic" and not state.is_overridden
         lowest = state.schedule.min_scale if can_back_off else scale
         search = Search(experiment, state.plan, scale, lowest)
         search.run()
-        return search
+        if search.overflows and not search.made:
+            return dataclasses.replace(report, left_out="a value of this batch overflows float16")
+        layers = (
+            LayerError(name, search.before.error_in(name), search.after.error_in(name))
+            for name in experiment.layers
+        )
+        state.plan = search.plan
+        self._warnings += [f"In {self._name}, {describe_repair(each)}" for each in search.made]
+        return dataclasses.replace(report, layers=tuple(layers), repairs=tuple(search.made))
 
-    def _note_left_out(self, reason: str) -> None:
+    def _note_left_out(self, reason: str, advice: str) -> None:
         if not self._has_left_out:
             self._has_left_out = True
             self._warnings.append(
                 f"An audit of {self._name} was left out, because {reason}. Training goes on, but "
-                "rounding that spoils a gradient may go unnoticed. Call its audit() on a small "
-                "batch instead, and pass audit=False."
+                f"rounding that spoils a gradient may go unnoticed. {advice}"
             )
 
     def warn(self) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from amppass.audit.schedule import AuditSchedule
 from amppass.errors import AmpError
 from amppass.ir.precision_plan import Action, PrecisionPlan, Repair
 from amppass.options import DynamicScale, is_count, require, require_scale
@@ -28,7 +29,7 @@ _OWN_KEYS = (
     "window",
     "widened",
     "repairs",
-    "training_calls",
+    "audits",
 )
 _WINDOW_KEYS = ("steps", "position", "finite", "fits", "loss_sum", "sums")
 _SCALINGS = ("dynamic", "fixed", "none")
@@ -54,7 +55,7 @@ def save(state: State, steps: int) -> dict[str, Any]:
         },
         "widened": sorted(state.plan.overflowed),
         "repairs": PrecisionPlan(tuple(state.plan.audited)).as_data(),
-        "training_calls": state.training_calls,
+        "audits": dataclasses.asdict(state.audits),
     }
 
 
@@ -67,7 +68,12 @@ def migrated(saved: Any) -> Any:
         added = {"window": {**window, "fits": True}} if isinstance(window, Mapping) else {}
         saved = {**saved, **added, "format_version": 2, "widened": []}
     if saved.get("format_version") == 2:
-        saved = {**saved, "format_version": 3, "repairs": [], "training_calls": 0}
+        saved = {
+            **saved,
+            "format_version": 3,
+            "repairs": [],
+            "audits": dataclasses.asdict(AuditSchedule()),
+        }
     return saved
 
 
@@ -102,13 +108,18 @@ def validate(saved: Any, steps: int) -> None:
     _require_keys(saved, _SCALER_KEYS + _OWN_KEYS * is_ours, "it")
     require_scale("scale", saved["scale"])
     DynamicScale(**{name: saved[name] for name in _FACTORS})
-    for name in ("_growth_tracker", "_hysteresis_tracker", "consecutive_skips", "training_calls"):
+    for name in ("_growth_tracker", "_hysteresis_tracker", "consecutive_skips"):
         require(is_count(saved.get(name, 0), 0), name, saved.get(name), "an integer of 0 or more")
     if is_ours:
         require(saved["scaling"] in _SCALINGS, "scaling", saved["scaling"], f"one of {_SCALINGS}")
         _validate_window(saved["window"], steps)
         require(_are_names(saved["widened"]), "widened", saved["widened"], "a list of strings")
         _validate_repairs(saved["repairs"])
+        _require_keys(audits := saved["audits"], ("calls", "retry", "paths"), "its audits")
+        are_counts = is_count(audits["calls"], 0) and is_count(audits["retry"], 0)
+        require(
+            are_counts and _are_names(audits["paths"]), "audits", audits, "two counts and names"
+        )
         for name, table in (("masters", saved["masters"]), ("sums", saved["window"]["sums"])):
             entries = table.items() if isinstance(table, Mapping) else [(None, None)]
             if not all(isinstance(key, str) and _is_wide(value) for key, value in entries):
@@ -185,7 +196,7 @@ def restore(saved: Mapping[str, Any], state: State) -> None:
         state.assign(loss_scale=saved["scale"])
     if "format_version" in saved:
         window, skips = saved["window"], saved["consecutive_skips"]
-        state.position, state.training_calls = window["position"], saved["training_calls"]
+        state.position, state.audits = window["position"], AuditSchedule(**saved["audits"])
         state.plan = PrecisionPlan.from_data(saved["repairs"]).with_overflows(saved["widened"])
         restore_tensors(saved, state)
         state.assign(skips=skips, longest_skips=skips, carried=window["finite"])

@@ -58,7 +58,7 @@ class _DryRun:
             try:
                 result = run(*captured, trusted)
             except WrongGuess as wrong:
-                captured, trusted = self._capture(wrong.args[0]), len(wrong.args[0])
+                captured, trusted = self._capture(wrong.answers), len(wrong.answers)
                 continue
             except OpFailed as failure:
                 raise failure.error from None
@@ -74,7 +74,7 @@ def audit_now(runner: Runner, function: Any, request: Request) -> Audit:
         runner.options.process_group,
     )
     if run.dtype not in ir.HALF_DTYPES:
-        return Audit(run.dtype, state.training_calls + 1, left_out="nothing runs in 16 bits")
+        return Audit(run.dtype, state.audits.calls + 1, left_out="nothing runs in 16 bits")
     runner.choose_scale(run.program.device)
     try:
         report = run.following_branches(runner.auditor.audit)

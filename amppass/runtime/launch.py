@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from amppass import _torch, ir, pipeline
 from amppass.audit.graphs import GradientGraphs, parameter_gradients
+from amppass.audit.schedule import path_through
 from amppass.capture import Call, Effect, Miss, Trace, When
 from amppass.errors import AmpError
 from amppass.ir.graph_module import StepGraph
@@ -47,6 +48,9 @@ class Launcher:
         self.signature, self._inputs = program.signature, Inputs(trace, program)
         self.sums = self._inputs.sums
         self.trains = update is None and bool(parameter_gradients(trace.program))
+        # Ranks may differ in how many calls they accumulate, so audits count only the others there.
+        self.is_counted = self.trains and not (program.groups and program.defers_skip)
+        self.path = None if program.groups else path_through(trace.program)
         # It must settle its own branches before it sends anything.
         self.needs_probe = bool(trace.assumed and program.exchanges)
         self._effects = [(effect, self._leaves_out(effect)) for effect in trace.effects]

@@ -15,7 +15,7 @@ from amppass.errors import AmpError
 from amppass.lowering.inductor.backend import Inductor
 from amppass.options import Options
 from amppass.runtime import checkpoint, checkpoint_matching, nan_search
-from amppass.runtime.auditor import Auditor, is_counted
+from amppass.runtime.auditor import Auditor
 from amppass.runtime.flush import KeptCall
 from amppass.runtime.launch import Launcher
 from amppass.runtime.skips import Skips
@@ -101,7 +101,7 @@ class Runner:
             state.position = state.position + 1 if program.only_accumulates else 0
             state.open_sums = state.open_sums | launcher.sums if state.position else frozenset()
             self.kept_call = self.kept_call if state.position else None
-        state.training_calls += is_counted(launcher)
+        state.audits.calls += launcher.is_counted
         launcher.apply_effects(call, state)
         if launcher.trace.creates_optimizer_state:
             state.owned.meet(launcher.trace.lasting, call.fetched)
@@ -130,19 +130,24 @@ class Runner:
     ) -> tuple[Launcher, Call]:
         """Launch graphs until one has guessed every branch right."""
         trusted, may_repeat = 0, self.options.retries > 0
-        audits = audits and self.auditor.is_due()
+        # The last launch that took another branch than its trace, and what it was asked for.
+        strayed: tuple[Launcher, Sequence[Any], int, Request] | None = None
         while True:
             launcher, fetched = self.prepare(function, request, flushes)
             if self.last and self.last.launcher.trace.creates_optimizer_state:
                 self.last.launcher = launcher
             self.variants.free_first_traces()  # before the compile, which needs the memory
+            # A check in Python may fail in 16 bits alone.
+            if launcher.trace.raises and strayed and self.auditor.after_failure(*strayed[:3], True):
+                trusted, request, strayed = strayed[2], strayed[3], None
+                continue
             inductor = None if flushes else self._inductor  # a flush is not worth a compile
             if launcher.needs_probe:
                 launcher.lower(inductor)
                 if answers := launcher.probe(fetched, self._state, len(request.answers)):
                     request = _answered(request, answers)
                     continue
-            if audits and is_counted(launcher):
+            if audits and self.auditor.is_due(launcher):
                 audits = not self.auditor.before_launch(launcher, fetched, len(request.answers))
                 if launcher.plan != self._state.plan:
                     continue
@@ -152,7 +157,12 @@ class Runner:
             try:
                 call = launcher.launch(fetched, self._state, trusted, may_repeat)
             except (RuntimeError, IndexError) as error:
-                if not is_out_of_memory(error) and self._repair_failure(launcher, fetched, trusted):
+                # An op that checks its operands may have met an overflow, or too much rounding.
+                if not launcher.program.groups and self.skips.repair(launcher, fetched):
+                    continue
+                if not is_out_of_memory(error) and self.auditor.after_failure(
+                    launcher, fetched, trusted
+                ):
                     continue
                 # The branch that was guessed wrong may have been there to prevent just this.
                 if (answers := self._answers_after_failure(function, request, launcher)) is None:
@@ -168,15 +178,8 @@ class Runner:
                     launcher, fetched, branch=last
                 ):
                     continue
+                strayed = launcher, fetched, trusted, request
             trusted, request = len(answers) or trusted, _answered(request, answers)
-
-    def _repair_failure(self, launcher: Launcher, fetched: Sequence[Any], trusted: int) -> bool:
-        """An op that checks its operands may have met an overflow, or too much rounding."""
-        if launcher.program.groups:  # one rank cannot repeat a call
-            return False
-        if not self.skips.repair(launcher, fetched) and self.options.audit and launcher.trains:
-            self.auditor.before_launch(launcher, fetched, trusted)
-        return launcher.plan != self._state.plan
 
     def _answers_after_failure(
         self, function: Any, request: Request, launcher: Launcher

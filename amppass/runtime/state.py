@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from amppass.audit.schedule import AuditSchedule
 from amppass.ir import PrecisionPlan
 from amppass.options import DynamicScale
 from amppass.runtime.owned_tensors import OwnedTensors, unnumbered
@@ -42,8 +43,7 @@ class State:
         # The names of the sums that those calls have added to.
         self.open_sums: frozenset[str] = frozenset()
         self.plan = PrecisionPlan()
-        # How many calls have made a backward pass. The audits are timed by this.
-        self.training_calls = 0
+        self.audits = AuditSchedule()
         self.scaling = "none"
         self.schedule = DynamicScale()
         self._tensors: dict[str, Tensor] = {}

@@ -74,7 +74,8 @@ class Step(Generic[P, R]):
         """
         if is_capturing():
             refuse("The step calls audit().", "Call it between two calls of the step.")
-        return audit_now(self._runner, self.__wrapped__, Request(args, kwargs))
+        with torch.inference_mode(False), torch.enable_grad():
+            return audit_now(self._runner, self.__wrapped__, Request(args, kwargs))
 
     def _needs_no_arguments(self) -> bool:
         try:

@@ -74,3 +74,21 @@ def faint_attention_head():
 def faint_convolution():
     model = nn.ModuleList([net(8), nn.Sequential(nn.Conv1d(8, 4, 3), nn.Conv1d(4, 4, 3, 2))])
     return model, lambda x: 1e3 * model[0](x).square().mean() + 1e-9 * model[1](x.T).square().mean()
+
+
+def likelihood_near_one():
+    """The error in bf16 is in the millions."""
+    model = net(4, offset=9.0)
+    shares = torch.full((4, 1), 0.25)
+    return model, lambda x: -(1 - model(x).sigmoid() @ shares).clamp_min(1e-12).pow(-0.5).mean()
+
+
+def tiny_attention_values():
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8, eps=1e-30))
+
+    def loss(x):
+        q = model[0](x)[None, None]
+        mixed = F.scaled_dot_product_attention(q, q, 1e-8 * x[None, None])
+        return F.mse_loss(model[1](mixed)[0, 0], x.flip(0))
+
+    return model, loss

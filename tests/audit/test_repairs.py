@@ -1,5 +1,6 @@
 """What an audit repairs, and what it leaves alone. The oracle is the gradient in plain PyTorch."""
 
+import copy
 import warnings
 
 import delicate
@@ -51,6 +52,7 @@ def assert_spoiled_without_an_audit(build, dtype, exact, calls):
         delicate.log_determinant,
         delicate.raw_features_before_batch_norm,
         delicate.kernel_matrix,
+        delicate.likelihood_near_one,
     ],
 )
 def test_the_ops_behind_a_cancellation_are_widened(build, dtype):
@@ -79,6 +81,33 @@ def test_an_underflow_is_scaled_and_stays_in_fp16(build, backend):
     step, found, (said,) = audited(build, FP16, 20, backend=backend)
     assert_same(found, exact, 0.02)
     assert step.explain().share_in_16_bits == 1 and "scaled by powers of two" in said
+
+
+def test_an_op_that_underflows_and_cannot_be_scaled_is_widened():
+    exact = gradients(delicate.tiny_attention_values, lambda step: step)[1]
+    step, found, _ = audited(delicate.tiny_attention_values, FP16, loss_scale=1.0)
+    assert_same(found, exact, 0.02)
+    assert set(matmul_dtypes(step.graph)) == {FP16} and step.explain().share_in_16_bits < 1
+
+
+def bias_alone_before_a_batch_norm():
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 8))
+    for layer in model[0], model[3]:
+        layer.weight.requires_grad_(False)
+    return lambda x: F.mse_loss(model(x), x).backward()
+
+
+def student_that_equals_its_teacher():
+    student = delicate.net(6)
+    teacher = copy.deepcopy(student).requires_grad_(False)
+    return lambda x: F.cross_entropy(student(x), teacher(x).softmax(1)).backward()
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize("build", [bias_alone_before_a_batch_norm, student_that_equals_its_teacher])
+def test_a_gradient_that_is_all_rounding_in_fp32_too_is_left_alone(build, dtype):
+    report = eager(build(), dtype=dtype).audit(torch.randn(32, 8))
+    assert max(layer.before for layer in report.layers) > 0.5 and not report.repairs
 
 
 def test_the_warning_and_the_report_give_the_line_the_errors_and_the_cost(tmp_path):

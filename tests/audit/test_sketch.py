@@ -17,7 +17,7 @@ def test_the_error_is_close_to_that_of_the_whole_tensors(size, density):
     noise = torch.randn_like(exact) * (torch.rand_like(exact) < density)
     found = error(size * exact, size * (exact + noise).T.contiguous().T)
     assert found == pytest.approx(float(noise.norm() / exact.norm()), rel=0.1)
-    assert sketch(size * exact).typical == pytest.approx(size * math.sqrt(10), rel=0.4)
+    assert sketch(size * exact).typical == pytest.approx(size * math.sqrt(10), rel=0.01)
 
 
 def test_an_infinity_is_an_error_unless_fp32_has_it_too():

@@ -5,10 +5,11 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
-from support import BF16, FP16, FP32, assert_same, batch, eager, sgd, state_of, textbook
+from support import BF16, FP16, FP32, assert_same, batch, eager, nan_batch, sgd, state_of, textbook
 from torch import nn
 
 import amppass
+from amppass.audit import schedule
 from amppass.runtime import auditor
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*16 bits spoil")
@@ -37,13 +38,39 @@ def audits(monkeypatch):
     ],
 )
 def test_the_schedule_counts_the_calls_that_train(options, expected, audits, monkeypatch):
-    monkeypatch.setattr(auditor, "INTERVAL", 110)
+    monkeypatch.setattr(schedule, "INTERVAL", 110)
     model, opt = sgd()
     train = textbook(model, opt)
     step = eager(lambda x, y: model(x) if y is None else train(x, y), **{"dtype": BF16} | options)
     for _ in range(112):
         step(batch()[0], None), step(*batch())
     assert audits == expected and step.trace_count == 2
+
+
+def test_each_path_through_the_step_is_audited_once_also_across_a_resume(audits):
+    model, _ = sgd()
+
+    def train(x, task):
+        if task == "first":
+            model(x).sum().backward()
+        else:
+            model(x).square().sum().backward()
+
+    step, resumed = eager(train, dtype=BF16), eager(train, dtype=BF16)
+    for size, task in enumerate(["first", "first", "first", "second", "first"], 2):
+        step(batch(size)[0], task)
+    resumed.load_state_dict(step.state_dict())
+    resumed(batch()[0], "second"), resumed(batch()[0], "first")
+    assert audits == [1, 4]
+
+
+@pytest.mark.parametrize("bad_calls", [1, 7])
+@pytest.mark.filterwarnings("ignore:Training has stalled")
+def test_an_audit_that_learns_nothing_is_made_up_for_once(bad_calls, audits):
+    step = eager(textbook(*sgd()), dtype=BF16, max_consecutive_skips=None)
+    for call in range(12):
+        step(*(nan_batch() if call < bad_calls else batch()))
+    assert audits == [1, 6, 10]
 
 
 @pytest.mark.parametrize("wrong", [0, -1, 2.0, "yes", None])
@@ -68,7 +95,8 @@ def test_a_run_is_the_same_with_an_audit_in_every_call(dtype, stored, audits):
 
         for sign in (1, 1, 1, -1, 1, -1):
             step(sign * torch.rand(9, 8))
-        return state_of(model, opt, step), log, torch.get_rng_state(), own.get_state()
+        saved = step.state_dict() | {"audits": None}
+        return state_of(model, opt), saved, log, torch.get_rng_state(), own.get_state()
 
     assert_same(run(1), run(False))
     assert audits == [1, 2, 3, 4, 5, 6]
@@ -126,6 +154,21 @@ def test_an_op_that_starts_to_raise_between_audits_is_repaired_at_once():
     assert_same(step(torch.tensor(1e-3)), train(torch.tensor(1e-3)), 0.05)
     with pytest.raises(torch.linalg.LinAlgError):
         step(torch.tensor(-1.0))
+
+
+def test_a_check_in_python_that_fails_in_16_bits_alone_is_repaired():
+    weight, mixing = nn.Parameter(torch.randn(16, 5)), torch.randn(5, 5).softmax(1)
+
+    def train(total):
+        shares = total * weight.softmax(1) @ mixing
+        weight.grad = None
+        torch.distributions.Dirichlet(torch.full((5,), 2.0)).log_prob(shares).sum().backward()
+        return weight.grad
+
+    step = eager(train, dtype=BF16)
+    assert_same(step(torch.tensor(1.0)), train(torch.tensor(1.0)), 0.05)
+    with pytest.raises(ValueError, match="Simplex"):
+        step(torch.tensor(2.0))
 
 
 def test_a_repair_of_the_first_call_costs_no_second_compile(graphs):

@@ -56,7 +56,7 @@ def test_a_checkpoint_without_a_scale_leaves_the_schedule_alone():
         (lambda d: d | {"format_version": 99}, "needs a newer amppass"),
         (lambda d: d | {"scale": float("nan")}, "scale must be"),
         (lambda d: d | {"repairs": [{"action": "widen"}]}, "a repair lacks targets"),
-        (lambda d: d | {"training_calls": -1}, "training_calls must be"),
+        (lambda d: d | {"audits": d["audits"] | {"calls": -1}}, "audits must be"),
         (lambda d: d | {"widened": "head#1"}, "widened must be a list of strings"),
         (lambda d: d | {"backoff_factor": 2.0}, "backoff_factor must be"),
         (lambda d: d | {"masters": {"w": torch.ones(1).half()}}, "masters are not tensors of 32"),

@@ -22,9 +22,11 @@ OPTIONS = {
     "backend": "inductor",
     "mode": None,
     "options": None,
+    "passes": None,
+    "audit": True,
 }
 MEMBERS = """graph traces trace_count skipped status flush explain get_scale set_scale
-override_scale state_dict load_state_dict"""
+override_scale state_dict load_state_dict audit"""
 STAGES = """capture masters widen ranges dataflow cast scale unscale average finite_check watch
 blame window verdict check_update gate update_scale assumptions all_reduce attention cleanup"""
 

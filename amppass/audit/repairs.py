@@ -167,7 +167,7 @@ class Search:
             if not (fresh := {n: seen[n] for n in seen if n in behind and n not in gains}):
                 break
             gains |= fresh
-            ids = {ir.notes(each).value_id for node in gains for each in _with_siblings(node)}
+            ids = {ir.notes(each).value_id for node in gains for each in _with_indices(node)}
             patches = experiment.exact_values(ids & experiment.exact.keys())
             found = experiment.measure(self.plan, self._settled(self.plan), True, patches)
         return gains, found
@@ -217,6 +217,7 @@ class Search:
         return tuple(sorted(kept))
 
 
-def _with_siblings(node: fx.Node) -> list[fx.Node]:
-    """The results of one op go together, as a factorization does with its pivots."""
-    return list(node.all_input_nodes[0].users) if node.target is operator.getitem else [node]
+def _with_indices(node: fx.Node) -> list[fx.Node]:
+    """The integers that an op returns beside a value go with it, as pivots do with a factor."""
+    siblings = node.all_input_nodes[0].users if node.target is operator.getitem else ()
+    return [node, *(each for each in siblings if ir.dtype_of(each) in (torch.int32, torch.int64))]

@@ -157,6 +157,13 @@ def test_a_large_but_diffuse_error_is_left_alone(activation, dtype):
     assert not said and set(matmul_dtypes(step.graph)) == {dtype}
 
 
+def test_a_deep_conv_net_with_biases_before_its_batch_norms_is_left_alone():
+    blocks = ((nn.Conv1d(8, 8, 3, padding=1), nn.BatchNorm1d(8), nn.ReLU()) for _ in range(12))
+    model, x = nn.Sequential(*sum(blocks, ())), torch.randn(8, 8, 16)
+    report = eager(lambda: F.mse_loss(model(x), x).backward(), dtype=BF16).audit()
+    assert max(layer.before for layer in report.layers) > 0.1 and not report.repairs
+
+
 def test_compare_shows_the_repaired_step():
     model, loss = delicate.temporal_difference()
     step, x = eager(lambda x: loss(x).backward(), dtype=BF16), torch.randn(32, 8)

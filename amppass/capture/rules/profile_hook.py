@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import datetime
 import io
+import os
 import random
 import sys
 import threading
@@ -32,6 +33,7 @@ _IMPURE_MODULES = {
     ),
 }
 _HARMLESS = set("fspath getpid _path_normpath _path_splitroot_ex cpu_count text_encoding".split())
+_READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
 _STATELESS = (contextvars.ContextVar, type(threading.Lock()), type(threading.RLock()))
 # Modules that do their own business while the step runs, on the first call alone.
 _BYSTANDERS = (
@@ -105,6 +107,8 @@ class ProfileHook:
 
     def _enter(self, frame: FrameType) -> None:
         code = frame.f_code
+        if code is _READS_ENVIRONMENT and not self._reachable.source_of(os.environ):
+            self._guard_variable(frame)
         if id(code) in self._seen:
             return
         kind, module = owner(frame), frame.f_globals.get("__name__", "")
@@ -133,6 +137,14 @@ class ProfileHook:
             if numeric or module == "dataclasses":
                 shadows = self._overrides.wanted(frame, names, numeric)
         self._seen[id(code)] = code, shadows
+
+    def _guard_variable(self, frame: FrameType) -> None:
+        """The program may read the environment through the standard library, as with `getenv`."""
+        callers = (each for each in map(owner, stack(frame)) if each is not Owner.STDLIB)
+        if next(callers, None) in PROGRAM and type(key := frame.f_locals["key"]) is str:
+            guards = self._context.guards
+            now = guards.fetch(f"{guards.constant(os)}.getenv({key!r})", f"os.environ[{key!r}]")
+            guards.require_equal(now, os.getenv(key))
 
     def _shadow_for(self, frame: FrameType | None) -> None:
         wanted = self._seen.get(id(frame.f_code), (None, ()))[1] if frame else ()

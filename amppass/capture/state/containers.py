@@ -5,12 +5,13 @@ from __future__ import annotations
 import collections
 import functools
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
 from amppass import _torch
+from amppass.capture.base import Owner, module_owner
 from amppass.capture.guards import Source, change_of_array, change_of_members
 from amppass.capture.recording import TraceContext, tensors_in
 from amppass.capture.state.array_access import Array
@@ -76,6 +77,7 @@ class Containers:
         snapshot = self._walker.add(SequenceSnapshot(value, source))
         if is_set or not items or (_is_bulk(items) and not moves):
             self._guards.require_equal(source, value)
+            self.visit_members(items if is_set else (), source)
         else:
             self._guards.require_type(source, value)
             self._fill(snapshot, self._items(items, source, str(source), range(len(items))), moves)
@@ -84,6 +86,14 @@ class Containers:
         if type(value) not in (list, set, collections.deque):
             self._walker.add_instance(value, source)
         return value
+
+    def visit_members(self, members: Iterable[Any], source: Source) -> None:
+        """Follow the user's objects in a set. The set's own guard holds each in its place."""
+        for each in members:
+            kind = type(each)
+            if kind.__hash__ is object.__hash__ and module_owner(kind.__module__) is Owner.USER:
+                path = f"{source.path}{{{kind.__name__}}}"
+                self._reachable.visit(each, self._walker.pinned(each, path))
 
     def visit_mapping(self, value: dict[Any, Any], source: Source) -> Any:
         items = tuple(dict.values(value))

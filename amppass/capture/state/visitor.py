@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import array
 import collections
+import contextlib
 import contextvars
 import ctypes
 import enum
 import functools
+import gc
 import io
 import logging
 import math
+import operator
 import os
 import pathlib
 import re
@@ -40,6 +43,12 @@ _PARTS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
+# Written in C, these show what they hold to the garbage collector alone.
+_GETTERS = (operator.attrgetter, operator.methodcaller)
+_HOLDERS = (
+    *(*_GETTERS, operator.itemgetter, types.MethodWrapperType, types.MappingProxyType),
+    *(types.CellType, contextvars.ContextVar, *map(type, ({}.keys(), {}.values(), {}.items()))),
+)
 _SCHEDULERS = torch.optim.lr_scheduler.LRScheduler
 _CTYPES = ctypes.c_int.__mro__[-2]  # the base of them all
 _RAW_MEMORY = (bytearray, array.array, memoryview, _CTYPES)
@@ -86,6 +95,8 @@ class Visitor:
             return slice(*map(self.visit, (value.start, value.stop, value.step), ends))
         if issubclass(kind, CONSTANTS):
             self._guards.require_equal(source, value)
+            self._containers.visit_members(value if kind is frozenset else (), source)
+            self._own_attributes(value, source)
             return value
         if is_plain_number(value):
             return self._number(value, source)
@@ -94,8 +105,11 @@ class Visitor:
                 return self._reachable.stand_in(Proxy, value, source)
             self._guards.require_equal(source, value)
             self._walker.mention_attributes(fields_in(value))
+            self._walker.note_text(value)
+            self._own_attributes(value, source)
             return as_format(value)
         if issubclass(kind, tuple):
+            self._own_attributes(value, source)
             return self._containers.visit_tuple(value, source)
         reached = self._reachable.reached
         if id(value) in reached:
@@ -106,6 +120,11 @@ class Visitor:
         seen = self._object(value, source)
         reached[id(value)] = reached[id(seen)] = value, source, seen
         return seen
+
+    def _own_attributes(self, value: Any, source: Source) -> None:
+        """The program's subclass of an immutable type, such as an enum, can have some."""
+        if type(value).__dictoffset__ and module_owner(type(value).__module__) in PROGRAM:
+            self._walker.add_instance(value, source)
 
     def _number(self, value: Any, source: Source) -> Any:
         if not self._gets_stand_in(source, repr(value)):
@@ -145,6 +164,12 @@ class Visitor:
             if module_owner(value.__name__) in PROGRAM or value in (math, os):
                 walker.add_module(value)
             return self._substitute(value.__name__, value)
+        elif kind in weakref.ProxyTypes:
+            self._guards.require_type(source, value)
+            with contextlib.suppress(ReferenceError):  # a dead one stays dead
+                target = value.__getattribute__.__self__
+                held = self._guards.converted(source, f"{source}.__getattribute__.__self__")
+                return self.visit(target, held)
         elif _is_numpy_generator(value):
             return self._forbidden(value, source, "draws from NumPy's random generator", _DRAW_CURE)
         elif kind is types.BuiltinFunctionType:
@@ -180,8 +205,10 @@ class Visitor:
             parts[".get(None)"] = value.get(None)
         elif issubclass(kind, torch.jit.ScriptModule):
             parts[".training"] = value.training
-        elif kind is types.MappingProxyType:
-            parts[".copy()"] = value.copy()
+        elif issubclass(kind, BaseException):
+            parts[".args"] = value.args
+        if kind in _HOLDERS:
+            self._held_by(value, source)
         seen = []
         for access, part in parts.items():
             step = _PATHS.get(access, access)
@@ -193,7 +220,9 @@ class Visitor:
             return getattr(value.__self__, value.__name__)  # its step has a stand-in by now
         if any(new is not old for new, old in zip(seen, parts.values(), strict=True)):
             return self._rewrap(value, source, seen)
-        if not (self._walker.add_instance(value, source) or parts) or issubclass(kind, io.IOBase):
+        if not (
+            self._walker.add_instance(value, source) or parts or kind in _HOLDERS
+        ) or issubclass(kind, io.IOBase):
             self._require_identity(value, source)
             self._reachable.sealed[id(value)] = source
         if issubclass(kind, torch.optim.Optimizer):
@@ -213,9 +242,26 @@ class Visitor:
             return functools.partial(parts[0], *parts[1], **parts[2])
         if type(value) in _PARTS:
             return type(value)(*parts)
-        for part in parts:
-            self._numbers.fix(part)
+        self._do_without(parts)
         return value
+
+    def _held_by(self, holder: Any, source: Source) -> None:
+        if isinstance(holder, _GETTERS):
+            self._walker.take_texts_for_names()
+        held = gc.get_referents(holder)
+        places = [Source("", source.path + f"<{i}>" * bool(i), source) for i in range(len(held))]
+        expression = f"{self._guards.constant(gc.get_referents)}({source})"
+        sources = self._guards.unpack(expression, source.path, places)
+        self._do_without(list(map(self.visit, held, sources)))
+
+    def _do_without(self, stand_ins: list[Any]) -> None:
+        """These cannot be put into their slots, so the step will see the real values."""
+        for each in stand_ins:
+            if type(each) is tuple:
+                self._do_without(list(each))
+            elif any(each is proxy for proxy in self._reachable.unread):
+                each.amppass_on_use()
+            self._numbers.fix(each)
 
     def _builtin(self, function: Any, source: Source) -> Any:
         holder = function.__self__
@@ -226,6 +272,10 @@ class Visitor:
             return function if seen is holder else lambda *args: getattr(seen, name)(*args)
         is_same = f"{source} == {self._guards.constant(function)}"
         self._guards.require_value(source, function, is_same)
+        if isinstance(holder, _HOLDERS):
+            self.visit(holder, self._guards.attribute(source, "__self__"))
+        if function is getattr:
+            self._walker.take_texts_for_names()
         return self._substitute(f"{function.__module__}.{function.__name__}", function)
 
     def _substitute(self, name: str, original: Any) -> Any:

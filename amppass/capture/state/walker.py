@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import inspect
 import math
 import sys
 import types
@@ -37,6 +38,9 @@ from amppass.capture.state.snapshots import (
 )
 from amppass.capture.symbolic import with_formats
 
+# `getattr` is not among these, since it is watched at each call.
+_LOOKUPS_BY_TEXT = {"attrgetter", "methodcaller", "__getattribute__", "getattr_static", "globals"}
+
 
 @functools.lru_cache(maxsize=4096)
 def _has_library_base(kind: type) -> bool:
@@ -61,6 +65,8 @@ class Walker:
         self._named: list[tuple[Snapshot, bool]] = []
         self._instances: list[tuple[Snapshot, bool]] = []
         self._ran: set[int] = set()
+        # The words of the strings that have been reached, until they turn out to count as names.
+        self._words: set[str] | None = set()
         # The snapshots whose attributes the step may go through, in their order.
         self._listed: set[int] = set()
         self.program_code: list[types.CodeType] = []
@@ -77,19 +83,28 @@ class Walker:
         self.mention_attributes(names.attributes, in_program)
         if in_program:
             self._mention_stores(names.stored)
+        if owner is Owner.USER and _LOOKUPS_BY_TEXT & (names.attributes | names.globals):
+            self.take_texts_for_names()
         hooks = {name for name in names.globals if name.startswith(_torch.GLOBAL_HOOK_PREFIX)}
         used = names.globals | names.stored if in_program else hooks
         self._global_names.update(used)
         if used:
             snapshot = self._globals(frame.f_globals, "")
             by_string = names.attributes if in_program and "globals" in names.globals else set()
+            if owner is Owner.USER and "globals" in names.globals:
+                by_string = self._program_names
             for name in sorted(used | by_string):
                 self._enter(snapshot, name)
         if owner is Owner.TORCH and frame.f_globals.get("math") is math and "math" in names.globals:
             self._reachable.visit(math, self.pinned(math, "math"))
             self.mention_attributes(names.attributes.intersection(vars(math)))
         if in_program:
-            for module in filter(None, map(sys.modules.get, names.imports)):
+            imports = set(names.imports)
+            if owner is Owner.USER and not names.globals.isdisjoint(
+                ("sys", "importlib", "import_module")
+            ):
+                imports |= {*names.attributes, frame.f_globals.get("__name__", "")}
+            for module in filter(None, map(sys.modules.get, sorted(imports))):
                 self._reachable.visit(module, self.pinned(module, module.__name__))
             self._open_by_name(frame, names.opened)
 
@@ -103,6 +118,17 @@ class Walker:
                 waiting += self._waiting.pop((False, name), [])
             for snapshot in waiting:
                 self._enter(snapshot, name)
+
+    def note_text(self, text: str) -> None:
+        if self._words is None:
+            self.mention_attributes(text.split("."))
+        else:
+            self._words.update(text.split("."))
+
+    def take_texts_for_names(self) -> None:
+        """The step can look an attribute up by a string, so any string may name one."""
+        words, self._words = self._words, None
+        self.mention_attributes(words or ())
 
     def _mention_stores(self, names: set[str]) -> None:
         """A slot must have its stand-in before it is assigned, or an equal value would go unseen.
@@ -168,7 +194,7 @@ class Walker:
         self._wait_for_names(module, self._globals(vars(module), module.__name__), library=False)
 
     def add_class(self, kind: type) -> None:
-        for base in kind.__mro__:
+        for base in (*kind.__mro__, *inspect.getmro(type(kind))):
             if id(base) not in self.snapshots and module_owner(base.__module__) in PROGRAM:
                 snapshot = self.add(ClassSnapshot(base, self.pinned(base, base.__qualname__)))
                 self._wait_for_names(base, snapshot, library=_has_library_base(base))

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import collections
 import operator
+import statistics
 from collections.abc import Callable, Iterable
 
 import torch
@@ -24,9 +25,13 @@ from amppass.ir import PrecisionPlan, Repair
 from amppass.ir.precision_plan import Action
 from amppass.passes.analysis.gradient_flow import value_inputs
 from amppass.passes.scale_operands import can_be_scaled
+from amppass.report.flops import flops_of
 
 # A gradient with a larger relative error is looked into, and a repair aims for the smaller one.
 SPOILED, GOAL = 0.05, 0.02
+# To widen more than this share of a step's FLOPs, and more than this many, costs real time. That
+# takes a larger error in the typical layer. GPT-2's logits give up to 0.1, and it trains well.
+COSTLY_SHARE, COSTLY_FLOPS, SEVERE = 0.01, 1e9, 0.2
 # A change helps a gradient if it divides its error by this much.
 IMPROVEMENT = 3.0
 # A gradient that moves this much with the last bit of fp32 is zero but for rounding.
@@ -146,17 +151,28 @@ class Search:
         goals = {layer: max(GOAL, 1.5 * patched.error_in(layer)) for layer in helped}
         behind = self._behind(helped)
         suspects = [node for node in gains if node in behind]
-        distances = self._distances(suspects)
+        is_affordable = self._budget_for(helped)
+        distances = {t: far for t, far in self._distances(suspects).items() if is_affordable([t])}
 
         def is_mended(found: Measurement) -> bool:
             return all(found.error_in(layer) <= goal for layer, goal in goals.items())
 
-        if targets := self._fewest(distances, is_mended):
+        if (targets := self._fewest(distances, is_mended)) and is_affordable(targets):
             causes = [n for n in suspects if self._distances([n]).keys() & targets]
             is_whole = len(targets) == len(distances) and max(distances.values()) > 1
             cause = CANCELLATION + NOTHING_LESS * is_whole
             where = ir.line_of(max(causes, key=gains.__getitem__))
             self._adopt([Repair("widen", targets, cause, where)], helped)
+
+    def _budget_for(self, layers: list[str]) -> Callable[[Iterable[str]], bool]:
+        """Says whether the error of these layers is worth widening some ops."""
+        if not layers or statistics.median(map(self.after.error_in, layers)) > SEVERE:
+            return lambda _: True
+        flops = collections.Counter[str]()
+        for node in self._graphs.exact.program.nodes:
+            flops[ir.target_of(node)] += flops_of(node) or 0
+        budget = max(COSTLY_SHARE * flops.total(), COSTLY_FLOPS)
+        return lambda targets: sum(flops[each] for each in targets) <= budget
 
     def _patch_amplifiers(self) -> tuple[dict[fx.Node, float], Measurement]:
         """The amplifiers with their gains, and a run in which all of them are exact."""

@@ -164,6 +164,19 @@ def test_a_deep_conv_net_with_biases_before_its_batch_norms_is_left_alone():
     assert max(layer.before for layer in report.layers) > 0.1 and not report.repairs
 
 
+@pytest.mark.filterwarnings("ignore:.*16 bits spoil")
+@pytest.mark.parametrize(
+    ("spread", "costly_flops", "is_repaired"),
+    [(0.05, 1e9, True), (0.05, 1, False), (0.005, 1, True)],
+)
+def test_a_costly_repair_takes_a_severe_error(spread, costly_flops, is_repaired, monkeypatch):
+    monkeypatch.setattr("amppass.audit.repairs.COSTLY_FLOPS", costly_flops)
+    model, x = delicate.net(4, offset=3.0), torch.randn(32, 8)
+    y = model(x).detach() + spread * torch.randn(32, 4)
+    report = eager(lambda: F.mse_loss(model(x), y).backward(), dtype=BF16).audit()
+    assert bool(report.repairs) == is_repaired and max(each.before for each in report.layers) > 0.05
+
+
 def test_compare_shows_the_repaired_step():
     model, loss = delicate.temporal_difference()
     step, x = eager(lambda x: loss(x).backward(), dtype=BF16), torch.randn(32, 8)

@@ -82,16 +82,20 @@ class Symbols:
         """Computes an expression from the values of all the symbols."""
         return _compile(tuple(self.symbols), expr)
 
-    def violated(self, sizes: Sequence[int]) -> Any:
-        """An assumption that these sizes break, or None. The passes and Inductor add to them."""
+    def violated(self, sizes: Sequence[int], count: int | None = None) -> Any:
+        """An assumption that these sizes break, or None. The passes and Inductor add to them.
+
+        Given the first few sizes, it checks the first `count` assumptions.
+        """
         if min(sizes, default=2) < 2:
             return "a size of 2 or more"
         for guard in self._env.guards[len(self._checks) :]:
             self._checks.append((guard.expr, self.function(guard.expr)))
-        return next((expr for expr, holds in self._checks if not holds(*sizes)), None)
+        padded = [*sizes, *[2] * (len(self.symbols) - len(sizes))]
+        return next((expr for expr, holds in self._checks[:count] if not holds(*padded)), None)
 
 
 @functools.lru_cache(maxsize=4096)
 def _compile(symbols: tuple[sympy.Symbol, ...], expr: Any) -> Callable[..., Any]:
-    code = f"lambda {', '.join(map(str, symbols))}: {_torch.PythonPrinter().doprint(expr)}"
+    code = f"lambda {', '.join([*map(str, symbols), '*_'])}: {_torch.PythonPrinter().doprint(expr)}"
     return eval(code, dict(_torch.SYMPY_INTERP))

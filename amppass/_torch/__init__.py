@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     FakeTensor,
     FakeTensorMode,
+    UnsupportedOperatorException,
 )
 from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, free_unbacked_symbols
@@ -37,6 +38,7 @@ from amppass._torch.lowerings import copy_after, materialized, rounded
 
 DisableAutocast = torch._C._DisableAutocast
 DisableTorchFunction = torch._C.DisableTorchFunction
+EnableTorchFunction = torch._C._EnableTorchFunction  # type: ignore[attr-defined]
 disable_dispatch_modes = _disable_current_modes
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 current_autograd_node = torch._C._current_autograd_node
@@ -44,12 +46,17 @@ current_autograd_node = torch._C._current_autograd_node
 reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 # Copies a list of tensors into another in one launch, if they have one dtype and device.
 copy_all = torch._foreach_copy_
-pack_sequence = torch._pack_padded_sequence
+PACKING_FUNCTIONS = (torch._pack_padded_sequence, torch._pad_packed_sequence)
 # Whether a tensor is a wrapper of torch.func's.
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
 MODULE_CONVERSION = torch.nn.Module._apply.__code__
 MODULE_CALL = torch.nn.Module._call_impl.__code__
+# Modules of torch whose frames only hand a call on.
+CALL_PLUMBING = (
+    *("torch._tensor", "torch._ops", "torch.overrides", "torch.nn.modules.module"),
+    *("torch.utils._contextlib", "torch.utils._device", "torch._dynamo.eval_frame"),
+)
 # The function, in torch.autograd, through which backward() and grad() both start the engine.
 ENGINE_ENTRY = "_engine_run_backward"
 SEED_PAIRING, SEED_CHECK = "_tensor_or_tensors_to_tuple", "_make_grads"

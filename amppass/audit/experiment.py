@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, fx
 
 from amppass import ir
-from amppass.audit.graphs import GradientGraph, GradientGraphs, WrongGuess, parameter_gradients
-from amppass.audit.interpreter import SHARE_OF_FREE_MEMORY, OpFailed, free_bytes
+from amppass.audit.graphs import GradientGraph, GradientGraphs, parameter_gradients
+from amppass.audit.interpreter import SHARE_OF_FREE_MEMORY, OpFailed, WrongGuess, free_bytes
 from amppass.audit.sketch import Sketch, relative_error, sketch
 from amppass.ir import PrecisionPlan
 

@@ -12,7 +12,7 @@ from torch import fx
 from torch.nn.attention import SDPBackend
 
 from amppass import ir, pipeline
-from amppass.audit.interpreter import Visitor, interpret
+from amppass.audit.interpreter import Visitor, WrongGuess, interpret
 from amppass.ir import PrecisionPlan, Program
 from amppass.lowering.cpu.emulation import emulate_half_ops
 from amppass.lowering.inductor.backend import ROUNDING_REWRITES
@@ -20,13 +20,6 @@ from amppass.options import Options
 from amppass.pass_manager import PassManager
 from amppass.passes.analysis.scale_degrees import ZEROS, Degrees
 from amppass.randomness import RandomState
-
-
-class WrongGuess(Exception):
-    """A branch has gone another way. `answers` are the true ones, up to that one."""
-
-    def __init__(self, node: fx.Node, answers: list[int]) -> None:
-        self.node, self.answers = node, answers
 
 
 @dataclasses.dataclass

@@ -30,6 +30,13 @@ class OpFailed(Exception):
         self.node, self.error = node, error
 
 
+class WrongGuess(Exception):
+    """A branch has gone another way. `answers` are the true ones, up to that one."""
+
+    def __init__(self, node: fx.Node, answers: list[int]) -> None:
+        self.node, self.answers = node, answers
+
+
 def free_bytes(device: torch.device) -> float:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -63,6 +70,8 @@ def interpret(program: ir.Program, inputs: Sequence[Any], visit: Visitor) -> Non
 def _call(node: Any, args: Any, kwargs: Any) -> Any:
     try:
         return node.target(*args, **kwargs)
+    except ir.Strayed as strayed:
+        raise WrongGuess(node, strayed.answers) from None
     except (RuntimeError, IndexError) as error:
         if is_out_of_memory(error):
             raise

@@ -1,7 +1,7 @@
 """Turns a Python function into a functional graph, with guards before it and effects after it.
 
-The layers are `base`, `guards`, `recording`, `symbolic`, `state`, `replay` and `rules`, and each
-imports only those before it. `tracer` builds their parts and runs the step.
+The layers are `base`, `guards`, `recording`, `symbolic`, `state`, `replay`, `opaque` and `rules`,
+and each imports only those before it. `tracer` builds their parts and runs the step.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ def capture(function: Any, request: Request, options: Options, history: History)
             continue
         except BaseException:
             history.concrete = concrete
+            request.journal.rewind()
             raise
         if trace.raises:  # so the stand-ins were not to blame
             history.concrete = concrete

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 
 from amppass import _torch, ir
-from amppass.capture import replay, rules
-from amppass.capture.base import History, frames, is_capturing
-from amppass.capture.guards import Check, Guards, Source, global_state
+from amppass.capture import opaque, replay, rules
+from amppass.capture.base import History, Journal, frames, is_capturing
+from amppass.capture.guards import Check, Guards, Miss, Source, global_state
 from amppass.capture.recording import Draws, RealTensors, Recorder, TraceContext, Values
 from amppass.capture.state import Containers, Lasting, Reader, TensorNames, Visitor, Walker
 from amppass.capture.symbolic import Branches, Numbers, Question, Sizes
@@ -39,6 +39,12 @@ class Request:
     answers: Sequence[int] = ()
     # Parameters, by name, for which the open window holds a gradient but this call may make none.
     absent: frozenset[str] = frozenset()
+    journal: Journal = dataclasses.field(default_factory=Journal)
+
+    @property
+    def known(self) -> Sequence[int]:
+        """The answers, and those that an opaque call has been made on."""
+        return max(self.answers, self.journal.settled, key=len)
 
 
 @dataclasses.dataclass
@@ -63,6 +69,13 @@ class Trace:
     # The exception in which the step ends. Only a `raise` is sure to come again.
     raises: BaseException | None
     is_repeatable: bool
+    # Each opaque call's name and line, and when it is made.
+    opaque_calls: list[tuple[str, str, str]]
+
+    def fetch(self, function: Any, request: Request) -> Sequence[Any] | Miss:
+        """Run the guards, and with them the opaque calls that come before the launch."""
+        request.journal.trusted = len(request.known)
+        return self.check(function, request.args, request.kwargs, request.journal)
 
     @functools.cached_property
     def assumed(self) -> list[int]:
@@ -83,7 +96,7 @@ class Tracer:
         draws = Draws(context.program)
         recorder = self._recorder = Recorder(context, values, draws)
 
-        branches = self._branches = Branches(context, values, request.answers)
+        branches = self._branches = Branches(context, values, request.known)
         sizes = self._sizes = Sizes(context, values, branches)
         numbers = self._numbers = Numbers(context, values, branches, sizes)
 
@@ -99,8 +112,23 @@ class Tracer:
         )
         host_calls = replay.HostCalls(context, templates, effects)
 
+        journal = request.journal
+        journal.trusted = len(request.known)
+        context.guards.variables.update(
+            function=function, args=request.args, kwargs=request.kwargs, journal=journal
+        )
+        escalation = opaque.Escalation(context, journal)
+        calls = self._opaque_calls = opaque.OpaqueCalls(
+            *(context, journal, values, branches, sizes, numbers, templates, host_calls),
+            opaque.Operands(context, walker, templates, effects),
+            opaque.RealState(context, tensors, values, walker),
+            escalation,
+        )
+        kernels = opaque.RealKernels(context, calls)
+        stand_ins = opaque.StandIns(context, calls, escalation, kernels)
+
         operands = rules.ScalarArguments(context, values, numbers)
-        mode = self._function_mode = rules.FunctionMode(context, tensors, operands)
+        mode = self._function_mode = rules.FunctionMode(context, tensors, operands, stand_ins)
         self._indexing = rules.Indexing(context, values, numbers, operands)
         sums = self._has_window or options.process_group is not None
         self._sparse = rules.Sparse(context, tensors, values, recorder, templates, effects, sums)
@@ -111,7 +139,7 @@ class Tracer:
         )
         output = rules.Output(context, walker, host_calls)
         overrides = rules.BuiltinOverrides(context, numbers, walker, reader, output)
-        self._profile_hook = rules.ProfileHook(context, walker, overrides)
+        self._profile_hook = rules.ProfileHook(context, walker, overrides, escalation)
 
         context.rules.ops |= rules.OPS
         context.rules.functions |= rules.FUNCTIONS
@@ -119,6 +147,7 @@ class Tracer:
         parts: list[Any] = [
             *(draws, recorder, sizes, numbers, strings, host_calls, operands, mode),
             *(self._indexing, self._sparse, ddp, self._backward, output, overrides),
+            *(escalation, calls, kernels, stand_ins, self._profile_hook),
             rules.TensorState(context, tensors, values),
             rules.ValueReads(context, values, branches, numbers),
             rules.Attention(context, values, draws, recorder, numbers),
@@ -147,7 +176,7 @@ class Tracer:
             if refusals:
                 raise refusals[0]
             if failure:
-                replay.rule_out_the_trace(failure, self._context.history, self._stand_ins())
+                replay.rule_out_the_trace(failure, self._context, self._stand_ins())
             return self._finish(result, failure)
 
     def _use_definition_as_origin(self) -> None:
@@ -225,6 +254,7 @@ class Tracer:
         self._use_definition_as_origin()
         with context.paused():
             self._indexing.finish()
+            self._opaque_calls.finish()
             self._containers.finish()
             returned = replay.raising(templates, failure) if failure else templates.plan(result)
             effects.finish()
@@ -262,6 +292,7 @@ class Tracer:
             lasting=lasting,
             raises=failure,
             is_repeatable=failure is None or replay.is_deliberate(failure),
+            opaque_calls=list(self._opaque_calls.listed),
         )
 
 

@@ -27,6 +27,7 @@ from amppass.ir.nodes import (
     widened_from,
 )
 from amppass.ir.notes import Notes, notes
+from amppass.ir.opaque_call import Strayed, TensorForm, describe_results, handle_for, opaque
 from amppass.ir.ops import (
     FP16_OVERFLOW,
     FP32_ATTENTION_BACKENDS,

@@ -52,6 +52,8 @@ class Explanation:
             sections = [Section(facts.name, ["It has not run yet, so it has no graph."])]
         else:
             sections = [self._summary(facts.graph), self._modules(), _inserted(facts.graph)]
+        calls = Table(("call", "line", "made"), list(facts.opaque_calls))
+        sections.append(Section("Opaque calls", [calls] if facts.opaque_calls else []))
         sections += [Section("Widened at run time", facts.widened), _traces(facts), _skips(facts)]
         sections.append(repairs_section(facts.repairs, facts.graph))
         sections += [facts.audit.section()] if facts.audit else []

@@ -29,6 +29,9 @@ class Facts:
     # The last call was not the last of its window, so its graph has no update.
     only_accumulates: bool = False
 
+    # Each opaque call's name and line, and when it is made.
+    opaque_calls: tuple[tuple[str, str, str], ...] = ()
+
     calls: int = 0
     trace_count: int = 0
     # The latest retraces, and how many there were in all.

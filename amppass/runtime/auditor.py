@@ -11,8 +11,8 @@ import torch
 from amppass import ir
 from amppass.audit import sketch
 from amppass.audit.experiment import Experiment
-from amppass.audit.graphs import GradientGraphs, WrongGuess
-from amppass.audit.interpreter import OpFailed, is_out_of_memory
+from amppass.audit.graphs import GradientGraphs
+from amppass.audit.interpreter import OpFailed, WrongGuess, is_out_of_memory
 from amppass.audit.repairs import Search
 from amppass.capture import Trace
 from amppass.options import Options

@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from amppass import ir
-from amppass.audit.graphs import GradientGraph, GradientGraphs, WrongGuess, parameter_gradients
-from amppass.audit.interpreter import OpFailed
+from amppass.audit.graphs import GradientGraph, GradientGraphs, parameter_gradients
+from amppass.audit.interpreter import OpFailed, WrongGuess
 from amppass.capture import History, Miss, Request, Trace, capture
 from amppass.errors import AmpError
 from amppass.report import Audit, Comparison, Row
@@ -34,6 +34,7 @@ Gradients = dict[str, list[Tensor]]
 class _DryRun:
     def __init__(self, runner: Runner, function: Any, request: Request) -> None:
         self._runner, self._function, self._request = runner, function, request
+        self._history = History()
         self._first = self._capture([])
         self.program, self.dtype = self._first[1].program, self._first[0].dtype
 
@@ -42,8 +43,8 @@ class _DryRun:
         options = dataclasses.replace(
             self._runner.options, accumulation_steps=1, process_group=None
         )
-        trace = capture(self._function, request, options, History())
-        fetched = trace.check(self._function, request.args, request.kwargs)
+        trace = capture(self._function, request, options, self._history)
+        fetched = trace.fetch(self._function, request)
         if isinstance(fetched, Miss):
             name = self._runner.name
             raise AmpError(f"Something changed while {name} was being traced: {fetched}.")

@@ -32,7 +32,8 @@ class KeptCall:
             return copy.copy(before) if before and _has_lost_items(value, before) else value
 
         args, kwargs = self._request.args, self._request.kwargs
-        return Request(tuple(map(whole, args)), {key: whole(x) for key, x in kwargs.items()})
+        kwargs = {key: whole(x) for key, x in kwargs.items()}
+        return Request(tuple(map(whole, args)), kwargs, journal=self._request.journal)
 
     def portable(self) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         """The arguments and keywords for a copy of the step. None unless they are mere data."""

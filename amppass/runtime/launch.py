@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from amppass import _torch, ir, pipeline
 from amppass.audit.graphs import GradientGraphs, parameter_gradients
 from amppass.audit.schedule import path_through
-from amppass.capture import Call, Effect, Miss, Trace, When
+from amppass.capture import Call, Effect, Miss, Request, Trace, When
 from amppass.errors import AmpError
 from amppass.ir.graph_module import StepGraph
 from amppass.lowering.cpu.emulation import warn_if_emulated
@@ -78,7 +78,8 @@ class Launcher:
         """The graph for a person to read or call."""
 
         def inputs_for(*args: Any, **kwargs: Any) -> list[Any]:
-            fetched = self.trace.check(function, args, kwargs)
+            # Kept, since the handles of its opaque calls are among them.
+            fetched = self._shown = self.trace.fetch(function, Request(args, kwargs))
             if isinstance(fetched, Miss):
                 raise AmpError(f"This graph does not fit these arguments: {fetched}.")
             inputs = self._inputs.for_call(fetched, state)
@@ -120,7 +121,10 @@ class Launcher:
             return None
         runner, positions = self._probe
         with torch.no_grad(), _torch.DisableAutocast(), self._random_state.preserved():
-            answers = runner(self._inputs.for_call(fetched, state))[0].tolist()
+            try:
+                answers = runner(self._inputs.for_call(fetched, state))[0].tolist()
+            except ir.Strayed as strayed:
+                return strayed.answers
         seen = dict(enumerate(self.trace.assumed)) | dict(zip(positions, answers, strict=True))
         return self._corrected(list(seen.values()), known)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from amppass import ir
 from amppass.audit.interpreter import is_out_of_memory
 from amppass.capture import Call, Request, Trace
 from amppass.errors import AmpError
@@ -129,7 +131,7 @@ class Runner:
         self, function: Any, request: Request, flushes: bool = False, audits: bool = True
     ) -> tuple[Launcher, Call]:
         """Launch graphs until one has guessed every branch right."""
-        trusted, may_repeat = 0, self.options.retries > 0
+        journal, trusted, may_repeat = request.journal, 0, self.options.retries > 0
         # The last launch that took another branch than its trace, and what it was asked for.
         strayed: tuple[Launcher, Sequence[Any], int, Request] | None = None
         while True:
@@ -144,18 +146,28 @@ class Runner:
             inductor = None if flushes else self._inductor  # a flush is not worth a compile
             if launcher.needs_probe:
                 launcher.lower(inductor)
-                if answers := launcher.probe(fetched, self._state, len(request.answers)):
+                if answers := launcher.probe(fetched, self._state, len(request.known)):
                     request = _answered(request, answers)
                     continue
             if audits and self.auditor.is_due(launcher):
-                audits = not self.auditor.before_launch(launcher, fetched, len(request.answers))
+                audits = not self.auditor.before_launch(launcher, fetched, len(request.known))
                 if launcher.plan != self._state.plan:
                     continue
             launcher.lower(inductor)
+            trusted = max(trusted, len(journal.settled))
             if launcher.trace.detects_anomalies and not flushes:
-                nan_search.raise_on_anomaly(launcher, fetched, self._state, trusted)
+                with contextlib.suppress(ir.Strayed):
+                    nan_search.raise_on_anomaly(launcher, fetched, self._state, trusted)
             try:
                 call = launcher.launch(fetched, self._state, trusted, may_repeat)
+            except ir.Strayed as stop:
+                launcher.rewind_draws()
+                answers = stop.answers
+                # An overflow must not be what makes an opaque call fail.
+                is_own = stop.failed and not launcher.program.groups
+                if is_own and self.skips.repair(launcher, fetched, branch=len(answers) - 1):
+                    del journal.entries[stop.failed]
+                    continue
             except (RuntimeError, IndexError) as error:
                 # An op that checks its operands may have met an overflow, or too much rounding.
                 if not launcher.program.groups and self.skips.repair(launcher, fetched):

@@ -174,7 +174,7 @@ class Skips:
             return False
         probe = functools.partial(probes.overflow_probe, sites=watched, branch=branch)
         # If memory runs out or the step fails in fp32 too, overflows show themselves one by one.
-        with contextlib.suppress(RuntimeError, IndexError):
+        with contextlib.suppress(RuntimeError, IndexError, ir.Strayed):
             for op, excess in zip(*launcher.replay(probe, fetched, state), strict=True):
                 if 0 < excess < math.inf:
                     found.append(SkipCause.at(op, "overflow", sites=(ir.notes(op).site,)))

@@ -8,7 +8,7 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 import torch
@@ -74,8 +74,8 @@ class Step(Generic[P, R]):
         """
         if is_capturing():
             refuse("The step calls audit().", "Call it between two calls of the step.")
-        with torch.inference_mode(False), torch.enable_grad():
-            return audit_now(self._runner, self.__wrapped__, Request(args, kwargs))
+        with torch.inference_mode(False), torch.enable_grad(), _dry_run(args, kwargs) as request:
+            return audit_now(self._runner, self.__wrapped__, request)
 
     def _needs_no_arguments(self) -> bool:
         try:
@@ -155,6 +155,7 @@ class Step(Generic[P, R]):
             skipped_calls=skipped_calls,
             last_skip=last_skip and f"The last {event} was in {last_skip}.",
             widened=tuple(map(describe_site, sorted(runner.state.plan.overflowed))),
+            opaque_calls=tuple(launcher.trace.opaque_calls if launcher else ()),
             audit=runner.auditor.last,
             repairs=tuple(runner.state.plan.audited),
         )
@@ -253,13 +254,25 @@ def _bind(owner: type, name: str, instance: Any) -> Step[..., Any]:
     return bound
 
 
+@contextlib.contextmanager
+def _dry_run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Request]:
+    """A call that does not count, so Python's and NumPy's draws are taken back."""
+    request = Request(args, kwargs)
+    try:
+        yield request
+    finally:
+        request.journal.rewind()
+
+
 def compared(step: Step[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Comparison:
-    return compare_gradients(step._runner, step.__wrapped__, Request(args, kwargs))
+    with _dry_run(args, kwargs) as request:
+        return compare_gradients(step._runner, step.__wrapped__, request)
 
 
 def rewritten_graph(step: Step[..., Any], args: tuple[Any, ...]) -> fx.GraphModule:
     runner = step._runner
-    variant, _ = runner.variants.trace(step.__wrapped__, Request(args, {}))
+    with _dry_run(args, {}) as request:
+        variant, _ = runner.variants.trace(step.__wrapped__, request)
     if variant.trace.raises:
         raise variant.trace.raises
     runner.choose_scale(variant.trace.program.device)

@@ -71,14 +71,13 @@ class Variants:
 
     def find(self, function: Any, request: Request) -> tuple[Variant, Sequence[Any]]:
         """A variant that fits, and what its guards have fetched."""
-        answers, args, kwargs = request.answers, request.args, request.kwargs
-        misses = []
+        answers, misses = request.known, []
         for position, variant in enumerate(self._variants):
             if variant.absent != request.absent or (
                 answers and variant.trace.assumed[: len(answers)] != answers
             ):
                 continue
-            fetched = variant.trace.check(function, args, kwargs)
+            fetched = variant.trace.fetch(function, request)
             if not isinstance(fetched, Miss):
                 if position:
                     self._put_first(self._variants.pop(position))
@@ -150,9 +149,17 @@ class Variants:
             warn(message)
 
     def trace(self, function: Any, request: Request) -> tuple[Variant, Sequence[Any]]:
-        trace = capture(function, request, self._options, self._history)
-        fetched = trace.check(function, request.args, request.kwargs)
+        history, made = self._history, len(request.journal.entries)
+        opaque = set(history.opaque)
+        try:
+            trace = capture(function, request, self._options, history)
+        finally:
+            if history.opaque.keys() - opaque:  # their guards would make a part of such a call
+                self._variants = [each for each in self._variants if not each.trace.opaque_calls]
+        fetched = trace.fetch(function, request)
         if isinstance(fetched, Miss):
+            if len(request.journal.entries) > made:  # an opaque call has changed it
+                return self.trace(function, request)
             raise AmpError(f"Something changed while {self._name} was being traced: {fetched}.")
         self._on_named(trace, fetched)
         if self.prepare_optimizers():

@@ -3,24 +3,34 @@
 `frames` tells whose code is running, and refuses a step at the user's line. `bytecode` lists the
 names that a function mentions, and `source_lines` finds the line to show in a message. `history`
 keeps what earlier traces have learned, and `tensor_refs` finds a tensor again without keeping it
-alive. `registry` has the tables through which a lower layer calls a higher one.
+alive. `journal` keeps the outcomes of one call's opaque calls. `registry` has the tables through which a lower layer calls a higher one.
 """
 
 from amppass.capture.base.bytecode import Names, fields_in, names_in
 from amppass.capture.base.frames import (
     PROGRAM,
     Owner,
+    cannot_follow,
     describe,
     describe_line,
     file_owner,
     innermost_line,
+    is_discarded,
     module_owner,
     owner,
+    receiver_of,
     refuse,
     stack,
 )
 from amppass.capture.base.history import History, Restart, free_name
-from amppass.capture.base.registry import Handler, Rules, active_rules, is_capturing
+from amppass.capture.base.journal import Entry, Journal, Key
+from amppass.capture.base.registry import (
+    Handler,
+    Rules,
+    active_rules,
+    is_capturing,
+    outside_capture,
+)
 from amppass.capture.base.source_lines import (
     Position,
     line_for,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import dis
 import enum
 import functools
 import linecache
@@ -11,11 +12,12 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
 from amppass import errors
+from amppass.capture.base.registry import active_rules
 from amppass.errors import CaptureError
 
 _AMPPASS = os.path.dirname(errors.__file__) + os.sep
@@ -77,6 +79,20 @@ def stack(frame: FrameType | None = None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def receiver_of(frame: FrameType) -> Any:
+    """The object whose method a frame runs, or None."""
+    code = frame.f_code
+    first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+    return first if hasattr(type(first), code.co_name) else None
+
+
+def is_discarded() -> bool:
+    """Whether the step throws away the result of the call that it is making."""
+    frame = next(each for each in stack() if owner(each) is not Owner.AMPPASS)
+    later = (each for each in dis.get_instructions(frame.f_code) if each.offset > frame.f_lasti)
+    return next(later).opname == "POP_TOP"
+
+
 @functools.lru_cache(maxsize=4096)
 def describe_line(filename: str, line: int, function: str) -> str:
     """One entry of a traceback."""
@@ -103,3 +119,10 @@ def refuse(problem: str, cure: str, where: str | None = None) -> NoReturn:
     error = CaptureError(f"{problem}\n{where}{cure}")
     refusals.get([]).append(error)
     raise error
+
+
+def cannot_follow(problem: str, cure: str, has_effect: bool = False) -> NoReturn:
+    """Trace again with a call around the running code opaque, or refuse if none can be."""
+    if rules := active_rules():
+        rules.escalate(stack(), has_effect)
+    refuse(problem, cure)

@@ -10,6 +10,9 @@ from typing import Any, NoReturn
 
 from amppass.capture.base.tensor_refs import ByHome
 
+# A number that has had more values than this is not one of a few choices.
+_MOST_VALUES = 2
+
 
 class Restart(BaseException):
     """The trace made a bet that was lost. `History` knows better now, so trace again."""
@@ -33,6 +36,18 @@ class History:
     # The first name that each parameter was given.
     names: ByHome[str] = dataclasses.field(default_factory=ByHome)
 
+    # The functions and the slots whose uses are opaque calls, and whether those have effects.
+    opaque: dict[str, bool] = dataclasses.field(default_factory=dict)
+    # The functions that have been tried as opaque calls, and cannot be.
+    transparent: set[str] = dataclasses.field(default_factory=set)
+    # By module or class, and name there: an opaque function that the walk does not reach.
+    homes: dict[tuple[Any, str], str] = dataclasses.field(default_factory=dict)
+    # By opaque call: the forms that its results have had.
+    forms: dict[Any, list[Any]] = dataclasses.field(default_factory=dict)
+    # By the path of an object: the slots that opaque calls have assigned.
+    assigned_by_calls: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
+    _pinned: dict[tuple[str, int], set[Any]] = dataclasses.field(default_factory=dict)
+
     def begin_trace(self) -> None:
         self._seen.clear()
 
@@ -40,6 +55,22 @@ class History:
         """Trace again, and give these slots their real values instead of stand-ins."""
         self.concrete.update(slots)
         raise Restart
+
+    def make_opaque(self, name: str, has_effect: bool) -> NoReturn:
+        self.opaque[name] = has_effect
+        raise Restart
+
+    def make_transparent(self, name: str) -> NoReturn:
+        del self.opaque[name]
+        self.transparent.add(name)
+        raise Restart
+
+    def keeps_changing(self, line: str, value: Any) -> bool:
+        """Note that a line holds the trace to a value, and say whether it has had too many."""
+        self._seen[line] += 1
+        values = self._pinned.setdefault((line, self._seen[line]), set())
+        values.add(value)
+        return len(values) > _MOST_VALUES
 
     def changes(self, path: str, fingerprint: Any) -> bool:
         """Note what a slot holds, and say whether it has ever held anything else."""

@@ -21,6 +21,24 @@ class Rules:
     call_with_numbers: Handler
     # Records a call of an `amppass.host` function.
     call_host: Handler
+    # Starts over with one of the given frames' calls opaque, or returns if none can be. The second
+    # does that for the running code, because it would be traced again and again.
+    escalate: Callable[..., None]
+    avoid_retraces: Callable[[], None]
+    # The stand-in for an opaque object or None, and the one for a function, given its usual one.
+    opaque_object: Handler
+    opaque_function: Handler
+    # These make an opaque call: of a function of the program, of one that only computes, of an ATen
+    # op, and of a torch function with its derivative.
+    call_in_place: Handler
+    compute: Handler
+    run_op: Handler
+    run_function: Handler
+    # Makes a torch call that has an opaque object among its arguments, and one that has none.
+    call_with_objects: Handler
+    call_torch: Handler
+    # Is given a frame and a function written in C that it is about to call.
+    check_builtin: Handler
 
     def __init__(self) -> None:
         # By ATen overload. A handler gets the op's arguments, and the ops it calls are recorded.
@@ -70,3 +88,13 @@ def active_rules() -> Rules | None:
 
 def is_capturing() -> bool:
     return active_rules() is not None
+
+
+@contextlib.contextmanager
+def outside_capture() -> Iterator[None]:
+    """Every stand-in acts as the value that it stands for."""
+    rules, _thread.rules = active_rules(), None
+    try:
+        yield
+    finally:
+        _thread.rules = rules

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import re
@@ -9,7 +10,7 @@ from collections.abc import Callable, Sequence, Set
 from types import CodeType
 from typing import Any, NamedTuple
 
-from amppass.capture.base import Position, line_for, running_position
+from amppass.capture.base import Journal, Position, line_for, running_position
 from amppass.capture.guards import differences
 from amppass.capture.guards.differences import show
 
@@ -77,8 +78,9 @@ class Miss:
         return _WAY_IN.sub("", text) + (f" ({line})" if line else "")
 
 
-# Takes the function, its arguments and its keywords. Returns the exported values, or the miss.
-Check = Callable[[Any, tuple[Any, ...], dict[str, Any]], "tuple[Any, ...] | Miss"]
+# Takes the function, its arguments, its keywords and the call's journal. Returns the exported
+# values, or the miss.
+Check = Callable[[Any, tuple[Any, ...], dict[str, Any], Journal], "tuple[Any, ...] | Miss"]
 
 
 class Guards:
@@ -87,12 +89,16 @@ class Guards:
     FUNCTION = Source("function", "step")
     ARGS = Source("args", "args")
     KWARGS = Source("kwargs", "the call")
+    JOURNAL = Source("journal", "the journal")
 
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._reasons: list[_Reason] = []
         self._constants: dict[int, tuple[str, Any]] = {}
         self._exports: dict[str, int] = {}
+        # The variables in the call that is being traced, as far as its lines have been run.
+        self.variables: dict[str, Any] = {}
+        self._lines_run = 0
 
     def constant(self, value: Any) -> str:
         """The name under which the generated code finds this very object."""
@@ -169,14 +175,28 @@ class Guards:
         """The place of a variable in what the check returns."""
         return self._exports.setdefault(source.variable, len(self._exports))
 
+    def exports(self) -> str:
+        """The code for a tuple of all that has been exported so far."""
+        return f"({''.join(f'{name}, ' for name in self._exports)})"
+
+    def value_now(self, expression: str) -> Any:
+        """In the call that is being traced. The user's objects must hold no stand-ins."""
+        self.variables.update(self._constants.values())
+        for line in self._lines[self._lines_run :]:
+            if not line.startswith("if "):
+                with contextlib.suppress(Exception):  # a backward pass adds hooks for a while
+                    exec(line, self.variables)
+        self._lines_run = len(self._lines)
+        return eval(expression, self.variables)
+
     def _add(self, line: str, reason: Text, path: str) -> None:
         self._lines.append(line)
         self._reasons.append(_Reason(reason, path, running_position()))
 
     def build(self, program: Sequence[CodeType]) -> Check:
         """`program` is the code that has run, in which a miss looks for its line."""
-        head = ["def check(function, args, kwargs):", "  try:"]
-        body = [*self._lines, f"return ({''.join(f'{name}, ' for name in self._exports)})"]
+        head = ["def check(function, args, kwargs, journal):", "  try:"]
+        body = [*self._lines, f"return {self.exports()}"]
         tail = [
             "  except Exception as error:",
             f"    return miss(error.__traceback__.tb_lineno - {len(head) + 1}, ())",

@@ -11,7 +11,7 @@ from amppass.capture.guards.builder import Source
 _PROTOCOLS = (
     "call iter next len bool contains getitem setitem delitem enter exit str repr format hash "
     "eq ne lt le gt ge add radd mul rmul mod sub rsub truediv rtruediv neg matmul reversed "
-    "float int index array fspath"
+    "float int index array fspath pow rpow floordiv rfloordiv rmod rmatmul abs round invert and or"
 )
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from amppass import _torch, ir
-from amppass.capture.base import Rules, refuse, stack
+from amppass.capture.base import Rules, cannot_follow, refuse, stack
 from amppass.capture.recording import mutations
 from amppass.capture.recording.aliasing import (
     Values,
@@ -78,7 +78,9 @@ class Recorder(_torch.TorchDispatchMode):
             except AmpError:
                 raise
             except Exception as error:
-                _explain_failure(op, args, kwargs, error)
+                _require_real_kernel(error, args, kwargs)
+            with self:  # it raises what plain PyTorch would have raised
+                return self._rules.run_op(op, args, kwargs)
 
     def _record(self, op: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         if op.is_view or torch.Tag.inplace_view in op.tags:
@@ -255,39 +257,21 @@ def _in_module_conversion() -> bool:
     return any(frame.f_code is _torch.MODULE_CONVERSION for frame in stack())
 
 
-def _explain_failure(op: Any, args: Any, kwargs: Any, error: Exception) -> NoReturn:
-    """Raise what plain PyTorch would have raised, or else say why the op cannot be traced."""
-    if is_size_error(error):
-        raise error
+def _require_real_kernel(error: Exception, args: Any, kwargs: Any) -> None:
+    """Return if the real kernel should be tried for an op that has failed on fake tensors."""
     if isinstance(error, _torch.DataDependentOutputException):
         refuse_value_read()
     leaves = _torch.pytree.tree_leaves((args, kwargs))
-    if any(isinstance(n, torch.SymInt) for x in leaves for n in getattr(x, "shape", [x])):
+    sizes = [n for x in leaves for n in getattr(x, "shape", [x]) if isinstance(n, torch.SymInt)]
+    is_missing = isinstance(error, _torch.UnsupportedOperatorException) or "fake impl" in str(error)
+    if sizes and not (is_missing or any(map(_torch.depends_on_data, sizes))):
         raise error  # the trace is repeated with plain sizes
-    if op.namespace == "aten":
-
-        def zeros(x: Tensor) -> Tensor:
-            return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).fill_(0)
-
-        real_args, real_kwargs = _torch.pytree.tree_map_only(Tensor, zeros, (args, kwargs))
-        try:
-            with torch.random.fork_rng(devices=[]):
-                op(*real_args, **real_kwargs)
-        except Exception as real_error:
-            raise real_error from None
-    cause = str(error).strip().partition("\n")[0][:200]
-    refuse(
-        f"{op} has no working fake kernel, so its result's shape is unknown ({cause}).",
-        "Call it outside the step, or use another op."
-        if op.namespace == "aten"
-        else "Give it one with torch.library.register_fake, or call it outside the step.",
-    )
 
 
-def refuse_value_read() -> None:
-    refuse(
+def refuse_value_read() -> NoReturn:
+    cannot_follow(
         "The step hands the value of a tensor to code that a graph cannot follow.",
-        "Keep it as a tensor, or wrap that call in amppass.host.",
+        "Keep it as a tensor, or move that line into a function that needs no gradient.",
     )
 
 

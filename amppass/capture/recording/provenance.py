@@ -14,7 +14,16 @@ from torch import Tensor, nn
 from torch.utils import checkpoint
 
 from amppass import _torch, ir
-from amppass.capture.base import PROGRAM, Owner, describe, innermost_line, names_in, owner, stack
+from amppass.capture.base import (
+    PROGRAM,
+    Owner,
+    describe,
+    innermost_line,
+    names_in,
+    owner,
+    receiver_of,
+    stack,
+)
 from amppass.capture.guards import Source
 from amppass.capture.recording.keep_fp32 import KeepFp32
 from amppass.ir.notes import Phase
@@ -127,14 +136,14 @@ class Provenance:
     def note_update(self) -> None:
         """A parameter is being updated. A method that does nothing else is an optimizer's."""
         frames = [frame for frame in stack() if owner(frame) in PROGRAM]
-        holder = _receiver(frames[0]) if frames and not self.now.in_optimizer else None
+        holder = receiver_of(frames[0]) if frames and not self.now.in_optimizer else None
         if not isinstance(holder, nn.Module) and _methods_of_helper(holder, frames):
             self.updaters[id(holder)] = holder
 
     def _keeper(self) -> tuple[int, int] | None:
         """By id: the object and its outermost method that run this op, unless the object trains."""
         frames = [frame for frame in stack() if owner(frame) not in (Owner.AMPPASS, Owner.STDLIB)]
-        receivers = (x for x in map(_receiver, frames) if not issubclass(type(x), Tensor))
+        receivers = (x for x in map(receiver_of, frames) if not issubclass(type(x), Tensor))
         holder = next((x for x in receivers if x is not None), None)
         if not (methods := _methods_of_helper(holder, frames)):
             return None
@@ -155,13 +164,6 @@ class Provenance:
 
 def _methods_of_helper(holder: Any, frames: list[FrameType]) -> list[FrameType]:
     """The frames of an object's methods, or none if it runs the step or a backward pass."""
-    methods = [frame for frame in frames if holder is not None and _receiver(frame) is holder]
+    methods = [frame for frame in frames if holder is not None and receiver_of(frame) is holder]
     trains = any(frame is frames[-1] or "backward" in frame.f_code.co_names for frame in methods)
     return [] if trains else methods
-
-
-def _receiver(frame: FrameType) -> Any:
-    """The object whose method a frame runs, or None."""
-    code = frame.f_code
-    first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
-    return first if hasattr(type(first), code.co_name) else None

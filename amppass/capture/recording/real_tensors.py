@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from amppass import _torch
-from amppass.capture.base import refuse
+from amppass.capture.base import cannot_follow, refuse
 from amppass.capture.guards import Source
 from amppass.capture.recording.context import TraceContext
 from amppass.ir import ALIGNMENT
@@ -62,7 +62,7 @@ class RealTensors:
     def _first_touch(self, tensor: Tensor) -> Touched:
         source = self._reachable.source_of(tensor)
         if source is None:
-            refuse(
+            cannot_follow(
                 "The step uses a tensor that it got from a place where amppass cannot look, such "
                 "as a cache or an object written in C.",
                 "Pass the tensor as an argument, or keep it in an attribute.",

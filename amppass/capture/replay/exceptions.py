@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import dis
+import re
 import traceback
 from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
-from amppass.capture.base import PROGRAM, History, Owner, describe_line, owner, refuse
-from amppass.capture.recording import is_size_error
+from amppass.capture.base import PROGRAM, Owner, describe_line, owner, refuse
+from amppass.capture.recording import TraceContext, is_size_error
 from amppass.capture.replay.reconstruction import Call, Template, Templates
 from amppass.capture.symbolic import Number
+
+_STAND_IN = re.compile(r"\b(Number|Opaque)\b")
 
 
 def _innermost(error: BaseException) -> TracebackType:
@@ -32,28 +35,33 @@ def is_deliberate(error: BaseException) -> bool:
     )
 
 
-def rule_out_the_trace(error: BaseException, history: History, kinds: list[set[str]]) -> None:
+def rule_out_the_trace(error: BaseException, context: TraceContext, kinds: list[set[str]]) -> None:
     """Return only if plain PyTorch would raise this too.
 
     `kinds` holds the paths of each kind of stand-in, and each kind is tried without.
     """
     if is_deliberate(error):
         return
+    history, frame = context.history, _innermost(error).tb_frame
+    is_type_error = isinstance(error, TypeError)
+    needs_value = is_type_error and (_STAND_IN.search(str(error)) or _is_handed_a_number(frame))
+    frames = [each for each, _ in traceback.walk_tb(error.__traceback__)][:0:-1]
+    if needs_value or is_size_error(error):
+        context.rules.escalate(frames, False)
     tried = history.tried
     history.concrete -= tried[-1] if tried else set()  # those were not the cause, or not alone
     while len(tried) <= len(kinds):
         tried.append(set(kinds[len(tried)]) if len(tried) < len(kinds) else set().union(*tried))
         if tried[-1] and tried[-1] not in tried[:-1]:
             history.restart_without(*tried[-1])
-    frame = _innermost(error).tb_frame
     if is_size_error(error):
         problem = "Torch needs the value of a size that depends on the data."
         refuse(problem, "Keep the size fixed: weigh by the mask, or use torch.where.", _line(error))
-    if isinstance(error, TypeError) and ("Number" in str(error) or _is_handed_a_number(frame)):
+    if needs_value:
         refuse(
             "The step hands a number that is only known after the graph has run to code that "
             "needs it now.",
-            "Wrap that call in amppass.host, or return the number and use it after the call.",
+            "Move that line into a function that needs no gradient, or wrap the call in amppass.host.",
             _line(error),
         )
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import sys
 import types
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from amppass.capture.base import Rules, active_rules, is_capturing, refuse
+from amppass import _torch
+from amppass.capture.base import Owner, Rules, active_rules, innermost_line, is_capturing, owner
 from amppass.capture.guards import Proxy, Source
 from amppass.capture.recording import TraceContext
 from amppass.capture.replay.reconstruction import Call, Templates, once
@@ -38,20 +40,30 @@ class Host(Generic[P, R]):
 
 
 class Pending(Proxy):
-    """The result of a host call. The step can return it or store it, but not use it."""
+    """The result of a call that is made after the graph. The step can return it or store it.
+
+    Any other use starts the trace over, with the call made at its place.
+    """
 
     __slots__ = ()
+    amppass_comes_later = True
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        is_the_step = owner(sys._getframe(1)) is not Owner.AMPPASS
+        return self.amppass_on_use() if is_the_step and is_capturing() else Pending
+
+    def __getattr__(self, name: str) -> Any:
+        return self.amppass_on_use() if is_capturing() else getattr(self.amppass_value, name)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        leaves = _torch.pytree.tree_leaves((args, kwargs))
+        return next(each for each in leaves if type(each) is Pending).amppass_on_use()
 
 
 def _call(function: Any, args: Any, kwargs: Any) -> Any:
     return function(*args, **kwargs)
-
-
-def _refuse_use() -> None:
-    refuse(
-        "The step uses the result of a host call, which is made only after the graph has run.",
-        "Use the result inside the host function, or compute it before the call and pass it in.",
-    )
 
 
 class HostCalls:
@@ -59,11 +71,24 @@ class HostCalls:
         self._context, self._templates, self._effects = context, templates, effects
 
     def register(self, rules: Rules) -> None:
-        rules.call_host = functools.partial(self.record, _call)
+        rules.call_host = self._call_host
+
+    def _call_host(self, function: Any, args: Any, kwargs: Any) -> Any:
+        name = function.__name__ if type(function) is types.FunctionType else "a host function"
+        place = f"{name} at {innermost_line()}"
+        if place in self._context.history.concrete:
+            return self._context.rules.call_in_place(name, function, args, kwargs)
+        return self.record(_call, function, args, kwargs, place=place)
 
     def record(
-        self, function: Any, *args: Any, when: When = When.ALWAYS, sees_state: bool = True
+        self,
+        function: Any,
+        *args: Any,
+        when: When = When.ALWAYS,
+        sees_state: bool = True,
+        place: str = "",
     ) -> Any:
+        """`place` names the call, in case the step turns out to need its result."""
         with self._context.internal():
             if sees_state:  # so the assignments that the step has made so far go first
                 self._effects.flush()
@@ -74,7 +99,8 @@ class HostCalls:
                 return function(*arguments(call))
 
             self._effects.add(lambda _: None, result, when=when, stores=False)
-            pending = Pending(object(), Source("", "a host call"), _refuse_use)
+            needed = functools.partial(self._context.history.restart_without, place)
+            pending = Pending(object(), Source("", "a host call"), needed)
             self._templates.define(pending, result)
         return pending
 

@@ -72,6 +72,10 @@ class Templates:
         self._defined: dict[int, tuple[Any, Template]] = {}
         self._used: set[int] = set()
         self.where: str | None = None
+        # While the operands of an opaque call are planned: whether it can be made before the launch.
+        self._call_is_early: bool | None = None
+        # The tensors that opaque calls take. They count as outputs, from -1 downwards.
+        self._operands: list[fx.Node] = []
 
     def source(self, source: Source) -> Template:
         index = self._context.guards.export(source)
@@ -90,6 +94,40 @@ class Templates:
         """The outputs that have been planned since this was last asked."""
         taken, self._used = frozenset(self._used), set()
         return taken
+
+    @contextlib.contextmanager
+    def noting_outputs(self) -> Iterator[set[int]]:
+        """Yields the outputs that are planned meanwhile."""
+        outer, self._used = self._used, set()
+        try:
+            yield self._used
+        finally:
+            self._used = outer | self._used if self._call_is_early is None else outer
+
+    @contextlib.contextmanager
+    def for_a_call(self, is_early: bool) -> Iterator[set[int]]:
+        """Plan what an opaque call is given, as it is now."""
+        saved, self._planned = self._planned, {}
+        self._is_mid_step, self._call_is_early = True, is_early
+        try:
+            with self.noting_outputs() as used:
+                yield used
+        finally:
+            self._planned, self._is_mid_step, self._call_is_early = saved, False, None
+
+    def hand_to_call(self, outputs: set[int]) -> None:
+        """A text with these in it is being planned."""
+        if self._call_is_early is not None:
+            self._used |= outputs
+
+    def node_of(self, index: int) -> fx.Node:
+        return self._operands[~index] if index < 0 else self._program.outputs[index]
+
+    def _operand(self, node: fx.Node) -> Template:
+        index = ~len(self._operands)
+        self._operands.append(node)
+        self._used.add(index)
+        return lambda call: call.outputs[index]
 
     def define(self, stand_in: Any, template: Template) -> None:
         self._defined[id(stand_in)] = stand_in, template
@@ -112,14 +150,16 @@ class Templates:
     def plan(self, value: Any, previous: Any = MISSING, gate: Gate | None = None) -> Template:
         """For the value as the step leaves it. `previous` is what its slot held before."""
         kind = type(value)
+        if id(value) in self._defined:
+            if self._call_is_early is not None and hasattr(kind, "amppass_comes_later"):
+                value.amppass_on_use()
+            return self._defined[id(value)][1]
         if kind is Number:
             return self._number(value.expr)
         if kind in (torch.SymInt, torch.SymFloat):
             return self.plan(self._numbers.of_size(value))
         if kind is torch.SymBool:
             return constant(bool(value))
-        if id(value) in self._defined:
-            return self._defined[id(value)][1]
         if issubclass(kind, str):
             return self.of_text(value) or constant(str(value) if kind is Format else value)
         if issubclass(kind, CONSTANTS) or is_plain_number(value) or value is MISSING:
@@ -146,6 +186,8 @@ class Templates:
     def _number(self, expr: Any) -> Template:
         if not isinstance(expr, Expr):
             return constant(expr)
+        if expr.later and self._call_is_early is not None:
+            expr.later[1]()
         if expr not in self._of_exprs:
             outer, self._used = self._used, set()
             if expr.source:
@@ -171,10 +213,13 @@ class Templates:
             return self.of_sparse(tensor, previous, gate)
         alias = values.alias(tensor)
         buffer = alias.buffer
-        is_by_reference = not self._is_mid_step and not _has_symbols(alias.views)
+        is_current = not self._is_mid_step or (self._call_is_early and not buffer.is_written)
+        is_by_reference = is_current and not _has_symbols(alias.views)
         if buffer.source and is_by_reference and not values.is_abandoned(buffer):
             return _view_of(self.source(buffer.source), alias.views)
         node = values.read(tensor)
+        if self._call_is_early is not None:
+            return self._operand(node)
         if buffer.source:
             node = self._program.emit(aten.clone.default, node)
         stored = gate(node, previous) if gate else node

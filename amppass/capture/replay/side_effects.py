@@ -95,7 +95,7 @@ class Effects:
 
     def flush(self) -> None:
         """Turn the assignments that the step has made since the last flush into effects."""
-        of_update, state_tables = self._update_state()
+        of_update, state_tables = self.update_state()
         self._templates.take_used_outputs()  # those of results and of texts
         with self._templates.afresh():
             for key, snapshot in list(self._walker.snapshots.items()):
@@ -122,13 +122,15 @@ class Effects:
     def _check_arrays(self) -> None:
         for array, before, source in self._reachable.arrays:
             if array.tobytes() != before.tobytes():
+                if source.path not in self._context.history.opaque:
+                    self._context.history.make_opaque(source.path, has_effect=True)
                 refuse(
                     f"The step writes to the NumPy array {source.path}.",
                     "Keep the values in a tensor or a list, or write them through amppass.host.",
                     self._walker.line_that_mentions(source.path.rpartition(".")[2]),
                 )
 
-    def _update_state(self) -> tuple[set[int], set[int]]:
+    def update_state(self) -> tuple[set[int], set[int]]:
         """By id: all Python state of optimizers and schedulers, and the per-parameter tables."""
         reachable = self._reachable
         owned, tables = {id(vars(each)) for each in reachable.schedulers}, set[int]()

@@ -27,6 +27,7 @@ class Strings:
     def __init__(self, context: TraceContext, numbers: Numbers, templates: Templates) -> None:
         self._context, self._numbers, self._templates = context, numbers, templates
         self._tokens: list[Template] = []
+        self._outputs: list[set[int]] = []
         # By token: the source line of an int that may be part of a key.
         self._maybe_keys: dict[int, str] = {}
         self._lines: dict[int, str] = {}
@@ -46,8 +47,9 @@ class Strings:
                 return render(self._numbers.fix(value), *args)
             if not is_counter:
                 self._maybe_keys[len(self._tokens)] = self._lines[len(self._tokens)] = line
-        with self._context.internal():
+        with self._context.internal(), self._templates.noting_outputs() as outputs:
             fetch = self._templates.plan_now(value)
+        self._outputs.append(outputs)
         self._tokens.append(lambda call: render(fetch(call), *args))
         return f"<~amppass{len(self._tokens) - 1}~>"
 
@@ -57,6 +59,7 @@ class Strings:
         for match in TOKEN.finditer(text):
             index = int(match[1])
             tokens[index] = self._tokens[index]
+            self._templates.hand_to_call(self._outputs[index])
             if index in self._lines and _END_OF_NAME.search(text[: match.start()][-2:]):
                 self._context.history.shown_names.setdefault(self._lines[index], set())
             else:

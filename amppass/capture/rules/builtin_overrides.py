@@ -18,8 +18,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amppass.capture.base import Names, Rules, refuse
-from amppass.capture.recording import TraceContext
+from amppass.capture.base import Names, Rules, cannot_follow
+from amppass.capture.opaque import Opaque, holds_opaque
+from amppass.capture.recording import TraceContext, tensors_in
 from amppass.capture.rules.output import Output
 from amppass.capture.state import CONVERSIONS, ContainerProxy, Reader, Walker, converting
 from amppass.capture.symbolic import TOKEN, Number, Numbers, is_scalar
@@ -84,7 +85,7 @@ class BuiltinOverrides:
     def register(self, rules: Rules) -> None:
         rules.substitutes |= {f"math.{name}": self._math for name in vars(math)}
         rules.substitutes |= {f"numpy.{name}": self._conversion for name in CONVERSIONS}
-        rules.patches[torch, "from_numpy"] = _from_numpy
+        rules.patches[torch, "from_numpy"] = self._from_numpy
 
     def wanted(self, frame: FrameType, names: Names, numeric: bool) -> tuple[str, ...]:
         """The builtins to shadow while the code of a frame runs."""
@@ -104,7 +105,11 @@ class BuiltinOverrides:
     def _in_trace(self, original: Any, traced: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original, updated=())
         def shadow(*args: Any, **kwargs: Any) -> Any:
-            return (traced if self._context.is_tracing() else original)(*args, **kwargs)
+            if not self._context.is_tracing():
+                return original(*args, **kwargs)
+            if original is not print and Opaque in map(type, args):
+                return self._context.rules.compute(original, args, kwargs)
+            return traced(*args, **kwargs)
 
         return shadow
 
@@ -113,7 +118,7 @@ class BuiltinOverrides:
 
         def traced(*args: Any, **kwargs: Any) -> Any:
             if args and isinstance(args[0], str) and TOKEN.search(args[0]):
-                refuse(
+                cannot_follow(
                     "The step parses a string that holds a value from the graph.",
                     "Use round() on the number.",
                 )
@@ -127,7 +132,19 @@ class BuiltinOverrides:
         return self._in_trace(function, traced)
 
     def _conversion(self, function: Any) -> Callable[..., Any]:
-        return self._in_trace(function, converting(self._reader, function))
+        of_arrays = converting(self._reader, function)
+
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            if holds_opaque(args) or tensors_in(args):
+                return self._context.rules.compute(function, args, kwargs)
+            return of_arrays(*args, **kwargs)
+
+        return self._in_trace(function, traced)
+
+    def _from_numpy(self, original: Callable[[Any], Tensor], array: Any) -> Tensor:
+        if type(array) is Opaque:
+            return self._context.rules.compute(original, (array,), {})
+        return array.amppass_access.tensor() if type(array) is ContainerProxy else original(array)
 
     def _extreme(self, function: Any) -> Callable[..., Any]:
         """`max` and `min` of numbers are ops, not branches."""
@@ -174,7 +191,3 @@ def _length(sized: Any) -> Any:
     if type(sized) is ContainerProxy:
         return sized.amppass_access.length()
     return sized.shape[0] if isinstance(sized, Tensor) and sized.ndim else len(sized)
-
-
-def _from_numpy(original: Callable[[Any], torch.Tensor], array: Any) -> torch.Tensor:
-    return array.amppass_access.tensor() if type(array) is ContainerProxy else original(array)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from amppass import _torch
-from amppass.capture.base import Handler, refuse
+from amppass.capture.base import Handler, active_rules, cannot_follow
 from amppass.ir import aten
 
 # The modes of cuDNN's grid sampler: bilinear, zeros beyond the border, and aligned corners.
@@ -41,8 +41,18 @@ def _grid_sampler_backward(image: Tensor, grid: Tensor, grad: Tensor) -> Any:
     return aten.grid_sampler_2d_backward(grad, image, grid, *_SAMPLING, [True, True])
 
 
-def _refused(problem: str, cure: str) -> Handler:
-    return lambda *args, **kwargs: refuse(problem, cure)
+def on_real_kernel(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """The handler for a function that fake tensors cannot go through."""
+    rules = active_rules()
+    assert rules
+    return rules.run_function(func, args, kwargs)
+
+
+def _leaves_torch(*args: Any, **kwargs: Any) -> Any:
+    cannot_follow(
+        "The step converts a tensor to an array in code that amppass cannot see into.",
+        "Call .numpy() on the tensor first.",
+    )
 
 
 # By ATen overload. Those below have no fake kernel, and only CUDA picks them.
@@ -59,15 +69,7 @@ FUNCTIONS: dict[Any, Handler] = {
     # On a real tensor it checks the range of the values; on a fake one it does not.
     F.one_hot: lambda func, tensor, *args, **kwargs: func(tensor.detach(), *args, **kwargs),
     Tensor.__deepcopy__: lambda _, x, memo: x.detach().clone().requires_grad_(x.requires_grad),
-    _torch.pack_sequence: _refused(
-        "The step packs a sequence, so its ops depend on the lengths in the batch.",
-        "Run the RNN on the padded batch, and mask or gather its output by length.",
-    ),
 }
-FUNCTIONS |= dict.fromkeys(
-    (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__),
-    _refused(
-        "The step converts a tensor to an array outside torch, which a graph cannot follow.",
-        "Convert it in an amppass.host function, or return it and convert it after the call.",
-    ),
-)
+FUNCTIONS |= dict.fromkeys((Tensor.__array__, Tensor.__dlpack__), _leaves_torch)
+# These read the lengths of the sequences in C++.
+FUNCTIONS |= dict.fromkeys(_torch.PACKING_FUNCTIONS, on_real_kernel)

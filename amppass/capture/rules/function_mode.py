@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from amppass import _torch
-from amppass.capture.base import Rules
+from amppass.capture.base import Rules, is_capturing
+from amppass.capture.opaque import StandIns
 from amppass.capture.recording import RealTensors, TraceContext, is_fake, tensors_in
 from amppass.capture.rules.builtin_overrides import TypeOverride
 from amppass.capture.rules.scalar_arguments import ScalarArguments, needs_rewrite, unroll_foreach
@@ -17,17 +18,29 @@ from amppass.capture.rules.scalar_arguments import ScalarArguments, needs_rewrit
 
 class FunctionMode(TorchFunctionMode):
     def __init__(
-        self, context: TraceContext, tensors: RealTensors, operands: ScalarArguments
+        self,
+        context: TraceContext,
+        tensors: RealTensors,
+        operands: ScalarArguments,
+        opaque: StandIns,
     ) -> None:
         super().__init__()
         self._tensors, self._provenance, self._operands = tensors, context.provenance, operands
-        self._handlers = context.rules.functions
+        self._handlers, self._opaque = context.rules.functions, opaque
 
     def register(self, rules: Rules) -> None:
         rules.functions[F.multi_head_attention_forward] = self._step_into
+        rules.call_torch = self._call
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if not is_capturing():  # an opaque call is being made
+            return func(*args, **kwargs)
+        if self._opaque.takes(args, kwargs):
+            return self._opaque.call_with_objects(func, args, kwargs)
+        return self._call(func, args, kwargs)
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for tensor in tensors_in((*args, *kwargs.values())):
             if not (is_fake(tensor) or _torch.is_transformed(tensor)):
                 self._tensors.touch(tensor)

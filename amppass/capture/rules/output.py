@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 import logging
 import sys
 import types
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 
 from amppass.capture.base import Owner, Rules, active_rules, owner, stack
+from amppass.capture.opaque import Opaque
 from amppass.capture.recording import TraceContext
 from amppass.capture.replay import HostCalls
 from amppass.capture.state import Walker
@@ -45,7 +47,12 @@ class Output:
             if isinstance(value, types.SimpleNamespace):  # its repr is written in C
                 self._walker.reach_attribute(value, None)
         texts = [str(value) for value in values]
-        if file is None or file is sys.stdout or file is sys.stderr:
+        if type(file) is Opaque:  # in order with the other uses of that file
+            line = io.StringIO()
+            print(*texts, file=line, **kwargs)
+            file.write(line.getvalue())
+            file.flush() if kwargs.get("flush") else None
+        elif file is None or file is sys.stdout or file is sys.stderr:
             self._record(_print_to, "stderr" if file is sys.stderr else "stdout", *texts, **kwargs)
         else:
             self._record(print, *texts, file=file, **kwargs)

@@ -16,7 +16,17 @@ from typing import Any
 import torch
 
 from amppass import _torch
-from amppass.capture.base import PROGRAM, Owner, names_in, owner, refuse, stack
+from amppass.capture.base import (
+    PROGRAM,
+    Owner,
+    Rules,
+    cannot_follow,
+    names_in,
+    owner,
+    refuse,
+    stack,
+)
+from amppass.capture.opaque import Escalation
 from amppass.capture.recording import TraceContext
 from amppass.capture.rules.builtin_overrides import BuiltinOverrides
 from amppass.capture.state import Walker
@@ -59,8 +69,6 @@ _SCALER_CURE = """amppass scales the loss itself. Delete the scaler, and rewrite
     scaler.step(optimizer)         ->  optimizer.step()
     scaler.update()                ->  (delete)"""
 _SEEDS = "The step seeds torch's random generator.", "Seed it before the call."
-_USES_FILE = "The step saves or loads a file.", _OUTSIDE
-_MEASURES = "The step measures the device, which would happen once, during capture.", _OUTSIDE
 _CHANGES_SETTING = "The step changes a global setting of torch.", _OUTSIDE
 # By module and name, each with the problem and what to do about it.
 _REFUSED_FUNCTIONS: dict[tuple[str, str], tuple[str, str]] = {
@@ -73,25 +81,40 @@ _REFUSED_FUNCTIONS: dict[tuple[str, str], tuple[str, str]] = {
     ("torch.cuda.random", "seed"): _SEEDS,
     ("torch.cuda.random", "manual_seed"): _SEEDS,
     ("torch.cuda.random", "manual_seed_all"): _SEEDS,
-    ("torch.serialization", "save"): _USES_FILE,
-    ("torch.serialization", "load"): _USES_FILE,
-    ("torch.cuda.memory", "memory_stats_as_nested_dict"): _MEASURES,
-    ("torch.cuda.streams", "record"): _MEASURES,
     ("torch", "set_default_dtype"): _CHANGES_SETTING,
     ("torch", "set_default_device"): _CHANGES_SETTING,
     ("torch", "set_float32_matmul_precision"): _CHANGES_SETTING,
-    ("threading", "start"): ("The step starts a thread.", _OUTSIDE),
+}
+_USES_FILE, _MEASURES = "The step saves or loads a file.", "The step measures the device."
+# The hook cannot see what these do, so they make a call around them opaque, or else are refused.
+_OPAQUE_FUNCTIONS = {
+    ("torch.serialization", "save"): _USES_FILE,
+    ("torch.serialization", "load"): _USES_FILE,
+    ("torch.utils.tensorboard.writer", "_get_file_writer"): _USES_FILE,
+    ("torch.cuda.memory", "memory_stats_as_nested_dict"): _MEASURES,
+    ("torch.cuda.streams", "record"): _MEASURES,
+    ("threading", "start"): "The step starts a thread.",
 }
 
 
 class ProfileHook:
-    def __init__(self, context: TraceContext, walker: Walker, overrides: BuiltinOverrides) -> None:
+    def __init__(
+        self,
+        context: TraceContext,
+        walker: Walker,
+        overrides: BuiltinOverrides,
+        escalation: Escalation,
+    ) -> None:
+        self._escalation = escalation
         self._context, self._reachable = context, context.reachable
         self._walker, self._overrides = walker, overrides
         # By id: each code object that has run, and the builtins that are shadowed for it.
         self._seen: dict[int, tuple[Any, tuple[str, ...]]] = {}
         self._shadowed: tuple[str, ...] = ()
         self._import: tuple[FrameType, contextlib.ExitStack] | None = None
+
+    def register(self, rules: Rules) -> None:
+        rules.check_builtin = self._check_builtin
 
     def __call__(self, frame: FrameType, event: str, arg: Any) -> None:
         if self._import:
@@ -122,6 +145,8 @@ class ProfileHook:
                 refuse(f"The step uses {name}, which amppass cannot compile yet.", _SHARDING_CURE)
         if (module, code.co_name) in _REFUSED_FUNCTIONS:
             refuse(*_REFUSED_FUNCTIONS[module, code.co_name])
+        if (module, code.co_name) in _OPAQUE_FUNCTIONS:
+            cannot_follow(_OPAQUE_FUNCTIONS[module, code.co_name], _OUTSIDE, has_effect=True)
         if module == "torch.amp.grad_scaler" and code.co_name in _SCALER_METHODS:
             if frame.f_locals["self"].is_enabled():
                 refuse("The step uses an enabled GradScaler.", _SCALER_CURE)
@@ -163,15 +188,22 @@ class ProfileHook:
 
     def _check_builtin(self, frame: FrameType, function: Any) -> None:
         """Raising here keeps the function from running."""
+        if owner(frame) in PROGRAM:
+            self._escalation.builtin = frame, frame.f_lasti, function
         problem = self._problem(function)
-        if problem is None:
+        # A trace that is given up would never release the lock.
+        takes_lock = function.__name__ == "acquire"
+        if problem is None and not takes_lock:
             return
         for caller in stack(frame):
             if caller.f_globals.get("__name__", "").startswith(_BYSTANDERS):
                 return
             if owner(caller) is not Owner.STDLIB:
-                if owner(caller) in PROGRAM:
-                    refuse(f"The step {problem[0]} ({function.__qualname__}).", problem[1])
+                if owner(caller) in PROGRAM and problem:
+                    action = f"The step {problem[0]} ({function.__qualname__})."
+                    cannot_follow(action, problem[1], has_effect=True)
+                elif owner(caller) in PROGRAM:
+                    self._escalation.into_library(has_effect=True)
                 return
 
     def _problem(self, function: Any) -> tuple[str, str] | None:

@@ -30,8 +30,9 @@ class Rnn:
         rules.functions |= dict.fromkeys(_torch.RNN_FUNCTIONS, self._call)
 
     def _call(self, func: Any, x: Tensor, *args: Any) -> Any:
-        is_packed = isinstance(args[0], Tensor) and not args[0].is_floating_point()
-        if is_packed or _torch.is_transforming():
+        if isinstance(args[0], Tensor) and not args[0].is_floating_point():  # it is packed
+            return self._context.rules.run_function(func, (x, *args), {})
+        if _torch.is_transforming():
             with _torch.unfused_rnn():
                 return func(x, *args)
         state, weights, has_biases, count, dropout, trains, bidirectional, batch_first = args

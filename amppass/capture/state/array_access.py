@@ -80,6 +80,14 @@ class Array(Access):
             self.give_up()
         return iter([self[index] for index in range(self.length())])
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        history = self._reader.context.history
+        if self._source.path not in history.opaque and self._reader.context.reachable.source_of(
+            self._real
+        ):
+            history.make_opaque(self._source.path, has_effect=True)
+        self.give_up()
+
     def __getitem__(self, index: Any) -> Any:
         if known := self._reader.known(index):
             return self._result(*self._call(operator.getitem, [*self._arguments(), known]))

@@ -62,6 +62,8 @@ class ContainerProxy(Proxy):
 
 
 def _operate(proxy: ContainerProxy, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if any(hasattr(type(arg), "amppass_uses") for arg in args):
+        return NotImplemented  # an opaque object takes over
     if is_capturing():
         return proxy.amppass_access.operate(function, args, kwargs)
     return function(

@@ -29,6 +29,10 @@ class Snapshot:
         """Set a slot, or delete it if the value is `MISSING`."""
         raise NotImplementedError
 
+    @staticmethod
+    def load(owner: Any, key: Any) -> Any:
+        raise NotImplementedError
+
     def holds(self, key: Any, value: Any) -> bool:
         return self.read().get(key, MISSING) is value
 
@@ -41,9 +45,9 @@ class Snapshot:
         gone = {key: MISSING for key in since if key not in now}
         return gone | {key: new for key, new in now.items() if since.get(key, MISSING) is not new}
 
-    def restore(self) -> None:
-        for key in self.changes(self.original):
-            self.store(self.owner, key, self.original.get(key, MISSING))
+    def restore(self, contents: dict[Any, Any]) -> None:
+        for key in self.changes(contents):
+            self.store(self.owner, key, contents.get(key, MISSING))
 
 
 class DictSnapshot(Snapshot):
@@ -51,6 +55,10 @@ class DictSnapshot(Snapshot):
 
     def read(self) -> dict[Any, Any]:
         return dict(base_of(self.owner).items(self.owner))
+
+    @staticmethod
+    def load(owner: Any, key: Any) -> Any:
+        return dict.get(owner, key, MISSING)
 
     @staticmethod
     def store(owner: Any, key: Any, value: Any) -> None:
@@ -68,11 +76,11 @@ class DictSnapshot(Snapshot):
         kept = [key for key in since if key in now]
         return any(old is not new and hash(old) != hash(new) for old, new in zip(kept, now))  # noqa: B905
 
-    def restore(self) -> None:
-        super().restore()
-        if self.is_reordered(self.original):
+    def restore(self, contents: dict[Any, Any]) -> None:
+        super().restore(contents)
+        if self.is_reordered(contents):
             base_of(self.owner).clear(self.owner)
-            super().restore()
+            super().restore(contents)
 
 
 def base_of(mapping: Any) -> Any:
@@ -98,6 +106,10 @@ class ClassSnapshot(Snapshot):
         return dict(vars(self.owner))
 
     @staticmethod
+    def load(owner: Any, key: Any) -> Any:
+        return vars(owner).get(key, MISSING)
+
+    @staticmethod
     def store(owner: Any, key: Any, value: Any) -> None:
         if value is MISSING:
             type.__delattr__(owner, key)
@@ -115,6 +127,10 @@ class FieldSnapshot(Snapshot):
     def read(self) -> dict[Any, Any]:
         values = {field: read_field(self.owner, field) for field in self.fields}
         return {field: value for field, value in values.items() if value is not MISSING}
+
+    @staticmethod
+    def load(owner: Any, key: Any) -> Any:
+        return read_field(owner, key)
 
     @staticmethod
     def store(owner: Any, key: Any, value: Any) -> None:
@@ -150,6 +166,6 @@ class SequenceSnapshot(Snapshot):
         owner.clear()
         (owner.update if isinstance(owner, set) else owner.extend)(values)
 
-    def restore(self) -> None:
-        if self.changes(self.original):
-            self.refill(self.owner, self.original.values())
+    def restore(self, contents: dict[Any, Any]) -> None:
+        if self.changes(contents):
+            self.refill(self.owner, contents.values())

@@ -16,6 +16,7 @@ import math
 import operator
 import os
 import pathlib
+import random
 import re
 import types
 import weakref
@@ -23,7 +24,7 @@ from typing import Any
 
 import torch
 
-from amppass.capture.base import PROGRAM, Owner, fields_in, module_owner, refuse
+from amppass.capture.base import PROGRAM, Owner, fields_in, module_owner
 from amppass.capture.guards import Proxy, Source, show
 from amppass.capture.recording import RealTensors, TraceContext
 from amppass.capture.state.containers import Containers
@@ -55,14 +56,11 @@ _RAW_MEMORY = (bytearray, array.array, memoryview, _CTYPES)
 _SLICE = ("start", "stop", "step")
 _LRU_CACHE = type(functools.cache(print))
 _PATHS = {".__func__": "", ".fget": "", ".__self__": ".self"}
-_DRAW_CURE = "Draw with torch, or draw before the call and pass the value as an argument."
-_ITERATOR_CURE = "Take the item before the call and pass it as an argument."
 
 
-def _is_numpy_generator(value: Any) -> bool:
-    """Whether this is one of NumPy's generators, or a method of one."""
-    is_method = type(value) in (types.MethodType, types.BuiltinFunctionType)
-    return str(type(value.__self__ if is_method else value).__module__).startswith("numpy.random")
+def is_followed(module: types.ModuleType) -> bool:
+    """Whether the walk enters this module's attributes."""
+    return module_owner(module.__name__) in PROGRAM or module in (math, os, random)
 
 
 def _replaced(path: str, now: Any) -> str:
@@ -117,7 +115,9 @@ class Visitor:
             self._guards.require(f"{source} is {first}", f"{source.path} is no longer {first.path}")
             return seen
         reached[id(value)] = value, source, value
-        seen = self._object(value, source)
+        seen = self._rules.opaque_object(value, source)
+        if seen is None:
+            seen = self._rules.opaque_function(value, self._object(value, source))
         reached[id(value)] = reached[id(seen)] = value, source, seen
         return seen
 
@@ -161,7 +161,7 @@ class Visitor:
             walker.add_class(value)
         elif issubclass(kind, types.ModuleType):
             self._require_identity(value, source)
-            if module_owner(value.__name__) in PROGRAM or value in (math, os):
+            if is_followed(value):
                 walker.add_module(value)
             return self._substitute(value.__name__, value)
         elif kind in weakref.ProxyTypes:
@@ -170,12 +170,8 @@ class Visitor:
                 target = value.__getattribute__.__self__
                 held = self._guards.converted(source, f"{source}.__getattribute__.__self__")
                 return self.visit(target, held)
-        elif _is_numpy_generator(value):
-            return self._forbidden(value, source, "draws from NumPy's random generator", _DRAW_CURE)
         elif kind is types.BuiltinFunctionType:
             return self._builtin(value, source)
-        elif hasattr(kind, "__next__") and not issubclass(kind, io.IOBase):
-            return self._forbidden(value, source, "advances an iterator", _ITERATOR_CURE)
         elif kind.__module__ == "numpy" and hasattr(kind, "tobytes"):
             return self._containers.visit_array(value, source)
         else:
@@ -281,10 +277,6 @@ class Visitor:
     def _substitute(self, name: str, original: Any) -> Any:
         rule = self._rules.substitutes.get(name)
         return rule(original) if rule else original
-
-    def _forbidden(self, value: Any, source: Source, action: str, cure: str) -> Proxy:
-        self._guards.require_type(source, value)
-        return Proxy(value, source, lambda: refuse(f"The step {action} ({source.path}).", cure))
 
     def _optimizer(self, optimizer: torch.optim.Optimizer, source: Source) -> None:
         self._reachable.optimizers.append((optimizer, source))

@@ -147,6 +147,13 @@ class Walker:
         """Whether the program's code reads this attribute or global anywhere."""
         return (id(snapshot), name) in self._entered if isinstance(name, str) else False
 
+    def is_reached(self, snapshot: Snapshot, key: Any) -> bool:
+        """Whether the step may read this slot. It may read any item of a dict."""
+        if type(snapshot) is DictSnapshot and snapshot.source.name != "__dict__":
+            return True
+        is_new = key not in snapshot.original and key in self._program_names
+        return is_new or (id(snapshot), key) in self._entered
+
     def mention_on(self, instance: Any, name: str | None) -> None:
         """Reach one attribute of one object, or all of them: `getattr` and `vars`."""
         for snapshot in self._attributes.get(id(instance), ()):
@@ -316,7 +323,7 @@ class Walker:
 
     def restore(self) -> None:
         for snapshot in reversed(self.snapshots.values()):
-            snapshot.restore()
+            snapshot.restore(snapshot.original)
 
 
 def _new_attribute(path: str, absent: frozenset[str], attributes: Iterable[str]) -> str:

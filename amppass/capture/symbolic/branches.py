@@ -7,14 +7,22 @@ checks on every call. The graph is pure, so running it changes nothing.
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from amppass import ir
-from amppass.capture.base import Position, on_one_line, running_frame, running_position
+from amppass.capture.base import (
+    Position,
+    innermost_line,
+    on_one_line,
+    running_frame,
+    running_position,
+)
 from amppass.capture.guards import Source
 from amppass.capture.recording import TraceContext, Values, is_fake
 from amppass.capture.symbolic.expressions import Expr, HasExpr
@@ -23,19 +31,21 @@ from amppass.randomness import RandomState
 
 
 class Question(NamedTuple):
-    """Where the step needs a value from the graph, and of which variable."""
+    """Where the step needs a value from the graph."""
 
-    name: str
-    is_branch: bool
+    # Words a change from one answer to another.
+    describe: Callable[[int, int], str]
     position: Position | None
 
     def change(self, before: int, now: int) -> str:
-        text = (
-            f"a condition on {self.name} was {bool(before)}, and is now {bool(now)}"
-            if self.is_branch
-            else f"an integer read from {self.name} was {before}, and is now {now}"
-        )
+        text = self.describe(before, now)
         return f"{text} ({on_one_line(*self.position)})" if self.position else text
+
+
+def _change_of_value(name: str, is_branch: bool, before: int, now: int) -> str:
+    if is_branch:
+        return f"a condition on {name} was {bool(before)}, and is now {bool(now)}"
+    return f"an integer read from {name} was {before}, and is now {now}"
 
 
 class Branches:
@@ -53,14 +63,32 @@ class Branches:
     def assume(self, node: fx.Node) -> int:
         """The value of a one-element node that holds an integer or a bool."""
         if node not in self._answers:
-            program, index = self._program, len(self._program.assumptions)
-            answer = self._known[index] if index < len(self._known) else int(self.value(node))
-            scalar = program.emit(aten.reshape.default, node, [])
-            program.assume(program.convert(scalar, dtype=torch.int64), answer)
-            self._answers[node] = answer
+            program, answer = self._program, self.next_answer()
+            answer = int(self.value(node)) if answer is None else answer
             is_branch = ir.dtype_of(node) == torch.bool
-            self.questions.append(Question(self._name(node), is_branch, running_position()))
+            if not is_branch:
+                self.note_pinned(answer)
+            scalar = program.convert(
+                program.emit(aten.reshape.default, node, []), dtype=torch.int64
+            )
+            describe = functools.partial(_change_of_value, self._name(node), is_branch)
+            self.add(scalar, answer, describe)
+            self._answers[node] = answer
         return self._answers[node]
+
+    def next_answer(self) -> int | None:
+        index = len(self._program.assumptions)
+        return self._known[index] if index < len(self._known) else None
+
+    def add(self, node: fx.Node, answer: int, describe: Callable[[int, int], str]) -> None:
+        """Assume the value of a 0-d int64 node."""
+        self._program.assume(node, answer)
+        self.questions.append(Question(describe, running_position()))
+
+    def note_pinned(self, value: Any) -> None:
+        """The trace holds for one value of a number that data or chance decides."""
+        if self._context.history.keeps_changing(innermost_line(), value):
+            self._context.rules.avoid_retraces()
 
     def before_launch(self, node: fx.Node) -> Source | None:
         """Have the guard code read a node's value, if a few cheap ops on the inputs give it."""
@@ -100,14 +128,20 @@ class Branches:
 
     def value(self, wanted: fx.Node) -> Any:
         """What a one-element node holds in this call."""
+        with self.computed([wanted]) as (found,):
+            return found.item()
+
+    @contextlib.contextmanager
+    def computed(self, wanted: list[fx.Node], with_draws: bool = False) -> Iterator[list[Any]]:
+        """Yields the nodes' values. Meanwhile, the generators stand where the draws leave them."""
         program = self._program
-        needed = ir.ancestors(wanted, stop=self._scalars.__contains__)
-        if any(map(ir.is_random, needed)):  # each draw depends on those before it
+        needed = ir.ancestors(*wanted, stop=self._scalars.__contains__)
+        if with_draws or any(map(ir.is_random, needed)):  # each draw depends on those before it
             needed |= ir.ancestors(*filter(ir.is_random, program.nodes))
         order = [node for node in program.nodes if node in needed]
         last_use = {arg: node for node in order for arg in node.all_input_nodes}
-        found = self._real_inputs()
-        with RandomState(program).preserved(), torch.no_grad():
+        found, kept = self._real_inputs(), set(wanted)
+        with RandomState(program, with_draws).preserved(), torch.no_grad():
             for node in order:
                 if node in self._scalars and not ir.is_random(node):
                     found[node] = self._scalars[node]
@@ -117,9 +151,9 @@ class Branches:
                     if isinstance(found[node], torch.Tensor) and found[node].numel() == 1:
                         self._scalars[node] = found[node].clone()
                 for arg in node.all_input_nodes:
-                    if last_use[arg] is node and arg is not wanted:
+                    if last_use[arg] is node and arg not in kept:
                         found.pop(arg, None)
-        return found[wanted].item()
+            yield [found[node] for node in wanted]
 
     def _real_inputs(self) -> dict[fx.Node, Any]:
         program = self._program

@@ -27,6 +27,8 @@ class Expr:
     node: fx.Node | None = None
     # For what a host call leaves in a slot: how to read it, and what to do if it is needed sooner.
     later: tuple[Callable[[], Any], Callable[[], Any]] | None = None
+    # It comes from an opaque call, so it is likely to be new in every call.
+    is_drawn: bool = False
 
 
 class HasExpr:

@@ -16,8 +16,8 @@ import torch
 from torch import fx
 
 from amppass import _torch, ir, symbols
-from amppass.capture.base import Owner, Rules, active_rules, owner, refuse, stack
-from amppass.capture.guards import Source, spell
+from amppass.capture.base import Owner, Rules, active_rules, cannot_follow, owner, refuse, stack
+from amppass.capture.guards import Proxy, Source, spell
 from amppass.capture.recording import TraceContext, Values, refuse_value_read
 from amppass.capture.symbolic.branches import Branches
 from amppass.capture.symbolic.expressions import Expr, HasExpr
@@ -103,8 +103,8 @@ class Number(HasExpr):
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         args = tuple(map(_as_scalar, args))
-        if any(hasattr(type(arg), "amppass_access") for arg in args):
-            return NotImplemented  # the proxy of a container takes over
+        if any(map(_is_proxy, args)):
+            return NotImplemented  # the stand-in for an array takes over
         if method == "__call__" and not kwargs and all(map(is_scalar, args)):
             return self._numbers.apply(ufunc, *args)
         return getattr(ufunc, method)(*map(self._numbers.fix, args), **kwargs)
@@ -117,7 +117,7 @@ class Number(HasExpr):
             args, kwargs = _torch.pytree.tree_unflatten(values, structure)
             return _as_scalar(function(*args, **kwargs))
 
-        if any(hasattr(type(leaf), "amppass_access") for leaf in leaves):
+        if any(map(_is_proxy, leaves)):
             return NotImplemented
         leaves, numbers = list(map(_as_scalar, leaves)), self._numbers
         call.__name__ = function.__name__
@@ -141,6 +141,10 @@ def is_scalar(value: Any) -> bool:
     return (
         kind in (Number, torch.SymInt, torch.SymFloat) or _is_bool(kind) or is_plain_number(value)
     )
+
+
+def _is_proxy(value: Any) -> bool:
+    return issubclass(type(value), Proxy)
 
 
 def _is_bool(kind: type) -> bool:
@@ -193,6 +197,11 @@ class Numbers:
         guards = self._context.guards
         guards.require_value(source, value, guards.has_type(source, value))
         return self.from_slot(value, source, type(value))
+
+    def drawn(self, value: Any, source: Source) -> Number:
+        """The stand-in for a number that an opaque call returns before the launch."""
+        self.changing_slots.add(source.path)
+        return Number(self, Expr(type(value), source=source, hint=value, is_drawn=True))
 
     def from_slot(self, value: Any, source: Source, kind: type) -> Number:
         return Number(self, Expr(kind, source=source, hint=value))
@@ -266,7 +275,8 @@ class Numbers:
             guards.require_equal(source, value)
             return value
         kind = _widest_kind(args) if function in (min, max) else type(value)
-        return Number(self, Expr(kind, function, args, source, value))
+        is_drawn = any(isinstance(arg, Expr) and arg.is_drawn for arg in args)
+        return Number(self, Expr(kind, function, args, source, value, is_drawn=is_drawn))
 
     def _on_device(self, function: Any, args: tuple[Any, ...]) -> Any:
         try:
@@ -313,9 +323,11 @@ class Numbers:
             return value
         expr = value.expr
         if expr not in self._fixed:
+            if expr.is_drawn:
+                self._branches.note_pinned(expr.hint)
             if expr.source:
                 self._context.guards.require_equal(expr.source, expr.hint)
-            elif expr.kind is not int:
+            elif not issubclass(expr.kind, numbers.Integral):
                 _home(expr)
                 refuse_value_read()
             self._fixed[expr] = expr.hint if expr.source else self._assume(expr)
@@ -348,7 +360,7 @@ class Numbers:
             return program.convert(node, dtype=torch.float64, device=device)
         made = emit_call(program, expr.function, [self.node(arg, device) for arg in expr.args])
         if made is None:
-            refuse(
+            cannot_follow(
                 f"The step passes {expr.function.__name__}() of a number that was read from a "
                 "tensor on to a tensor op or a branch, and that call has no form in the graph.",
                 "Use the torch function on the tensor itself.",

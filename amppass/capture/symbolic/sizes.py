@@ -149,6 +149,20 @@ class Sizes:
             )
         return value
 
+    def guard_so_far(self) -> None:
+        """Check now what has been assumed up to here, since an opaque call is made next."""
+        if self._hints:
+            violated = functools.partial(
+                self._symbols.violated, count=len(self._context.program.shape_env.guards)
+            )
+            self._require_assumptions(violated)
+
+    def _require_assumptions(self, violated: Callable[[list[int]], Any]) -> None:
+        guards, sizes = self._guards, f"[{', '.join(str(source) for source, _ in self._hints)}]"
+        reason = functools.partial(_broken_assumption, self._paths(), violated, self._positions)
+        found = Source(sizes, " ".join(source.path for source, _ in reversed(self._hints)))
+        guards.require(f"{guards.constant(violated)}({sizes}) is None", reason, found)
+
     def finish(self) -> None:
         guards = self._guards
         for fake, source, dense in self.stand_ins:
@@ -159,11 +173,7 @@ class Sizes:
             if buffer.is_written:
                 guards.require(f"{dense} is {source}", f"{source.path} has other strides")
         if self._hints:
-            sizes = f"[{', '.join(str(source) for source, _ in self._hints)}]"
-            violated = self._symbols.violated
-            reason = functools.partial(_broken_assumption, self._paths(), violated, self._positions)
-            found = Source(sizes, " ".join(source.path for source, _ in reversed(self._hints)))
-            guards.require(f"{guards.constant(violated)}({sizes}) is None", reason, found)
+            self._require_assumptions(self._symbols.violated)
 
     def _paths(self) -> dict[Any, str]:
         pairs = zip(self._symbols.symbols, self._hints, strict=True)

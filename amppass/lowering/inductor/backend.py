@@ -93,7 +93,8 @@ class Inductor:
         manager.run(spell_out_pooling, store_masks_as_bools, place_overflow_checks)
         config = watch_settings(program) | thread_settings(program)
         config |= CUDA_SETTINGS if program.device.type == "cuda" else {}
-        if program.exchanges:  # it would move every all-reduce behind the last matmul
+        # It would move every all-reduce behind the last matmul, and an opaque call from its place.
+        if program.exchanges or program.find(ir.opaque):
             config["reorder_for_peak_memory"] = False
         compiler = Compiler(self._name, config | self._config(), self._on_recompile)
         finish = _compile_for_cuda if program.device.type == "cuda" else _compile_with_loops

@@ -1,0 +1,336 @@
+"""Records an opaque call, and gives the step stand-ins for its results.
+
+A call is made at one of three times:
+
+- By the guard code, if it needs nothing of the graph and nothing before it can go another way. Its
+  results are then inputs, and the host does not wait.
+- After the graph, if the step throws its result away, as it does that of a logger.
+- Otherwise by a node, at its place. The form of its results is an assumption, as a branch is.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from amppass import _torch, ir
+from amppass.capture.base import (
+    Journal,
+    Key,
+    Restart,
+    Rules,
+    cannot_follow,
+    innermost_line,
+    refuse,
+    running_line,
+)
+from amppass.capture.guards import Guards, Source
+from amppass.capture.opaque.escalation import Escalation
+from amppass.capture.opaque.forms import Form, Leaf, Sort
+from amppass.capture.opaque.operands import Operands, Planned
+from amppass.capture.opaque.real_state import Entangled, RealState
+from amppass.capture.opaque.sites import Kind, Outcome, Site, Watcher, number_dtype
+from amppass.capture.recording import TraceContext, Values
+from amppass.capture.replay import Call, HostCalls, Template, Templates
+from amppass.capture.symbolic import Branches, Expr, Number, Numbers, Sizes
+from amppass.errors import CaptureError
+
+# Is given the key, the operands and the stand-ins for the leaves of the results, and may swap those.
+OnResults = Callable[[Key, Planned, Outcome, list[Any]], None]
+_PROGRAM_OBJECTS = (torch.nn.Module, types.FunctionType, types.MethodType)
+
+
+class OpaqueCalls:
+    # Makes the stand-in for an object. `StandIns` registers this.
+    stand_in_for: Callable[[Any, Source], Any]
+
+    def __init__(
+        self,
+        context: TraceContext,
+        journal: Journal,
+        values: Values,
+        branches: Branches,
+        sizes: Sizes,
+        numbers: Numbers,
+        templates: Templates,
+        host_calls: HostCalls,
+        operands: Operands,
+        state: RealState,
+        escalation: Escalation,
+    ) -> None:
+        self._context, self._history, self._program = context, context.history, context.program
+        self._journal, self._values, self._branches = journal, values, branches
+        self._sizes, self._numbers, self._templates = sizes, numbers, templates
+        self._host_calls, self._operands, self._state = host_calls, operands, state
+        self._escalation = escalation
+        self._counts: collections.Counter[str] = collections.Counter()
+        # The calls that are left until after the graph.
+        self._waiting: list[str] = []
+        # How many assumptions the nodes so far have checked.
+        self._checked = 0
+        # For a report: each call, its line, and when it is made.
+        self.listed: dict[tuple[str, str, str], None] = {}
+
+    def register(self, rules: Rules) -> None:
+        rules.call_in_place = functools.partial(self.record, Kind.PROGRAM)
+
+    def method(self, holder: Any, name: str) -> Any:
+        """Stands for a method of an opaque object."""
+        with self._context.paused():
+            marker, find = object(), self._templates.plan_now(holder)
+            self._templates.define(marker, lambda call: getattr(find(call), name))
+        return marker
+
+    def record(
+        self,
+        kind: Kind,
+        name: str,
+        function: Any,
+        args: Any,
+        kwargs: dict[str, Any],
+        may_wait: bool = False,
+        escalated: str = "",
+        on_results: OnResults | None = None,
+    ) -> Any:
+        """`escalated` is the name under which the function has been chosen to be opaque."""
+        if isinstance(error := sys.exc_info()[1], (Restart, CaptureError)):
+            raise error  # a `finally` block must not make calls for a trace that is given up
+        place = f"{name} at {innermost_line()}"
+        key = place, self._counts[place]
+        self._counts[place] += 1
+        if may_wait and place not in self._history.concrete and _cannot_be_written((args, kwargs)):
+            return self._after_graph(key, name, function, args, kwargs)
+        if self._waiting and kind not in (Kind.DRAW, Kind.KERNEL) and not _is_host(kind, escalated):
+            self._history.restart_without(*self._waiting)  # they have to come first
+        is_grad_enabled = torch.is_grad_enabled()
+        self._escalation.note_call(key)
+        with self._context.internal():
+            is_early = self._can_be_early(kind)
+            planned = self._operands.plan(function, args, kwargs, kind, is_early)
+            is_pure = kind in (Kind.DRAW, Kind.PURE, Kind.KERNEL)
+            is_repeatable = is_pure or not self._history.opaque.get(escalated, True)
+            site = Site(
+                *(key, kind, is_repeatable, is_grad_enabled),
+                *(planned.arguments, planned.writable, planned.assignments, planned.watched),
+                forms=self._history.forms.setdefault(key, []),
+            )
+            is_early = is_early and not planned.outputs
+            outcome = self._outcome(site, planned, is_early, name, escalated)
+            site.watched += self._operands.watch(outcome.assigned)
+            make = self._before_launch if is_early else self._in_graph
+            form, leaves = make(site, planned, outcome, f"{name}()")
+            if kind is not Kind.PURE or not is_early:
+                when = "before the graph" if is_early else "in the graph"
+                self.listed[name, running_line(), when] = None
+        if on_results:
+            on_results(key, planned, outcome, leaves)
+        result, written, values, _ = _torch.pytree.tree_unflatten(leaves, form.structure)
+        _write_back(planned.operands, written)
+        with self._context.paused():
+            self._operands.assign(outcome.assigned, values)
+        if outcome.error:
+            raise outcome.error
+        return result
+
+    def _after_graph(self, key: Key, name: str, function: Any, args: Any, kwargs: Any) -> Any:
+        self._waiting.append(key[0])
+        self.listed[name, running_line(), "after the graph"] = None
+        journal = self.stand_in_for(None, Guards.JOURNAL)
+        return self._host_calls.record(
+            _call_unless_made, journal, key, function, args, kwargs, place=key[0]
+        )
+
+    def _can_be_early(self, kind: Kind) -> bool:
+        if self._program.assumptions or kind is Kind.KERNEL:
+            return False
+        if kind in (Kind.DRAW, Kind.PURE):
+            return True
+        # It may draw from torch's generator too, or read the clock after the model has run.
+        nodes = self._program.graph.nodes
+        return not any(ir.is_random(n) or (kind is Kind.EFFECT and ir.is_heavy(n)) for n in nodes)
+
+    def _outcome(
+        self, site: Site, planned: Planned, is_early: bool, name: str, escalated: str
+    ) -> Outcome:
+        """Makes the call now, unless the journal has it."""
+        nodes = self._nodes(planned)
+        if site.kind is not Kind.KERNEL and any(map(ir.is_collective, ir.ancestors(*nodes))):
+            refuse(
+                f"The step computes with {name}() of a value that comes from other ranks.",
+                "Return that value, and make the call after the step.",
+            )
+        journal, state, guards, problem = self._journal, self._state, self._context.guards, ""
+        unnamed = len(state.unnamed)
+        try:
+            if site.kind is Kind.KERNEL or site.key not in journal.entries:
+                may_draw = not is_early and site.kind in (Kind.PROGRAM, Kind.EFFECT)
+                with state.restored(), self._branches.computed(nodes, may_draw) as found:
+                    fetched = guards.value_now(guards.exports())
+                    outputs: Any = dict(zip(planned.outputs, found, strict=True))
+                    watcher = Watcher() if site.kind in (Kind.DRAW, Kind.KERNEL) else state
+                    site.outcome(journal, Call(fetched, outputs), watcher)
+                if site.kind is not Kind.KERNEL:
+                    journal.settle([answer for _, answer in self._program.assumptions])
+        except Entangled as entangled:
+            problem = str(entangled)
+        if is_early:
+            del state.unnamed[unnamed:]
+        if not problem and site.kind is not Kind.KERNEL:
+            leaves = journal.entries[site.key].outcome.leaves
+            if any(isinstance(leaf, Tensor) and leaf.grad_fn for leaf in leaves):
+                problem = "returns a tensor that needs a gradient"
+                journal.forget([site.key])
+        if problem and escalated:
+            self._history.make_transparent(escalated)
+        if problem:
+            refuse(
+                f"{name}() would have to run in plain Python, but it {problem}.",
+                "Pass it the tensors that it needs, detached, and use what it returns.",
+            )
+        if state.is_outdated:
+            raise Restart
+        return journal.entries[site.key].outcome
+
+    def _nodes(self, planned: Planned) -> list[fx.Node]:
+        return list(map(self._templates.node_of, planned.outputs))
+
+    def _guard_call(self, method: Any, path: str) -> Source:
+        guards = self._context.guards
+        return guards.fetch(
+            f"{guards.constant(method)}({Guards.JOURNAL}, {guards.exports()})", path
+        )
+
+    def _before_launch(
+        self, site: Site, planned: Planned, outcome: Outcome, name: str
+    ) -> tuple[Form, list[Any]]:
+        guards, reachable = self._context.guards, self._context.reachable
+        self._sizes.guard_so_far()
+        found = self._guard_call(site.before_launch, name)
+        form = site.forms[site.number_of(outcome.form.with_any_sizes())]
+        self._escalate_if_unsteady(site)
+        guards.require(
+            f"{guards.constant(form)}.admits({found}.form)",
+            lambda now: f"the result of {name} {form.difference(now.form)}",
+            found,
+        )
+
+        def stand_in(index: int, leaf: Leaf, value: Any) -> Any:
+            path = f"{name}@{site.key[1]}" * bool(site.key[1]) or name
+            path += f"[{index}]" * (len(form.leaves) > 2)
+            source = Source(
+                f"{found}.leaves[{index}]", f"{path} ({running_line()})", None, "", True
+            )
+            if leaf.sort is Sort.NUMBER and source.path not in self._history.concrete:
+                return self._numbers.drawn(value, source)
+            is_known = reachable.source_of(value) or isinstance(value, _PROGRAM_OBJECTS)
+            if leaf.sort is Sort.OBJECT and not is_known:
+                return self.stand_in_for(value, source)
+            return reachable.visit(value, source)
+
+        return form, _stand_ins(form, outcome, planned, stand_in)
+
+    def _in_graph(
+        self, site: Site, planned: Planned, outcome: Outcome, name: str
+    ) -> tuple[Form, list[Any]]:
+        program, templates = self._program, self._templates
+        number = self._branches.next_answer()
+        number = site.number_of(outcome.form) if number is None else number
+        form, earlier = site.forms[number], program.assumptions
+        self._escalate_if_unsteady(site)
+        site.outputs, site.answers = planned.outputs, [*(a for _, a in earlier), number]
+        source = self._guard_call(site.handle, f"the call of {name}")
+        with self._state.restored():
+            real = self._context.guards.value_now(str(source))
+        handle = self._values.add_input(real, Source(source.variable, "call", None, "", True)).node
+        flowing = [_tensor_form(leaf) for leaf in (Leaf(Sort.NUMBER, int), *form.leaves)]
+        node = program.emit(
+            ir.opaque,
+            *(handle, self._nodes(planned), [answer for answer, _ in earlier[self._checked :]]),
+            *(name, ir.describe_results([each for each in flowing if each])),
+        )
+        items = iter([program.item(node, index) for index in range(len(ir.val(node)))])
+        self._checked = len(earlier)
+        self._branches.add(next(items), number, functools.partial(_change, site, name))
+        journal = templates.source(Guards.JOURNAL)
+
+        def stand_in(index: int, leaf: Leaf, value: Any) -> Any:
+            find: Template = lambda call: journal(call).entries[site.key].outcome.leaves[index]  # noqa: E731
+            if leaf.sort is Sort.TENSOR:
+                return self._values.tensor(next(items))
+            if leaf.sort is Sort.NUMBER:
+                made = Number(self._numbers, Expr(leaf.detail, node=next(items)))
+            else:
+                made = self.stand_in_for(value, Source("", name))
+            templates.define(made, find)
+            return made
+
+        return form, _stand_ins(form, outcome, planned, stand_in)
+
+    def _escalate_if_unsteady(self, site: Site) -> None:
+        if len({str(form.structure) for form in site.forms}) > 2:
+            self._context.rules.avoid_retraces()
+
+    def finish(self) -> None:
+        self._state.require_unread()
+
+
+def _stand_ins(form: Form, outcome: Outcome, planned: Planned, make: Any) -> list[Any]:
+    def stand_in(index: int, leaf: Leaf, value: Any) -> Any:
+        if leaf.sort is Sort.OPERAND:
+            return planned.operands[leaf.detail]
+        return leaf.detail[1] if leaf.sort is Sort.CONSTANT else make(index, leaf, value)
+
+    return list(map(stand_in, range(len(form.leaves)), form.leaves, outcome.leaves))
+
+
+def _tensor_form(leaf: Leaf) -> ir.TensorForm | None:
+    if leaf.sort is Sort.NUMBER:
+        return ir.TensorForm(number_dtype(leaf.detail), torch.device("cpu"), ())
+    return leaf.detail if leaf.sort is Sort.TENSOR else None
+
+
+def _change(site: Site, name: str, before: int, now: int) -> str:
+    return f"the result of {name} {site.forms[before].difference(site.forms[now])}"
+
+
+def _write_back(operands: list[Any], written: dict[int, Any]) -> None:
+    for place, contents in written.items():
+        operand = operands[place]
+        if isinstance(operand, Tensor):
+            with torch.no_grad():
+                operand.copy_(contents)
+        elif type(operand) in (list, dict):
+            operand.clear()
+            (operand.extend if type(operand) is list else operand.update)(contents)
+        else:
+            cannot_follow(
+                "An opaque call writes to a NumPy array that the step has made.",
+                "Move these lines into a function of their own, which then runs in plain Python.",
+            )
+
+
+def _is_host(kind: Kind, escalated: str) -> bool:
+    return kind is Kind.PROGRAM and not escalated
+
+
+def _cannot_be_written(arguments: Any) -> bool:
+    """Whether the step could tell if a call that comes too late changed any of these."""
+
+    def is_safe(value: Any) -> bool:
+        if issubclass(type(value), Tensor):
+            return value.ndim == 0
+        return type(value) is not list and type(value).__name__ != "ndarray"
+
+    return all(map(is_safe, _torch.pytree.tree_leaves(arguments, lambda x: type(x) is list)))
+
+
+def _call_unless_made(journal: Journal, key: Key, function: Any, args: Any, kwargs: Any) -> Any:
+    """Another trace may have made it at its place, before it turned out not to fit."""
+    return None if key in journal.entries else function(*args, **kwargs)

@@ -1,0 +1,182 @@
+"""Chooses the call that becomes opaque when capture meets code that it cannot follow.
+
+The model's and the user's own code stay in the graph as far as they can. So the first choice is the
+call by which that code has entered a library, the next is the function written in C that it has
+called, and the last are the functions around it, from the inside out. The trace then starts over.
+"""
+
+from __future__ import annotations
+
+import builtins
+import inspect
+import io
+import itertools
+import sys
+import types
+from collections.abc import Iterable
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from amppass import _torch
+from amppass.capture.base import (
+    PROGRAM,
+    Journal,
+    Key,
+    Owner,
+    Rules,
+    file_owner,
+    owner,
+    receiver_of,
+    stack,
+)
+from amppass.capture.recording import TraceContext
+from amppass.capture.state import is_followed
+
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_TRAINED = (nn.Module, torch.optim.Optimizer, torch.autograd.Function)
+_STREAMS = ("stdout", "stderr", "stdin")
+
+
+def name_of(function: Any) -> str:
+    """What a function goes by among the opaque ones, however the step reaches it."""
+    code = function if type(function) is CodeType else getattr(function, "__code__", None)
+    if code:
+        return f"{code.co_name} of {code.co_filename}:{code.co_firstlineno}"
+    return f"{function.__qualname__} of {function.__module__}"
+
+
+class Escalation:
+    def __init__(self, context: TraceContext, journal: Journal) -> None:
+        self._context, self._journal, self._history = context, journal, context.history
+        # Each opaque call of this trace so far, with the frames that it was made in.
+        self._made: list[tuple[Key, list[FrameType]]] = []
+        # The last function written in C that the program has called, and from where.
+        self.builtin: tuple[FrameType, int, Any] | None = None
+
+    def register(self, rules: Rules) -> None:
+        rules.escalate, rules.avoid_retraces = self.escalate, self._avoid_retraces
+
+    def note_call(self, key: Key) -> None:
+        self._made.append((key, list(stack())))
+
+    def into_library(self, has_effect: bool) -> None:
+        """Start over if the running code is a library's, and the call into that can be opaque."""
+        with self._context.without_modes():
+            for frame in reversed(_split(stack())[0]):
+                self._try(frame, has_effect)
+
+    def _avoid_retraces(self) -> None:
+        self.builtin = None
+        self.escalate(stack(), has_effect=False)
+
+    def escalate(self, frames: Iterable[FrameType], has_effect: bool) -> None:
+        """Start over with one of these calls opaque. Returns if none of them can be."""
+        with self._context.without_modes():
+            self._escalate(list(frames), has_effect)
+
+    def _escalate(self, frames: list[FrameType], has_effect: bool) -> None:
+        inside, around = _split(frames)
+        for frame in reversed(inside):
+            self._try(frame, has_effect)
+        if (
+            self.builtin
+            and self.builtin[0] in frames
+            and self.builtin[0].f_lasti == self.builtin[1]
+        ):
+            self._try_builtin(self.builtin[2], has_effect)
+        for frame in around:
+            if name_of(frame.f_code) in self._history.transparent:
+                return  # what needs its gradient needs that of its callers too
+            if owner(frame) in PROGRAM:
+                self._try(frame, has_effect)
+
+    def _try(self, frame: FrameType, has_effect: bool) -> None:
+        code, receiver = frame.f_code, receiver_of(frame)
+        source = None if receiver is None else self._context.reachable.source_of(receiver)
+        # A progress bar's methods share its state, so either all of them are traced or none is.
+        is_object = source and has_effect and not _is_own(frame)
+        name = source.path if source and is_object else name_of(code)
+        if not self._is_untried(name) or _may_need_gradient(frame):
+            return
+        made = [key for key, frames in self._made if frame in frames]
+        made = [key for key in made if key in self._journal.entries]
+        repeated = self._journal.since(made[0]) if made else []
+        if all(self._journal.entries[key].is_repeatable for key in repeated):
+            self._journal.forget(repeated)
+            if not is_object and owner(frame) not in PROGRAM:
+                self._note_homes(name, frame.f_globals["__name__"], type(receiver).__mro__)
+            self._history.make_opaque(name, has_effect)
+
+    def _try_builtin(self, function: Any, has_effect: bool) -> None:
+        holder = getattr(function, "__self__", None)
+        source = self._context.reachable.source_of(holder)
+        if source and type(holder) is not types.ModuleType:
+            name = source.path
+        elif isinstance(holder, io.IOBase):
+            name = next((f"sys.{n}" for n in _STREAMS if getattr(sys, n) is holder), "")
+        elif holder is builtins or str(function.__module__).startswith("torch"):
+            name = ""
+        else:
+            name = name_of(function)
+            self._note_homes(name, str(function.__module__), ())
+        if name and self._is_untried(name):
+            self._history.make_opaque(name, has_effect)
+
+    def _is_untried(self, name: str) -> bool:
+        return name not in self._history.opaque and name not in self._history.transparent
+
+    def _note_homes(self, name: str, module: str, classes: Iterable[type]) -> None:
+        """The walk does not enter the standard library or torch, so their functions get patches."""
+        packages = itertools.accumulate(module.split("."), "{}.{}".format)
+        reached = (value for value, _, _ in self._context.reachable.reached.values())
+        found = (builtins, *map(sys.modules.get, packages), *reached)
+        modules = [
+            each for each in found if type(each) is types.ModuleType and not is_followed(each)
+        ]
+        for holder in (*modules, *classes):
+            for key, value in list(vars(holder).items()):
+                is_function = type(value) in (types.FunctionType, types.BuiltinFunctionType)
+                if is_function and name_of(value) == name:
+                    self._history.homes[holder, key] = name
+
+
+def _split(frames: Iterable[FrameType]) -> tuple[list[FrameType], list[FrameType]]:
+    """The calls inside the innermost own code, and the others but for the step itself."""
+    calls = [frame for frame in frames if _is_a_call(frame)]
+    count = next((i for i, frame in enumerate(calls) if _is_own(frame)), len(calls))
+    step = next((frame for frame in reversed(calls) if owner(frame) in PROGRAM), None)
+    end = calls.index(step) if step else 0
+    return calls[: min(count, end)], calls[count:end]
+
+
+def _is_a_call(frame: FrameType) -> bool:
+    code, module = frame.f_code, frame.f_globals.get("__name__", "")
+    is_plumbing = owner(frame) is Owner.AMPPASS or module in _torch.CALL_PLUMBING
+    if code.co_name == "<lambda>":
+        return not is_plumbing
+    return not (is_plumbing or code.co_name.startswith("<") or code.co_flags & _SUSPENDS)
+
+
+def _is_own(frame: FrameType) -> bool:
+    """Whether it is the user's code, or that of a model or an optimizer."""
+    if frame.f_code.co_filename != "<string>" and owner(frame) is Owner.USER:
+        return True
+    is_program = file_owner(frame.f_code.co_filename) in PROGRAM
+    return is_program and issubclass(type(receiver_of(frame)), _TRAINED)
+
+
+def _may_need_gradient(frame: FrameType) -> bool:
+    """What can be told without running it. A call is watched as well, when it is first made."""
+    code, receiver = frame.f_code, receiver_of(frame)
+    if "backward" in code.co_names or issubclass(type(receiver), torch.optim.Optimizer):
+        return True
+    if not torch.is_grad_enabled():
+        return False
+    if code.co_name == "forward" and issubclass(type(receiver), nn.Module):
+        return any(parameter.requires_grad for parameter in receiver.parameters())
+    given = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    made = (value for name, value in frame.f_locals.items() if name not in given)
+    return any(issubclass(type(value), Tensor) and value.grad_fn is not None for value in made)

@@ -1,0 +1,121 @@
+"""Lets an opaque call run in the middle of a trace, when the user's objects hold stand-ins."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from amppass import _torch
+from amppass.capture.base import outside_capture, refuse
+from amppass.capture.opaque.sites import Slot, Watcher
+from amppass.capture.recording import RealTensors, TraceContext, Values, tensors_in
+from amppass.capture.state import MISSING, SequenceSnapshot, Snapshot, Walker
+
+_GRAD: Any = Tensor.grad
+_BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_IN_PLACE = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__")
+
+
+class Entangled(BaseException):
+    """The call shares gradients or tensors with the graph, so it cannot be opaque."""
+
+
+class RealState(Watcher):
+    def __init__(
+        self, context: TraceContext, tensors: RealTensors, values: Values, walker: Walker
+    ) -> None:
+        self._context, self._tensors, self._values = context, tensors, values
+        self._walker = walker
+        # By the id of a snapshot: what its object holds for the trace, while that is put away.
+        self._put_away: dict[int, dict[Any, Any]] = {}
+        # Slots that a call has changed for good, since the step had not named them.
+        self.unnamed: list[tuple[Snapshot, Any]] = []
+        # A call has changed a list that the trace holds as it was.
+        self.is_outdated = False
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """The user's objects are as the call of the step found them."""
+        with contextlib.ExitStack() as undo:
+            for snapshot in reversed(self._walker.snapshots.values()):
+                self._put_away[id(snapshot)] = snapshot.read()
+                undo.callback(snapshot.restore, self._put_away[id(snapshot)])
+                snapshot.restore(snapshot.original)
+            for touched in self._tensors.touched.values():
+                if touched.grad:
+                    undo.callback(setattr, touched.tensor, "grad", touched.tensor.grad)
+                    touched.tensor.grad = touched.grad.initial
+            undo.enter_context(outside_capture())
+            yield
+
+    @contextlib.contextmanager
+    def around(self, operands: Sequence[Any]) -> Iterator[None]:
+        inputs = {_address(buffer.real): buffer.is_written for buffer in self._values.inputs}
+        touched = self._tensors.touched.values()
+        new_grads = {id(each.tensor) for each in touched if each.grad}
+        with _torch.EnableTorchFunction(), _Tripwire(inputs, new_grads):
+            yield
+
+    def assigned(self, known: list[Slot]) -> list[tuple[Slot, Any]]:
+        found, skipped = [], {(id(slot.owner), slot.key) for slot in known}
+        for snapshot in self._walker.snapshots.values():
+            changes = snapshot.changes(snapshot.original)
+            if changes and isinstance(snapshot, SequenceSnapshot):
+                snapshot.original, self.is_outdated = snapshot.read(), True
+                continue
+            for key, value in changes.items():
+                old = snapshot.original.get(key, MISSING)
+                if (id(snapshot.owner), key) in skipped or value is old:
+                    continue
+                if self._walker.is_reached(snapshot, key):
+                    found.append((Slot(type(snapshot), snapshot.owner, key), old))
+                else:
+                    self._adopt(snapshot, key, value)
+        return found
+
+    def _adopt(self, snapshot: Snapshot, key: Any, value: Any) -> None:
+        self.unnamed.append((snapshot, key))
+        for table in (snapshot.original, snapshot.initial, self._put_away[id(snapshot)]):
+            table.pop(key, None) if value is MISSING else table.update({key: value})
+
+    def require_unread(self) -> None:
+        """The guards would fetch such a slot before the graph has made the call."""
+        for snapshot, key in self.unnamed:
+            if self._walker.is_reached(snapshot, key):
+                refuse(
+                    f"The step reads {snapshot.source.path}.{key}, which an opaque call assigns.",
+                    "Have that function return the value.",
+                    self._walker.line_that_mentions(key),
+                )
+
+
+class _Tripwire(TorchFunctionMode):
+    """Stops a call before it does to a tensor what belongs into the graph."""
+
+    def __init__(self, inputs: dict[int, bool], new_grads: set[int]) -> None:
+        """`inputs` says, by the address of each input's memory, whether the step has written it."""
+        super().__init__()
+        self._inputs, self._new_grads = inputs, new_grads
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if func in _BACKWARDS or (func == _GRAD.__get__ and id(args[0]) in self._new_grads):
+            raise Entangled("works with gradients")
+        addresses = list(map(_address, tensors_in((*args, *kwargs.values()))))
+        if name != "__get__" and any(map(self._inputs.get, addresses)):
+            raise Entangled("reaches a tensor that the step has written")
+        writes = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
+        if writes and addresses and addresses[0] in self._inputs:
+            raise Entangled("writes to a tensor that the step reads")
+        return func(*args, **kwargs)
+
+
+def _address(tensor: Tensor) -> int:
+    with _torch.DisableTorchFunction():
+        is_dense = tensor.layout == torch.strided and not tensor.is_nested
+        return _torch.storage_address(tensor) if is_dense else id(tensor)

@@ -1,0 +1,242 @@
+"""Makes an opaque call, once in each call of the step.
+
+The function gets copies of its tensors, lists and dicts. What it writes to them, or to a slot that
+the step reads, is taken back and counts as one of its results. So the step commits that with its
+own writes, at the end, and a trace that is made later in the call finds the state unchanged.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from amppass import _torch, ir
+from amppass.capture.base import Entry, Journal, Key
+from amppass.capture.opaque import generators
+from amppass.capture.opaque.forms import Form, Sort, generalized, take_apart
+from amppass.capture.replay import Call, Template
+from amppass.capture.state import MISSING, Snapshot
+
+
+class Kind(enum.Enum):
+    DRAW = enum.auto()  # from a generator of Python's or NumPy's
+    PURE = enum.auto()  # it only computes, as NumPy does
+    EFFECT = enum.auto()  # it reaches outside the process, or into an object that is not followed
+    PROGRAM = enum.auto()  # a Python function of the program, which may share state with the step
+    KERNEL = enum.auto()  # an op of torch's, which runs whenever the graph does
+
+
+class Slot(NamedTuple):
+    kind: type[Snapshot]
+    owner: Any
+    key: Any
+
+    def load(self) -> Any:
+        return self.kind.load(self.owner, self.key)
+
+    def store(self, value: Any) -> None:
+        self.kind.store(self.owner, self.key, value)
+
+
+@dataclasses.dataclass
+class Outcome:
+    leaves: list[Any]
+    form: Form
+    error: Exception | None
+    # The slots that it has assigned, in the order of their values among the results.
+    assigned: list[Slot]
+    # By place among the operands: the tensor that a kernel's derivative is taken for.
+    sources: dict[int, Tensor]
+    # Moves torch's generators to where the call has left them.
+    advance: generators.Restore | None
+
+
+class Watcher:
+    """Looks on while a call is made. Only a trace has anything to look for."""
+
+    def around(self, operands: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def assigned(self, known: list[Slot]) -> list[tuple[Slot, Any]]:
+        """Other slots that the call has changed and that the step reads, with their old values."""
+        return []
+
+
+_NO_WATCHER = Watcher()
+
+
+@dataclasses.dataclass(eq=False)
+class Site:
+    """One opaque call of one trace."""
+
+    key: Key
+    kind: Kind
+    is_repeatable: bool
+    is_grad_enabled: bool
+    # Makes the function, its arguments, its keywords, and the operands among those.
+    arguments: Template
+    # By place among the operands: what the function may write to, and for a tensor its original.
+    writable: dict[int, Template | None]
+    # What the step has assigned so far, and the slots that the function is known to assign.
+    assignments: list[tuple[Template, Template]]
+    watched: list[Template]
+    # The forms that traces have been made for. A trace assumes a place in this list.
+    forms: list[Form]
+    # For a node: which outputs of the graph its operands are, and the trace's answers. The last of
+    # those is the call's own form.
+    outputs: list[int] = dataclasses.field(default_factory=list)
+    answers: list[int] = dataclasses.field(default_factory=list)
+
+    def outcome(self, journal: Journal, call: Call, watcher: Watcher = _NO_WATCHER) -> Outcome:
+        if self.kind is Kind.KERNEL or self.key not in journal.entries:
+            function, args, kwargs, operands = self.arguments(call)
+            rewind = generators.saved(self._generators(function))
+            try:
+                outcome = self._make(
+                    functools.partial(function, *args, **kwargs), operands, call, watcher
+                )
+            except BaseException:
+                rewind()
+                raise
+            journal.entries[self.key] = Entry(outcome, rewind, self.is_repeatable)
+        return journal.entries[self.key].outcome
+
+    def before_launch(self, journal: Journal, fetched: Sequence[Any]) -> Outcome:
+        return self.outcome(journal, Call(fetched, ()))
+
+    def handle(self, journal: Journal, fetched: Sequence[Any]) -> Tensor:
+        return ir.handle_for(functools.partial(self._in_graph, journal, fetched))
+
+    def number_of(self, form: Form) -> int:
+        """The place of the form for which a trace would be made now."""
+        general = generalized(form, self.forms)
+        if general not in self.forms:
+            self.forms.append(general)
+        return self.forms.index(general)
+
+    def _in_graph(
+        self, journal: Journal, fetched: Sequence[Any], operands: list[Tensor], seen: list[Tensor]
+    ) -> list[Tensor]:
+        *answers, number = self.answers
+        is_new = self.kind is not Kind.KERNEL and self.key not in journal.entries
+        if is_new:  # it must not be made on a path that the step does not take
+            self._require_answers(journal, seen)
+        # Inductor reuses the memory of the operands, and writes to that of the results.
+        given: Any = {index: x.clone() for index, x in zip(self.outputs, operands, strict=True)}
+        outcome = self.outcome(journal, Call(fetched, given))
+        if is_new:
+            journal.settle(answers)
+        if not self.forms[number].admits(outcome.form):
+            self._require_answers(journal, seen)
+            raise ir.Strayed([*answers, self.number_of(outcome.form)], outcome.error and self.key)
+        if outcome.advance and not is_new:
+            outcome.advance()
+        pairs = zip(outcome.form.leaves, outcome.leaves, strict=True)
+        flowing = [_as_result(x) for leaf, x in pairs if leaf.sort in (Sort.TENSOR, Sort.NUMBER)]
+        return [_as_result(number), *flowing]
+
+    def _require_answers(self, journal: Journal, seen: list[Tensor]) -> None:
+        first = len(self.answers) - 1 - len(seen)
+        for index, answer in enumerate(seen, first):
+            if index >= journal.trusted and int(answer) != self.answers[index]:
+                raise ir.Strayed([*self.answers[:index], int(answer)])
+
+    def _generators(self, function: Any) -> list[Any]:
+        if self.kind is Kind.DRAW:
+            return [generators.generator_of(function)]
+        if self.kind is Kind.PROGRAM:
+            return [*generators.global_generators(), *generators.torch_generators()]
+        return []
+
+    def _make(
+        self, run: Callable[[], Any], operands: list[Any], call: Call, watcher: Watcher
+    ) -> Outcome:
+        originals = {
+            place: original(call) if original else copy.copy(operands[place])
+            for place, original in self.writable.items()
+        }
+        may_draw = self.kind in (Kind.PROGRAM, Kind.EFFECT)
+        states = [each.get_state() for each in generators.torch_generators()] if may_draw else []
+        result = error = None
+        with contextlib.ExitStack() as undo:
+            for place, value in ((place(call), value(call)) for place, value in self.assignments):
+                undo.callback(place.store, place.load())
+                place.store(value)
+            slots = [(slot, slot.load()) for slot in (place(call) for place in self.watched)]
+            undo.callback(_put_back, slots)
+            with _torch.autograd_restored():
+                sources = {i: x for i, x in enumerate(operands) if _is_source(i, x, self.writable)}
+                try:
+                    with torch.set_grad_enabled(self.is_grad_enabled), watcher.around(operands):
+                        result = run()
+                except Exception as raised:
+                    if self.kind is Kind.KERNEL:
+                        raise
+                    error = raised
+                finally:
+                    slots += watcher.assigned([slot for slot, _ in slots])
+                written = {
+                    place: _contents(operands[place])
+                    for place, original in originals.items()
+                    if _differs(operands[place], original)
+                }
+            assigned = [slot for slot, old in slots if slot.load() is not old]
+            values = [{repr(slot.key): _present(slot.load())} for slot in assigned]
+        failure = error and (type(error), str(error))
+        leaves, form = take_apart((result, written, values, failure), operands)
+        now = generators.torch_generators() if states else []
+        has_drawn = any(not torch.equal(a, b.get_state()) for a, b in zip(states, now))  # noqa: B905
+        advance = generators.saved(now) if has_drawn else None
+        return Outcome(leaves, form, error, assigned, sources, advance)
+
+
+def _is_source(place: int, operand: Any, writable: dict[int, Any]) -> bool:
+    return bool(writable.get(place)) and operand.requires_grad
+
+
+def _put_back(slots: list[tuple[Slot, Any]]) -> None:
+    for slot, old in slots:
+        if slot.load() is not old:
+            slot.store(old)
+
+
+def _present(value: Any) -> list[Any]:
+    return [] if value is MISSING else [value]
+
+
+def _contents(operand: Any) -> Any:
+    """Another object with the same contents, which does not pass for the operand."""
+    return operand.view_as(operand) if isinstance(operand, Tensor) else copy.copy(operand)
+
+
+def _differs(now: Any, before: Any) -> bool:
+    if isinstance(now, Tensor):
+        if _torch.version(now) or now.shape != before.shape:
+            return True
+        # NumPy writes behind torch's back.
+        is_shared = now.is_cpu and not now.untyped_storage().resizable()
+        return is_shared and not torch.allclose(now, before, 0, 0, equal_nan=True)
+    if isinstance(now, dict):
+        return _differs([*now, *now.values()], [*before, *before.values()])
+    if isinstance(now, list):
+        return len(now) != len(before) or any(a is not b for a, b in zip(now, before, strict=True))
+    return now.tobytes() != before.tobytes()
+
+
+def _as_result(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        plain = value.detach().as_subclass(Tensor).resolve_conj().resolve_neg()
+        return plain.clone(memory_format=torch.contiguous_format)
+    return torch.tensor(value, dtype=number_dtype(type(value)), device="cpu")
+
+
+def number_dtype(kind: type) -> torch.dtype:
+    return torch.int64 if hasattr(kind, "__index__") else torch.float64

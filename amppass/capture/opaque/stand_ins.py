@@ -1,0 +1,197 @@
+"""What the step finds in place of a function or an object whose uses are opaque calls."""
+
+from __future__ import annotations
+
+import functools
+import io
+import operator
+import types
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amppass import _torch
+from amppass.capture.base import PROGRAM, Owner, Rules, file_owner, is_discarded, owner, stack
+from amppass.capture.guards import Source
+from amppass.capture.opaque import generators
+from amppass.capture.opaque.calls import OpaqueCalls
+from amppass.capture.opaque.escalation import Escalation, name_of
+from amppass.capture.opaque.kernels import RealKernels
+from amppass.capture.opaque.objects import Opaque, holds_opaque
+from amppass.capture.opaque.sites import Kind
+from amppass.capture.recording import TraceContext
+from amppass.capture.symbolic import Number
+
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
+_CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray)
+_WRITES = (operator.setitem, *(f for name, f in vars(operator).items() if name.startswith("__i")))
+
+
+class StandIns:
+    def __init__(
+        self,
+        context: TraceContext,
+        calls: OpaqueCalls,
+        escalation: Escalation,
+        kernels: RealKernels,
+    ) -> None:
+        self._context, self._history = context, context.history
+        self._calls, self._escalation, self._kernels = calls, escalation, kernels
+        self.is_tracing = context.is_tracing
+        self.has_objects = False
+        calls.stand_in_for = self._opaque
+
+    def register(self, rules: Rules) -> None:
+        rules.opaque_object, rules.opaque_function = self._of_object, self._of_function
+        rules.call_with_objects, rules.compute = self.call_with_objects, self._compute
+        rules.functions[Tensor.numpy] = self._to_numpy
+        for slot, name in self._history.homes.items():
+            if name in self._history.opaque:
+                rules.patches[slot] = functools.partial(self._call, name, None)
+        if streams := [name for name in self._history.opaque if name.startswith("sys.")]:
+            rules.substitutes["sys"] = functools.partial(self._with_streams, streams)
+
+    def _opaque(self, value: Any, source: Source) -> Opaque:
+        self.has_objects = True
+        return Opaque(value, source, self)
+
+    def _of_object(self, value: Any, source: Source) -> Any:
+        kind = type(value)
+        if _draws(value):
+            self._context.guards.require(f"callable({source})", f"{source.path} was replaced")
+            return self._function(value, lambda *args, **kwargs: self._draw(source, args, kwargs))
+        is_iterator = hasattr(kind, "__next__") and not issubclass(kind, io.IOBase)
+        is_marked = source.path in self._history.opaque
+        if is_marked or is_iterator or generators.is_generator(value) or _is_exotic(value):
+            self._context.guards.require_type(source, value)
+            return self._opaque(value, source)
+        return None
+
+    def _of_function(self, value: Any, seen: Any) -> Any:
+        if type(value) not in _FUNCTIONS or name_of(value) not in self._history.opaque:
+            return seen
+        return self._function(seen, functools.partial(self._call, name_of(value), seen, value))
+
+    def _function(self, original: Any, traced: Any) -> Any:
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            return (traced if self.is_tracing() else original)(*args, **kwargs)
+
+        stand_in.__name__ = getattr(original, "__name__", stand_in.__name__)
+        return stand_in
+
+    def _with_streams(self, streams: list[str], module: types.ModuleType) -> Any:
+        guards, opaque = self._context.guards, {}
+        for path in streams:
+            name = path.removeprefix("sys.")
+            source = guards.fetch(f"{guards.constant(module)}.{name}", path)
+            opaque[name] = self._opaque(getattr(module, name), source)
+        return types.SimpleNamespace(**vars(module) | opaque)
+
+    def _draw(self, source: Source, args: Any, kwargs: Any) -> Any:
+        function = self._opaque(None, source)
+        return self._calls.record(Kind.DRAW, source.path, function, args, kwargs)
+
+    def _call(self, name: str, seen: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`seen` is what the step would have found if the function were not opaque."""
+        code, has_effect = getattr(function, "__code__", None), self._history.opaque[name]
+        if code and file_owner(code.co_filename) in PROGRAM:
+            may_wait = (
+                has_effect and is_discarded() and file_owner(code.co_filename) is not Owner.USER
+            )
+            return self._calls.record(
+                Kind.PROGRAM, code.co_name, function, args, kwargs, may_wait, escalated=name
+            )
+        caller = next(frame for frame in stack() if owner(frame) is not Owner.AMPPASS)
+        if owner(caller) not in PROGRAM or not (has_effect or _holds_values((args, kwargs))):
+            self._context.rules.check_builtin(caller, function)
+            return (seen or function)(*args, **kwargs)
+        self._escalation.into_library(has_effect)
+        kind = Kind.EFFECT if has_effect else Kind.PURE
+        return self._calls.record(kind, function.__name__, function, args, kwargs, is_discarded())
+
+    def _compute(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """For a function that only computes."""
+        holder = next((each for each in args if type(each) is Opaque), None)
+        if holder is not None:
+            return self.use(holder, function, args, kwargs)
+        self._escalation.into_library(has_effect=False)
+        return self._calls.record(Kind.PURE, function.__name__, function, args, kwargs)
+
+    def _to_numpy(self, func: Any, tensor: Tensor, **kwargs: Any) -> Any:
+        with self._context.paused():
+            is_shared = not tensor.requires_grad and tensor.device.type == "cpu"
+        array = self._compute(func, (tensor,), kwargs)
+        array.amppass_shares = tensor if is_shared else None
+        return array
+
+    def use(
+        self, holder: Opaque, function: Any, args: Any, kwargs: Any, may_wait: bool = False
+    ) -> Any:
+        """`function` is the name of a method of the holder, or any function."""
+        value, is_method = holder.amppass_value, type(function) is str
+        name = function if is_method else getattr(function, "__name__", "a call")
+        if issubclass(type(value), Tensor):
+            if is_method:
+                return self._kernels.call(getattr(type(value), name), (holder, *args), kwargs)
+            return self._kernels.call(function, args, kwargs)
+        kind = _kind_of_use(value)
+        if kind is not Kind.DRAW:
+            self._escalation.into_library(kind is Kind.EFFECT)
+        may_wait = may_wait and kind is not Kind.DRAW and (not is_method or is_discarded())
+        may_wait = may_wait and holder.amppass_shares is None
+        target = self._calls.method(holder, name) if is_method else function
+        shown = f"{holder.amppass_source.path}.{name}"
+        result = self._calls.record(kind, shown, target, args, kwargs, may_wait)
+        if holder.amppass_shares is not None and (function in _WRITES or result is None):
+            holder.amppass_shares.copy_(self._compute(torch.from_numpy, (holder,), {}))
+        return result
+
+    def call_with_objects(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A torch function has an opaque object among its arguments."""
+        leaves = _torch.pytree.tree_leaves((args, kwargs))
+        if any(type(x) is Opaque and issubclass(type(x.amppass_value), Tensor) for x in leaves):
+            return self._kernels.call(func, args, kwargs)
+        if func in _CONSTRUCTORS:
+            trains = kwargs.pop("requires_grad", False)
+            made = self._compute(func, args, kwargs)
+            return made.clone().requires_grad_() if trains else made
+
+        def as_tensor(array: Opaque) -> Tensor:
+            return self._compute(torch.tensor, (array,), {})
+
+        args, kwargs = _torch.pytree.tree_map_only(
+            lambda x: type(x) is Opaque, as_tensor, (args, kwargs)
+        )
+        return self._context.rules.call_torch(func, args, kwargs)
+
+    def takes(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        return self.has_objects and holds_opaque((*args, *kwargs.values()))
+
+
+def _draws(value: Any) -> bool:
+    """Whether it is a method of a random generator, or another function of NumPy's for those."""
+    kind = type(value)
+    if kind in (types.MethodType, types.BuiltinFunctionType) and generators.generator_of(value):
+        return True
+    is_function = kind.__name__ in ("builtin_function_or_method", "cython_function_or_method")
+    return is_function and str(value.__module__).startswith("numpy.random")
+
+
+def _is_exotic(value: Any) -> bool:
+    """Whether it is a tensor that only torch's real kernels can work with."""
+    if not issubclass(type(value), Tensor) or value.requires_grad:
+        return False
+    return value.is_nested or value.layout not in (torch.strided, torch.sparse_coo)
+
+
+def _kind_of_use(value: Any) -> Kind:
+    if generators.is_generator(value):
+        return Kind.DRAW
+    is_data = type(value).__module__ == "numpy" or type(value) in (str, list, tuple, dict, int)
+    return Kind.PURE if is_data else Kind.EFFECT
+
+
+def _holds_values(arguments: Any) -> bool:
+    kinds = map(type, _torch.pytree.tree_leaves(arguments))
+    return any(issubclass(kind, (Tensor, Number, Opaque)) for kind in kinds)

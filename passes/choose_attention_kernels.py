@@ -2,7 +2,8 @@
 
 1. Torch chooses among the kernels that the user allows. Chosen during the fp32 trace, flash
    attention would never be picked on CUDA.
-2. An attention that stays in fp32 may also use the kernels that take fp32.
+2. An attention that stays in fp32 may also use the kernels that take fp32, if none of those that
+   are allowed is sure to.
 3. The backward node becomes the derivative of that kernel, from `ir.attention_kernels`.
 
     out = attention(q, k, v)    ->    out, lse, ... = _scaled_dot_product_flash_attention(q, k, v)
@@ -62,7 +63,7 @@ def choose_attention_kernels(program: Program) -> None:
 def _kernel_for(program: Program, args: Any, allowed: list[SDPBackend]) -> type[kernels.Attention]:
     *operands, mask, dropout, causal, scale, gqa = fx.map_arg(args, ir.val)
     q, k, v = (program.fake_like(x).requires_grad_() for x in operands)  # some kernels only infer
-    if q.dtype not in ir.HALF_DTYPES:
+    if q.dtype not in ir.HALF_DTYPES and SDPBackend.MATH not in allowed:
         allowed = [*allowed, *ir.FP32_ATTENTION_BACKENDS]
     with sdpa_kernel(allowed), program.faking(), torch.enable_grad():
         backend = _torch.attention_backend_for(

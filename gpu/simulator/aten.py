@@ -53,6 +53,8 @@ def _run(op: Any, original: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any
     if getattr(_inside, "op", None):
         return launch()
     _inside.op = op
+    if op._opname.startswith("bitwise"):  # the CPU's kernel takes no number for a tensor either
+        args = tuple(_numbers_wrapped(op, args))
     try:
         return _run_outermost(op, launch, args, kwargs)
     finally:
@@ -79,7 +81,7 @@ def _run_outermost(op: Any, launch: Any, args: Any, kwargs: Any) -> Any:
         host_args, host_kwargs = tree_map(stream.on_host, (args, kwargs))
         return tree_map_only(Tensor, Tensor.cuda, op(*host_args, **host_kwargs))
     written = _tensors(_written(op, args, kwargs))
-    is_built_at_run_time = any(x.is_complex() for x in _tensors(args))
+    is_built_at_run_time = name == "exp2" or any(x.is_complex() for x in _tensors(args))
     if _VENDOR.match(name) or is_built_at_run_time:
         result = _results_without_kernel(op, args, kwargs)
         stream.launches.value += sum(args[-1]) if name == "convolution_backward" else 1
@@ -130,5 +132,6 @@ def _compute(op: Any, args: Any, kwargs: Any, result: Any) -> None:
     with torch.no_grad(), torch._C._DisableAutocast():
         values = libraries.host_kernel(op)(*args, **kwargs)
         for place, value in zip(tree_leaves(result), tree_leaves(values), strict=False):
-            if isinstance(place, Tensor) and value is not None and place.numel():
+            is_new = value is not None and value is not place
+            if isinstance(place, Tensor) and is_new and place.numel():
                 place.copy_(value.reshape(place.shape))

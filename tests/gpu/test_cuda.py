@@ -175,7 +175,7 @@ def test_a_step_with_nccl_trains_repairs_an_overflow_and_lets_its_group_end(mode
 
 
 @pytest.mark.filterwarnings("ignore:.*16 bits spoil")
-@pytest.mark.parametrize(("offset", "size"), [(1000.0, 1.0), (0.0, 1e-8)])
+@pytest.mark.parametrize(("offset", "size"), [(200.0, 1.0), (0.0, 1e-8)])
 def test_a_spoiled_gradient_is_repaired_between_cuda_graphs(offset, size):
     """The first batches are harmless. The others cancel in the batch norm, or underflow."""
     model = nn.Sequential(nn.Linear(16, 16, bias=False), nn.BatchNorm1d(16, eps=1e-30)).cuda()

@@ -76,6 +76,8 @@ def test_the_backward_of_attention_drops_what_its_forward_dropped(backend, check
         weights, of_values = step()
     assert 0.4 < (weights == 0).float().mean() < 0.6
     assert_same(of_values, weights.mT, 0.02)
+    # The audit has drawn one mask for both precisions, and so found nothing.
+    assert step.explain().share_in_16_bits == 1
 
 
 def test_attention_that_stays_in_fp32_runs_where_only_flash_is_allowed():

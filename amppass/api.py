@@ -40,6 +40,7 @@ def compile(
     options: dict[str, Any] | None = ...,
     passes: Passes | None = ...,
     audit: bool | int = ...,
+    fallback: bool = ...,
 ) -> Step[P, R]: ...
 
 
@@ -60,6 +61,7 @@ def compile(
     options: dict[str, Any] | None = ...,
     passes: Passes | None = ...,
     audit: bool | int = ...,
+    fallback: bool = ...,
 ) -> Callable[[Callable[P, R]], Step[P, R]]: ...
 
 
@@ -79,6 +81,7 @@ def compile(
     options: dict[str, Any] | None = None,
     passes: Passes | None = None,
     audit: bool | int = True,
+    fallback: bool = False,
 ) -> Any:
     """Compile an fp32 training step into one mixed-precision graph.
 
@@ -101,6 +104,7 @@ def compile(
             stage. It takes a `GraphModule`, and changes it or returns a new one.
         audit: Now and then, measure the 16-bit gradients against fp32 and repair those that are
             spoiled. An int audits every N-th call, and `False` never.
+        fallback: Run a step that cannot be captured as plain PyTorch, with one warning.
     """
     checked = Options(
         dtype=dtype,
@@ -116,6 +120,7 @@ def compile(
         options=options,
         passes=passes,
         audit=audit,
+        fallback=fallback,
     )
     require_known_stages(checked)
 
@@ -152,8 +157,8 @@ def compare(step: Step[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Compari
 def host(fn: Callable[P, R]) -> Callable[P, R]:
     """Mark a function that a step calls, but that must run in plain Python.
 
-    It runs after the graph, on real values, in order with the step's other effects. Outside a
-    step it is called as usual.
+    It runs after the graph, on real values, in order with the step's other effects. If the step
+    computes with its result, it runs at its place instead. Outside a step it is called as usual.
     """
     if not callable(fn):
         raise TypeError(f"amppass.host takes a function, as in host(f)(x), not {type(fn).__name__}")

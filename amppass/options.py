@@ -94,6 +94,7 @@ class Options:
     options: dict[str, Any] | None = None
     passes: Mapping[str, Any] | None = None
     audit: bool | int = True
+    fallback: bool = False
 
     def __post_init__(self) -> None:
         dtypes = (None, torch.float16, torch.bfloat16, torch.float32)
@@ -104,6 +105,12 @@ class Options:
         self._check_scale()
         self._check_backend()
         self._check_passes()
+        require(isinstance(self.fallback, bool), "fallback", self.fallback, "True or False")
+        if self.fallback and (self.accumulation_steps > 1 or self.process_group is not None):
+            raise ValueError(
+                "fallback cannot go with accumulation_steps or process_group: the plain step "
+                "would update on every call, from its own gradient alone"
+            )
 
     def _check_keep_fp32(self) -> None:
         given = self.keep_fp32

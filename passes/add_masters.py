@@ -72,7 +72,7 @@ def _widen_call(program: Program, node: fx.Node, narrow: dict[fx.Node, Any]) -> 
     is_ours = getattr(node.target, "namespace", "") in ("aten", "amppass") or ir.is_collective(node)
     if node.target is operator.getitem or not isinstance(ir.val(node), (torch.Tensor, tuple, list)):
         return
-    if not is_ours or node.target is aten.view.dtype:
+    if not is_ours or node.target in (aten.view.dtype, ir.opaque):
 
         def as_before(arg: fx.Node) -> fx.Node:
             dtype = _stored_dtype(arg, narrow)

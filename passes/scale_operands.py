@@ -26,7 +26,7 @@ PRODUCT_NORM, ATTENTION_NORM = 7, 4
 
 def can_be_scaled(node: fx.Node) -> bool:
     is_product = ir.packet(node) in ir.MATMULS - {aten.addbmm} | ir.CONVOLUTIONS
-    return is_product or node.target is ir.attention_backward
+    return is_product or node.target in (ir.attention_backward, ir.grouped_mm)
 
 
 def scale_operands(program: Program) -> None:

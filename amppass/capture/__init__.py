@@ -25,7 +25,6 @@ def capture(function: Any, request: Request, options: Options, history: History)
             continue
         except BaseException:
             history.concrete = concrete
-            request.journal.rewind()
             raise
         if trace.raises:  # so the stand-ins were not to blame
             history.concrete = concrete

@@ -71,6 +71,8 @@ class Trace:
     is_repeatable: bool
     # Each opaque call's name and line, and when it is made.
     opaque_calls: list[tuple[str, str, str]]
+    # The numbers and texts that it holds outside the graph, each with its line.
+    literals: list[tuple[str, str]]
 
     def fetch(self, function: Any, request: Request) -> Sequence[Any] | Miss:
         """Run the guards, and with them the opaque calls that come before the launch."""
@@ -117,11 +119,12 @@ class Tracer:
         context.guards.variables.update(
             function=function, args=request.args, kwargs=request.kwargs, journal=journal
         )
+        real_state = opaque.RealState(context, tensors, values, walker)
         escalation = opaque.Escalation(context, journal)
         calls = self._opaque_calls = opaque.OpaqueCalls(
             *(context, journal, values, branches, sizes, numbers, templates, host_calls),
             opaque.Operands(context, walker, templates, effects),
-            opaque.RealState(context, tensors, values, walker),
+            real_state,
             escalation,
         )
         kernels = opaque.RealKernels(context, calls)
@@ -143,6 +146,7 @@ class Tracer:
 
         context.rules.ops |= rules.OPS
         context.rules.functions |= rules.FUNCTIONS
+        context.rules.patches |= rules.PATCHES
         rules.register_modes(context.rules, context.provenance.autocast)
         parts: list[Any] = [
             *(draws, recorder, sizes, numbers, strings, host_calls, operands, mode),
@@ -151,6 +155,8 @@ class Tracer:
             rules.TensorState(context, tensors, values),
             rules.ValueReads(context, values, branches, numbers),
             rules.Attention(context, values, draws, recorder, numbers),
+            rules.FlexAttention(walker, context.is_tracing),
+            rules.CachedFunctions(context, reader, real_state),
             rules.Rnn(context, values, recorder, numbers),
             rules.Schedulers(context, numbers, walker, templates, effects, host_calls),
         ]
@@ -293,6 +299,7 @@ class Tracer:
             raises=failure,
             is_repeatable=failure is None or replay.is_deliberate(failure),
             opaque_calls=list(self._opaque_calls.listed),
+            literals=context.literals,
         )
 
 

@@ -43,6 +43,7 @@ from amppass.ir.ops import (
     finite_check,
     follow,
     gradient,
+    grouped_mm,
     overflow_check,
     propose,
     range_factor,

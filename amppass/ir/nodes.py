@@ -11,7 +11,7 @@ from torch import fx
 
 from amppass import _torch
 from amppass.ir.notes import notes
-from amppass.ir.ops import aten, attention, attention_backward, bernoulli, cast
+from amppass.ir.ops import aten, attention, attention_backward, bernoulli, cast, grouped_mm
 from amppass.ir.recurrent import rnn, rnn_backward
 
 MATMULS = frozenset({aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.addbmm, aten.mv, aten.addmv})
@@ -19,7 +19,7 @@ CONVOLUTIONS = frozenset({aten.convolution, aten.convolution_backward})
 MASK_POSITIONS: dict[Any, int] = {attention: 3, attention_backward: 5}
 # For a backward op: its forward op, and the place of an operand that comes from that.
 _FORWARDS: dict[Any, Any] = {attention_backward: (attention, 1), rnn_backward: (rnn, 3)}
-_HEAVY_WHOLES = (attention, attention_backward, rnn, rnn_backward)
+_HEAVY_WHOLES = (attention, attention_backward, rnn, rnn_backward, grouped_mm)
 
 
 def packet(node: fx.Node) -> Any:
@@ -48,8 +48,8 @@ def is_attention_kernel(node: fx.Node) -> bool:
 
 
 def factors(heavy: fx.Node) -> list[fx.Node]:
-    """The tensors that a heavy op takes, short of its mask."""
-    mask = MASK_POSITIONS.get(heavy.target)
+    """The tensors that a heavy op takes, short of its mask or its offsets."""
+    mask = 2 if heavy.target is grouped_mm else MASK_POSITIONS.get(heavy.target)
     given = (arg for position, arg in enumerate(heavy.args) if position != mask)
     return [arg for arg in given if isinstance(arg, fx.Node) and dtype_of(arg)]
 

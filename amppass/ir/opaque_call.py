@@ -53,7 +53,8 @@ def describe_results(forms: Sequence[TensorForm]) -> str:
 
 
 _library.define(
-    "opaque(Tensor handle, Tensor[] operands, Tensor[] branches, str name, str results) -> Tensor[]",
+    "opaque(Tensor handle, Tensor[] operands, Tensor[] branches, str name, str results)"
+    " -> Tensor[]",
     # The code may draw random numbers, so the node keeps its place among the other draws.
     tags=(
         torch.Tag.nondeterministic_seeded,

@@ -100,6 +100,29 @@ def _attention_backward_shapes(grad: Tensor, out: Tensor, *args: Any) -> list[Te
     return [torch.empty_like(x) for x in args[:3]]
 
 
+# Torch's own grouped matmul has a fake kernel for bf16 alone, and needs aligned operands.
+
+
+@_op("(Tensor a, Tensor b, Tensor offsets) -> Tensor", "CompositeExplicitAutograd")
+def grouped_mm(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    return aten._grouped_mm(_with_aligned_rows(a), _with_aligned_rows(b), offsets).contiguous()
+
+
+def _with_aligned_rows(x: Tensor) -> Tensor:
+    if x.stride(-1) != 1 and x.stride(-2) == 1:
+        return _with_aligned_rows(x.mT).mT
+    width, vector = x.shape[-1], 16 // x.itemsize
+    if x.is_contiguous() and not (width % vector or x.data_ptr() % 16):
+        return x
+    return x.new_zeros(*x.shape[:-1], width + -width % vector)[..., :width].copy_(x)
+
+
+@torch.library.register_fake(grouped_mm, lib=_library)
+def _grouped_mm_shape(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    groups = [offsets.shape[0]] if a.ndim == b.ndim else []
+    return a.new_empty(*groups, a.shape[-2], b.shape[-1])
+
+
 # What the passes insert.
 
 

@@ -7,6 +7,7 @@ calls after it.
 from __future__ import annotations
 
 import collections
+import operator
 from functools import partial
 from typing import Any
 
@@ -27,21 +28,36 @@ def lower_eagerly(rewritten: Program, runs_once: bool = False) -> _torch.Boxed:
     return lambda inputs: forward(*inputs)
 
 
-def _select_into(flag: torch.Tensor, new: torch.Tensor, target: torch.Tensor) -> None:
-    torch.where(flag.to(new.device), new, target, out=target)
+def _write_all(writes: list[tuple[Any, ...]]) -> None:
+    """Each is a target with its new value, and maybe a flag that says whether to take that.
+
+    Python looks for an interrupt between its own instructions, and this loop has none.
+    """
+    calls = [
+        partial(torch.where, flag[0].to(new.device), new, target, out=target)
+        if flag
+        else partial(target.copy_, new)
+        for target, new, *flag in writes
+    ]
+    collections.deque(map(operator.methodcaller("__call__"), calls), maxlen=0)
 
 
 def _commit_in_place(program: Program) -> None:
+    writes: list[tuple[Any, ...]] = []
     for write in program.writes:
         target, value = write.all_input_nodes[0], write.all_input_nodes[-1]
-        if value.target is ir.commit and value.args[2] is target and len(value.users) == 1:
-            given: Any = value.args[:2]
-            # An input may have been written by then.
-            if all(ir.base_of(node).op != "placeholder" for node in given):
-                with program.before(write):
-                    program.add(_select_into, value.args, {}, None)
-                program.graph.erase_node(write)
-                program.graph.erase_node(value)
+        program.graph.erase_node(write)
+        given: Any = value.args[:2]
+        is_gated = value.target is ir.commit and value.args[2] is target and not value.users
+        # An input may have been written by then.
+        if is_gated and all(ir.base_of(node).op != "placeholder" for node in given):
+            writes.append((target, given[1], given[0]))
+            program.graph.erase_node(value)
+        else:
+            writes.append((target, value))
+    if writes:
+        with program.before(program.output):
+            program.add(_write_all, (writes,), {}, None)
 
 
 def _return_without_cloning(program: Program) -> None:

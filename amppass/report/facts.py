@@ -29,6 +29,8 @@ class Facts:
     # The last call was not the last of its window, so its graph has no update.
     only_accumulates: bool = False
 
+    # Why the step has fallen back to plain PyTorch, if it has.
+    refusal: str | None = None
     # Each opaque call's name and line, and when it is made.
     opaque_calls: tuple[tuple[str, str, str], ...] = ()
 

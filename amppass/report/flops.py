@@ -17,6 +17,9 @@ def flops_of(node: fx.Node) -> int | None:
     if ir.packet(node) in ir.MATMULS:
         left, right = map(_shape, node.args[-2:])
         return 2 * math.prod(left) * (right[-1] if len(right) > 1 else 1)
+    if node.target is ir.grouped_mm:  # the groups share out one of the three sizes
+        left, right = map(_shape, node.args[:2])
+        return 2 * left[-2] * left[-1] * right[-1]
     if ir.packet(node) in ir.CONVOLUTIONS:
         args, out = _torch.pytree.tree_map(_concrete, (fx.map_arg(node.args, ir.val), ir.val(node)))
         return flop_counter.flop_registry[ir.packet(node)](*args, out_val=out)

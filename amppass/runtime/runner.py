@@ -13,7 +13,7 @@ from torch import Tensor
 from amppass import ir
 from amppass.audit.interpreter import is_out_of_memory
 from amppass.capture import Call, Request, Trace
-from amppass.errors import AmpError
+from amppass.errors import AmpError, CaptureError
 from amppass.lowering.inductor.backend import Inductor
 from amppass.options import Options
 from amppass.runtime import checkpoint, checkpoint_matching, nan_search
@@ -24,6 +24,7 @@ from amppass.runtime.skips import Skips
 from amppass.runtime.stalled_training import SkipLimit
 from amppass.runtime.state import State, scaling_of
 from amppass.runtime.variants import Variant, Variants
+from amppass.runtime.warning import warn
 
 
 @dataclasses.dataclass
@@ -51,6 +52,8 @@ class Runner:
         self.skips = Skips(name, self._state)
         self.auditor = Auditor(name, options, self._state)
         self._scale_chosen = False
+        # Why the step has fallen back to plain PyTorch, if it has.
+        self.refusal: str | None = None
         # A loaded state dict that no call has matched with its model yet, and the one before it.
         self._unconfirmed: tuple[Mapping[str, Any], Mapping[str, Any]] | None = None
         # The last call of the open window, through which a flush finds the update.
@@ -70,6 +73,18 @@ class Runner:
         self._scale_chosen = True
 
     def call(self, function: Any, request: Request) -> Any:
+        if self.refusal is None:
+            try:
+                return self._call_compiled(function, request)
+            except CaptureError as refusal:
+                request.journal.rewind()
+                if not self.options.fallback:
+                    raise
+                self.last, self.refusal = None, str(refusal)
+                warn(f"{self.name} runs as plain PyTorch in float32 from now on. {refusal}")
+        return function(*request.args, **request.kwargs)
+
+    def _call_compiled(self, function: Any, request: Request) -> Any:
         self._skip_limit.before_call(self._state, self.name, self.skips.last_cause)
         self.variants.calls += 1
         attempt = self._attempt_with_retries if self.options.retries else self._attempt

@@ -84,6 +84,8 @@ class Step(Generic[P, R]):
             return False
 
     def _last(self) -> Outcome:
+        if refusal := self._runner.refusal:
+            raise AmpError(f"{self._runner.name} has no graph: it runs as plain PyTorch. {refusal}")
         if self._runner.last is None:
             raise AmpError(
                 f"{self._runner.name} has no graph yet. Call it once, or use amppass.rewrite."
@@ -155,6 +157,7 @@ class Step(Generic[P, R]):
             skipped_calls=skipped_calls,
             last_skip=last_skip and f"The last {event} was in {last_skip}.",
             widened=tuple(map(describe_site, sorted(runner.state.plan.overflowed))),
+            refusal=runner.refusal,
             opaque_calls=tuple(launcher.trace.opaque_calls if launcher else ()),
             audit=runner.auditor.last,
             repairs=tuple(runner.state.plan.audited),

@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import gc
 import logging
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from amppass.options import Options
 from amppass.report import Retrace
 from amppass.runtime.launch import Launcher
 from amppass.runtime.owned_tensors import OwnedTensors
+from amppass.runtime.recheck import Recheck
 from amppass.runtime.warning import warn
 
 logger = logging.getLogger(__name__)
@@ -33,6 +35,7 @@ class Variant:
     trace: Trace
     options: Options
     absent: frozenset[str]
+    recheck: Recheck
     _launchers: dict[bool, Launcher] = dataclasses.field(default_factory=dict)
     _plan: ir.PrecisionPlan | None = None
 
@@ -67,6 +70,7 @@ class Variants:
         self._newest: Variant | None = None  # until `free_first_traces` has seen it
         self._recent: collections.deque[int] = collections.deque()
         self.retraces: collections.deque[Retrace] = collections.deque(maxlen=TRACE_LIMIT)
+        self._stale_lines: set[str] = set()
         self.calls = self.trace_count = self.retrace_count = 0
 
     def find(self, function: Any, request: Request) -> tuple[Variant, Sequence[Any]]:
@@ -79,6 +83,8 @@ class Variants:
                 continue
             fetched = variant.trace.fetch(function, request)
             if not isinstance(fetched, Miss):
+                if variant.recheck.is_due():
+                    return self._find_after_recheck(variant, function, request)
                 if position:
                     self._put_first(self._variants.pop(position))
                 return variant, fetched
@@ -87,6 +93,23 @@ class Variants:
             return self.find(function, request)
         if self._variants:
             self.note_retrace(self._cause(request, misses))
+        return self.trace(function, request)
+
+    def _find_after_recheck(
+        self, variant: Variant, function: Any, request: Request
+    ) -> tuple[Variant, Sequence[Any]]:
+        line = variant.recheck.difference(variant.trace, function, request, self._options)
+        if line is None:
+            return self.find(function, request)
+        self._variants.clear()  # the others hold the same value
+        cause = f"it reads a value that has changed where amppass cannot see it ({line})"
+        self.note_retrace(cause)
+        if line not in self._stale_lines:
+            self._stale_lines.add(line)
+            warn(
+                f"{self._name} is traced again, because {cause}. Earlier calls have used the old "
+                "value, and the next change may go unnoticed too. Pass the value as an argument."
+            )
         return self.trace(function, request)
 
     def _cause(self, request: Request, misses: list[Miss]) -> str:
@@ -150,7 +173,7 @@ class Variants:
 
     def trace(self, function: Any, request: Request) -> tuple[Variant, Sequence[Any]]:
         history, made = self._history, len(request.journal.entries)
-        opaque = set(history.opaque)
+        opaque, start = set(history.opaque), time.monotonic()
         try:
             trace = capture(function, request, self._options, history)
         finally:
@@ -164,7 +187,8 @@ class Variants:
         self._on_named(trace, fetched)
         if self.prepare_optimizers():
             return self.trace(function, request)
-        variant = self._newest = Variant(trace, self._options, request.absent)
+        recheck = Recheck(history, time.monotonic() - start)
+        variant = self._newest = Variant(trace, self._options, request.absent, recheck)
         if trace.is_repeatable:
             del self._variants[TRACE_LIMIT - 1 :]
             self._put_first(variant)

@@ -45,6 +45,7 @@ _MULTILINEAR: dict[Any, Terms] = {
     **_each("index_add index_copy index_fill scatter scatter_add", (0,), (3,)),
     **_each("copy fill", (1,)),
     **_each("linalg_solve_triangular", (1,)),
+    torch.ops.amppass.grouped_mm: ((0, 1),),
     torch.ops.amppass.cast: ((0,),),
     operator.getitem: ((0,),),
 }

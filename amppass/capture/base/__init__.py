@@ -3,7 +3,8 @@
 `frames` tells whose code is running, and refuses a step at the user's line. `bytecode` lists the
 names that a function mentions, and `source_lines` finds the line to show in a message. `history`
 keeps what earlier traces have learned, and `tensor_refs` finds a tensor again without keeping it
-alive. `journal` keeps the outcomes of one call's opaque calls. `registry` has the tables through which a lower layer calls a higher one.
+alive. `journal` keeps the outcomes of one call's opaque calls. `registry` has the
+tables through which a lower layer calls a higher one.
 """
 
 from amppass.capture.base.bytecode import Names, fields_in, names_in

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import itertools
 from collections import Counter
@@ -9,6 +10,7 @@ from collections.abc import Container
 from typing import Any, NoReturn
 
 from amppass.capture.base.tensor_refs import ByHome
+from amppass.errors import CaptureError
 
 # A number that has had more values than this is not one of a few choices.
 _MOST_VALUES = 2
@@ -46,7 +48,16 @@ class History:
     forms: dict[Any, list[Any]] = dataclasses.field(default_factory=dict)
     # By the path of an object: the slots that opaque calls have assigned.
     assigned_by_calls: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
+    # The torch functions that run on their real kernels, each by its name and its line.
+    real_kernels: set[tuple[str, str]] = dataclasses.field(default_factory=set)
+    _is_frozen: bool = False
     _pinned: dict[tuple[str, int], set[Any]] = dataclasses.field(default_factory=dict)
+
+    def frozen(self) -> History:
+        """A copy that sees no further change, so that it leads to the last trace again."""
+        shared = ("forms", "names")
+        own = {key: copy.copy(value) for key, value in vars(self).items() if key not in shared}
+        return dataclasses.replace(self, **own | {"_is_frozen": True, "_last": {}, "_pinned": {}})
 
     def begin_trace(self) -> None:
         self._seen.clear()
@@ -57,6 +68,8 @@ class History:
         raise Restart
 
     def make_opaque(self, name: str, has_effect: bool) -> NoReturn:
+        if self._is_frozen:
+            raise CaptureError(f"{name} would be a new opaque call")
         self.opaque[name] = has_effect
         raise Restart
 
@@ -76,7 +89,7 @@ class History:
         """Note what a slot holds, and say whether it has ever held anything else."""
         self._seen[path] += 1
         slot = path, self._seen[path]
-        if self._last.setdefault(slot, fingerprint) != fingerprint:
+        if not self._is_frozen and self._last.setdefault(slot, fingerprint) != fingerprint:
             self._changing.add(slot)
         return slot in self._changing
 

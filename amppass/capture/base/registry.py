@@ -37,6 +37,10 @@ class Rules:
     # Makes a torch call that has an opaque object among its arguments, and one that has none.
     call_with_objects: Handler
     call_torch: Handler
+    # Starts over with the running torch function on its real kernel, or returns if it cannot be.
+    use_real_kernel: Callable[..., None]
+    # The stand-in for a function under `lru_cache`, given its `Source`.
+    cached_function: Handler
     # Is given a frame and a function written in C that it is about to call.
     check_builtin: Handler
 
@@ -49,7 +53,7 @@ class Rules:
         self.functions: dict[Any, Handler] = {}
         # The same for any other function, by the module or class that holds it and its name there.
         self.patches: dict[tuple[Any, str], Handler] = {}
-        # By the full name of a module or of a function written in C, wherever the walk finds it.
+        # By the full name of a module or of a function, wherever the walk finds it.
         # A handler gets the original, and returns what the step should find in its place.
         self.substitutes: dict[str, Handler] = {}
         # By class. A handler gets each instance that the walk finds, and its `Source`.

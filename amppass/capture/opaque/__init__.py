@@ -1,15 +1,16 @@
 """Opaque calls: code that capture cannot follow, and that runs in Python on real values instead.
 
 `calls` records one, and decides whether it is made before the launch, by a node of the graph, or
-after the graph. `operands` plans what it gets, `sites` makes it then, and `forms` describes its results. `generators` saves the
-state of the random generators around it, and `real_state` takes the stand-ins out of the user's
-objects if it is made during a trace. `escalation` chooses which call becomes opaque, `stand_ins`
-intercepts it, and `objects` follows what it returns. `kernels` runs torch's own ops this way.
+after the graph. `operands` plans what it gets, `sites` makes it, and `forms` describes its results.
+`generators` saves the random generators around it, and `real_state` takes the stand-ins out of the
+user's objects if it is made during a trace. `escalation` chooses which call becomes opaque,
+`stand_ins` intercepts it, and `objects` follows what it returns. `kernels` runs torch's own ops
+this way.
 """
 
 from amppass.capture.opaque.calls import OpaqueCalls
 from amppass.capture.opaque.escalation import Escalation
-from amppass.capture.opaque.kernels import RealKernels
+from amppass.capture.opaque.kernels import RealKernels, is_from_real_kernel
 from amppass.capture.opaque.objects import Opaque, holds_opaque
 from amppass.capture.opaque.operands import Operands
 from amppass.capture.opaque.real_state import RealState

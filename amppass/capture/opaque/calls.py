@@ -42,7 +42,7 @@ from amppass.capture.replay import Call, HostCalls, Template, Templates
 from amppass.capture.symbolic import Branches, Expr, Number, Numbers, Sizes
 from amppass.errors import CaptureError
 
-# Is given the key, the operands and the stand-ins for the leaves of the results, and may swap those.
+# Its last argument holds the stand-ins for the leaves of the results, which it may replace.
 OnResults = Callable[[Key, Planned, Outcome, list[Any]], None]
 _PROGRAM_OBJECTS = (torch.nn.Module, types.FunctionType, types.MethodType)
 
@@ -123,6 +123,11 @@ class OpaqueCalls:
             )
             is_early = is_early and not planned.outputs
             outcome = self._outcome(site, planned, is_early, name, escalated)
+            if outcome.advance and self._context.provenance.now.recomputed:
+                refuse(
+                    f"A checkpoint repeats {name}(), which is opaque and draws random numbers.",
+                    "Make that call outside the checkpointed function.",
+                )
             site.watched += self._operands.watch(outcome.assigned)
             make = self._before_launch if is_early else self._in_graph
             form, leaves = make(site, planned, outcome, f"{name}()")

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from amppass import _torch, ir
-from amppass.capture.base import Entry, Journal, Key
+from amppass.capture.base import Entry, Journal, Key, has_memory
 from amppass.capture.opaque import generators
 from amppass.capture.opaque.forms import Form, Sort, generalized, take_apart
 from amppass.capture.replay import Call, Template
@@ -163,7 +163,7 @@ class Site:
             place: original(call) if original else copy.copy(operands[place])
             for place, original in self.writable.items()
         }
-        may_draw = self.kind in (Kind.PROGRAM, Kind.EFFECT)
+        may_draw = self.kind not in (Kind.DRAW, Kind.PURE)
         states = [each.get_state() for each in generators.torch_generators()] if may_draw else []
         result = error = None
         with contextlib.ExitStack() as undo:
@@ -192,6 +192,8 @@ class Site:
             values = [{repr(slot.key): _present(slot.load())} for slot in assigned]
         failure = error and (type(error), str(error))
         leaves, form = take_apart((result, written, values, failure), operands)
+        # A tensor over an array's memory must not follow what later calls write there.
+        leaves = [x.clone() if _is_over_an_array(x) else x for x in leaves]
         now = generators.torch_generators() if states else []
         has_drawn = any(not torch.equal(a, b.get_state()) for a, b in zip(states, now))  # noqa: B905
         advance = generators.saved(now) if has_drawn else None
@@ -217,13 +219,16 @@ def _contents(operand: Any) -> Any:
     return operand.view_as(operand) if isinstance(operand, Tensor) else copy.copy(operand)
 
 
+def _is_over_an_array(value: Any) -> bool:
+    return has_memory(value) and value.is_cpu and not value.untyped_storage().resizable()
+
+
 def _differs(now: Any, before: Any) -> bool:
     if isinstance(now, Tensor):
         if _torch.version(now) or now.shape != before.shape:
             return True
         # NumPy writes behind torch's back.
-        is_shared = now.is_cpu and not now.untyped_storage().resizable()
-        return is_shared and not torch.allclose(now, before, 0, 0, equal_nan=True)
+        return _is_over_an_array(now) and not torch.allclose(now, before, 0, 0, equal_nan=True)
     if isinstance(now, dict):
         return _differs([*now, *now.values()], [*before, *before.values()])
     if isinstance(now, list):

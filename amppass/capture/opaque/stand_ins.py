@@ -182,7 +182,9 @@ def _is_exotic(value: Any) -> bool:
     """Whether it is a tensor that only torch's real kernels can work with."""
     if not issubclass(type(value), Tensor) or value.requires_grad:
         return False
-    return value.is_nested or value.layout not in (torch.strided, torch.sparse_coo)
+    if value.is_sparse:  # an embedding's gradient is sparse in its rows alone, and is traced
+        return value.sparse_dim() != 1
+    return value.is_nested or value.layout != torch.strided
 
 
 def _kind_of_use(value: Any) -> Kind:

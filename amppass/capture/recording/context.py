@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from amppass import _torch, ir
-from amppass.capture.base import History, Rules
+from amppass.capture.base import History, Rules, running_line
 from amppass.capture.guards import Guards, Reachable, Source
 from amppass.capture.recording.provenance import Provenance
 from amppass.options import Options
@@ -23,6 +23,12 @@ class TraceContext:
         self.reachable = Reachable(self.guards, history)
         self.provenance = Provenance(definition, options, self.reachable.modules)
         self.is_running, self._thread = False, threading.get_ident()
+        self.literals: list[tuple[str, str]] = []
+
+    def note_literal(self, value: Any) -> None:
+        """The trace holds this outside the graph, where a later trace can compare it."""
+        if isinstance(value, (int, float, str)) and "0x" not in (text := repr(value)):
+            self.literals.append((text, running_line() or self.definition.strip()))
 
     def update_owners(self) -> set[Source | None]:
         """Return where the optimizers are, including objects of the user's that act as one."""

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from amppass import _torch, ir
-from amppass.capture.base import Rules, cannot_follow, refuse, stack
+from amppass.capture.base import Rules, active_rules, cannot_follow, refuse, stack
 from amppass.capture.recording import mutations
 from amppass.capture.recording.aliasing import (
     Values,
@@ -29,6 +29,8 @@ _NEEDS_ONE_DTYPE = ir.MATMULS | ir.CONVOLUTIONS
 
 
 class Recorder(_torch.TorchDispatchMode):
+    supports_higher_order_operators = True  # so that it can refuse them by name
+
     def __init__(self, context: TraceContext, values: Values, draws: Draws) -> None:
         super().__init__()
         self._context, self._values, self._provenance = context, values, context.provenance
@@ -51,6 +53,11 @@ class Recorder(_torch.TorchDispatchMode):
         kwargs = kwargs or {}
         if op is torch.ops.prim.device.default:
             return args[0].fake_device
+        if not isinstance(op, _torch.OpOverload):
+            cannot_follow(
+                f"The step calls the higher-order operator {op}, which amppass cannot trace.",
+                "Write it as a Python loop or branch.",
+            )
         if op.namespace == "profiler":
             return op(*args, **kwargs)
         if op in _METADATA:  # C++ asks this way about a tensor with symbolic sizes
@@ -160,6 +167,9 @@ class Recorder(_torch.TorchDispatchMode):
         if isinstance(node, tuple):
             return tuple(map(self.results, node))
         value = ir.val(node)
+        if isinstance(value, Tensor) and (value.layout != torch.strided or value.is_nested):
+            self._rules.use_real_kernel()
+            refuse(f"{node.target} makes a sparse or nested tensor here.", "Use a dense tensor.")
         if isinstance(value, (tuple, list)):
             return type(value)(self.results(self._program.item(node, i)) for i in range(len(value)))
         return self._values.tensor(node) if isinstance(value, Tensor) else value
@@ -269,6 +279,8 @@ def _require_real_kernel(error: Exception, args: Any, kwargs: Any) -> None:
 
 
 def refuse_value_read() -> NoReturn:
+    if rules := active_rules():
+        rules.use_real_kernel()
     cannot_follow(
         "The step hands the value of a tensor to code that a graph cannot follow.",
         "Keep it as a tensor, or move that line into a function that needs no gradient.",

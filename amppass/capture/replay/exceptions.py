@@ -46,6 +46,8 @@ def rule_out_the_trace(error: BaseException, context: TraceContext, kinds: list[
     is_type_error = isinstance(error, TypeError)
     needs_value = is_type_error and (_STAND_IN.search(str(error)) or _is_handed_a_number(frame))
     frames = [each for each, _ in traceback.walk_tb(error.__traceback__)][:0:-1]
+    if is_size_error(error):
+        context.rules.use_real_kernel(error)
     if needs_value or is_size_error(error):
         context.rules.escalate(frames, False)
     tried = history.tried
@@ -54,6 +56,7 @@ def rule_out_the_trace(error: BaseException, context: TraceContext, kinds: list[
         tried.append(set(kinds[len(tried)]) if len(tried) < len(kinds) else set().union(*tried))
         if tried[-1] and tried[-1] not in tried[:-1]:
             history.restart_without(*tried[-1])
+    context.rules.use_real_kernel(error)  # it either works, or raises what plain PyTorch raises
     if is_size_error(error):
         problem = "Torch needs the value of a size that depends on the data."
         refuse(problem, "Keep the size fixed: weigh by the mask, or use torch.where.", _line(error))
@@ -61,7 +64,7 @@ def rule_out_the_trace(error: BaseException, context: TraceContext, kinds: list[
         refuse(
             "The step hands a number that is only known after the graph has run to code that "
             "needs it now.",
-            "Move that line into a function that needs no gradient, or wrap the call in amppass.host.",
+            "Wrap that call in amppass.host, or move it into a function that needs no gradient.",
             _line(error),
         )
 

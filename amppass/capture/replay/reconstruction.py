@@ -72,7 +72,7 @@ class Templates:
         self._defined: dict[int, tuple[Any, Template]] = {}
         self._used: set[int] = set()
         self.where: str | None = None
-        # While the operands of an opaque call are planned: whether it can be made before the launch.
+        # While an opaque call's operands are planned: whether it can be made before the launch.
         self._call_is_early: bool | None = None
         # The tensors that opaque calls take. They count as outputs, from -1 downwards.
         self._operands: list[fx.Node] = []
@@ -160,6 +160,8 @@ class Templates:
             return self.plan(self._numbers.of_size(value))
         if kind is torch.SymBool:
             return constant(bool(value))
+        if issubclass(kind, (int, float, str)):
+            self._context.note_literal(value)
         if issubclass(kind, str):
             return self.of_text(value) or constant(str(value) if kind is Format else value)
         if issubclass(kind, CONSTANTS) or is_plain_number(value) or value is MISSING:

@@ -3,7 +3,8 @@
 To support one more function or op, add one entry to one of these tables:
 
 - `decompositions.OPS` records an ATen op as other ops.
-- `decompositions.FUNCTIONS` replaces a torch function or a tensor method, or refuses it.
+- `decompositions.FUNCTIONS` replaces a torch function or a tensor method. With the handler
+  `on_real_kernel`, it runs on real values.
 - `scalar_arguments._FORMULAS` lets a torch function take a number that changes between calls.
 - `output._DEFERRED` calls a function of any library after the graph, on real values.
 - `profile_hook._REFUSED_FUNCTIONS` refuses a Python function of any library.
@@ -13,15 +14,18 @@ its handlers into `base.Rules`. `function_mode` looks up those for torch functio
 `profile_hook` watches all other code. `builtin_overrides` covers Python's builtins and `math`,
 `output` printing and logging, `value_reads` calls like `.item()`, `tensor_state` `.grad` and hooks,
 and `torch_modes` autocast and inference mode. The files `anomaly_mode`, `attention`, `backward`,
-`distributed`, `indexing`, `rnn`, `schedulers` and `sparse` each cover the feature of that name.
+`cached_functions`, `distributed`, `flex_attention`, `indexing`, `rnn`, `schedulers` and `sparse`
+each cover the feature of that name.
 """
 
 from amppass.capture.rules.anomaly_mode import Anomalies
 from amppass.capture.rules.attention import Attention
 from amppass.capture.rules.backward import Backward
 from amppass.capture.rules.builtin_overrides import BuiltinOverrides
-from amppass.capture.rules.decompositions import FUNCTIONS, OPS
+from amppass.capture.rules.cached_functions import CachedFunctions
+from amppass.capture.rules.decompositions import FUNCTIONS, OPS, PATCHES
 from amppass.capture.rules.distributed import Distributed
+from amppass.capture.rules.flex_attention import FlexAttention
 from amppass.capture.rules.function_mode import FunctionMode
 from amppass.capture.rules.indexing import Indexing
 from amppass.capture.rules.output import Output

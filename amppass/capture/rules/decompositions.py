@@ -10,7 +10,7 @@ from torch import Tensor
 
 from amppass import _torch
 from amppass.capture.base import Handler, active_rules, cannot_follow
-from amppass.ir import aten
+from amppass.ir import aten, grouped_mm
 
 # The modes of cuDNN's grid sampler: bilinear, zeros beyond the border, and aligned corners.
 _SAMPLING = (0, 0, True)
@@ -41,6 +41,16 @@ def _grid_sampler_backward(image: Tensor, grid: Tensor, grad: Tensor) -> Any:
     return aten.grid_sampler_2d_backward(grad, image, grid, *_SAMPLING, [True, True])
 
 
+def _grouped_mm(a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, dtype: Any = None) -> Any:
+    if bias is not None or dtype not in (None, a.dtype):
+        raise RuntimeError("grouped_mm takes no bias, and its result has the dtype of its operands")
+    return aten.bmm(a, b) if offs is None else grouped_mm(a, b, offs)
+
+
+def _branch(_: Any, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+    return true_fn(*operands) if pred else false_fn(*operands)
+
+
 def on_real_kernel(func: Any, *args: Any, **kwargs: Any) -> Any:
     """The handler for a function that fake tensors cannot go through."""
     rules = active_rules()
@@ -55,8 +65,10 @@ def _leaves_torch(*args: Any, **kwargs: Any) -> Any:
     )
 
 
-# By ATen overload. Those below have no fake kernel, and only CUDA picks them.
+# By ATen overload.
 OPS: dict[Any, Handler] = {
+    aten._grouped_mm.default: _grouped_mm,
+    # These have no fake kernel, and only CUDA picks them.
     aten._thnn_fused_gru_cell.default: _gru_cell,
     aten._thnn_fused_gru_cell_backward.default: _gru_cell_backward,
     aten.cudnn_grid_sampler.default: lambda *args: aten.grid_sampler_2d(*args, *_SAMPLING),
@@ -73,3 +85,9 @@ FUNCTIONS: dict[Any, Handler] = {
 FUNCTIONS |= dict.fromkeys((Tensor.__array__, Tensor.__dlpack__), _leaves_torch)
 # These read the lengths of the sequences in C++.
 FUNCTIONS |= dict.fromkeys(_torch.PACKING_FUNCTIONS, on_real_kernel)
+# By module and name, for functions that `__torch_function__` does not see.
+PATCHES: dict[tuple[Any, str], Handler] = {(torch, "cond"): _branch}
+PATCHES |= {
+    (torch.nested, name): on_real_kernel
+    for name in ("nested_tensor", "as_nested_tensor", "nested_tensor_from_jagged", "narrow")
+}

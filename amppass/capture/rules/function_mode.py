@@ -9,11 +9,14 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from amppass import _torch
-from amppass.capture.base import Rules, is_capturing
-from amppass.capture.opaque import StandIns
+from amppass.capture.base import Restart, Rules, innermost_line, is_capturing
+from amppass.capture.opaque import StandIns, is_from_real_kernel
 from amppass.capture.recording import RealTensors, TraceContext, is_fake, tensors_in
 from amppass.capture.rules.builtin_overrides import TypeOverride
 from amppass.capture.rules.scalar_arguments import ScalarArguments, needs_rewrite, unroll_foreach
+
+_OPERATORS = ("__getitem__", "__matmul__", "__rmatmul__")
+_AUTOGRAD = ("backward", "grad", "register_hook", "retain_grad")
 
 
 class FunctionMode(TorchFunctionMode):
@@ -27,10 +30,13 @@ class FunctionMode(TorchFunctionMode):
         super().__init__()
         self._tensors, self._provenance, self._operands = tensors, context.provenance, operands
         self._handlers, self._opaque = context.rules.functions, opaque
+        self._rules, self._history = context.rules, context.history
+        # The last error of a torch function, and where that was called.
+        self._failure: tuple[Exception, tuple[str, str]] | None = None
 
     def register(self, rules: Rules) -> None:
         rules.functions[F.multi_head_attention_forward] = self._step_into
-        rules.call_torch = self._call
+        rules.call_torch, rules.use_real_kernel = self._call, self._use_real_kernel
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -49,6 +55,8 @@ class FunctionMode(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         outer, self._provenance.function_name = self._provenance.function_name, name
         try:
+            if self._history.real_kernels and self._place() in self._history.real_kernels:
+                return self._rules.run_function(func, args, kwargs)
             if func in self._handlers:
                 return self._handlers[func](func, *args, **kwargs)
             if name.startswith(_torch.FOREACH_PREFIX):
@@ -58,8 +66,34 @@ class FunctionMode(TorchFunctionMode):
             if not isinstance(func, FunctionType) and needs_rewrite(func, args, kwargs):
                 return self._operands.call(func, args, kwargs)
             return func(*args, **kwargs)
+        except Exception as error:
+            if not self._failure or self._failure[0] is not error:
+                self._failure = error, self._place()
+            raise
         finally:
             self._provenance.function_name = outer
+
+    def _place(self) -> tuple[str, str]:
+        return self._provenance.function_name, innermost_line()
+
+    def _use_real_kernel(self, error: BaseException | None = None) -> None:
+        """For the function that is running, or for the one that has raised this error."""
+        if error is None and _torch.current_autograd_node() is None:
+            place = self._place()
+        elif self._failure and self._failure[0] is error and not is_from_real_kernel(error):
+            place = self._failure[1]
+        else:
+            return
+        name = place[0]
+        has_result = name in _OPERATORS or not name.endswith("_")
+        if (
+            name
+            and has_result
+            and name not in _AUTOGRAD
+            and place not in self._history.real_kernels
+        ):
+            self._history.real_kernels.add(place)
+            raise Restart
 
     def _step_into(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         """Run a Python function of torch with this mode on, to see the calls that it makes."""

@@ -7,7 +7,7 @@ what each object held, so that it can be restored. `tensor_names` names the user
 """
 
 from amppass.capture.state.array_access import CONVERSIONS, converting
-from amppass.capture.state.container_proxy import ContainerProxy, Reader
+from amppass.capture.state.container_proxy import ContainerProxy, Known, Reader
 from amppass.capture.state.containers import Containers
 from amppass.capture.state.snapshots import (
     MISSING,

@@ -278,7 +278,10 @@ class SequenceEntries(Entries):
         return self._reduced(function, self._real, start, self._appended)
 
     def operate(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """NumPy's reductions of the whole sequence."""
+        """`+=`, and NumPy's reductions of the whole sequence."""
+        if function is operator.iadd and not isinstance(self._real, tuple):
+            self.extend(args[1])
+            return args[0]
         name, numpy = function.__name__, sys.modules.get("numpy")
         reduction = {"mean": sum, "sum": sum, "max": max, "min": min}.get(name)
         if not (reduction and numpy) or len(args) > 1 or kwargs or not self:

@@ -24,7 +24,7 @@ from typing import Any
 
 import torch
 
-from amppass.capture.base import PROGRAM, Owner, fields_in, module_owner
+from amppass.capture.base import PROGRAM, fields_in, module_owner
 from amppass.capture.guards import Proxy, Source, show
 from amppass.capture.recording import RealTensors, TraceContext
 from amppass.capture.state.containers import Containers
@@ -156,6 +156,7 @@ class Visitor:
             reason = functools.partial(_replaced, source.path)
             self._guards.require(f"{source}.__code__ is {code}", reason, source)
             walker.add_function(value, source)
+            return self._substitute(f"{value.__module__}.{value.__qualname__}", value)
         elif issubclass(kind, type):
             self._require_identity(value, source)
             walker.add_class(value)
@@ -163,6 +164,8 @@ class Visitor:
             self._require_identity(value, source)
             if is_followed(value):
                 walker.add_module(value)
+            else:
+                walker.add_settings(value, source)
             return self._substitute(value.__name__, value)
         elif kind in weakref.ProxyTypes:
             self._guards.require_type(source, value)
@@ -182,6 +185,7 @@ class Visitor:
         kind = type(value)
         self._guards.require_type(source, value)
         if issubclass(kind, logging.Logger | logging.LoggerAdapter):
+            self._walker.add_settings(value, source)
             return value
         if issubclass(kind, torch.nn.Module):
             self._reachable.modules.append((value, source))
@@ -228,9 +232,7 @@ class Visitor:
         for base, rule in self._rules.objects.items():
             if issubclass(kind, base):
                 rule(value, source)
-        if kind is _LRU_CACHE and module_owner(value.__module__) is Owner.USER:
-            return value.__wrapped__  # or the cache would keep tensors of the trace
-        return value
+        return self._rules.cached_function(value, source) if kind is _LRU_CACHE else value
 
     def _rewrap(self, value: Any, source: Source, parts: list[Any]) -> Any:
         """A wrapper like `value` around stand-ins."""

@@ -7,6 +7,7 @@ code object before it runs, so a slot is always seen before the step can read or
 
 from __future__ import annotations
 
+import builtins
 import collections
 import functools
 import inspect
@@ -15,6 +16,8 @@ import sys
 import types
 from collections.abc import Iterable
 from typing import Any
+
+import torch
 
 from amppass import _torch
 from amppass.capture.base import (
@@ -100,6 +103,10 @@ class Walker:
             self.mention_attributes(names.attributes.intersection(vars(math)))
         if in_program:
             imports = set(names.imports)
+            added = names.globals.intersection(vars(builtins)).difference(frame.f_globals)
+            if added := {name for name in added if _is_setting(name, vars(builtins)[name])}:
+                imports.add("builtins")
+                self.mention_attributes(added)
             if owner is Owner.USER and not names.globals.isdisjoint(
                 ("sys", "importlib", "import_module")
             ):
@@ -199,6 +206,12 @@ class Walker:
 
     def add_module(self, module: types.ModuleType) -> None:
         self._wait_for_names(module, self._globals(vars(module), module.__name__), library=False)
+
+    def add_settings(self, holder: Any, source: Source) -> None:
+        """For a part of Python or torch: follow only what a user may set, such as `sys.argv`."""
+        names = [name for name, value in vars(holder).items() if _is_setting(name, value)]
+        snapshot = self.add(FieldSnapshot(holder, source, names), (id(holder), "fields"))
+        self._wait_for_names(holder, snapshot, library=False)
 
     def add_class(self, kind: type) -> None:
         for base in (*kind.__mro__, *inspect.getmro(type(kind))):
@@ -324,6 +337,13 @@ class Walker:
     def restore(self) -> None:
         for snapshot in reversed(self.snapshots.values()):
             snapshot.restore(snapshot.original)
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    kind = type(value)
+    is_data = kind in (bool, int, float, str, list) or (kind is dict and name != "modules")
+    is_users = module_owner(kind.__module__) is Owner.USER or kind is torch.Tensor
+    return name.isidentifier() and name[0] != "_" and name != "handlers" and (is_data or is_users)
 
 
 def _new_attribute(path: str, absent: frozenset[str], attributes: Iterable[str]) -> str:

@@ -16,7 +16,16 @@ import torch
 from torch import fx
 
 from amppass import _torch, ir, symbols
-from amppass.capture.base import Owner, Rules, active_rules, cannot_follow, owner, refuse, stack
+from amppass.capture.base import (
+    Owner,
+    Rules,
+    active_rules,
+    cannot_follow,
+    innermost_line,
+    owner,
+    refuse,
+    stack,
+)
 from amppass.capture.guards import Proxy, Source, spell
 from amppass.capture.recording import TraceContext, Values, refuse_value_read
 from amppass.capture.symbolic.branches import Branches
@@ -183,6 +192,7 @@ class Numbers:
         self._known: dict[Any, Any] = {}
         self._nodes: dict[tuple[Any, torch.device], fx.Node] = {}
         self._fixed: dict[Expr, Any] = {}
+        self._as_sizes: dict[Expr, Any] = {}
         self.changing_slots: set[str] = set()
         # The graph inputs that carry host expressions.
         self.inputs = branches.number_inputs
@@ -223,9 +233,24 @@ class Numbers:
                 early = self.ahead_of_launch(expr)
             if early is not None:
                 return self.as_size(early)
+            return self._size_from_graph(number)
         if not expr.source or expr.kind is not int or expr.hint < 2:
             return self.fix(number)
         return self._sizes.symbol_for(expr)
+
+    def _size_from_graph(self, number: Number) -> Any:
+        """It holds the trace to its value until it has been seen to change."""
+        expr, place, history = number.expr, f"a size at {innermost_line()}", self._context.history
+        if expr not in self._as_sizes:
+            with self._context.internal():
+                node = self.node(expr, _home(expr))
+                changes = history.changes(place, self._branches.value(node))
+            if changes and place not in history.concrete and number >= 0:
+                self.changing_slots.add(place)
+                self._as_sizes[expr] = self._sizes.symbol_from(node)
+            else:
+                self._as_sizes[expr] = self.fix(number)
+        return self._as_sizes[expr]
 
     def from_tensor(self, tensor: torch.Tensor) -> Any:
         """`tensor.item()`"""
@@ -248,6 +273,8 @@ class Numbers:
         )
         key = (function, *(arg if isinstance(arg, Expr) else repr(arg) for arg in args))
         if key not in self._known:
+            for arg in args:
+                self._context.note_literal(arg)
             on_host = all(arg.source for arg in args if isinstance(arg, Expr))
             self._known[key] = (self._on_host if on_host else self._on_device)(function, args)
         return self._known[key]

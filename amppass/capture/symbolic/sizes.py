@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.sym_node import SymNode
 
-from amppass import _torch, symbols
+from amppass import _torch, ir, symbols
 from amppass.capture.base import Position, Restart, Rules, running_position
 from amppass.capture.guards import Source
 from amppass.capture.recording import TraceContext, Values
@@ -85,6 +85,17 @@ class Sizes:
                 size = self._of_numbers[expr] = self._symbol(expr.source, expr.hint)
                 self._inputs[self._context.program.add_input("size", size)] = expr
         return self._of_numbers[expr]
+
+    def symbol_from(self, node: fx.Node) -> torch.SymInt:
+        """The value of a 0-d node, which is assumed not to be negative, as a symbolic size."""
+        program = self._context.program
+        with self._context.internal():
+            whole = program.emit(
+                aten.clamp_min.default, program.convert(node, dtype=torch.int64), 0
+            )
+            size = ir.val(program.emit(aten._local_scalar_dense.default, whole))
+            _torch.take_as_fact(size >= 0)
+        return size
 
     def to_expr(self, size: Any) -> Expr | int | float:
         """A symbolic size as an expression, or as a plain number if it holds no symbol."""

@@ -23,7 +23,7 @@ _ATTENTION = {
     aten._scaled_dot_product_flash_attention_for_cpu,
     aten._scaled_dot_product_flash_attention_for_cpu_backward,
 }
-_EMULATED = {*ir.MATMULS, *ir.CONVOLUTIONS, *_ATTENTION}
+_EMULATED = {*ir.MATMULS, *ir.CONVOLUTIONS, *_ATTENTION, torch.ops.amppass.grouped_mm}
 
 
 def _needs_emulation(node: fx.Node, fused: bool) -> bool:

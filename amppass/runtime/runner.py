@@ -147,13 +147,13 @@ class Runner:
                 if answers := launcher.probe(fetched, self._state, len(request.answers)):
                     request = _answered(request, answers)
                     continue
+            if launcher.trace.detects_anomalies and not flushes:
+                nan_search.raise_on_anomaly(launcher, fetched, self._state, trusted)
             if audits and self.auditor.is_due(launcher):
                 audits = not self.auditor.before_launch(launcher, fetched, len(request.answers))
                 if launcher.plan != self._state.plan:
                     continue
             launcher.lower(inductor)
-            if launcher.trace.detects_anomalies and not flushes:
-                nan_search.raise_on_anomaly(launcher, fetched, self._state, trusted)
             try:
                 call = launcher.launch(fetched, self._state, trusted, may_repeat)
             except (RuntimeError, IndexError) as error:

@@ -162,7 +162,8 @@ def test_a_check_in_python_that_fails_in_16_bits_alone_is_repaired():
     def train(total):
         shares = total * weight.softmax(1) @ mixing
         weight.grad = None
-        torch.distributions.Dirichlet(torch.full((5,), 2.0)).log_prob(shares).sum().backward()
+        prior = torch.distributions.Dirichlet(torch.full((5,), 2.0), validate_args=True)
+        prior.log_prob(shares).sum().backward()
         return weight.grad
 
     step = eager(train, dtype=BF16)

@@ -301,7 +301,7 @@ def a_gradient_that_is_spoiled_on_one_rank_is_repaired_on_both(rank):
         step = compiled(textbook(wrapped, opt), dtype=torch.bfloat16, accumulation_steps=steps)
         x, y = batch()
         for _ in range(steps):
-            step(x + 1000 * rank, y)
+            step(x + 100 * rank, y)
         assert matmul_dtypes(step.graph) == [torch.float32] * 2
         assert_ranks_agree([weights(model), step.state_dict()["repairs"]])
         step.audit(x, y)

@@ -33,6 +33,14 @@ def _parts(node: fx.Node) -> tuple[Any, ...]:
     return node.target, node.args, node.kwargs, *map(ir.val, (node, *node.all_input_nodes))
 
 
+def _has_own_sizes(node: fx.Node) -> bool:
+    """Whether the op makes up a size from the data. A custom op, such as `nms`, need not say so."""
+    if getattr(node.target, "namespace", "aten") == "aten":
+        return torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ())
+    results = _torch.pytree.tree_leaves(ir.val(node))
+    return any(_torch.depends_on_data(x) for x in results if isinstance(x, torch.Tensor))
+
+
 class Verifier:
     """Remembers the calls that it has found well typed, since most survive a pass."""
 
@@ -95,7 +103,7 @@ class Verifier:
             self._fail(node, f"mixes {dtypes}")
         if node.target is operator.getitem:
             expected = types[node.args[0]][node.args[1]]
-        elif torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ()):
+        elif _has_own_sizes(node):
             expected = types[node]  # evaluating it again would give new symbols
         else:
             expected = self._type_of(program.evaluate(node.target, node.args, node.kwargs))

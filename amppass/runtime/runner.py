@@ -164,15 +164,15 @@ class Runner:
                 if answers := launcher.probe(fetched, self._state, len(request.known)):
                     request = _answered(request, answers)
                     continue
+            if launcher.trace.detects_anomalies and not flushes:
+                with contextlib.suppress(ir.Strayed):  # the launch will find that too
+                    nan_search.raise_on_anomaly(launcher, fetched, self._state, trusted)
             if audits and self.auditor.is_due(launcher):
                 audits = not self.auditor.before_launch(launcher, fetched, len(request.known))
                 if launcher.plan != self._state.plan:
                     continue
             launcher.lower(inductor)
             trusted = max(trusted, len(journal.settled))
-            if launcher.trace.detects_anomalies and not flushes:
-                with contextlib.suppress(ir.Strayed):
-                    nan_search.raise_on_anomaly(launcher, fetched, self._state, trusted)
             try:
                 call = launcher.launch(fetched, self._state, trusted, may_repeat)
             except ir.Strayed as stop:

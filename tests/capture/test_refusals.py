@@ -1,6 +1,8 @@
 """What a graph cannot repeat is refused at the user's line, and nothing of the user's is lost."""
 
-import io
+import datetime
+import functools
+import itertools
 import math
 import random
 import sys
@@ -12,67 +14,37 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, batch, eager, line_marked, sgd, state_of, textbook
+from support import assert_same, batch, both_ways, changes, eager, line_marked, sgd, state_of, textbook, weights
 from torch import nn
 
 import amppass
 
 
-@torch.library.custom_op("amppass_tests::opaque", mutates_args=())
-def opaque(x: torch.Tensor) -> torch.Tensor:
-    return x + 1
-
-
-def python_rng(world, loss):
-    return random.uniform(0, 1)  # here
-
-
-def numpy_rng(world, loss):
-    return np.random.rand()  # here
-
-
-def numpy_generator(world, loss):
-    return world.generator.normal()  # here
-
-
-def iterator(world, loss):
-    for item in world.stream:  # here
-        return item
-
-
 def clock(world, loss):
-    return time.perf_counter()  # here
-
-
-def open_file(world, loss):
-    return open(world.path, "w")  # here
-
-
-def write_file(world, loss):
-    world.file.write("x")  # here
+    return datetime.datetime.now()  # here
 
 
 def swallowed(world, loss):
     try:
-        return time.time()  # here
+        return torch.manual_seed(1)  # here
     except Exception:
         return 0
 
 
-def to_numpy(world, loss):
-    return loss.numpy()  # here
+def through_numpy_and_back(world, loss):
+    return world.model[0].weight * np.exp(world.model[0].bias.detach()[:, None])  # here
 
 
-def write_array(world, loss):
-    world.array[0] = 5  # here
+def host_with_gradient(world, loss):
+    return amppass.host(torch.sin)(world.model[0].bias).sum()  # here
+
+
+def host_with_new_gradients(world, loss):
+    return loss * amppass.host(lambda: world.model[0].bias.grad.sum())()  # here
 
 
 def seeding(world, loss):
     torch.manual_seed(1)  # here
-
-
-def no_fake_kernel(world, loss):
-    return opaque(loss)  # here
 
 
 def scaler(world, loss):
@@ -99,24 +71,13 @@ def overlap(world, loss):
     return world.flat[0].add_(1) + world.flat[1]  # here
 
 
-def packed(world, loss):
-    nn.utils.rnn.pack_padded_sequence(loss.expand(2, 1, 1), [2])  # here
-
-
 REFUSED = {
-    packed: "packs a sequence",
-    python_rng: "Python's random generator",
-    numpy_rng: "NumPy's random generator",
-    numpy_generator: "NumPy's random generator",
-    iterator: "advances an iterator",
     clock: "reads the clock",
-    open_file: "uses files",
-    write_file: "uses a file",
-    swallowed: "reads the clock",
-    to_numpy: "converts a tensor",
-    write_array: "writes to the NumPy array",
+    swallowed: "seeds torch's random generator",
+    through_numpy_and_back: r"(?s)converts a tensor to an array.*\.numpy\(\)",
+    host_with_gradient: "needs a gradient",
+    host_with_new_gradients: "works with gradients",
     seeding: "seeds torch's random generator",
-    no_fake_kernel: "(?s)amppass_tests.opaque.*register_fake",
     scaler: r"(?s)GradScaler.*scaler.update\(\) +->  \(delete\)",
     lbfgs: "(?s)LBFGS.*another optimizer",
     lasting_hook: "changes the hooks",
@@ -127,17 +88,12 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("action", REFUSED, ids=lambda action: action.__name__)
-def test_refusal(action, tmp_path):
+def test_refusal(action):
     model, opt = sgd(nn.Sequential(nn.Linear(8, 4), nn.BatchNorm1d(4)), momentum=0.9)
     flat = torch.zeros(4)
     world = types.SimpleNamespace(
         model=model,
         calls=0,
-        generator=np.random.default_rng(0),
-        stream=iter([1, 2]),
-        path=str(tmp_path / "log"),
-        file=io.StringIO(),
-        array=np.zeros(2),
         flat=(flat[:3], flat[1:]),
         scaler=torch.amp.GradScaler("cpu"),
         lbfgs=torch.optim.LBFGS(model.parameters()),
@@ -147,8 +103,8 @@ def test_refusal(action, tmp_path):
 
     @eager
     def step(x, y, act):
+        world.calls += 1 + (random.random() > 1)
         loss = update(x, y)
-        world.calls += 1
         model.eval()
         return action(world, loss) if act else loss
 
@@ -161,8 +117,7 @@ def test_refusal(action, tmp_path):
     assert model.training and all(
         p.grad is None and not p._backward_hooks for p in model.parameters()
     )
-    assert (world.calls, world.file.getvalue(), list(world.stream)) == (0, "", [1, 2])
-    assert not world.array.any() and not list(tmp_path.iterdir())
+    assert world.calls == 0
     assert step(*data, False).isfinite() and world.calls == 1
 
 
@@ -249,3 +204,61 @@ def test_another_thread_is_unaffected_by_a_capture():
     assert step(torch.ones(())) == 1
     thread.join()
     assert seen == [torch.bfloat16, [2, 2], 1, True]
+
+
+def test_with_fallback_a_refused_step_runs_as_plain_pytorch_and_warns_once():
+    def scenario(wrap):
+        random.seed(0)
+        model, (x, y) = nn.Linear(8, 4), batch()
+        opt = torch.optim.LBFGS(model.parameters(), max_iter=3)
+
+        def closure(weight):
+            opt.zero_grad()
+            loss = weight * F.mse_loss(model(x), y)
+            loss.backward()
+            return loss
+
+        step = wrap(lambda: opt.step(functools.partial(closure, random.random())).detach())
+        return [step() for _ in range(3)], state_of(model)
+
+    with pytest.warns(RuntimeWarning, match="(?s)plain PyTorch.*LBFGS") as caught:
+        step = both_ways(scenario, tolerance=0, fallback=True, dtype=torch.bfloat16)
+    assert len(caught) == 1 and "LBFGS" in repr(step.explain()) and not step.skipped
+    with pytest.raises(amppass.AmpError, match="has no graph"):
+        _ = step.graph
+
+
+def test_fallback_cannot_stand_in_for_a_window():
+    with pytest.raises(ValueError, match="would update on every call"):
+        eager(fallback=True, accumulation_steps=2)
+
+
+def test_an_interrupt_at_any_moment_leaves_the_old_weights_or_the_new():
+    model, opt = sgd(momentum=0.9)
+    step, data = eager(textbook(model, opt)), batch()
+    step(*data), step(*data)
+
+    def interrupted_at(moment):
+        events = itertools.count()
+
+        def interrupt(frame, event, _):
+            frame.f_trace_opcodes = "amppass/lowering" in frame.f_code.co_filename
+            if next(events) == moment:
+                raise KeyboardInterrupt
+            return interrupt
+
+        sys.settrace(interrupt)
+        try:
+            step(*data)
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(None)
+
+    outcomes = set()
+    for moment in itertools.count(0, 3):
+        before = weights(model)
+        if not interrupted_at(moment):
+            break
+        outcomes.add(sum(bool(change.any()) for change in changes(model, before)))
+    assert outcomes == {0, 4}

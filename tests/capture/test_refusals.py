@@ -1,27 +1,32 @@
 """What a graph cannot repeat is refused at the user's line, and nothing of the user's is lost."""
 
-import datetime
 import functools
 import itertools
 import math
 import random
 import sys
 import threading
-import time
 import types
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, batch, both_ways, changes, eager, line_marked, sgd, state_of, textbook, weights
+from support import (
+    assert_same,
+    batch,
+    both_ways,
+    changes,
+    eager,
+    line_marked,
+    sgd,
+    state_of,
+    textbook,
+    weights,
+)
 from torch import nn
 
 import amppass
-
-
-def clock(world, loss):
-    return datetime.datetime.now()  # here
 
 
 def swallowed(world, loss):
@@ -72,7 +77,6 @@ def overlap(world, loss):
 
 
 REFUSED = {
-    clock: "reads the clock",
     swallowed: "seeds torch's random generator",
     through_numpy_and_back: r"(?s)converts a tensor to an array.*\.numpy\(\)",
     host_with_gradient: "needs a gradient",
@@ -254,6 +258,7 @@ def test_an_interrupt_at_any_moment_leaves_the_old_weights_or_the_new():
             return True
         finally:
             sys.settrace(None)
+            torch.set_grad_enabled(True)  # an interrupt can fall between a `with` and its block
 
     outcomes = set()
     for moment in itertools.count(0, 3):

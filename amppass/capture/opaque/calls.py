@@ -38,9 +38,8 @@ from amppass.capture.opaque.operands import Operands, Planned
 from amppass.capture.opaque.real_state import Entangled, RealState
 from amppass.capture.opaque.sites import Kind, Outcome, Site, Watcher, number_dtype
 from amppass.capture.recording import TraceContext, Values
-from amppass.capture.replay import Call, HostCalls, Template, Templates
+from amppass.capture.replay import Call, HostCalls, Template, Templates, ends_the_trace
 from amppass.capture.symbolic import Branches, Expr, Number, Numbers, Sizes
-from amppass.errors import CaptureError
 
 # Its last argument holds the stand-ins for the leaves of the results, which it may replace.
 OnResults = Callable[[Key, Planned, Outcome, list[Any]], None]
@@ -70,6 +69,7 @@ class OpaqueCalls:
         self._sizes, self._numbers, self._templates = sizes, numbers, templates
         self._host_calls, self._operands, self._state = host_calls, operands, state
         self._escalation = escalation
+        self._outer_error = sys.exc_info()[1]
         self._counts: collections.Counter[str] = collections.Counter()
         # The calls that are left until after the graph.
         self._waiting: list[str] = []
@@ -100,7 +100,11 @@ class OpaqueCalls:
         on_results: OnResults | None = None,
     ) -> Any:
         """`escalated` is the name under which the function has been chosen to be opaque."""
-        if isinstance(error := sys.exc_info()[1], (Restart, CaptureError)):
+        if (
+            (error := sys.exc_info()[1])
+            and error is not self._outer_error
+            and ends_the_trace(error)
+        ):
             raise error  # a `finally` block must not make calls for a trace that is given up
         place = f"{name} at {innermost_line()}"
         key = place, self._counts[place]

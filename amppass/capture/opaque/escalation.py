@@ -153,11 +153,13 @@ def _split(frames: Iterable[FrameType]) -> tuple[list[FrameType], list[FrameType
 
 
 def _is_a_call(frame: FrameType) -> bool:
+    """Whether the program has called this function, or had a library call it."""
     code, module = frame.f_code, frame.f_globals.get("__name__", "")
-    is_plumbing = owner(frame) is Owner.AMPPASS or module in _torch.CALL_PLUMBING
-    if code.co_name == "<lambda>":
-        return not is_plumbing
-    return not (is_plumbing or code.co_name.startswith("<") or code.co_flags & _SUSPENDS)
+    is_inlined = code.co_name.startswith("<") and code.co_name != "<lambda>"
+    if is_inlined or code.co_flags & _SUSPENDS or module in _torch.CALL_PLUMBING:
+        return False
+    owners = (each for each in map(owner, stack(frame)) if each not in (Owner.TORCH, Owner.STDLIB))
+    return next(owners, None) in PROGRAM
 
 
 def _is_own(frame: FrameType) -> bool:

@@ -21,8 +21,8 @@ from amppass.ir import TensorForm
 
 # A longer container stays in one piece, as an object.
 _MOST_ITEMS = 256
-# A string that has had this many values is text, and no choice between paths.
-_MOST_STRINGS = 8
+# A string that changes is text, and no choice between paths, unless it is one of so many names.
+_MOST_NAMES = 8
 
 
 class Sort(enum.Enum):
@@ -103,7 +103,8 @@ def generalized(form: Form, earlier: list[Form]) -> Form:
 
 def _generalized(leaf: Leaf, *earlier: Leaf) -> Leaf:
     if _is_string(leaf):
-        is_text = _TEXT in earlier or len(set(filter(_is_string, earlier))) >= _MOST_STRINGS
+        most = _MOST_NAMES if leaf.detail[1].isidentifier() else 1
+        is_text = _TEXT in earlier or len({leaf, *filter(_is_string, earlier)}) > most
         return _TEXT if is_text else leaf
     if leaf.sort is not Sort.TENSOR:
         return leaf

@@ -57,8 +57,8 @@ class RealKernels:
         sources: dict[Place, Tensor] = {(key, i): planned.operands[i] for i in outcome.sources}
         for operand in planned.operands:
             sources |= operand.amppass_depends_on if type(operand) is Opaque else {}
-        pairs = enumerate(zip(leaves, outcome.leaves, strict=True))
-        made = [i for i, (leaf, real) in pairs if isinstance(real, Tensor) and real.grad_fn]
+        with self._context.paused():
+            made = [i for i, x in enumerate(outcome.leaves) if isinstance(x, Tensor) and x.grad_fn]
         for leaf in (leaves[i] for i in made if type(leaves[i]) is Opaque):
             leaf.amppass_depends_on = sources
         if dense := [i for i in made if type(leaves[i]) is not Opaque]:

@@ -6,7 +6,12 @@ its calls of `amppass.host` functions, and `exceptions` the error in which it en
 decides which writes are made only once in an accumulation window.
 """
 
-from amppass.capture.replay.exceptions import is_deliberate, raising, rule_out_the_trace
+from amppass.capture.replay.exceptions import (
+    ends_the_trace,
+    is_deliberate,
+    raising,
+    rule_out_the_trace,
+)
 from amppass.capture.replay.host_calls import Host, HostCalls
 from amppass.capture.replay.reconstruction import Call, Gate, Template, Templates, constant, once
 from amppass.capture.replay.side_effects import Effect, Effects, When

@@ -5,13 +5,14 @@ from __future__ import annotations
 import dis
 import re
 import traceback
-from types import FrameType, TracebackType
+from types import TracebackType
 from typing import Any, NoReturn
 
-from amppass.capture.base import PROGRAM, Owner, describe_line, owner, refuse
+from amppass.capture.base import PROGRAM, Owner, Restart, describe_line, owner, refuse
 from amppass.capture.recording import TraceContext, is_size_error
 from amppass.capture.replay.reconstruction import Call, Template, Templates
 from amppass.capture.symbolic import Number
+from amppass.errors import CaptureError
 
 _STAND_IN = re.compile(r"\b(Number|Opaque)\b")
 
@@ -42,9 +43,7 @@ def rule_out_the_trace(error: BaseException, context: TraceContext, kinds: list[
     """
     if is_deliberate(error):
         return
-    history, frame = context.history, _innermost(error).tb_frame
-    is_type_error = isinstance(error, TypeError)
-    needs_value = is_type_error and (_STAND_IN.search(str(error)) or _is_handed_a_number(frame))
+    history, needs_value = context.history, _needs_a_value(error)
     frames = [each for each, _ in traceback.walk_tb(error.__traceback__)][:0:-1]
     if is_size_error(error):
         context.rules.use_real_kernel(error)
@@ -69,9 +68,20 @@ def rule_out_the_trace(error: BaseException, context: TraceContext, kinds: list[
         )
 
 
-def _is_handed_a_number(frame: FrameType) -> bool:
+def ends_the_trace(error: BaseException | None) -> bool:
+    """Whether it comes from capture itself, so that plain PyTorch would not have raised it."""
+    if error is None or isinstance(error, (Restart, CaptureError)):
+        return error is not None
+    return is_size_error(error) or _needs_a_value(error)
+
+
+def _needs_a_value(error: BaseException) -> bool:
+    if not isinstance(error, TypeError):
+        return False
+    frame = _innermost(error).tb_frame
     is_library = owner(frame) not in (Owner.USER, Owner.AMPPASS)
-    return is_library and Number in map(type, frame.f_locals.values())
+    is_handed_one = is_library and Number in map(type, frame.f_locals.values())
+    return is_handed_one or bool(_STAND_IN.search(str(error)))
 
 
 def _line(error: BaseException) -> str:

@@ -21,7 +21,8 @@ def capture(function: Any, request: Request, options: Options, history: History)
     while True:
         try:
             trace = Tracer(function, request, options, history).trace()
-        except Restart:  # each rules out a stand-in, so this ends
+        except Restart as restart:  # each rules out a stand-in, so this ends
+            history.concrete.update(restart.args)
             continue
         except BaseException:
             history.concrete = concrete

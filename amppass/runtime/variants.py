@@ -171,23 +171,25 @@ class Variants:
             )
             warn(message)
 
+    def _capture(self, function: Any, request: Request) -> tuple[Trace, Sequence[Any], Recheck]:
+        for _ in range(2):  # tracing may fill a cache, or make an opaque call that changes a list
+            opaque, start = set(self._history.opaque), time.monotonic()
+            try:
+                trace = capture(function, request, self._options, self._history)
+            finally:
+                if (
+                    self._history.opaque.keys() - opaque
+                ):  # old guards would make a part of that call
+                    self._variants = [v for v in self._variants if not v.trace.opaque_calls]
+            if not isinstance(fetched := trace.fetch(function, request), Miss):
+                return trace, fetched, Recheck(self._history, time.monotonic() - start)
+        raise AmpError(f"Something changed while {self._name} was being traced: {fetched}.")
+
     def trace(self, function: Any, request: Request) -> tuple[Variant, Sequence[Any]]:
-        history, made = self._history, len(request.journal.entries)
-        opaque, start = set(history.opaque), time.monotonic()
-        try:
-            trace = capture(function, request, self._options, history)
-        finally:
-            if history.opaque.keys() - opaque:  # their guards would make a part of such a call
-                self._variants = [each for each in self._variants if not each.trace.opaque_calls]
-        fetched = trace.fetch(function, request)
-        if isinstance(fetched, Miss):
-            if len(request.journal.entries) > made:  # an opaque call has changed it
-                return self.trace(function, request)
-            raise AmpError(f"Something changed while {self._name} was being traced: {fetched}.")
+        trace, fetched, recheck = self._capture(function, request)
         self._on_named(trace, fetched)
         if self.prepare_optimizers():
             return self.trace(function, request)
-        recheck = Recheck(history, time.monotonic() - start)
         variant = self._newest = Variant(trace, self._options, request.absent, recheck)
         if trace.is_repeatable:
             del self._variants[TRACE_LIMIT - 1 :]

@@ -16,7 +16,6 @@ from support import (
     batch,
     both_ways,
     eager,
-    line_marked,
     sgd,
     textbook,
 )
@@ -117,16 +116,9 @@ def test_a_host_function_gets_tensors_as_they_were_at_that_point():
     assert both_ways(scenario).trace_count == 1
 
 
-def test_a_progress_bar_needs_host():
+def test_a_progress_bar_through_host():
     tqdm = pytest.importorskip("tqdm").tqdm
     bar = tqdm(total=3, file=io.StringIO(), mininterval=0)
-
-    def bare(x):
-        bar.set_postfix(loss=x.item())  # here
-
-    with pytest.raises(amppass.CaptureError, match=r"amppass\.host") as refusal:
-        eager(bare)(torch.ones(()))
-    assert line_marked(bare) in str(refusal.value) and bar.postfix is None
     step = eager(
         lambda x: (amppass.host(bar.set_postfix)(loss=x.item()), amppass.host(bar.update)())
     )
@@ -135,19 +127,10 @@ def test_a_progress_bar_needs_host():
     assert (bar.n, bar.postfix, step.trace_count) == (3, "loss=3.5", 1)
 
 
-def uses_a_host_result(x):
-    return x * amppass.host(abs)(2)  # here
-
-
-def needs_the_number_now(x):
-    return json.dumps(x.item())  # here
-
-
-@pytest.mark.parametrize("step", [uses_a_host_result, needs_the_number_now])
-def test_what_is_only_known_after_the_graph_is_refused_before_it(step):
-    with pytest.raises(amppass.CaptureError, match="after the graph has run") as refusal:
-        eager(step)(torch.ones(()))
-    assert line_marked(step) in str(refusal.value)
+def test_the_step_computes_with_a_host_result_and_hands_on_a_number():
+    step = eager(lambda x: (x * amppass.host(abs)(-2), json.dumps(x.item())))
+    results = [step(torch.tensor(n)) for n in (1.0, 2.5, 4.0)]
+    assert results == [(2, "1.0"), (5, "2.5"), (8, "4.0")] and step.trace_count == 2
 
 
 def test_memory_stays_flat_over_5000_calls():

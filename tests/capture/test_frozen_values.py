@@ -1,10 +1,13 @@
 """However the step reaches a number, it sees each change."""
 
+import builtins
 import collections
 import contextvars
 import enum
 import functools
+import gc
 import importlib
+import logging
 import operator
 import os
 import random
@@ -68,6 +71,7 @@ HOLDERS = {
     "metaclass": (of_metaclass, lambda x: x.held),
     "attrgetter": (lambda v: (operator.attrgetter("held"), Box(v)), lambda x: x[0](x[1])),
     "name": (lambda v: ("held", Box(v)), lambda x: operator.attrgetter(x[0])(x[1])),
+    "lru_cache": (lambda v: functools.lru_cache(lambda: Box(v)), lambda x: x().held),
     "getattr": (lambda v: functools.partial(getattr, Box(v), "held"), lambda x: x()),
 }
 
@@ -124,3 +128,47 @@ def test_the_environment_through_the_standard_library(read, monkeypatch):
 )
 def test_a_global_by_its_name(read, monkeypatch):
     assert_follows(read, lambda value: monkeypatch.setitem(globals(), "GAIN", value))
+
+
+def test_an_object_that_only_a_cache_holds():
+    @functools.lru_cache
+    def settings(name, *, kind=Box):
+        return kind(1.0)
+
+    assert_follows(
+        lambda: settings("a", kind=Box).held,
+        lambda value: setattr(settings("a", kind=Box), "held", value),
+    )
+
+
+def test_the_settings_of_python_and_torch_themselves(monkeypatch):
+    logger, patch = (
+        logging.getLogger("frozen"),
+        functools.partial(monkeypatch.setattr, raising=False),
+    )
+    assert_follows(lambda: float(sys.argv[0]), lambda value: patch(sys, "argv", [str(value)]))
+    assert_follows(lambda: BUILTIN, functools.partial(patch, builtins, "BUILTIN"))  # noqa: F821
+    assert_follows(lambda: torch.gain, functools.partial(patch, torch, "gain"))
+    assert_follows(lambda: logger.level, lambda value: logger.setLevel(int(value)))
+
+
+@pytest.mark.parametrize(
+    "use", [lambda x, n: x * n, lambda x, n: x * torch.tensor([n])[0], lambda x, n: n]
+)
+def test_a_later_capture_finds_a_value_that_no_guard_covers(use):
+    before = gc.get_threshold()
+
+    def train(x):
+        return use(x, gc.get_threshold()[2])
+
+    step = eager(train)
+    try:
+        for _ in range(20):
+            step(torch.ones(()))
+        assert step.trace_count == 1
+        gc.set_threshold(*before[:2], 77)
+        with pytest.warns(RuntimeWarning, match="cannot see it.*test_frozen_values.py") as caught:
+            results = [step(torch.ones(())) for _ in range(100)]
+    finally:
+        gc.set_threshold(*before)
+    assert (len(caught), results[-1], step.trace_count) == (1, 77, 2)

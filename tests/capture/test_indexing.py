@@ -244,3 +244,11 @@ def test_a_list_of_tensors_is_indexed_from_an_array():
         return [step(np.array([n, 49 - n, 2 * n + 20])) for n in range(6)]
 
     assert both_ways(scenario).trace_count == 1
+
+
+def test_indices_from_numpy_stay_an_input_in_a_later_trace():
+    table = torch.arange(9.0)
+    step = eager(lambda rows, flip: -table[rows] if flip else table[rows])
+    for n in range(8):
+        assert step(np.array([n, 8]), n > 3).abs().tolist() == [n, 8]
+    assert step.trace_count == 2

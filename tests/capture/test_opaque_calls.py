@@ -273,8 +273,7 @@ def test_the_graph_with_an_opaque_call_runs_by_itself():
     model, opt = sgd(lr=0.0)
     step, data = eager(textbook(model, opt, lambda x, y: matched(model, x, y, None))), batch()
     loss = step(*data)
-    with torch.no_grad():
-        assert step.graph(*step.graph.inputs_for(*data))[0] == loss
+    assert step.graph(*step.graph.inputs_for(*data))[0] == loss
 
 
 def test_a_checkpoint_cannot_repeat_an_opaque_draw():

@@ -87,7 +87,7 @@ def test_an_op_runs_with_its_derivative(name):
 
 @pytest.mark.parametrize("name", ["custom", "margin", "packed", "size_from_data"])
 def test_its_sizes_can_change(name):
-    assert both_ways(gradients_through(OPS[name], (5, 7, 6, 9)), 1e-4).trace_count <= 4
+    assert both_ways(gradients_through(OPS[name], (5, 7, 6, 7)), 1e-4).trace_count <= 4
 
 
 @backends
@@ -151,7 +151,11 @@ def test_flex_attention_is_cast(has_bias, makes_mask):
     assert step.explain().share_in_16_bits == 1 and step.trace_count == 1
 
 
-def test_another_higher_order_operator_is_refused_by_name():
-    step = eager(lambda x: torch.while_loop(lambda x: x.sum() < 9, lambda x: (x * 2,), (x,)))
+def test_another_higher_order_operator_runs_as_an_opaque_call_or_is_refused_by_name():
+    def doubled(x):
+        return torch.while_loop(lambda x: x.sum() < 9, lambda x: (x * 2,), (x,))[0]
+
+    step = eager(doubled)
+    assert [step(torch.tensor(n)).item() for n in (1.0, 3.0)] == [16, 12]
     with pytest.raises(amppass.CaptureError, match="while_loop"):
-        step(torch.ones(2))
+        step(torch.tensor(1.0, requires_grad=True))

@@ -17,7 +17,10 @@ _MOST_VALUES = 2
 
 
 class Restart(BaseException):
-    """The trace made a bet that was lost. `History` knows better now, so trace again."""
+    """The trace made a bet that was lost. Trace again, with the real values of these slots.
+
+    Torch's C++ code swallows the errors of some probes, and then the bet has not been lost.
+    """
 
 
 @dataclasses.dataclass
@@ -64,8 +67,7 @@ class History:
 
     def restart_without(self, *slots: str) -> NoReturn:
         """Trace again, and give these slots their real values instead of stand-ins."""
-        self.concrete.update(slots)
-        raise Restart
+        raise Restart(*slots)
 
     def make_opaque(self, name: str, has_effect: bool) -> NoReturn:
         if self._is_frozen:

@@ -265,7 +265,8 @@ class OpaqueCalls:
             *(name, ir.describe_results([each for each in flowing if each])),
         )
         items = iter([program.item(node, index) for index in range(len(ir.val(node)))])
-        self._checked = len(earlier)
+        if site.kind is not Kind.KERNEL:  # that looks at them only if something has gone wrong
+            self._checked = len(earlier)
         self._branches.add(next(items), number, functools.partial(_change, site, name))
         journal = templates.source(Guards.JOURNAL)
 

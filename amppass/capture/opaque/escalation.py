@@ -27,7 +27,6 @@ from amppass.capture.base import (
     Key,
     Owner,
     Rules,
-    file_owner,
     owner,
     receiver_of,
     stack,
@@ -166,8 +165,7 @@ def _is_own(frame: FrameType) -> bool:
     """Whether it is the user's code, or that of a model or an optimizer."""
     if frame.f_code.co_filename != "<string>" and owner(frame) is Owner.USER:
         return True
-    is_program = file_owner(frame.f_code.co_filename) in PROGRAM
-    return is_program and issubclass(type(receiver_of(frame)), _TRAINED)
+    return issubclass(type(receiver_of(frame)), _TRAINED)
 
 
 def _may_need_gradient(frame: FrameType) -> bool:

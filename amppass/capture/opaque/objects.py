@@ -55,6 +55,12 @@ class Opaque(Proxy):
     def __exit__(self, *error: Any) -> Any:
         return self.__getattr__("__exit__")(*error[:2], None)
 
+    def __len__(self) -> int:
+        """The step's own `len` is shadowed. Torch asks too, to see if an index is a sequence."""
+        if self.amppass_uses.is_tracing():
+            raise TypeError("the length of an Opaque object is not known")
+        return len(self.amppass_value)
+
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
         if self.amppass_uses.is_tracing():
             cannot_follow(
@@ -125,6 +131,6 @@ for _name in "lt le gt ge eq ne neg pos abs invert contains getitem setitem deli
     setattr(Opaque, f"__{_name}__", _method(getattr(operator, _name)))
 for _function in (bool, iter, next, reversed, round):
     setattr(Opaque, f"__{_function.__name__}__", _method(_function))
-for _function in (len, hash, int, operator.index):
+for _function in (hash, int, operator.index):
     setattr(Opaque, f"__{_function.__name__}__", _method(_function, plain=int))
 Opaque.__float__ = _method(float, plain=float)  # type: ignore[attr-defined]

@@ -131,7 +131,11 @@ class Site:
             self._require_answers(journal, seen)
         # Inductor reuses the memory of the operands, and writes to that of the results.
         given: Any = {index: x.clone() for index, x in zip(self.outputs, operands, strict=True)}
-        outcome = self.outcome(journal, Call(fetched, given))
+        try:
+            outcome = self.outcome(journal, Call(fetched, given))
+        except Exception:
+            self._require_answers(journal, seen)
+            raise
         if is_new:
             journal.settle(answers)
         if not self.forms[number].admits(outcome.form):

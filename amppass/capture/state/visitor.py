@@ -259,6 +259,8 @@ class Visitor:
                 self._do_without(list(each))
             elif any(each is proxy for proxy in self._reachable.unread):
                 each.amppass_on_use()
+            elif (found := self._reachable.reached.get(id(each))) and type(found[0]) is _LRU_CACHE:
+                self._held_by(*found[:2])
             self._numbers.fix(each)
 
     def _builtin(self, function: Any, source: Source) -> Any:

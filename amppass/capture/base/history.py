@@ -58,9 +58,11 @@ class History:
 
     def frozen(self) -> History:
         """A copy that sees no further change, so that it leads to the last trace again."""
-        shared = ("forms", "names")
-        own = {key: copy.copy(value) for key, value in vars(self).items() if key not in shared}
-        return dataclasses.replace(self, **own | {"_is_frozen": True, "_last": {}, "_pinned": {}})
+        twin = copy.copy(self)
+        for name in vars(self).keys() - {"forms", "names"}:
+            setattr(twin, name, copy.copy(getattr(self, name)))
+        twin._is_frozen, twin._last, twin._pinned = True, {}, {}
+        return twin
 
     def begin_trace(self) -> None:
         self._seen.clear()

@@ -48,7 +48,11 @@ class Operands:
     def plan(
         self, function: Any, args: Any, kwargs: dict[str, Any], kind: Kind, is_early: bool
     ) -> Planned:
-        templates, pairs, writable = self._templates, [], dict[int, Template | None]()
+        templates, pairs, writable = (
+            self._templates,
+            list[tuple[Any, Any]](),
+            dict[int, Template | None](),
+        )
 
         def copied(value: Any) -> Any:
             sort, copy = type(value), value

@@ -252,6 +252,13 @@ class Visitor:
         sources = self._guards.unpack(expression, source.path, places)
         self._do_without(list(map(self.visit, held, sources)))
 
+    def _cached_results(self, cached: Any, source: Source) -> None:
+        """For an `lru_cache` function that the step calls behind our back."""
+        misses = self._guards.converted(source, f"{source}.cache_info().misses")
+        self._guards.require_equal(misses, cached.cache_info().misses)
+        for held in gc.get_referents(cached):
+            self._containers.visit_members(held.values() if type(held) is dict else [held], source)
+
     def _do_without(self, stand_ins: list[Any]) -> None:
         """These cannot be put into their slots, so the step will see the real values."""
         for each in stand_ins:
@@ -260,7 +267,7 @@ class Visitor:
             elif any(each is proxy for proxy in self._reachable.unread):
                 each.amppass_on_use()
             elif (found := self._reachable.reached.get(id(each))) and type(found[0]) is _LRU_CACHE:
-                self._held_by(*found[:2])
+                self._cached_results(*found[:2])
             self._numbers.fix(each)
 
     def _builtin(self, function: Any, source: Source) -> Any:

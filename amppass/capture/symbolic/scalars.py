@@ -245,7 +245,7 @@ class Numbers:
             with self._context.internal():
                 node = self.node(expr, _home(expr))
                 changes = history.changes(place, self._branches.value(node))
-            if changes and place not in history.concrete and number >= 0:
+            if changes and place not in history.concrete and self.apply(operator.ge, number, 0):
                 self.changing_slots.add(place)
                 self._as_sizes[expr] = self._sizes.symbol_from(node)
             else:

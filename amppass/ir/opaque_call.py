@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from amppass.errors import AmpError
+
 # Is given the operands, and the answers of the branches in front of the call.
 Handler = Callable[[list[Tensor], list[Tensor]], list[Tensor]]
 _handlers: weakref.WeakValueDictionary[int, Handler] = weakref.WeakValueDictionary()
@@ -66,8 +68,15 @@ opaque = torch.ops.amppass.opaque.default
 torch.fx.node.has_side_effect(opaque)
 
 
-def _run(handle: Tensor, operands: list[Tensor], branches: list[Tensor], *_: str) -> list[Tensor]:
-    return _handlers[int(handle)](operands, branches)
+def _run(
+    handle: Tensor, operands: list[Tensor], branches: list[Tensor], name: str, _: str
+) -> list[Tensor]:
+    handler = _handlers.get(int(handle))
+    if handler is None:
+        raise AmpError(
+            f"This graph calls {name}, so it runs only on the latest of its inputs_for()."
+        )
+    return handler(operands, branches)
 
 
 _library.impl("opaque", _run, "CompositeExplicitAutograd")

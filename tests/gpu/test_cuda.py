@@ -1,13 +1,14 @@
 """Whole steps on CUDA."""
 
 import copy
+import random
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from cuda_support import graph_replays, kernels
-from support import BF16, FP16, FP32, assert_same, changes, state_of, textbook, weights
+from support import BF16, FP16, FP32, assert_same, both_ways, changes, state_of, textbook, weights
 from torch import nn
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -200,3 +201,24 @@ def test_an_audit_without_room_on_the_gpu_keeps_its_activations_on_the_host(monk
         reports.append(step.audit(*batch).layers)
         peaks.append(torch.cuda.max_memory_allocated())
     assert reports[0] == reports[1] != () and peaks[0] - peaks[1] > 8 * batch[0].nbytes
+
+
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_a_step_stops_for_an_opaque_call_and_a_real_kernel(mode):
+    def scenario(wrap):
+        random.seed(0)
+        model, calls = nn.Linear(16, 16).cuda(), []
+
+        @amppass.host
+        def ranks(x):
+            calls.append(len(calls))
+            return torch.from_numpy(x.cpu().numpy().argsort().argsort()).cuda()
+
+        def loss_of(x, y):
+            out = model(x * random.uniform(1, 2))
+            return F.multi_margin_loss(out, ranks(y[:, 0].tanh()))
+
+        step = wrap(textbook(model, torch.optim.SGD(model.parameters(), 0.1), loss_of))
+        return [step(*data((16, 16))) for _ in range(5)], calls
+
+    both_ways(scenario, 0.02, dtype=BF16, backend="inductor", mode=mode)

@@ -308,6 +308,34 @@ def a_gradient_that_is_spoiled_on_one_rank_is_repaired_on_both(rank):
 
 
 @scenario
+def opaque_calls_with_other_results_on_each_rank_are_made_once(rank):
+    (model, opt), calls = sgd(), []
+    twin, twin_opt = sgd(copy.deepcopy(model))
+
+    @amppass.host
+    def hard_rows(errors):
+        calls.append(len(errors))
+        return errors.argsort()[: 3 + rank * len(calls)]
+
+    def train(net, optimizer):
+        def loss_of(x, y):
+            errors = (net(x) - y).square().sum(1)
+            return errors[hard_rows(errors.detach())].mean()
+
+        step = textbook(net, optimizer, loss_of)
+        return step if optimizer is twin_opt else eager(step)
+
+    batches = [batch() for _ in range(4)]
+    for net, optimizer in ((DDP(model), opt), (DDP(twin), twin_opt)):
+        calls.clear()
+        step = train(net, optimizer)
+        for each in batches:
+            step(*each)
+        assert calls == [16] * 4
+    assert_same(weights(model), weights(twin), 1e-5)
+
+
+@scenario
 def sharding_is_refused_by_name(rank):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard

@@ -135,9 +135,8 @@ class OpaqueCalls:
             site.watched += self._operands.watch(outcome.assigned)
             make = self._before_launch if is_early else self._in_graph
             form, leaves = make(site, planned, outcome, f"{name}()")
-            if kind is not Kind.PURE or not is_early:
-                when = "before the graph" if is_early else "in the graph"
-                self.listed[name, running_line(), when] = None
+            when = "before the graph" if is_early else "in the graph"
+            self.listed[name, running_line(), when] = None
         if on_results:
             on_results(key, planned, outcome, leaves)
         result, written, values, _ = _torch.pytree.tree_unflatten(leaves, form.structure)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from amppass import _torch
-from amppass.capture.base import Owner, Rules, active_rules, innermost_line, is_capturing, owner
+from amppass.capture.base import PROGRAM, Rules, active_rules, innermost_line, is_capturing, owner
 from amppass.capture.guards import Proxy, Source
 from amppass.capture.recording import TraceContext
 from amppass.capture.replay.reconstruction import Call, Templates, once
@@ -50,7 +50,7 @@ class Pending(Proxy):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        is_the_step = owner(sys._getframe(1)) is not Owner.AMPPASS
+        is_the_step = owner(sys._getframe(1)) in PROGRAM
         return self.amppass_on_use() if is_the_step and is_capturing() else Pending
 
     def __getattr__(self, name: str) -> Any:

@@ -71,7 +71,7 @@ def main() -> None:
         scheduler.step()
         optimizer.zero_grad()
         losses.append(loss.item())
-        amppass.host(progress.set_postfix)(loss=loss.item(), norm=norm)
+        progress.set_postfix(loss=loss.item(), norm=norm)
         if index % 20 == 0:
             lr = scheduler.get_last_lr()[0]
             logger.info(

@@ -73,9 +73,7 @@ def _run(
 ) -> list[Tensor]:
     handler = _handlers.get(int(handle))
     if handler is None:
-        raise AmpError(
-            f"This graph calls {name}, so it runs only on the latest of its inputs_for()."
-        )
+        raise AmpError(f"This graph calls {name}, so it needs the last result of inputs_for().")
     return handler(operands, branches)
 
 

@@ -71,6 +71,7 @@ class OpaqueCalls:
         self._escalation = escalation
         self._outer_error = sys.exc_info()[1]
         self._counts: collections.Counter[str] = collections.Counter()
+        self._results_seen: collections.Counter[str] = collections.Counter()
         # The calls that are left until after the graph.
         self._waiting: list[str] = []
         # How many assumptions the nodes so far have checked.
@@ -229,12 +230,12 @@ class OpaqueCalls:
             found,
         )
 
+        self._results_seen[name] += 1
+        path = name if self._results_seen[name] == 1 else f"{name}#{self._results_seen[name]}"
+
         def stand_in(index: int, leaf: Leaf, value: Any) -> Any:
-            path = f"{name}@{site.key[1]}" * bool(site.key[1]) or name
-            path += f"[{index}]" * (len(form.leaves) > 2)
-            source = Source(
-                f"{found}.leaves[{index}]", f"{path} ({running_line()})", None, "", True
-            )
+            item = f"[{index}]" * (len(form.leaves) > 2)
+            source = Source(f"{found}.leaves[{index}]", path + item, is_argument=True)
             if leaf.sort is Sort.NUMBER and source.path not in self._history.concrete:
                 return self._numbers.drawn(value, source)
             is_known = reachable.source_of(value) or isinstance(value, _PROGRAM_OBJECTS)
@@ -256,7 +257,9 @@ class OpaqueCalls:
         source = self._guard_call(site.handle, f"the call of {name}")
         with self._state.restored():
             real = self._context.guards.value_now(str(source))
-        handle = self._values.add_input(real, Source(source.variable, "call", None, "", True)).node
+        handle = self._values.add_input(
+            real, Source(source.variable, "call", is_argument=True)
+        ).node
         flowing = [_tensor_form(leaf) for leaf in (Leaf(Sort.NUMBER, int), *form.leaves)]
         node = program.emit(
             ir.opaque,

@@ -72,7 +72,7 @@ class Indexing:
         result = levels[-1]
         for place in reversed(range(len(parts))):
             if type(parts[place]) is Number:
-                size = self._numbers.as_size(parts.pop(place))
+                size = self._numbers.as_size(parts.pop(place), is_index=True)
                 result = result.select(sum(widths[:place]), size)
         result = self._operands.call(func, (result, tuple(parts), *value), {})
         for gather in reversed(gathers) if value else ():

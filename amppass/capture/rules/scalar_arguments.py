@@ -132,7 +132,7 @@ class ScalarArguments:
 
         def fix(value: Any) -> Any:
             if type(value) is Number:
-                return self._numbers.as_size(value)
+                return self._numbers.as_size(value, stem(func) in ("getitem", "setitem", "narrow"))
             return float(value) if type(value) is torch.SymFloat else value
 
         def plain(value: Any) -> Any:

@@ -223,17 +223,20 @@ class Numbers:
         expr = self._sizes.to_expr(value)
         return Number(self, expr) if isinstance(expr, Expr) else expr
 
-    def as_size(self, number: Number) -> Any:
-        """What a torch function gets for an int that changes: a symbol, if it can be one."""
+    def as_size(self, number: Number, is_index: bool = False) -> Any:
+        """What a torch function gets for an int that changes: a symbol, if it can be one.
+
+        Inductor cannot compile an index that is a symbol and depends on data.
+        """
         expr = number.expr
         if expr.kind is not int and issubclass(expr.kind, numbers.Integral):  # one of NumPy's
-            return self.as_size(self.apply(int, number))
+            return self.as_size(self.apply(int, number), is_index)
         if expr.kind is int and not expr.source:
             with self._context.internal():
                 early = self.ahead_of_launch(expr)
             if early is not None:
                 return self.as_size(early)
-            return self._size_from_graph(number)
+            return self.fix(number) if is_index else self._size_from_graph(number)
         if not expr.source or expr.kind is not int or expr.hint < 2:
             return self.fix(number)
         return self._sizes.symbol_for(expr)

@@ -13,7 +13,7 @@ import warnings
 
 import torch
 from support import eager
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations
 from torch.testing._internal.common_modules import module_db
 from torch.testing._internal.common_optimizers import optim_db
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -113,7 +113,9 @@ def outcome(run):
     try:
         for ours, theirs in zip(got, want, strict=True):
             if torch.is_tensor(theirs) or isinstance(theirs, (float, complex)):
-                torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4, equal_nan=True)
+                is_byte = getattr(theirs, "itemsize", 0) == 1
+                limits = {} if is_byte else {"rtol": 1e-3, "atol": 1e-4}
+                torch.testing.assert_close(ours, theirs, equal_nan=True, **limits)
             else:
                 assert ours == theirs, (ours, theirs)
     except (AssertionError, TypeError, ValueError) as error:
@@ -127,6 +129,9 @@ def main():
     parser.add_argument("--samples", type=int, help="at most so many of each entry")
     args, totals = parser.parse_args(), collections.Counter()
     warnings.simplefilter("ignore")
+    # The runs are seeded from outside, since a step may not seed.
+    common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+    op_db = common_methods_invocations.op_db
     ops = (op for op in op_db if not any(fnmatch.fnmatch(op.name, each) for each in UNDEFINED))
     entries = [
         *((f"op/{op.full_name}", op_samples(op)) for op in ops),

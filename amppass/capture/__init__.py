@@ -19,10 +19,13 @@ def capture(function: Any, request: Request, options: Options, history: History)
     """Trace one call, changing nothing."""
     concrete, history.tried = set(history.concrete), []
     while True:
+        structure = history.structure()
         try:
             trace = Tracer(function, request, options, history).trace()
         except Restart as restart:  # each rules out a stand-in, so this ends
             history.concrete.update(restart.args)
+            if history.structure() != structure:
+                request.journal.void_answers()
             continue
         except BaseException:
             history.concrete = concrete

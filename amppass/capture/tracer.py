@@ -40,11 +40,17 @@ class Request:
     # Parameters, by name, for which the open window holds a gradient but this call may make none.
     absent: frozenset[str] = frozenset()
     journal: Journal = dataclasses.field(default_factory=Journal)
+    # The round of the journal in which the answers were given.
+    round: int = 0
+
+    def answered(self, answers: Sequence[int]) -> Request:
+        return dataclasses.replace(self, answers=answers, round=self.journal.round)
 
     @property
     def known(self) -> Sequence[int]:
         """The answers, and those that an opaque call has been made on."""
-        return max(self.answers, self.journal.settled, key=len)
+        answers = self.answers if self.round == self.journal.round else ()
+        return max(answers, self.journal.settled, key=len)
 
 
 @dataclasses.dataclass

@@ -39,7 +39,7 @@ class _DryRun:
         self.program, self.dtype = self._first[1].program, self._first[0].dtype
 
     def _capture(self, answers: list[int]) -> tuple[GradientGraphs, Trace, Sequence[Any]]:
-        request = dataclasses.replace(self._request, answers=answers)
+        request = self._request.answered(answers)
         options = dataclasses.replace(
             self._runner.options, accumulation_steps=1, process_group=None
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import time
 from collections.abc import Iterator
@@ -41,11 +40,10 @@ class Recheck:
     ) -> str | None:
         """The line at which a new trace first differs from this one, whose guards hold."""
         # An opaque call is really made, so it must lie on the path that the data takes.
-        answers = request.answers if trace.program.find(ir.opaque) else trace.assumed
+        answers = request.known if trace.program.find(ir.opaque) else trace.assumed
         start = time.monotonic()
         try:
-            request = dataclasses.replace(request, answers=answers)
-            fresh = capture(function, request, options, self._history.frozen())
+            fresh = capture(function, request.answered(answers), options, self._history.frozen())
         except Exception:  # the answers may be wrong for this batch
             return None
         finally:

@@ -73,27 +73,26 @@ class Runner:
         self._scale_chosen = True
 
     def call(self, function: Any, request: Request) -> Any:
-        if self.refusal is None:
-            try:
-                return self._call_compiled(function, request)
-            except CaptureError as refusal:
-                request.journal.rewind()
-                if not self.options.fallback:
-                    raise
-                self.last, self.refusal = None, str(refusal)
-                warn(f"{self.name} runs as plain PyTorch in float32 from now on. {refusal}")
-        return function(*request.args, **request.kwargs)
-
-    def _call_compiled(self, function: Any, request: Request) -> Any:
+        if self.refusal:
+            return function(*request.args, **request.kwargs)
         self._skip_limit.before_call(self._state, self.name, self.skips.last_cause)
         self.variants.calls += 1
         attempt = self._attempt_with_retries if self.options.retries else self._attempt
         kept = KeptCall(request) if self.options.accumulation_steps > 1 else None
-        launcher, call = attempt(function, request)
-        if launcher.sums:
-            self.kept_call = kept
-        self._conclude(launcher, call)
-        return launcher.trace.result(call)
+        try:
+            launcher, call = attempt(function, request)
+        except CaptureError as refusal:
+            request.journal.rewind()
+            if not self.options.fallback:
+                raise
+            self.last, self.refusal = None, str(refusal)
+            warn(f"{self.name} runs as plain PyTorch in float32 from now on. {refusal}")
+        else:
+            if launcher.sums:
+                self.kept_call = kept
+            self._conclude(launcher, call)
+            return launcher.trace.result(call)
+        return self.call(function, request)
 
     def flush(self, function: Any, request: Request | None) -> None:
         """`request` stands in for the last call, if it is given."""
@@ -172,7 +171,7 @@ class Runner:
                 if launcher.plan != self._state.plan:
                     continue
             launcher.lower(inductor)
-            trusted = max(trusted, len(journal.settled))
+            trusted = max(min(trusted, len(request.known)), len(journal.settled))
             try:
                 call = launcher.launch(fetched, self._state, trusted, may_repeat)
             except ir.Strayed as stop:
@@ -211,7 +210,7 @@ class Runner:
     def _answers_after_failure(
         self, function: Any, request: Request, launcher: Launcher
     ) -> list[int] | None:
-        if len(launcher.trace.assumed) <= len(request.answers) or launcher.program.groups:
+        if len(launcher.trace.assumed) <= len(request.known) or launcher.program.groups:
             return None
         launcher.rewind_draws()
         answers = self.variants.trace(function, request)[0].trace.assumed
@@ -305,4 +304,4 @@ class Runner:
 
 
 def _answered(request: Request, answers: list[int]) -> Request:
-    return dataclasses.replace(request, answers=answers or request.answers)
+    return request.answered(answers) if answers else request

@@ -115,8 +115,8 @@ class Variants:
     def _cause(self, request: Request, misses: list[Miss]) -> str:
         if misses:
             return str(max(misses, key=lambda miss: miss.progress))
-        *earlier, answer = request.answers or [0]
-        for trace in (variant.trace for variant in self._variants if request.answers):
+        *earlier, answer = request.known or [0]
+        for trace in (variant.trace for variant in self._variants if request.known):
             guess = trace.assumed[len(earlier) : len(earlier) + 1]
             if trace.assumed[: len(earlier)] == earlier and guess not in ([], [answer]):
                 return trace.questions[len(earlier)].change(guess[0], answer)
@@ -173,14 +173,13 @@ class Variants:
 
     def _capture(self, function: Any, request: Request) -> tuple[Trace, Sequence[Any], Recheck]:
         for _ in range(2):  # tracing may fill a cache, or make an opaque call that changes a list
-            opaque, start = set(self._history.opaque), time.monotonic()
+            structure, start = self._history.structure(), time.monotonic()
             try:
                 trace = capture(function, request, self._options, self._history)
             finally:
-                if (
-                    self._history.opaque.keys() - opaque
-                ):  # old guards would make a part of that call
-                    self._variants = [v for v in self._variants if not v.trace.opaque_calls]
+                if self._history.structure() != structure:
+                    traces = ((variant, variant.trace) for variant in self._variants)
+                    self._variants = [v for v, t in traces if not (t.assumed or t.opaque_calls)]
             if not isinstance(fetched := trace.fetch(function, request), Miss):
                 return trace, fetched, Recheck(self._history, time.monotonic() - start)
         raise AmpError(f"Something changed while {self._name} was being traced: {fetched}.")

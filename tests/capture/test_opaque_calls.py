@@ -6,6 +6,7 @@ import itertools
 import json
 import pickle
 import random
+import statistics
 import sys
 import time
 import types
@@ -363,3 +364,57 @@ def test_adding_to_a_list_in_a_defaultdict_does_not_retrace():
         step(*batch())
     assert len(history["loss"]) == 12 and step.trace_count <= 3
     assert pickle.loads(pickle.dumps(history)) == history
+
+
+class Stream:
+    def __init__(self):
+        self.seen = []
+
+    def __next__(self):
+        return len(self.seen)
+
+
+def test_the_step_changes_the_very_list_that_an_opaque_object_holds():
+    stream = Stream()
+    step = eager(lambda x: stream.seen.append((x * next(stream)).item()))
+    for _ in range(4):
+        step(torch.tensor(2.0))
+    assert stream.seen == [0, 2, 4, 6] and step.trace_count == 1
+
+
+def from_a_replay_buffer(model, x, y, world):
+    return F.mse_loss(model(torch.stack(random.sample(world.buffer, 16))), y)
+
+
+def with_a_median(model, x, y, world):
+    out = model(x)
+    return F.mse_loss(out, y) * statistics.median(out[:, 0].tolist())
+
+
+def with_a_drawn_rate(model, x, y, world):
+    return F.mse_loss(F.dropout(model(x), random.random() / 2), y)
+
+
+@pytest.mark.parametrize(
+    ("loss_of", "traces"), [(from_a_replay_buffer, 2), (with_a_median, 7), (with_a_drawn_rate, 3)]
+)
+def test_what_would_be_traced_for_each_value_is_not(loss_of, traces):
+    world = lambda: {"buffer": [*torch.randn(50, 8)]}  # noqa: E731
+    assert both_ways(trained(loss_of, 15, world=world)).trace_count <= traces
+
+
+def test_a_function_that_is_tried_as_an_opaque_call_in_vain_leaves_no_trace():
+    def scenario(wrap):
+        random.seed(0)
+        (model, opt), seen = sgd(nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 4))), []
+
+        def loss_of(x, y):
+            seen.append(1)
+            for _ in range(random.randint(1, 5)):
+                x = x.sin()
+            return F.mse_loss(model(x), y)
+
+        step = wrap(textbook(model, opt, loss_of))
+        return [step(*batch()) for _ in range(12)], state_of(model), seen
+
+    assert not nodes(both_ways(scenario).graph, "opaque")

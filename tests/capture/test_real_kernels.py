@@ -50,9 +50,9 @@ OPS = {
     "to_compressed": lambda h, labels: h.detach().relu().to_sparse_csr() @ h.T,
     "jagged": jagged,
     "gamma": lambda h, labels: torch.distributions.Gamma(h.exp(), 1.0).rsample(),
-    "size_from_data": lambda h, labels: h.new_zeros(int(labels.max()) + 1, 6).index_add(
-        0, labels, h
-    ),
+    "size_from_data": lambda h, labels: h.new_zeros(
+        int(labels.max() + (h[0] > 0).sum()) + 1, 6
+    ).index_add(0, labels, h),
     "cond": lambda h, labels: (torch.cond if amppass.capture.is_capturing() else plain_cond)(
         labels[0] > 2, torch.sin, torch.cos, (h,)
     ),

@@ -53,6 +53,10 @@ class History:
     assigned_by_calls: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
     # The torch functions that run on their real kernels, each by its name and its line.
     real_kernels: set[tuple[str, str]] = dataclasses.field(default_factory=set)
+    # The calls whose results the graph needs, and the sizes that it works out, each by its line.
+    in_graph: set[str] = dataclasses.field(default_factory=set)
+    # By source line: the answers that have led to a wrong guess about a branch there.
+    wrong_guesses: dict[str, set[Any]] = dataclasses.field(default_factory=dict)
     _is_frozen: bool = False
     _pinned: dict[tuple[str, int], set[Any]] = dataclasses.field(default_factory=dict)
 
@@ -61,7 +65,7 @@ class History:
         twin = copy.copy(self)
         for name in vars(self).keys() - {"forms", "names"}:
             setattr(twin, name, copy.copy(getattr(self, name)))
-        twin._is_frozen, twin._last, twin._pinned = True, {}, {}
+        twin._is_frozen, twin._last, twin._pinned, twin.wrong_guesses = True, {}, {}, {}
         return twin
 
     def begin_trace(self) -> None:
@@ -71,9 +75,26 @@ class History:
         """Trace again, and give these slots their real values instead of stand-ins."""
         raise Restart(*slots)
 
-    def make_opaque(self, name: str, has_effect: bool) -> NoReturn:
+    def structure(self) -> Any:
+        """Traces that agree in this ask the same questions of the data, so they share answers."""
+        return set(self.opaque), set(self.real_kernels), set(self.in_graph)
+
+    def move_into_graph(self, *places: str) -> NoReturn:
+        self._require_thawed()
+        self.in_graph.update(places)
+        raise Restart
+
+    def use_real_kernel(self, place: tuple[str, str]) -> NoReturn:
+        self._require_thawed()
+        self.real_kernels.add(place)
+        raise Restart
+
+    def _require_thawed(self) -> None:
         if self._is_frozen:
-            raise CaptureError(f"{name} would be a new opaque call")
+            raise CaptureError("The step would get another structure.")
+
+    def make_opaque(self, name: str, has_effect: bool) -> NoReturn:
+        self._require_thawed()
         self.opaque[name] = has_effect
         raise Restart
 

@@ -28,6 +28,11 @@ class Journal:
         self.settled: list[int] = []
         # How many answers are known in all, and so are not checked again.
         self.trusted = 0
+        # Counts how often the questions have changed, which makes all earlier answers void.
+        self.round = 0
+
+    def void_answers(self) -> None:
+        self.settled, self.round = [], self.round + 1
 
     def settle(self, answers: list[int]) -> None:
         self.settled = max(self.settled, answers, key=len)

@@ -43,6 +43,7 @@ from amppass.capture.symbolic import Branches, Expr, Number, Numbers, Sizes
 
 # Its last argument holds the stand-ins for the leaves of the results, which it may replace.
 OnResults = Callable[[Key, Planned, Outcome, list[Any]], None]
+_MOST_FORMS = 3
 _PROGRAM_OBJECTS = (torch.nn.Module, types.FunctionType, types.MethodType)
 
 
@@ -110,10 +111,10 @@ class OpaqueCalls:
         place = f"{name} at {innermost_line()}"
         key = place, self._counts[place]
         self._counts[place] += 1
-        if may_wait and place not in self._history.concrete and _cannot_be_written((args, kwargs)):
+        if may_wait and place not in self._history.in_graph and _cannot_be_written((args, kwargs)):
             return self._after_graph(key, name, function, args, kwargs)
         if self._waiting and kind not in (Kind.DRAW, Kind.KERNEL) and not _is_host(kind, escalated):
-            self._history.restart_without(*self._waiting)  # they have to come first
+            self._history.move_into_graph(*self._waiting)  # they have to come first
         is_grad_enabled = torch.is_grad_enabled()
         self._escalation.note_call(key)
         with self._context.internal():
@@ -183,7 +184,7 @@ class OpaqueCalls:
                 with state.restored(), self._branches.computed(nodes, may_draw) as found:
                     fetched = guards.value_now(guards.exports())
                     outputs: Any = dict(zip(planned.outputs, found, strict=True))
-                    watcher = Watcher() if site.kind in (Kind.DRAW, Kind.KERNEL) else state
+                    watcher = Watcher() if site.kind is Kind.KERNEL else state
                     site.outcome(journal, Call(fetched, outputs), watcher)
                 if site.kind is not Kind.KERNEL:
                     journal.settle([answer for _, answer in self._program.assumptions])
@@ -191,11 +192,6 @@ class OpaqueCalls:
             problem = str(entangled)
         if is_early:
             del state.unnamed[unnamed:]
-        if not problem and site.kind is not Kind.KERNEL:
-            leaves = journal.entries[site.key].outcome.leaves
-            if any(isinstance(leaf, Tensor) and leaf.grad_fn for leaf in leaves):
-                problem = "returns a tensor that needs a gradient"
-                journal.forget([site.key])
         if problem and escalated:
             self._history.make_transparent(escalated)
         if problem:
@@ -286,7 +282,7 @@ class OpaqueCalls:
         return form, _stand_ins(form, outcome, planned, stand_in)
 
     def _escalate_if_unsteady(self, site: Site) -> None:
-        if len({str(form.structure) for form in site.forms}) > 2:
+        if len({str(form.structure) for form in site.forms}) > 2 or len(site.forms) > _MOST_FORMS:
             self._context.rules.avoid_retraces()
 
     def finish(self) -> None:

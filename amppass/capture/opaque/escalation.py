@@ -13,7 +13,7 @@ import io
 import itertools
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
 from typing import Any
 
@@ -64,12 +64,18 @@ class Escalation:
     def into_library(self, has_effect: bool) -> None:
         """Start over if the running code is a library's, and the call into that can be opaque."""
         with self._context.without_modes():
-            for frame in reversed(_split(stack())[0]):
+            for frame in reversed(_split(stack(), _is_own)[0]):
                 self._try(frame, has_effect)
 
     def _avoid_retraces(self) -> None:
+        """An augmentation is made of modules without parameters, and is opaque as a whole."""
+        with self._context.without_modes():
+            for frame in reversed(_split(stack(), _is_own_or_trains)[0]):
+                if owner(frame) is not Owner.TORCH:
+                    self._try(frame, has_effect=False)
         self.builtin = None
-        self.escalate(stack(), has_effect=False)
+        self.escalate((frame for frame in stack() if owner(frame) is not Owner.TORCH), False)
+        self._context.rules.use_real_kernel()
 
     def escalate(self, frames: Iterable[FrameType], has_effect: bool) -> None:
         """Start over with one of these calls opaque. Returns if none of them can be."""
@@ -77,7 +83,7 @@ class Escalation:
             self._escalate(list(frames), has_effect)
 
     def _escalate(self, frames: list[FrameType], has_effect: bool) -> None:
-        inside, around = _split(frames)
+        inside, around = _split(frames, _is_own)
         for frame in reversed(inside):
             self._try(frame, has_effect)
         if (
@@ -87,7 +93,7 @@ class Escalation:
         ):
             self._try_builtin(self.builtin[2], has_effect)
         for frame in around:
-            if name_of(frame.f_code) in self._history.transparent:
+            if name_of(frame.f_code) in self._history.transparent or _may_need_gradient(frame):
                 return  # what needs its gradient needs that of its callers too
             if owner(frame) in PROGRAM:
                 self._try(frame, has_effect)
@@ -142,10 +148,12 @@ class Escalation:
                     self._history.homes[holder, key] = name
 
 
-def _split(frames: Iterable[FrameType]) -> tuple[list[FrameType], list[FrameType]]:
+def _split(
+    frames: Iterable[FrameType], is_own: Callable[[FrameType], bool]
+) -> tuple[list[FrameType], list[FrameType]]:
     """The calls inside the innermost own code, and the others but for the step itself."""
     calls = [frame for frame in frames if _is_a_call(frame)]
-    count = next((i for i, frame in enumerate(calls) if _is_own(frame)), len(calls))
+    count = next((i for i, frame in enumerate(calls) if is_own(frame)), len(calls))
     step = next((frame for frame in reversed(calls) if owner(frame) in PROGRAM), None)
     end = calls.index(step) if step else 0
     return calls[: min(count, end)], calls[count:end]
@@ -166,6 +174,13 @@ def _is_own(frame: FrameType) -> bool:
     if frame.f_code.co_filename != "<string>" and owner(frame) is Owner.USER:
         return True
     return issubclass(type(receiver_of(frame)), _TRAINED)
+
+
+def _is_own_or_trains(frame: FrameType) -> bool:
+    receiver = receiver_of(frame)
+    if owner(frame) is Owner.PACKAGE and issubclass(type(receiver), nn.Module):
+        return next(receiver.parameters(), None) is not None
+    return _is_own(frame)
 
 
 def _may_need_gradient(frame: FrameType) -> bool:

@@ -7,7 +7,7 @@ value. A constant, such as a bool or None, is a part of the form, and so chooses
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import MutableMapping, MutableSequence, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -70,12 +70,14 @@ class Form(NamedTuple):
         return f"was {_shown(before)}, and is now {_shown(now)}" if before and now else "changed"
 
 
-def take_apart(results: Any, operands: Sequence[Any]) -> tuple[list[Any], Form]:
+def take_apart(results: Any, operands: Sequence[Any], held: Any) -> tuple[list[Any], Form]:
+    """`held` is a result that some object holds. If the step can change it, it stays whole."""
     places = {id(operand): place for place, operand in enumerate(operands)}
 
     def is_whole(value: Any) -> bool:
         is_long = isinstance(value, (list, tuple, dict)) and len(value) > _MOST_ITEMS
-        return is_long or id(value) in places or type(value) is torch.Size
+        is_shared = value is held and isinstance(value, (MutableSequence, MutableMapping))
+        return is_long or is_shared or id(value) in places or type(value) is torch.Size
 
     def leaf(value: Any) -> Leaf:
         kind = type(value)

@@ -23,6 +23,8 @@ from amppass.capture.state import (
 )
 from amppass.capture.symbolic import is_scalar
 
+_MOST_COPIED_ITEMS = 32
+
 
 @dataclasses.dataclass
 class Planned:
@@ -54,12 +56,22 @@ class Operands:
             dict[int, Template | None](),
         )
 
+        copies: dict[int, Any] = {}
+
         def copied(value: Any) -> Any:
+            if id(value) not in copies:  # the function may compare two of them with `is`
+                copies[id(value)] = make_copy(value)
+            return copies[id(value)]
+
+        def make_copy(value: Any) -> Any:
             sort, copy = type(value), value
             if issubclass(sort, (*CONSTANTS, str)) or is_scalar(value):
                 return value
             if sort is ContainerProxy and value.amppass_access.is_changed:
                 value.amppass_on_use()  # the real container does not have the change yet
+            if self._is_data_set(value):
+                pairs.append((value, value))
+                return value
             if sort in (list, tuple):
                 copy = sort(map(copied, value))
             elif sort is dict:
@@ -83,6 +95,14 @@ class Operands:
         watched = self._watched() if shares_state else []
         operands = [value for value, _ in pairs]
         return Planned(operands, arguments, writable, assignments, watched, sorted(outputs))
+
+    def _is_data_set(self, value: Any) -> bool:
+        """The call gets a long list itself, so that the items which it picks choose no trace."""
+        snapshot = self._walker.snapshots.get(id(value))
+        is_long = type(value) is list and len(value) > _MOST_COPIED_ITEMS
+        return bool(
+            is_long and snapshot and not (snapshot.assigned or snapshot.changes(snapshot.initial))
+        )
 
     def _is_followed(self, pair: tuple[Any, Any]) -> bool:
         value, copy = pair

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +15,11 @@ from amppass import _torch
 from amppass.capture.base import outside_capture, refuse
 from amppass.capture.opaque.sites import Slot, Watcher
 from amppass.capture.recording import RealTensors, TraceContext, Values, tensors_in
-from amppass.capture.state import MISSING, SequenceSnapshot, Snapshot, Walker
+from amppass.capture.state import MISSING, DictSnapshot, SequenceSnapshot, Snapshot, Walker
 
 _GRAD: Any = Tensor.grad
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_KEEP_STATISTICS = ("batch_norm", "instance_norm")
 _IN_PLACE = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__")
 
 
@@ -53,13 +55,29 @@ class RealState(Watcher):
             undo.enter_context(outside_capture())
             yield
 
-    @contextlib.contextmanager
-    def around(self, operands: Sequence[Any]) -> Iterator[None]:
+    def run(self, function: Callable[[], Any], operands: Sequence[Any]) -> Any:
         inputs = {_address(buffer.real): buffer.is_written for buffer in self._values.inputs}
         touched = self._tensors.touched.values()
-        new_grads = {id(each.tensor) for each in touched if each.grad}
-        with _torch.EnableTorchFunction(), _Tripwire(inputs, new_grads):
-            yield
+        tripwire = _Tripwire(inputs, {id(each.tensor) for each in touched if each.grad})
+        histories = [(x, x.grad_fn) for x in operands if isinstance(x, Tensor)]
+        logs = [
+            (proxy.amppass_value, proxy.amppass_source) for proxy in self._context.reachable.unread
+        ]
+        saved: list[Snapshot] = [DictSnapshot(*each) for each in logs if isinstance(each[0], dict)]
+        saved += [SequenceSnapshot(*each) for each in logs if isinstance(each[0], (list, deque))]
+        try:
+            with _torch.EnableTorchFunction(), tripwire:
+                result = function()
+            own = {id(x) for x, history in histories if x.grad_fn is history}
+            made = [*_torch.pytree.tree_leaves(result), *(x for x, _ in histories)]
+            if any(isinstance(x, Tensor) and x.grad_fn and id(x) not in own for x in made):
+                raise Entangled("makes a tensor that needs a gradient")
+        except Entangled:
+            tripwire.undo_writes()
+            for snapshot in saved:
+                snapshot.restore(snapshot.original)
+            raise
+        return result
 
     def assigned(self, known: list[Slot]) -> list[tuple[Slot, Any]]:
         found, skipped = [], {(id(slot.owner), slot.key) for slot in known}
@@ -101,17 +119,30 @@ class _Tripwire(TorchFunctionMode):
         """`inputs` says, by the address of each input's memory, whether the step has written it."""
         super().__init__()
         self._inputs, self._new_grads = inputs, new_grads
+        self._saved: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def undo_writes(self) -> None:
+        """The call will be traced after all, and must not have moved running statistics."""
+        with torch.no_grad():
+            for tensor, before in reversed(self._saved.values()):
+                if tensor.shape == before.shape:
+                    tensor.data.copy_(before)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if func in _BACKWARDS or (func == _GRAD.__get__ and id(args[0]) in self._new_grads):
             raise Entangled("works with gradients")
-        addresses = list(map(_address, tensors_in((*args, *kwargs.values()))))
+        tensors = tensors_in((*args, *kwargs.values()))
+        addresses = list(map(_address, tensors))
         if name != "__get__" and any(map(self._inputs.get, addresses)):
             raise Entangled("reaches a tensor that the step has written")
         writes = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
-        if writes and addresses and addresses[0] in self._inputs:
-            raise Entangled("writes to a tensor that the step reads")
+        statistics = tensors[1:] if name in _KEEP_STATISTICS else []
+        for tensor in [*tensors[:writes], *(x for x in statistics if not x.requires_grad)]:
+            if writes and _address(tensor) in self._inputs:
+                raise Entangled("writes to a tensor that the step reads")
+            if id(tensor) not in self._saved and tensor.layout == torch.strided:
+                self._saved[id(tensor)] = tensor, tensor.detach().clone()
         return func(*args, **kwargs)
 
 

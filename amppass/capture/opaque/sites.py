@@ -12,7 +12,8 @@ import copy
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -62,8 +63,8 @@ class Outcome:
 class Watcher:
     """Looks on while a call is made. Only a trace has anything to look for."""
 
-    def around(self, operands: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()
+    def run(self, function: Callable[[], Any], operands: Sequence[Any]) -> Any:
+        return function()
 
     def assigned(self, known: list[Slot]) -> list[tuple[Slot, Any]]:
         """Other slots that the call has changed and that the step reads, with their old values."""
@@ -156,12 +157,11 @@ class Site:
     def _generators(self, function: Any) -> list[Any]:
         if self.kind is Kind.DRAW:
             return [generators.generator_of(function)]
-        if self.kind is Kind.PROGRAM:
-            return [*generators.global_generators(), *generators.torch_generators()]
-        return []
+        others = generators.global_generators() if self.kind is Kind.PROGRAM else []
+        return [*others, *generators.torch_generators()]
 
     def _make(
-        self, run: Callable[[], Any], operands: list[Any], call: Call, watcher: Watcher
+        self, run: functools.partial[Any], operands: list[Any], call: Call, watcher: Watcher
     ) -> Outcome:
         originals = {
             place: original(call) if original else copy.copy(operands[place])
@@ -179,14 +179,13 @@ class Site:
             with _torch.autograd_restored():
                 sources = {i: x for i, x in enumerate(operands) if _is_source(i, x, self.writable)}
                 try:
-                    with torch.set_grad_enabled(self.is_grad_enabled), watcher.around(operands):
-                        result = run()
+                    with torch.set_grad_enabled(self.is_grad_enabled):
+                        result = watcher.run(run, operands)
                 except Exception as raised:
                     if self.kind is Kind.KERNEL:
                         raise
                     error = raised
-                finally:
-                    slots += watcher.assigned([slot for slot, _ in slots])
+                slots += watcher.assigned([slot for slot, _ in slots])
                 written = {
                     place: _contents(operands[place])
                     for place, original in originals.items()
@@ -195,9 +194,9 @@ class Site:
             assigned = [slot for slot, old in slots if slot.load() is not old]
             values = [{repr(slot.key): _present(slot.load())} for slot in assigned]
         failure = error and (type(error), str(error))
-        leaves, form = take_apart((result, written, values, failure), operands)
-        # A tensor over an array's memory must not follow what later calls write there.
-        leaves = [x.clone() if _is_over_an_array(x) else x for x in leaves]
+        held = result if run.func in (getattr, operator.getitem) else None
+        leaves, form = take_apart((result, written, values, failure), operands, held)
+        leaves = list(map(_as_own, leaves))
         now = generators.torch_generators() if states else []
         has_drawn = any(not torch.equal(a, b.get_state()) for a, b in zip(states, now))  # noqa: B905
         advance = generators.saved(now) if has_drawn else None
@@ -221,6 +220,13 @@ def _present(value: Any) -> list[Any]:
 def _contents(operand: Any) -> Any:
     """Another object with the same contents, which does not pass for the operand."""
     return operand.view_as(operand) if isinstance(operand, Tensor) else copy.copy(operand)
+
+
+def _as_own(leaf: Any) -> Any:
+    """A tensor must not pass for the user's own, nor follow what later calls write to an array."""
+    if not has_memory(leaf) or leaf.requires_grad:
+        return leaf
+    return leaf.clone() if _is_over_an_array(leaf) else leaf.detach()
 
 
 def _is_over_an_array(value: Any) -> bool:

@@ -107,8 +107,11 @@ class StandIns:
             self._context.rules.check_builtin(caller, function)
             return (seen or function)(*args, **kwargs)
         self._escalation.into_library(has_effect)
-        kind = Kind.EFFECT if has_effect else Kind.PURE
-        return self._calls.record(kind, function.__name__, function, args, kwargs, is_discarded())
+        may_draw = code and file_owner(code.co_filename) is Owner.TORCH
+        kind = Kind.EFFECT if has_effect or may_draw else Kind.PURE
+        return self._calls.record(
+            kind, function.__name__, function, args, kwargs, is_discarded(), escalated=name
+        )
 
     def _compute(self, function: Any, args: Any, kwargs: Any) -> Any:
         """For a function that only computes."""

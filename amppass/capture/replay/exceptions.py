@@ -61,8 +61,8 @@ def rule_out_the_trace(error: BaseException, context: TraceContext, kinds: list[
         refuse(problem, "Keep the size fixed: weigh by the mask, or use torch.where.", _line(error))
     if needs_value:
         refuse(
-            "The step hands a number that is only known after the graph has run to code that "
-            "needs it now.",
+            "The step hands a value that differs from call to call to code that amppass cannot see "
+            "into.",
             "Wrap that call in amppass.host, or move it into a function that needs no gradient.",
             _line(error),
         )
@@ -77,7 +77,7 @@ def ends_the_trace(error: BaseException | None) -> bool:
 
 def _needs_a_value(error: BaseException) -> bool:
     if not isinstance(error, TypeError):
-        return False
+        return isinstance(error, RuntimeError) and "'Opaque'" in str(error)
     frame = _innermost(error).tb_frame
     is_library = owner(frame) not in (Owner.USER, Owner.AMPPASS)
     is_handed_one = is_library and Number in map(type, frame.f_locals.values())

@@ -76,7 +76,7 @@ class HostCalls:
     def _call_host(self, function: Any, args: Any, kwargs: Any) -> Any:
         name = function.__name__ if type(function) is types.FunctionType else "a host function"
         place = f"{name} at {innermost_line()}"
-        if place in self._context.history.concrete:
+        if place in self._context.history.in_graph:
             return self._context.rules.call_in_place(name, function, args, kwargs)
         return self.record(_call, function, args, kwargs, place=place)
 
@@ -99,7 +99,7 @@ class HostCalls:
                 return function(*arguments(call))
 
             self._effects.add(lambda _: None, result, when=when, stores=False)
-            needed = functools.partial(self._context.history.restart_without, place)
+            needed = functools.partial(self._context.history.move_into_graph, place)
             pending = Pending(object(), Source("", "a host call"), needed)
             self._templates.define(pending, result)
         return pending

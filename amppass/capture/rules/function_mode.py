@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from amppass import _torch
-from amppass.capture.base import Restart, Rules, innermost_line, is_capturing
+from amppass.capture.base import Rules, innermost_line, is_capturing
 from amppass.capture.opaque import StandIns, is_from_real_kernel
 from amppass.capture.recording import RealTensors, TraceContext, is_fake, tensors_in
 from amppass.capture.rules.builtin_overrides import TypeOverride
@@ -92,8 +92,7 @@ class FunctionMode(TorchFunctionMode):
             and name not in _AUTOGRAD
             and place not in self._history.real_kernels
         ):
-            self._history.real_kernels.add(place)
-            raise Restart
+            self._history.use_real_kernel(place)
 
     def _step_into(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         """Run a Python function of torch with this mode on, to see the calls that it makes."""

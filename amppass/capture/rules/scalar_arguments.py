@@ -31,8 +31,8 @@ _FILLS = {
 }
 _FULLS = {"full": 1, "full_like": 1, "new_full": 2}
 _CONSTRUCTORS = {"tensor": 0, "as_tensor": 0, "asarray": 0, "scalar_tensor": 0, "new_tensor": 1}
-# Torch's parser takes a stand-in that comes first for the whole shape.
-_TAKE_SIZES_ONE_BY_ONE = {
+# Torch's parser would read a stand-in that comes first, or take it for the whole shape.
+_TAKE_A_SHAPE = {
     torch: "zeros ones empty rand randn".split(),
     Tensor: "new_zeros new_ones new_empty view reshape expand repeat tile".split(),
 }
@@ -47,12 +47,6 @@ def has_number(values: Any) -> bool:
         or (type(value) is slice and has_number((value.start, value.stop, value.step)))
         for value in values
     )
-
-
-def _with_one_shape(start: int, original: Any, *args: Any, **kwargs: Any) -> Any:
-    if len(args) > start + 1 and type(args[start]) is Number:
-        return original(*args[:start], args[start:], **kwargs)
-    return original(*args, **kwargs)
 
 
 def _is_dynamic(value: Any) -> bool:
@@ -89,9 +83,13 @@ class ScalarArguments:
 
     def register(self, rules: Rules) -> None:
         rules.call_with_numbers = self.call
-        for holder, names in _TAKE_SIZES_ONE_BY_ONE.items():
-            start = int(holder is Tensor)
-            rules.patches |= {(holder, n): functools.partial(_with_one_shape, start) for n in names}
+        for holder, names in _TAKE_A_SHAPE.items():
+            rules.patches |= {(holder, name): self._with_sizes for name in names}
+
+    def _with_sizes(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        return (
+            self._fixed(original, args, kwargs) if has_number(args) else original(*args, **kwargs)
+        )
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         def as_number(value: Any) -> Any:

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import contextvars
 import ctypes
+import datetime
 import enum
 import functools
 import gc
@@ -60,7 +61,7 @@ _PATHS = {".__func__": "", ".fget": "", ".__self__": ".self"}
 
 def is_followed(module: types.ModuleType) -> bool:
     """Whether the walk enters this module's attributes."""
-    return module_owner(module.__name__) in PROGRAM or module in (math, os, random)
+    return module_owner(module.__name__) in PROGRAM or module in (math, os, random, datetime)
 
 
 def _replaced(path: str, now: Any) -> str:

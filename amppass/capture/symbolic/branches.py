@@ -29,6 +29,8 @@ from amppass.capture.symbolic.expressions import Expr, HasExpr
 from amppass.ir import aten
 from amppass.randomness import RandomState
 
+_MOST_PATHS = 4
+
 
 class Question(NamedTuple):
     """Where the step needs a value from the graph."""
@@ -68,6 +70,8 @@ class Branches:
             is_branch = ir.dtype_of(node) == torch.bool
             if not is_branch:
                 self.note_pinned(answer)
+            elif len(program.assumptions) == len(self._known) - 1:  # it has caused this trace
+                self._note_wrong_guess()
             scalar = program.convert(
                 program.emit(aten.reshape.default, node, []), dtype=torch.int64
             )
@@ -88,6 +92,13 @@ class Branches:
     def note_pinned(self, value: Any) -> None:
         """The trace holds for one value of a number that data or chance decides."""
         if self._context.history.keeps_changing(innermost_line(), value):
+            self._context.rules.avoid_retraces()
+
+    def _note_wrong_guess(self) -> None:
+        """A line that sorts values, say, takes another path in nearly every call."""
+        paths = self._context.history.wrong_guesses.setdefault(innermost_line(), set())
+        paths.add(tuple(self._known))
+        if len(paths) > _MOST_PATHS:
             self._context.rules.avoid_retraces()
 
     def before_launch(self, node: fx.Node) -> Source | None:

@@ -245,14 +245,14 @@ class Numbers:
         """It holds the trace to its value until it has been seen to change."""
         expr, place, history = number.expr, f"a size at {innermost_line()}", self._context.history
         if expr not in self._as_sizes:
-            with self._context.internal():
-                node = self.node(expr, _home(expr))
-                changes = history.changes(place, self._branches.value(node))
-            if changes and place not in history.concrete and self.apply(operator.ge, number, 0):
-                self.changing_slots.add(place)
-                self._as_sizes[expr] = self._sizes.symbol_from(node)
+            is_symbol = place in history.in_graph
+            if is_symbol and self.apply(operator.ge, number, 0):
+                with self._context.internal():
+                    self._as_sizes[expr] = self._sizes.symbol_from(self.node(expr, _home(expr)))
             else:
                 self._as_sizes[expr] = self.fix(number)
+                if not is_symbol and history.changes(place, self._as_sizes[expr]):
+                    history.move_into_graph(place)
         return self._as_sizes[expr]
 
     def from_tensor(self, tensor: torch.Tensor) -> Any:

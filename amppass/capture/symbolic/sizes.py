@@ -144,8 +144,14 @@ class Sizes:
             if not _torch.depends_on_data(size):
                 return self._noting_lines(original, size)
             known = _torch.static_value(size)
-            value = self._branches.assume(self._as_tensor(size)) if known is None else known
+            value = self._assume(size) if known is None else known
         return bool(value) if isinstance(size, torch.SymBool) else int(value)
+
+    def _assume(self, size: Any) -> int:
+        node = self._as_tensor(size)
+        value = self._branches.assume(node)
+        ir.notes(node).equates_sizes = bool(value and symbols.expression(size).is_Equality)
+        return value
 
     def _guard(self, original: Callable[..., Any], node: Any, *args: Any) -> Any:
         """Torch's C++ code wants the value. It will ask again, so the answer is made a fact."""

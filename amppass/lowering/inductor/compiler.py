@@ -16,6 +16,7 @@ from amppass.ir import Program
 from amppass.lowering.cuda.launch import compile_kernels
 from amppass.lowering.inductor.aliases import with_separate_outputs
 from amppass.lowering.inductor.failures import explaining_failure
+from amppass.lowering.inductor.sizes import state_known_sizes
 from amppass.lowering.rewrites.scalars import compute_scalars_once
 from amppass.pass_manager import PassManager
 
@@ -87,7 +88,7 @@ class Compiler:
             logger.log(level, "amppass: compiling %s (%d nodes) with Inductor ...", self.name, size)
             started.append(time.perf_counter())
 
-        PassManager(program, is_lowering=True).run(compute_scalars_once)
+        PassManager(program, is_lowering=True).run(compute_scalars_once, state_known_sizes)
         inputs, assumed, places = _example_inputs(program, real)
         with explaining_failure(self.name), torch.no_grad(), _torch.DisableAutocast():
             compile_kernels(program)

@@ -137,7 +137,9 @@ class Tracer:
         stand_ins = opaque.StandIns(context, calls, escalation, kernels)
 
         operands = rules.ScalarArguments(context, values, numbers)
-        mode = self._function_mode = rules.FunctionMode(context, tensors, operands, stand_ins)
+        mode = self._function_mode = rules.FunctionMode(
+            context, tensors, operands, stand_ins, escalation
+        )
         self._indexing = rules.Indexing(context, values, numbers, operands)
         sums = self._has_window or options.process_group is not None
         self._sparse = rules.Sparse(context, tensors, values, recorder, templates, effects, sums)

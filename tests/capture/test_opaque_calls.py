@@ -418,3 +418,17 @@ def test_a_function_that_is_tried_as_an_opaque_call_in_vain_leaves_no_trace():
         return [step(*batch()) for _ in range(12)], state_of(model), seen
 
     assert not nodes(both_ways(scenario).graph, "opaque")
+
+
+def pick(count):
+    return int(np.exp(torch.rand(()) * count))
+
+
+def cut(x):
+    x = x + torch.rand(())
+    return F.pad(x[:, pick(2) :], (0, 8))[:, :8]
+
+
+def test_a_call_that_a_larger_one_takes_over_leaves_the_generator_where_it_was():
+    step = both_ways(trained(lambda model, x, y, _: F.mse_loss(model(cut(x)), y), 12))
+    assert "cut" in repr(step.explain()).partition("Opaque calls")[2].split()

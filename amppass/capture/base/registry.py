@@ -39,6 +39,8 @@ class Rules:
     call_torch: Handler
     # Starts over with the running torch function on its real kernel, or returns if it cannot be.
     use_real_kernel: Callable[..., None]
+    # Returns a function that does so later.
+    real_kernel_here: Callable[[], Callable[[], None]]
     # The stand-in for a function under `lru_cache`, given its `Source`.
     cached_function: Handler
     # Is given a frame and a function written in C that it is about to call.

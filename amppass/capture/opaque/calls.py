@@ -120,15 +120,15 @@ class OpaqueCalls:
         with self._context.internal():
             is_early = self._can_be_early(kind)
             planned = self._operands.plan(function, args, kwargs, kind, is_early)
+            is_early = is_early and not planned.outputs
             is_pure = kind in (Kind.DRAW, Kind.PURE, Kind.KERNEL)
             is_repeatable = is_pure or not self._history.opaque.get(escalated, True)
             site = Site(
-                *(key, kind, is_repeatable, is_grad_enabled),
+                *(key, kind, is_repeatable, is_grad_enabled, is_early),
                 *(planned.arguments, planned.writable, planned.assignments, planned.watched),
                 forms=self._history.forms.setdefault(key, []),
             )
-            is_early = is_early and not planned.outputs
-            outcome = self._outcome(site, planned, is_early, name, escalated)
+            outcome = self._outcome(site, planned, name, escalated)
             if outcome.advance and self._context.provenance.now.recomputed:
                 refuse(
                     f"A checkpoint repeats {name}(), which is opaque and draws random numbers.",
@@ -166,9 +166,7 @@ class OpaqueCalls:
         nodes = self._program.graph.nodes
         return not any(ir.is_random(n) or (kind is Kind.EFFECT and ir.is_heavy(n)) for n in nodes)
 
-    def _outcome(
-        self, site: Site, planned: Planned, is_early: bool, name: str, escalated: str
-    ) -> Outcome:
+    def _outcome(self, site: Site, planned: Planned, name: str, escalated: str) -> Outcome:
         """Makes the call now, unless the journal has it."""
         nodes = self._nodes(planned)
         if site.kind is not Kind.KERNEL and any(map(ir.is_collective, ir.ancestors(*nodes))):
@@ -180,7 +178,7 @@ class OpaqueCalls:
         unnamed = len(state.unnamed)
         try:
             if site.kind is Kind.KERNEL or site.key not in journal.entries:
-                may_draw = not is_early and site.kind in (Kind.PROGRAM, Kind.EFFECT)
+                may_draw = not site.is_early and site.kind not in (Kind.DRAW, Kind.PURE)
                 with state.restored(), self._branches.computed(nodes, may_draw) as found:
                     fetched = guards.value_now(guards.exports())
                     outputs: Any = dict(zip(planned.outputs, found, strict=True))
@@ -190,7 +188,7 @@ class OpaqueCalls:
                     journal.settle([answer for _, answer in self._program.assumptions])
         except Entangled as entangled:
             problem = str(entangled)
-        if is_early:
+        if site.is_early:
             del state.unnamed[unnamed:]
         if problem and escalated:
             self._history.make_transparent(escalated)

@@ -54,6 +54,9 @@ class Escalation:
         self._made: list[tuple[Key, list[FrameType]]] = []
         # The last function written in C that the program has called, and from where.
         self.builtin: tuple[FrameType, int, Any] | None = None
+        # Calls that could end a run of retraces, the best first, and whether each has returned.
+        self.candidates: dict[FrameType, bool] = {}
+        self._last_resort: Callable[[], None] = lambda: None
 
     def register(self, rules: Rules) -> None:
         rules.escalate, rules.avoid_retraces = self.escalate, self._avoid_retraces
@@ -68,14 +71,36 @@ class Escalation:
                 self._try(frame, has_effect)
 
     def _avoid_retraces(self) -> None:
-        """An augmentation is made of modules without parameters, and is opaque as a whole."""
+        """The trace can go on, so it watches which of the calls around this line need a gradient.
+
+        An augmentation is made of modules without parameters, and is opaque as a whole.
+        """
+        if self.candidates:
+            return
         with self._context.without_modes():
-            for frame in reversed(_split(stack(), _is_own_or_trains)[0]):
-                if owner(frame) is not Owner.TORCH:
-                    self._try(frame, has_effect=False)
-        self.builtin = None
-        self.escalate((frame for frame in stack() if owner(frame) is not Owner.TORCH), False)
-        self._context.rules.use_real_kernel()
+            inside, around = _split(stack(), _is_own_or_trains)
+            frames = [f for f in (*reversed(inside), *around) if owner(f) is not Owner.TORCH]
+            self.candidates = {f: False for f in frames if not _may_need_gradient(f)}
+        self._last_resort = self._context.rules.real_kernel_here()
+        self._choose()
+
+    def note_gradient(self) -> None:
+        for frame in stack():
+            self.candidates.pop(frame, None)
+        self._choose()
+
+    def note_return(self, frame: FrameType) -> None:
+        self.candidates[frame] = True
+        self._choose()
+
+    def _choose(self) -> None:
+        for frame, has_returned in list(self.candidates.items()):
+            if not has_returned:
+                return
+            del self.candidates[frame]
+            with self._context.without_modes():
+                self._try(frame, has_effect=False)
+        self._last_resort()
 
     def escalate(self, frames: Iterable[FrameType], has_effect: bool) -> None:
         """Start over with one of these calls opaque. Returns if none of them can be."""

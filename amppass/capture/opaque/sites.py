@@ -82,6 +82,7 @@ class Site:
     kind: Kind
     is_repeatable: bool
     is_grad_enabled: bool
+    is_early: bool
     # Makes the function, its arguments, its keywords, and the operands among those.
     arguments: Template
     # By place among the operands: what the function may write to, and for a tensor its original.
@@ -158,7 +159,8 @@ class Site:
         if self.kind is Kind.DRAW:
             return [generators.generator_of(function)]
         others = generators.global_generators() if self.kind is Kind.PROGRAM else []
-        return [*others, *generators.torch_generators()]
+        # In the graph, torch's generators are rewound with the graph's own draws.
+        return [*others, *generators.torch_generators()] if self.is_early else others
 
     def _make(
         self, run: functools.partial[Any], operands: list[Any], call: Call, watcher: Watcher

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from amppass import _torch
 from amppass.capture.base import Rules, innermost_line, is_capturing
-from amppass.capture.opaque import StandIns, is_from_real_kernel
+from amppass.capture.opaque import Escalation, StandIns, is_from_real_kernel
 from amppass.capture.recording import RealTensors, TraceContext, is_fake, tensors_in
 from amppass.capture.rules.builtin_overrides import TypeOverride
 from amppass.capture.rules.scalar_arguments import ScalarArguments, needs_rewrite, unroll_foreach
@@ -26,17 +29,19 @@ class FunctionMode(TorchFunctionMode):
         tensors: RealTensors,
         operands: ScalarArguments,
         opaque: StandIns,
+        escalation: Escalation,
     ) -> None:
         super().__init__()
         self._tensors, self._provenance, self._operands = tensors, context.provenance, operands
         self._handlers, self._opaque = context.rules.functions, opaque
-        self._rules, self._history = context.rules, context.history
+        self._rules, self._history, self._escalation = context.rules, context.history, escalation
         # The last error of a torch function, and where that was called.
         self._failure: tuple[Exception, tuple[str, str]] | None = None
 
     def register(self, rules: Rules) -> None:
         rules.functions[F.multi_head_attention_forward] = self._step_into
         rules.call_torch, rules.use_real_kernel = self._call, self._use_real_kernel
+        rules.real_kernel_here = self._real_kernel_here
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -47,7 +52,11 @@ class FunctionMode(TorchFunctionMode):
         return self._call(func, args, kwargs)
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        for tensor in tensors_in((*args, *kwargs.values())):
+        tensors = tensors_in((*args, *kwargs.values()))
+        is_watched = self._escalation.candidates and torch.is_grad_enabled()
+        if is_watched and func.__name__ != "__get__" and any(x.requires_grad for x in tensors):
+            self._escalation.note_gradient()
+        for tensor in tensors:
             if not (is_fake(tensor) or _torch.is_transformed(tensor)):
                 self._tensors.touch(tensor)
         if type(kwargs.get("dtype")) is TypeOverride:
@@ -78,20 +87,19 @@ class FunctionMode(TorchFunctionMode):
 
     def _use_real_kernel(self, error: BaseException | None = None) -> None:
         """For the function that is running, or for the one that has raised this error."""
-        if error is None and _torch.current_autograd_node() is None:
-            place = self._place()
+        if error is None:
+            self._real_kernel_here()()
         elif self._failure and self._failure[0] is error and not is_from_real_kernel(error):
-            place = self._failure[1]
-        else:
-            return
+            self._use_real_kernel_at(self._failure[1])
+
+    def _real_kernel_here(self) -> Callable[[], None]:
+        place = ("", "") if _torch.current_autograd_node() else self._place()
+        return functools.partial(self._use_real_kernel_at, place)
+
+    def _use_real_kernel_at(self, place: tuple[str, str]) -> None:
         name = place[0]
-        has_result = name in _OPERATORS or not name.endswith("_")
-        if (
-            name
-            and has_result
-            and name not in _AUTOGRAD
-            and place not in self._history.real_kernels
-        ):
+        has_result = name in _OPERATORS or not (name.endswith("_") or name in _AUTOGRAD)
+        if name and has_result and place not in self._history.real_kernels:
             self._history.use_real_kernel(place)
 
     def _step_into(self, func: Any, *args: Any, **kwargs: Any) -> Any:

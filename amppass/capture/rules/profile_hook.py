@@ -125,6 +125,8 @@ class ProfileHook:
             self._shadow_for(frame)
         elif event == "return" and frame.f_back:
             self._shadow_for(frame.f_back)
+            if frame in self._escalation.candidates:
+                self._escalation.note_return(frame)
         elif event == "c_call" and owner(frame) not in (Owner.AMPPASS, Owner.TORCH):
             self._check_builtin(frame, arg)
 

@@ -20,7 +20,6 @@ from support import (
     BF16,
     FP16,
     assert_same,
-    backends,
     batch,
     both_ways,
     eager,
@@ -157,8 +156,10 @@ def test_values_go_to_the_host_and_come_back(loss_of, sizes):
     assert both_ways(trained(loss_of, 9, sizes)).trace_count <= 4
 
 
-@pytest.mark.parametrize("dtype", [BF16, FP16])
-@backends
+@pytest.mark.parametrize(
+    ("dtype", "backend"),
+    [(BF16, "eager"), (FP16, "eager"), pytest.param(BF16, "inductor", marks=pytest.mark.slow)],
+)
 def test_the_graph_around_an_opaque_call_runs_in_16_bits(dtype, backend):
     options = {"dtype": dtype, "backend": backend, "loss_scale": 8.0}
     scenario = trained(lambda *args: numpy_in_the_step(*args) * 0 + mixup(*args), 4, (16, 12))

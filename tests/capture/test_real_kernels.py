@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import BF16, FP16, assert_same, backends, both_ways, eager, matmul_dtypes, nodes
+from support import BF16, FP16, assert_same, both_ways, eager, matmul_dtypes, nodes
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.utils import rnn
@@ -90,7 +90,7 @@ def test_its_sizes_can_change(name):
     assert both_ways(gradients_through(OPS[name], (5, 7, 6, 7)), 1e-4).trace_count <= 4
 
 
-@backends
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_the_loss_scale_comes_off_in_front_of_a_real_kernel(backend):
     def op(h, labels):
         return sum(OPS[name](h, labels).sum() for name in ("custom", "packed", "size_from_data"))

@@ -126,7 +126,7 @@ class Tracer:
             function=function, args=request.args, kwargs=request.kwargs, journal=journal
         )
         real_state = opaque.RealState(context, tensors, values, walker)
-        escalation = opaque.Escalation(context, journal)
+        escalation = self._escalation = opaque.Escalation(context, journal)
         calls = self._opaque_calls = opaque.OpaqueCalls(
             *(context, journal, values, branches, sizes, numbers, templates, host_calls),
             opaque.Operands(context, walker, templates, effects),
@@ -177,6 +177,7 @@ class Tracer:
         self._use_definition_as_origin()
         with _lock, contextlib.ExitStack() as undo:
             undo.callback(self._context.reachable.restore_arrays)
+            undo.callback(self._escalation.forget_frames)
             undo.callback(self._anomalies.restore)
             undo.callback(self._walker.restore)
             undo.callback(self._tensors.restore)

@@ -45,6 +45,8 @@ class Notes:
     syncs_buffers: bool = False
     # Under `detect_anomaly`: the derivative and the number of its output that this is.
     anomaly: tuple[str, int] | None = None
+    # It is an opaque call that may make a discrete choice, as a matcher does.
+    may_choose: bool = False
     # It says that a size from the data equals another, which the trace has assumed.
     equates_sizes: bool = False
     # The kernels that the user allows for an attention.

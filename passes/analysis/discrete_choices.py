@@ -22,19 +22,23 @@ _ROUTES_GRADIENT = ops("scatter scatter_add gather")
 
 def deciding_products(program: Program) -> dict[fx.Node, str]:
     """Each such matmul, convolution or attention, with the name of the choice."""
-    candidates = [
-        n for n in program.graph.nodes if ir.packet(n) in _CHOICES or ir.packet(n) in _EXTREMES
-    ]
+    candidates = [n for n in program.graph.nodes if _chooses(n) or ir.packet(n) in _EXTREMES]
     if not candidates:
         return {}
     influence = _Influence(program)
     order = {node: index for index, node in enumerate(program.graph.nodes)}
     return {
-        product: _torch.op_name(choice.target)
+        product: str(choice.args[3])
+        if choice.target is ir.opaque
+        else _torch.op_name(choice.target)
         for choice in candidates
         if influence.is_choice(choice)
         for product in _nearest_products(choice, order)
     }
+
+
+def _chooses(node: fx.Node) -> bool:
+    return ir.packet(node) in _CHOICES or ir.notes(node).may_choose
 
 
 def _sources(nodes: Iterable[fx.Node]) -> set[fx.Node]:
@@ -62,7 +66,7 @@ class _Influence:
     def is_choice(self, node: fx.Node) -> bool:
         if node not in self._on_training:
             return False
-        if ir.packet(node) in _CHOICES:
+        if _chooses(node):
             return True
         results = {user.args[1]: user for user in node.users if user.target is operator.getitem}
         if 1 in results and any(map(self._uses_index, _users(results[1]))):

@@ -260,6 +260,7 @@ class OpaqueCalls:
             *(handle, self._nodes(planned), [answer for answer, _ in earlier[self._checked :]]),
             *(name, ir.describe_results([each for each in flowing if each])),
         )
+        ir.notes(node).may_choose = site.kind is not Kind.KERNEL
         items = iter([program.item(node, index) for index in range(len(ir.val(node)))])
         if site.kind is not Kind.KERNEL:  # that looks at them only if something has gone wrong
             self._checked = len(earlier)

@@ -61,6 +61,10 @@ class Escalation:
     def register(self, rules: Rules) -> None:
         rules.escalate, rules.avoid_retraces = self.escalate, self._avoid_retraces
 
+    def forget_frames(self) -> None:
+        """They hold the trace's autograd graph, and through that the user's parameters."""
+        self._made, self.builtin, self.candidates = [], None, {}
+
     def note_call(self, key: Key) -> None:
         self._made.append((key, list(stack())))
 

@@ -18,9 +18,9 @@ def state_known_sizes(program: Program) -> None:
             with program.after(node.args[0]):
                 message = "two sizes differ that were equal when the step was traced"
                 program.add(aten._assert_scalar.default, (node.args[0], message), {}, None)
-        elif node.op == "placeholder" and isinstance(value, torch.SymInt):
-            if symbols.expression(value).is_number:
-                _use_constant(node, int(value))
+        is_size_input = node.op == "placeholder" and isinstance(value, torch.SymInt)
+        if is_size_input and symbols.expression(value).is_number:
+            _use_constant(node, int(value))
 
 
 def _use_constant(size: fx.Node, value: Any) -> None:

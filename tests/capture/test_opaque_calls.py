@@ -164,7 +164,8 @@ def test_the_graph_around_an_opaque_call_runs_in_16_bits(dtype, backend):
     options = {"dtype": dtype, "backend": backend, "loss_scale": 8.0}
     scenario = trained(lambda *args: numpy_in_the_step(*args) * 0 + mixup(*args), 4, (16, 12))
     step = both_ways(scenario, 0.05, **options)
-    assert set(matmul_dtypes(step.graph)) == {dtype}
+    # Only the matmul whose result NumPy sorts stays in fp32.
+    assert [each for each in matmul_dtypes(step.graph) if each != dtype] == [torch.float32]
 
 
 def test_explain_lists_each_opaque_call_with_its_line():

@@ -4,7 +4,7 @@ Events of one kind change the training: a call, an overflow, a flush, freezing, 
 The others must leave no mark: saving, loading, copying, evaluating. The oracle sees the first kind
 alone. In fp32 it is plain PyTorch, and otherwise a compiled run that is never interrupted.
 
-The long mode: AMPPASS_SEQUENCES=2000 AMPPASS_SEED=1 pytest -s tests/test_sequences.py
+The long mode: AMPPASS_SEQUENCES=2000 AMPPASS_SEED=1 pytest -s tests/whole_steps/test_sequences.py
 """
 
 import copy

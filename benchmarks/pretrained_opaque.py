@@ -1,6 +1,7 @@
 """Fine-tunes pretrained models whose augmentation or loss leaves torch, in bf16 beside fp32.
 
 The data is made up. Both runs make the same random draws, so their losses can be compared.
+DETR needs timm and torchvision.
 """
 
 import argparse

@@ -434,3 +434,23 @@ def cut(x):
 def test_a_call_that_a_larger_one_takes_over_leaves_the_generator_where_it_was():
     step = both_ways(trained(lambda model, x, y, _: F.mse_loss(model(cut(x)), y), 12))
     assert "cut" in repr(step.explain()).partition("Opaque calls")[2].split()
+
+
+def window(x):
+    start = int(np.exp(torch.rand(())) * 3) - 3
+    return x[:, start : start + 2]
+
+
+def test_a_write_through_a_view_that_an_opaque_call_returns_is_not_lost():
+    step = eager(lambda x: (amppass.host(window)(x).zero_(), x.sum())[1])
+    with pytest.raises(amppass.CaptureError, match="returns a view"):
+        step(torch.ones(2, 8))
+
+    def masked(model, x, y, world):
+        cut_out(x := x + 1).zero_()
+        return F.mse_loss(model(x), y)
+
+    def cut_out(x):
+        return x[:, : len(range(random.randint(1, 6)))]
+
+    both_ways(trained(masked, 12))

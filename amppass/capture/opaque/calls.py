@@ -75,6 +75,9 @@ class OpaqueCalls:
         self._results_seen: collections.Counter[str] = collections.Counter()
         # The calls that are left until after the graph.
         self._waiting: list[str] = []
+        # For each view that a call has returned, and its base: the writes to it, how many there
+        # were then, the name under which the call is opaque, and its line.
+        self._views: list[tuple[list[fx.Node], int, str, str]] = []
         # How many assumptions the nodes so far have checked.
         self._checked = 0
         # For a report: each call, its line, and when it is made.
@@ -145,6 +148,10 @@ class OpaqueCalls:
         _write_back(planned.operands, written)
         with self._context.paused():
             self._operands.assign(outcome.assigned, values)
+            for index, base in outcome.views if kind is Kind.PROGRAM else ():
+                for tensor in (leaves[index], planned.operands[base]):
+                    writes = self._values.alias(tensor).buffer.writes
+                    self._views.append((writes, len(writes), escalated, innermost_line()))
         if outcome.error:
             raise outcome.error
         return result
@@ -286,6 +293,20 @@ class OpaqueCalls:
 
     def finish(self) -> None:
         self._state.require_unread()
+        for writes, count, escalated, line in self._views:
+            if len(writes) > count and escalated:
+                self._journal.forget(self._repeatable_calls())
+                self._history.make_transparent(escalated)
+            if len(writes) > count:
+                refuse(
+                    "An opaque call returns a view, and the step writes to that or to its base.",
+                    "Have the function return a clone.",
+                    line,
+                )
+
+    def _repeatable_calls(self) -> list[Key]:
+        entries = self._journal.entries
+        return list(entries) if all(each.is_repeatable for each in entries.values()) else []
 
 
 def _stand_ins(form: Form, outcome: Outcome, planned: Planned, make: Any) -> list[Any]:

@@ -58,6 +58,8 @@ class Outcome:
     sources: dict[int, Tensor]
     # Moves torch's generators to where the call has left them.
     advance: generators.Restore | None
+    # The results that are views: each one's place, and that of its base among the operands.
+    views: list[tuple[int, int]]
 
 
 class Watcher:
@@ -198,11 +200,16 @@ class Site:
         failure = error and (type(error), str(error))
         held = result if run.func in (getattr, operator.getitem) else None
         leaves, form = take_apart((result, written, values, failure), operands, held)
+        bases = {_torch.storage_address(x): i for i, x in enumerate(operands) if has_memory(x)}
+        count = len(_torch.pytree.tree_leaves(result)) if bases else 0
+        tensors = (i for i, leaf in enumerate(form.leaves[:count]) if leaf.sort is Sort.TENSOR)
+        addresses = {i: _torch.storage_address(leaves[i]) for i in tensors}
+        views = [(i, bases[address]) for i, address in addresses.items() if address in bases]
         leaves = list(map(_as_own, leaves))
         now = generators.torch_generators() if states else []
         has_drawn = any(not torch.equal(a, b.get_state()) for a, b in zip(states, now))  # noqa: B905
         advance = generators.saved(now) if has_drawn else None
-        return Outcome(leaves, form, error, assigned, sources, advance)
+        return Outcome(leaves, form, error, assigned, sources, advance, views)
 
 
 def _is_source(place: int, operand: Any, writable: dict[int, Any]) -> bool:

@@ -18,7 +18,7 @@ from amppass.capture.recording import RealTensors, TraceContext, is_fake, tensor
 from amppass.capture.rules.builtin_overrides import TypeOverride
 from amppass.capture.rules.scalar_arguments import ScalarArguments, needs_rewrite, unroll_foreach
 
-_OPERATORS = ("__getitem__", "__matmul__", "__rmatmul__")
+_OPERATORS = ("__matmul__", "__rmatmul__")
 _AUTOGRAD = ("backward", "grad", "register_hook", "retain_grad")
 
 
@@ -99,7 +99,12 @@ class FunctionMode(TorchFunctionMode):
     def _use_real_kernel_at(self, place: tuple[str, str]) -> None:
         name = place[0]
         has_result = name in _OPERATORS or not (name.endswith("_") or name in _AUTOGRAD)
-        if name and has_result and place not in self._history.real_kernels:
+        if (
+            name
+            and has_result
+            and not _makes_a_view(name)
+            and place not in self._history.real_kernels
+        ):
             self._history.use_real_kernel(place)
 
     def _step_into(self, func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -108,3 +113,9 @@ class FunctionMode(TorchFunctionMode):
         inner = FunctionType(func.__code__, scope, func.__name__, func.__defaults__)
         with self:
             return inner(*args, **kwargs)
+
+
+def _makes_a_view(name: str) -> bool:
+    """A real kernel would give the step a copy."""
+    op = getattr(torch.ops.aten, name, None)
+    return any(getattr(op, overload).is_view for overload in op.overloads()) if op else False

@@ -180,9 +180,6 @@ class Options:
             require(all(map(callable, functions)), f"passes[{stage!r}]", given[stage], expected)
         object.__setattr__(self, "passes", passes)
 
-    def dtype_on(self, device: torch.device) -> torch.dtype:
-        return self.dtype or torch.get_autocast_dtype(device.type)
-
     def scale_for(self, dtype: torch.dtype) -> DynamicScale | float | None:
         """`loss_scale`, with "auto" decided."""
         scale = self.loss_scale

@@ -56,12 +56,15 @@ def stages_for(
     `accumulates` asks for the graph of a call that is not the last of its window. `plan` holds the
     repairs so far. `flushed` asks for the graph of a flush, with these outputs.
     """
-    dtype, steps = options.dtype_on(program.device), options.accumulation_steps
+    dtype, steps = options.dtype or program.default_dtype, options.accumulation_steps
     scale, checks, group = options.scale_for(dtype), options.skip_nonfinite, options.process_group
     is_half, is_fp16 = dtype in HALF_DTYPES, dtype == torch.float16
     split = partial(split_for_accumulation, steps=steps, accumulates=accumulates)
     if flushed is not None:
         split = partial(keep_update_alone, outputs=flushed)
+    # A call that is retried settles its own overflow.
+    in_grad = program.accumulates_in_grad and not options.retries
+    verdict = partial(decide_skip, in_window=steps > 1, watches=is_fp16, in_grad=in_grad)
     stages: Stages = {
         "capture": [Program.remove_dead_code],
         "masters": [add_masters, name_values],
@@ -78,7 +81,7 @@ def stages_for(
         "watch": [check_forward_overflow] if checks and is_fp16 else [],
         "blame": [find_skip_cause] if checks else [],
         "window": [split] if steps > 1 else [],
-        "verdict": [partial(decide_skip, in_window=steps > 1, watches=is_fp16)],
+        "verdict": [verdict],
         "check_update": [check_updates] if checks else [],
         "gate": [gate_writes] if checks else [],
         "update_scale": [update_loss_scale] if isinstance(scale, DynamicScale) else [],

@@ -1,7 +1,7 @@
 """Decides whether to skip the update, from the flags of all calls of the window on all ranks.
 
-1. A call that only accumulates, in a window or under `no_sync()`, exchanges nothing. It carries an
-   overflow forward to the call that updates.
+1. A call that only accumulates, in our window, a library's or under `no_sync()`, exchanges nothing.
+   It carries an overflow forward to the call that updates.
 2. That call is skipped if any call before it overflowed, on any rank.
 3. It counts the skips in a row, and keeps the longest run for the host to look at now and then.
 4. An overflow in the forward skips too. It travels as a flag of its own, since it must not back
@@ -22,14 +22,17 @@ from amppass import ir
 from amppass.ir import Program, aten
 
 
-def decide_skip(program: Program, in_window: bool, watches: bool) -> None:
-    program.defers_skip = program.only_accumulates or _is_under_no_sync(program)
+def decide_skip(program: Program, in_window: bool, watches: bool, in_grad: bool = False) -> None:
+    """`in_grad` says that a window of calls sums its gradients in `.grad`."""
+    is_under_no_sync = bool(program.groups) and not program.find(ir.average)
+    leaves_update = (in_grad or is_under_no_sync) and not _updates(program)
+    program.defers_skip = program.only_accumulates or leaves_update
     if program.loss:
         program.report("loss", program.loss)
     if program.finite is None:
         return
     emit, flags = program.emit, {"carried": program.finite}
-    is_carried = in_window or bool(program.groups)
+    is_carried = in_window or in_grad or bool(program.groups)
     # After the gradients are sent, so that all ranks send in one order whatever their graphs.
     with program.after(max([program.first_cause or program.finite, *program.find(ir.average)])):
         if watches:  # also where nothing is watched, since another call or rank may have overflowed
@@ -64,11 +67,8 @@ def _is_at_floor(program: Program) -> fx.Node:
     return program.emit(aten.le.Tensor, scale, lowest)
 
 
-def _is_under_no_sync(program: Program) -> bool:
-    updates = any(
-        ir.notes(write.all_input_nodes[0]).role == "parameter" for write in program.writes
-    )
-    return bool(program.groups) and not updates and not program.find(ir.average)
+def _updates(program: Program) -> bool:
+    return any(ir.notes(write.all_input_nodes[0]).role == "parameter" for write in program.writes)
 
 
 def _count_skips(program: Program, finite: fx.Node) -> None:

@@ -69,6 +69,7 @@ HOOK_TABLE_SUFFIXES = ("_hooks", "_hooks_with_kwargs")
 # The only globals of torch that a user sets: hooks on all modules and on all optimizers.
 GLOBAL_HOOK_PREFIX = "_global_"
 FOREACH_PREFIX, SYMPY_MODULE = "_foreach_", "torch.utils._sympy"
+DDP_REBUILD_BUCKETS = "_rebuild_buckets"
 INNER_SCHEDULERS, DDP_HOOKS = "_schedulers", "_comm_hooks"
 # An optimizer sets this flag only to tell a scheduler that step() has been called.
 STEP_FLAG = "_opt_called"

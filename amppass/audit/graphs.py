@@ -51,7 +51,7 @@ class GradientGraphs:
 
     def __init__(self, captured: Program, options: Options) -> None:
         self.options = dataclasses.replace(options, accumulation_steps=1, process_group=None)
-        self.dtype = options.dtype_on(captured.device)
+        self.dtype = options.dtype or captured.default_dtype
         program = captured.copy()
         _keep_to_this_rank(program)
         for node in filter(ir.is_random, program.find(ir.attention)):

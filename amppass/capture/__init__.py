@@ -8,11 +8,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from amppass.capture.base import History, Restart, is_capturing
+from amppass.capture.base import History, Restart, active_rules, is_capturing
 from amppass.capture.guards import Miss
 from amppass.capture.replay import Call, Effect, Host, When
 from amppass.capture.tracer import Request, Trace, Tracer
 from amppass.options import Options
+
+
+def note_window() -> None:
+    """Called in a step whose gradients are summed in `.grad`: an overflow drops the whole sum."""
+    if rules := active_rules():
+        rules.note_window()
 
 
 def capture(function: Any, request: Request, options: Options, history: History) -> Trace:

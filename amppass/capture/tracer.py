@@ -79,6 +79,8 @@ class Trace:
     opaque_calls: list[tuple[str, str, str]]
     # The numbers and texts that it holds outside the graph, each with its line.
     literals: list[tuple[str, str]]
+    # The `GradScaler` of a training library, whose place the step takes.
+    library_scaler: torch.amp.GradScaler | None
 
     def fetch(self, function: Any, request: Request) -> Sequence[Any] | Miss:
         """Run the guards, and with them the opaque calls that come before the launch."""
@@ -148,6 +150,7 @@ class Tracer:
         self._backward = rules.Backward(
             context, tensors, values, recorder, mode, ddp, walker, anomalies, request.absent
         )
+        self._accelerate = rules.Accelerate(context, walker, templates, effects)
         output = rules.Output(context, walker, host_calls)
         overrides = rules.BuiltinOverrides(context, numbers, walker, reader, output)
         self._profile_hook = rules.ProfileHook(context, walker, overrides, escalation)
@@ -159,7 +162,7 @@ class Tracer:
         parts: list[Any] = [
             *(draws, recorder, sizes, numbers, strings, host_calls, operands, mode),
             *(self._indexing, self._sparse, ddp, self._backward, output, overrides),
-            *(escalation, calls, kernels, stand_ins, self._profile_hook),
+            *(escalation, calls, kernels, stand_ins, self._profile_hook, self._accelerate),
             rules.TensorState(context, tensors, values),
             rules.ValueReads(context, values, branches, numbers),
             rules.Attention(context, values, draws, recorder, numbers),
@@ -309,6 +312,7 @@ class Tracer:
             is_repeatable=failure is None or replay.is_deliberate(failure),
             opaque_calls=list(self._opaque_calls.listed),
             literals=context.literals,
+            library_scaler=self._accelerate.scaler,
         )
 
 

@@ -81,6 +81,10 @@ class Program:
         self.only_accumulates = False
         # The call leaves it to a later one to skip the update and to back off the scale.
         self.defers_skip = False
+        # A training library sums gradients in `.grad`, until a call updates the weights.
+        self.accumulates_in_grad = False
+        # The dtype that such a library's own mixed precision is set to.
+        self.library_dtype: torch.dtype | None = None
         self._roles: tuple[Output, ...] = ()
         self._results: dict[Any, Any] = {}
         graph = fx.Graph()
@@ -94,6 +98,11 @@ class Program:
         self._sizes: dict[Any, fx.Node] = {}
         # The meta that the next nodes get.
         self.origin: dict[str, Any] = {}
+
+    @property
+    def default_dtype(self) -> torch.dtype:
+        """What the matmuls run in unless the options say."""
+        return self.library_dtype or torch.get_autocast_dtype(self.device.type)
 
     @property
     def nodes(self) -> list[fx.Node]:

@@ -39,7 +39,7 @@ class Auditor:
     ) -> bool:
         """Audit a call. Returns False if the trace has guessed a branch wrong."""
         program, trace, state = launcher.program, launcher.trace, self._state
-        if self._options.dtype_on(program.device) not in ir.HALF_DTYPES:
+        if (self._options.dtype or program.default_dtype) not in ir.HALF_DTYPES:
             return True
         has_measured = False
         try:

@@ -19,7 +19,7 @@ from amppass.runtime.state import State
 
 FORMAT_VERSION = 3
 _FACTORS = ("growth_factor", "backoff_factor", "growth_interval")
-_SCALER_KEYS = ("scale", *_FACTORS, "_growth_tracker")
+SCALER_KEYS = ("scale", *_FACTORS, "_growth_tracker")
 _OWN_KEYS = (
     "format_version",
     "scaling",
@@ -105,7 +105,7 @@ def validate(saved: Any, steps: int) -> None:
         require(is_count(version, 1), "format_version", version, "a positive integer")
         if version > FORMAT_VERSION:
             raise ValueError(f"its format version is {version}, so it needs a newer amppass")
-    _require_keys(saved, _SCALER_KEYS + _OWN_KEYS * is_ours, "it")
+    _require_keys(saved, SCALER_KEYS + _OWN_KEYS * is_ours, "it")
     require_scale("scale", saved["scale"])
     DynamicScale(**{name: saved[name] for name in _FACTORS})
     for name in ("_growth_tracker", "_hysteresis_tracker", "consecutive_skips"):
@@ -183,8 +183,13 @@ def without_strays(saved: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**saved, "masters": masters}
 
 
-def restore(saved: Mapping[str, Any], state: State) -> None:
-    """Load a dict that has been validated. The options decide whether the scale is dynamic."""
+def scale_in(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """All that `restore_scale` reads."""
+    return {k: saved[k] for k in (*SCALER_KEYS, "scaling", "_hysteresis_tracker") if k in saved}
+
+
+def restore_scale(saved: Mapping[str, Any], state: State) -> None:
+    """The options decide whether the scale is dynamic."""
     scaling = saved.get("scaling", "dynamic")
     if state.scaling == "dynamic" == scaling:
         state.use_schedule(
@@ -194,6 +199,11 @@ def restore(saved: Mapping[str, Any], state: State) -> None:
         state.assign(clean_calls=saved["_growth_tracker"], budget=budget)
     if scaling != "none" and state.scaling in ("dynamic", scaling):
         state.assign(loss_scale=saved["scale"])
+
+
+def restore(saved: Mapping[str, Any], state: State) -> None:
+    """Load a dict that has been validated."""
+    restore_scale(saved, state)
     if "format_version" in saved:
         window, skips = saved["window"], saved["consecutive_skips"]
         state.position, state.audits = window["position"], AuditSchedule(**saved["audits"])

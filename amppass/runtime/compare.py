@@ -76,7 +76,7 @@ def audit_now(runner: Runner, function: Any, request: Request) -> Audit:
     )
     if run.dtype not in ir.HALF_DTYPES:
         return Audit(run.dtype, state.audits.calls + 1, left_out="nothing runs in 16 bits")
-    runner.choose_scale(run.program.device)
+    runner.choose_scale(run.program.default_dtype)
     try:
         report = run.following_branches(runner.auditor.audit)
     finally:  # the other ranks wait for this one

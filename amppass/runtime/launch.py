@@ -186,10 +186,10 @@ class Launcher:
 
     def apply_effects(self, call: Call, state: State) -> None:
         """Do to the user's Python objects what the step does."""
-        was_skipped = None
+        call.skipped, was_skipped = self.report(call, "skipped"), None
         for planned, is_left_out in self._effects:
             if not is_left_out and planned.when is not When.ALWAYS and was_skipped is None:
-                was_skipped = bool(self.report(call, "skipped"))
+                was_skipped = bool(call.skipped)
             is_withheld = is_left_out or (was_skipped and not _survives_a_skip(planned, call))
             effect = planned.instead if is_withheld else planned
             if effect:

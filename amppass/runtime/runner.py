@@ -52,6 +52,8 @@ class Runner:
         self.skips = Skips(name, self._state)
         self.auditor = Auditor(name, options, self._state)
         self._scale_chosen = False
+        # What was loaded, in case the first trace shows that the step has another kind of scale.
+        self._loaded_scale: Mapping[str, Any] | None = None
         # Why the step has fallen back to plain PyTorch, if it has.
         self.refusal: str | None = None
         # A loaded state dict that no call has matched with its model yet, and the one before it.
@@ -63,13 +65,15 @@ class Runner:
     def state(self) -> State:
         if not self._scale_chosen:  # the default depends on the device, which no trace has shown
             on_gpu = self.options.dtype is None and torch.cuda.is_available()
-            self.choose_scale(torch.device("cuda" if on_gpu else "cpu"))
+            self.choose_scale(torch.get_autocast_dtype("cuda" if on_gpu else "cpu"))
         return self._state
 
-    def choose_scale(self, device: torch.device) -> None:
-        description = self.options.scale_for(self.options.dtype_on(device))
+    def choose_scale(self, default_dtype: torch.dtype) -> None:
+        description = self.options.scale_for(self.options.dtype or default_dtype)
         if scaling_of(description) != self._state.scaling:
             self._state.use_scale(description)
+            if self._loaded_scale:
+                checkpoint.restore_scale(self._loaded_scale, self._state)
         self._scale_chosen = True
 
     def call(self, function: Any, request: Request) -> Any:
@@ -251,7 +255,10 @@ class Runner:
 
     def _first_trace(self, variant: Variant) -> None:
         program = variant.trace.program
-        self.choose_scale(program.device)
+        self.choose_scale(program.default_dtype)
+        scaler = variant.trace.library_scaler
+        if scaler and self.options.loss_scale == "auto" and not self._loaded_scale:
+            checkpoint.restore_scale(scaler.state_dict(), self._state)
         if self._inductor:
             self._inductor.require_toolchain(program)
         self._is_ready = True
@@ -265,7 +272,7 @@ class Runner:
             seen = owned.shapes if owned.knows_a_model else {}
             saved = checkpoint_matching.fitted_so_far(saved, function, seen)
         before = self._unconfirmed[1] if self._unconfirmed else self.save()
-        checkpoint.restore(saved, self.state)
+        self._restore(saved)
         self._skip_limit.forget()
         self.skips.forget()
         if "masters" in saved:
@@ -273,7 +280,11 @@ class Runner:
 
     def inherit(self, saved: Mapping[str, Any]) -> None:
         """Take the state of the step that this is a copy of. Its model may not exist yet."""
-        checkpoint.restore(self._readable(saved), self.state)
+        self._restore(self._readable(saved))
+
+    def _restore(self, saved: Mapping[str, Any]) -> None:
+        checkpoint.restore(saved, self.state)
+        self._loaded_scale = checkpoint.scale_in(saved)
 
     def _readable(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
         saved = checkpoint.migrated(saved)
@@ -297,7 +308,7 @@ class Runner:
             with checkpoint.refusing():
                 renamed = checkpoint_matching.fitted(saved, self._state.owned.shapes)
         except AmpError:
-            checkpoint.restore(before, self._state)
+            self._restore(before)
             raise
         if renamed is not saved:
             checkpoint.restore_tensors(renamed, self._state)

@@ -142,7 +142,7 @@ class Step(Generic[P, R]):
         facts = Facts(
             name=runner.name,
             graph=program.graph if program else None,
-            dtype=runner.options.dtype_on(program.device) if program else None,
+            dtype=runner.options.dtype or program.default_dtype if program else None,
             device=program.device if program else None,
             traces=launcher.traces if launcher else {},
             only_accumulates=bool(program and program.only_accumulates),
@@ -278,5 +278,5 @@ def rewritten_graph(step: Step[..., Any], args: tuple[Any, ...]) -> fx.GraphModu
         variant, _ = runner.variants.trace(step.__wrapped__, request)
     if variant.trace.raises:
         raise variant.trace.raises
-    runner.choose_scale(variant.trace.program.device)
+    runner.choose_scale(variant.trace.program.default_dtype)
     return variant.launcher(False, runner.state.plan).module(step.__wrapped__, runner.state)

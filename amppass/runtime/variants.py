@@ -130,7 +130,7 @@ class Variants:
 
     def _put_first(self, variant: Variant) -> None:
         self._variants.insert(0, variant)
-        if self._options.dtype_on(variant.trace.program.device) == torch.float16:
+        if (self._options.dtype or variant.trace.program.default_dtype) == torch.float16:
             # Only a graph that trains is watched, and an overflow may be why one returns early.
             self._variants.sort(key=lambda each: bool(each.trace.assumed) and not each.trains)
 

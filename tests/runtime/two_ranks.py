@@ -2,10 +2,8 @@
 
 import contextlib
 import copy
-import datetime
-import sys
-import traceback
 
+import ranks
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -30,11 +28,7 @@ import amppass
 from amppass.passes import insert_all_reduces
 
 SCENARIOS = {}
-
-
-def scenario(function):
-    SCENARIOS[function.__name__] = function
-    return function
+scenario = ranks.registering(SCENARIOS)
 
 
 def grouped(step, **options):
@@ -359,22 +353,5 @@ def sharding_is_refused_by_name(rank):
             raise AssertionError(f"{name} was accepted")
 
 
-def main(rank, folder):
-    timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
-    results = {}
-    for name, function in SCENARIOS.items():
-        torch.manual_seed(0)
-        try:
-            function(rank)
-            results[name] = "passed"
-        except Exception:
-            results[name] = traceback.format_exc()
-            break  # the ranks may be out of step now
-        finally:
-            torch.save(results, f"{folder}/{rank}.pt")
-    dist.destroy_process_group()
-
-
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    ranks.main(SCENARIOS)

@@ -21,6 +21,8 @@ from amppass.capture.base.registry import active_rules
 from amppass.errors import CaptureError
 
 _AMPPASS = os.path.dirname(errors.__file__) + os.sep
+# These hold steps, so capture must follow their code as it does any library's.
+_INTEGRATIONS = _AMPPASS + "integrations" + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 
@@ -46,7 +48,7 @@ PROGRAM = (Owner.PACKAGE, Owner.USER)
 @functools.cache
 def file_owner(filename: str) -> Owner:
     if filename.startswith(_AMPPASS):
-        return Owner.AMPPASS
+        return Owner.PACKAGE if filename.startswith(_INTEGRATIONS) else Owner.AMPPASS
     if filename.startswith(_TORCH):
         return Owner.TORCH
     if installed := filename.partition(f"-packages{os.sep}")[2]:  # site- or dist-packages
@@ -55,6 +57,8 @@ def file_owner(filename: str) -> Owner:
 
 
 def module_owner(name: str | None) -> Owner:
+    if str(name).startswith("amppass.integrations."):
+        return Owner.PACKAGE
     root = str(name).partition(".")[0]
     filename = getattr(sys.modules.get(root), "__file__", None)
     if filename:

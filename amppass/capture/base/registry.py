@@ -45,6 +45,8 @@ class Rules:
     cached_function: Handler
     # Is given a frame and a function written in C that it is about to call.
     check_builtin: Handler
+    # Notes that a training library sums gradients in `.grad` over several calls.
+    note_window: Callable[[], None]
 
     def __init__(self) -> None:
         # By ATen overload. A handler gets the op's arguments, and the ops it calls are recorded.

@@ -31,6 +31,8 @@ class Call:
     fetched: Sequence[Any]
     outputs: Sequence[Any]
     built: dict[int, Any] = dataclasses.field(default_factory=dict)
+    # The graph's flag, if it has one.
+    skipped: Tensor | None = None
 
 
 Template = Callable[[Call], Any]

@@ -114,6 +114,9 @@ class Effects:
     def finish(self) -> None:
         self._tensors.check_hooks()
         self._check_arrays()
+        # Those of an earlier flush must follow the gradients, whose flag will gate them.
+        for proposal in self._proposals.values():
+            self._program.output.prepend(proposal)
         self.flush()
         for touched in list(self._tensors.touched.values()):
             self._autograd_state(touched)

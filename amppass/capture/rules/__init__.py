@@ -13,11 +13,12 @@ A rule that needs parts of the trace is a class that `Tracer` builds. Its method
 its handlers into `base.Rules`. `function_mode` looks up those for torch functions, and
 `profile_hook` watches all other code. `builtin_overrides` covers Python's builtins and `math`,
 `output` printing and logging, `value_reads` calls like `.item()`, `tensor_state` `.grad` and hooks,
-and `torch_modes` autocast and inference mode. The files `anomaly_mode`, `attention`, `backward`,
-`cached_functions`, `distributed`, `flex_attention`, `indexing`, `rnn`, `schedulers` and `sparse`
-each cover the feature of that name.
+and `torch_modes` autocast and inference mode. The files `accelerate`, `anomaly_mode`, `attention`,
+`backward`, `cached_functions`, `distributed`, `flex_attention`, `indexing`, `rnn`, `schedulers` and
+`sparse` each cover the feature of that name.
 """
 
+from amppass.capture.rules.accelerate import Accelerate
 from amppass.capture.rules.anomaly_mode import Anomalies
 from amppass.capture.rules.attention import Attention
 from amppass.capture.rules.backward import Backward

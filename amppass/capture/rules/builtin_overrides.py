@@ -27,7 +27,7 @@ from amppass.capture.symbolic import TOKEN, Number, Numbers, is_scalar
 
 
 class TypeOverride(type):
-    """Makes a shadow of `float` or `int` pass for the type itself."""
+    """Makes a shadow of a type, such as `float`, pass for the type itself."""
 
     real_type: type
     convert: Callable[..., Any]
@@ -51,6 +51,10 @@ class TypeOverride(type):
         return getattr(cls.real_type, name)
 
 
+def _type_override(kind: type, convert: Callable[..., Any]) -> TypeOverride:
+    return TypeOverride(kind.__name__, (), {"real_type": kind, "convert": staticmethod(convert)})
+
+
 class BuiltinOverrides:
     def __init__(
         self,
@@ -61,15 +65,10 @@ class BuiltinOverrides:
         output: Output,
     ) -> None:
         self._context, self._numbers, self._walker, self._reader = context, numbers, walker, reader
-        shadow_float, shadow_int = (
-            TypeOverride(
-                kind.__name__, (), {"real_type": kind, "convert": staticmethod(self._math(kind))}
-            )
-            for kind in (float, int)
-        )
         self._all: dict[str, Any] = {
-            "float": shadow_float,
-            "int": shadow_int,
+            "float": _type_override(float, self._math(float)),
+            "int": _type_override(int, self._math(int)),
+            "range": _type_override(range, _range),
             "max": self._extreme(max),
             "min": self._extreme(min),
             "len": self._in_trace(len, _length),
@@ -91,7 +90,7 @@ class BuiltinOverrides:
         """The builtins to shadow while the code of a frame runs."""
         used = names.globals.intersection(self._all if numeric else ("getattr", "hasattr", "vars"))
         # `type(x) is float` needs the real type.
-        used -= {"float", "int"} - (set() if "type" in names.globals else names.called)
+        used -= {"float", "int", "range"} - (set() if "type" in names.globals else names.called)
         return tuple(name for name in used if name not in frame.f_globals)
 
     def install(self, scope: dict[str, Any], names: tuple[str, ...]) -> None:
@@ -184,6 +183,16 @@ class BuiltinOverrides:
             return function(*args)
 
         return shadow
+
+
+def _range(*args: Any) -> range:
+    """A loop over chunks holds the trace to their number, and not to the size that they cover."""
+    if tuple(map(type, args)) != (int, torch.SymInt, int) or args[2] < 2:
+        return range(*args)
+    start, size, step = args
+    end = start + step * int((size - start + step - 1) // step)
+    # Always true. Asking lets torch simplify the last chunk's `min(start + step, size)`.
+    return range(start, end, step) if size <= end and size > end - step else range(*args)
 
 
 def _length(sized: Any) -> Any:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -71,9 +73,12 @@ class Distributed:
             args, kwargs = _torch.pytree.tree_map_only(
                 Tensor, lambda x: x.to(device), (args, kwargs)
             )
-        result = ddp.module(*args, **kwargs)
+        with self._context.paused():
+            reducer = _Reducer(functools.partial(self._due.__setitem__, id(ddp), ddp))
+            self._walker.override(self._walker.snapshots[id(vars(ddp))], "reducer", reducer)
         self.wrapped.update(map(id, _managed(ddp, ddp.module.named_parameters())))
         self._program.groups[ddp.process_group.group_name] = ddp.process_group.size()
+        result = ddp.module(*args, **kwargs)
         ddp.require_forward_param_sync = torch.is_grad_enabled() and ddp.require_backward_grad_sync
         if ddp.require_forward_param_sync:
             self._due[id(ddp)] = ddp
@@ -175,6 +180,17 @@ class Distributed:
         for target, part in zip(targets, flat.chunk(len(targets)), strict=True):
             target.data.copy_(part.view(target.shape))
         return _Done() if async_op else None
+
+
+class _Reducer:
+    """For code that announces a backward pass itself, as Lightning's manual optimization does."""
+
+    def __init__(self, on_backward: Callable[[], None]) -> None:
+        self._on_backward = on_backward
+        setattr(self, _torch.DDP_REBUILD_BUCKETS, lambda: False)
+
+    def prepare_for_backward(self, outputs: Any) -> None:
+        self._on_backward()
 
 
 class _Done:

@@ -76,6 +76,10 @@ _REFUSED_FUNCTIONS: dict[tuple[str, str], tuple[str, str]] = {
         "LBFGS decides from the loss how often to run the closure, so no one graph holds its step.",
         "Use another optimizer, or leave this step uncompiled.",
     ),
+    ("triton.runtime.jit", "run"): (
+        "The step launches a Triton kernel, which cannot run on the fake tensors of a trace.",
+        "Wrap the launch in torch.library.custom_op, or use the plain PyTorch form.",
+    ),
     ("torch.random", "seed"): _SEEDS,
     ("torch.random", "manual_seed"): _SEEDS,
     ("torch.cuda.random", "seed"): _SEEDS,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import array
 import collections
-import contextlib
 import contextvars
 import ctypes
 import datetime
@@ -110,6 +109,8 @@ class Visitor:
         if issubclass(kind, tuple):
             self._own_attributes(value, source)
             return self._containers.visit_tuple(value, source)
+        if kind in weakref.ProxyTypes:
+            return self._behind_proxy(value, source)
         reached = self._reachable.reached
         if id(value) in reached:
             _, first, seen = reached[id(value)]
@@ -121,6 +122,15 @@ class Visitor:
             seen = self._rules.opaque_function(value, self._object(value, source))
         reached[id(value)] = reached[id(seen)] = value, source, seen
         return seen
+
+    def _behind_proxy(self, proxy: Any, source: Source) -> Any:
+        self._guards.require_type(source, proxy)
+        try:
+            target = proxy.__getattribute__.__self__
+        except ReferenceError:  # a dead one stays dead
+            return proxy
+        held = self._guards.converted(source, f"{source}.__getattribute__.__self__")
+        return self.visit(target, held)
 
     def _own_attributes(self, value: Any, source: Source) -> None:
         """The program's subclass of an immutable type, such as an enum, can have some."""
@@ -168,12 +178,6 @@ class Visitor:
             else:
                 walker.add_settings(value, source)
             return self._substitute(value.__name__, value)
-        elif kind in weakref.ProxyTypes:
-            self._guards.require_type(source, value)
-            with contextlib.suppress(ReferenceError):  # a dead one stays dead
-                target = value.__getattribute__.__self__
-                held = self._guards.converted(source, f"{source}.__getattribute__.__self__")
-                return self.visit(target, held)
         elif kind is types.BuiltinFunctionType:
             return self._builtin(value, source)
         elif kind.__module__ == "numpy" and hasattr(kind, "tobytes"):
@@ -226,7 +230,8 @@ class Visitor:
         ) or issubclass(kind, io.IOBase):
             self._require_identity(value, source)
             self._reachable.sealed[id(value)] = source
-        if issubclass(kind, torch.optim.Optimizer):
+        # A wrapper, such as Lightning's, has no groups of its own, and is an object like any other.
+        if issubclass(kind, torch.optim.Optimizer) and "param_groups" in vars(value):
             self._optimizer(value, source)
         if issubclass(kind, _SCHEDULERS):
             self._reachable.schedulers.append(value)

@@ -1,0 +1,88 @@
+"""Hugging Face Accelerate, whose own mixed precision the step takes over.
+
+Its `autocast` is ignored like any other, and gives the step its default dtype. Its `GradScaler` is
+hidden from the trace, and its optimizer learns of a skip from the graph.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from amppass.capture.base import Rules, refuse
+from amppass.capture.guards import Source
+from amppass.capture.recording import TraceContext
+from amppass.capture.replay import Call, Effects, Templates
+from amppass.capture.state import Walker
+
+DTYPES = {"no": None, "fp16": torch.float16, "bf16": torch.bfloat16}
+SKIP_FLAG = "_is_overflow"
+
+
+def unsupported_setting(accelerator: Any) -> str | None:
+    """The setting of an `Accelerator` that amppass cannot serve, if it has one."""
+    kind = accelerator.distributed_type.value
+    if kind != "NO" and not kind.startswith("MULTI_"):
+        return f"distributed_type={kind}"
+    if accelerator.mixed_precision not in DTYPES:
+        return f"mixed_precision={accelerator.mixed_precision!r}"
+    return "parallelism_config" if accelerator.parallelism_config else None
+
+
+class Accelerate:
+    def __init__(
+        self, context: TraceContext, walker: Walker, templates: Templates, effects: Effects
+    ) -> None:
+        self._context, self._walker = context, walker
+        self._templates, self._effects = templates, effects
+        self.scaler: torch.amp.GradScaler | None = None
+
+    def register(self, rules: Rules) -> None:
+        if accelerate := sys.modules.get("accelerate"):
+            rules.objects[accelerate.Accelerator] = self._reach_accelerator
+            rules.objects[accelerate.optimizer.AcceleratedOptimizer] = self._reach_optimizer
+
+    def _reach_accelerator(self, accelerator: Any, source: Source) -> None:
+        if setting := unsupported_setting(accelerator):
+            refuse(
+                f"{source.path} is set up with {setting}, which amppass cannot serve.",
+                "Use one process or DDP, in fp32, fp16 or bf16.",
+            )
+        self._context.program.library_dtype = DTYPES[accelerator.mixed_precision]
+        self._hide_scaler(accelerator)
+        self._pretend(accelerator, "unscale_gradients", lambda *_, **__: None)
+
+    def _reach_optimizer(self, optimizer: Any, source: Source) -> None:
+        self._hide_scaler(optimizer)
+        self._walker.mention_on(optimizer, "step")
+        step = functools.partial(self._step, optimizer.step, optimizer, source)
+        self._pretend(optimizer, "step", step)
+
+    def _hide_scaler(self, holder: Any) -> None:
+        if holder.scaler is not None and holder.scaler.is_enabled():
+            self.scaler = holder.scaler
+            self._pretend(holder, "scaler", None)
+
+    def _pretend(self, holder: Any, name: str, value: Any) -> None:
+        self._walker.override(self._walker.snapshots[id(vars(holder))], name, value)
+
+    def _step(
+        self, step: Callable[..., Any], optimizer: Any, source: Source, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        result = step(*args, **kwargs)
+        with self._context.paused():
+            self._context.rules.note_window()
+            # The trace takes the path of an applied update, and a skip withholds what that does.
+            self._pretend(optimizer, SKIP_FLAG, False)
+            if optimizer.gradient_state.sync_gradients:
+                self._effects.add(_note_skip, self._templates.source(source), lambda call: call)
+        return result
+
+
+def _note_skip(optimizer: Any, call: Call) -> None:
+    """The flag stays a tensor, so the host waits only if someone asks."""
+    setattr(optimizer, SKIP_FLAG, False if call.skipped is None else call.skipped)

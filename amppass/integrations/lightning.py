@@ -1,0 +1,148 @@
+"""amppass as a precision plugin for Lightning.
+
+A plugin's hooks see the forward pass, the backward pass and the update one at a time. So the plugin
+wraps the two loops that run one batch, and Lightning's own code in them is traced with every hook.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins import MixedPrecision, Precision
+from lightning.pytorch.profilers import PassThroughProfiler
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+from torch.nn.parallel import DistributedDataParallel
+
+import amppass
+from amppass.capture import note_window
+from amppass.integrations._common import messages_above_progress_bars, reject_options, replaced
+from amppass.runtime.checkpoint import SCALER_KEYS
+
+__all__ = ["AmppassPrecision"]
+
+_NAMES: dict[torch.dtype, Any] = {
+    torch.float16: "16-mixed",
+    torch.bfloat16: "bf16-mixed",
+    torch.float32: "32-true",
+}
+_STOCK_KEY = MixedPrecision.__qualname__
+_NO_PROFILER = PassThroughProfiler()
+
+
+class AmppassPrecision(Precision):
+    """Give it to `Trainer(plugins=...)` in place of `precision=`.
+
+    The options are those of `amppass.compile`. `step` is the compiled step.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__()
+        reject_options(options, "accumulate_grad_batches")
+        self._batch, self._dtype = _Batch(), options.get("dtype")
+        self.step = amppass.compile(self._batch.training_step, **options)
+        self._use_device(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+
+    def _use_device(self, device: torch.device) -> None:
+        dtype = self._dtype or torch.get_autocast_dtype(device.type)
+        self._autocast, self.precision = (device.type, dtype), _NAMES[dtype]
+
+    def connect(self, model: Any, optimizers: Any, lr_schedulers: Any) -> tuple[Any, Any, Any]:
+        module = model.module if isinstance(model, DistributedDataParallel) else model
+        strategy, loop = module.trainer.strategy, module.trainer.fit_loop.epoch_loop
+        is_plain = isinstance(strategy, (SingleDeviceStrategy, DDPStrategy))
+        if not is_plain or isinstance(strategy, DeepSpeedStrategy):
+            raise amppass.AmpError(
+                f"amppass cannot train with strategy={type(strategy).__name__}. Use one device or "
+                'strategy="ddp".'
+            )
+        self._batch.model = module
+        self._use_device(strategy.root_device)
+        loop.automatic_optimization.run = self._run_automatic
+        loop.manual_optimization.run = self._run
+        loop.update_lr_schedulers = self._update_schedulers
+        return model, optimizers, lr_schedulers
+
+    def _run_automatic(self, optimizer: Any, batch_idx: int, kwargs: Any) -> Any:
+        return self._run(kwargs, batch_idx)
+
+    def _run(self, kwargs: Any, batch_idx: int = 0) -> Any:
+        model = self._batch.model
+        trainer, self._batch.takes_index = model.trainer, "batch_idx" in kwargs
+        # Lightning asks in several ways, and each way to one answer would be a trace of its own.
+        accumulates = _yes if trainer.fit_loop._should_accumulate() else _no
+        with (
+            messages_above_progress_bars(),
+            replaced(trainer, profiler=_NO_PROFILER),
+            replaced(trainer.fit_loop, _should_accumulate=accumulates),
+            replaced(model, log=functools.partial(_log, model.log)),
+        ):
+            return self.step(next(iter(kwargs.values())), kwargs.get("batch_idx", batch_idx))
+
+    def _update_schedulers(self, interval: str, **kwargs: Any) -> None:
+        trainer = self._batch.model.trainer
+        loop = trainer.fit_loop.epoch_loop
+        has_any = any(config.interval == "step" for config in trainer.lr_scheduler_configs)
+        # Reading the flag waits for the device, so that comes last.
+        if not (interval == "step" and has_any and self.step.skipped):
+            type(loop).update_lr_schedulers(loop, interval, **kwargs)
+
+    @contextlib.contextmanager
+    def train_step_context(self) -> Iterator[None]:
+        yield  # the passes insert the casts
+
+    @contextlib.contextmanager
+    def forward_context(self) -> Iterator[None]:
+        """Evaluation is not compiled, and runs as under Lightning's own mixed precision."""
+        device, dtype = self._autocast
+        with contextlib.nullcontext() if dtype == torch.float32 else torch.autocast(device, dtype):
+            yield
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.step.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.step.load_state_dict(state_dict)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        state = checkpoint[type(self).__qualname__]
+        if state["scaling"] == "dynamic":
+            checkpoint[_STOCK_KEY] = {key: state[key] for key in SCALER_KEYS}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if _STOCK_KEY in checkpoint and type(self).__qualname__ not in checkpoint:
+            self.step.load_state_dict(checkpoint[_STOCK_KEY])
+
+
+class _Batch:
+    """What capture follows. It reaches `model` first, so saved names are the same under DDP."""
+
+    def __init__(self) -> None:
+        self.model: Any = None
+        self.takes_index = True
+
+    def training_step(self, batch: Any, batch_idx: int = 0) -> Any:
+        note_window()
+        trainer = self.model.trainer
+        epoch = trainer.fit_loop.epoch_loop
+        kwargs = {"batch": batch} | ({"batch_idx": batch_idx} if self.takes_index else {})
+        if self.model.automatic_optimization:
+            loop = epoch.automatic_optimization
+            return type(loop).run(loop, trainer.optimizers[0], batch_idx, kwargs)
+        return type(epoch.manual_optimization).run(epoch.manual_optimization, kwargs)
+
+
+def _yes() -> bool:
+    return True
+
+
+def _no() -> bool:
+    return False
+
+
+def _log(log: Any, *args: Any, **kwargs: Any) -> None:
+    """Lightning's bookkeeping follows the graph, on real values."""
+    amppass.host(log)(*args, **kwargs)

@@ -1,0 +1,174 @@
+"""amppass in the Hugging Face `Trainer`.
+
+The Trainer's loop clips and updates after `training_step` has returned, and has no hook around
+both. So our `training_step` does that work too, in one graph, and the loop's own attempt at it is
+switched off until its next callback. Accumulation, the scheduler and logging stay with the loop.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainerCallback
+from transformers.trainer import SCALER_NAME
+
+import amppass
+from amppass.capture import note_window
+from amppass.capture.rules.accelerate import DTYPES, unsupported_setting
+from amppass.integrations._common import messages_above_progress_bars, reject_options, replaced
+from amppass.runtime.step import Step
+
+__all__ = ["attach"]
+
+STATE_NAME = "amppass.pt"
+# These keep their state in kernels of their own, or update during the backward pass.
+_FOREIGN_OPTIMIZERS = re.compile(r"bit|bnb|paged|lomo|layerwise|apex|xla|npu|ademamix")
+# On a GPU, TRL's loss launches Triton kernels. Told not to, it uses torch's ops, which we compile.
+_TRITON_SWITCHES = ("trl.trainer.utils", "trl.kernels.chunked_logprob")
+
+
+def attach(trainer: Trainer, **options: Any) -> Step[..., Any]:
+    """Have `trainer` train through amppass, and return the step.
+
+    The options are those of `amppass.compile`. The trainer's `bf16` or `fp16` gives the dtype.
+    """
+    if not isinstance(trainer, Trainer):
+        raise TypeError(f"attach takes a transformers.Trainer, not a {type(trainer).__name__}")
+    if isinstance(getattr(trainer.training_step, "__self__", None), _Attachment):
+        raise ValueError("amppass is attached to this trainer already")
+    reject_options(options, "gradient_accumulation_steps")
+    if setting := _unsupported_setting(trainer):
+        raise amppass.AmpError(f"amppass cannot train with {setting}. Switch it off.")
+    dtype = _dtype(trainer, options.get("dtype"))
+    batch = _Batch(trainer)
+    step = amppass.compile(batch.training_step, **options | {"dtype": dtype})
+    _Attachment(batch, step).install()
+    return step
+
+
+def _unsupported_setting(trainer: Any) -> str | None:
+    args = trainer.args
+    optimizer = getattr(args.optim, "value", args.optim)
+    is_foreign = trainer.optimizer is None and _FOREIGN_OPTIMIZERS.search(optimizer)
+    found = {
+        "deepspeed": args.deepspeed,
+        "fsdp": args.fsdp,
+        "use_liger_kernel": args.use_liger_kernel,
+        "activation_offloading": getattr(args, "activation_offloading", False),
+        "debug='underflow_overflow'": "underflow_overflow" in args.debug,
+        f"optim={optimizer!r}": is_foreign,
+        "DataParallel, which the Trainer uses on several GPUs without torchrun": args.n_gpu > 1,
+        "quantization_config": getattr(trainer.model, "is_quantized", False),
+    }
+    setting = next((name for name, is_on in found.items() if is_on), None)
+    return setting or unsupported_setting(trainer.accelerator)
+
+
+def _dtype(trainer: Any, given: torch.dtype | None) -> torch.dtype | None:
+    setting = trainer.accelerator.mixed_precision
+    if given and DTYPES[setting] not in (None, given):
+        raise ValueError(
+            f"dtype={given} contradicts the trainer's {setting}=True. Leave dtype out, or set "
+            f"{setting}=False."
+        )
+    return given or DTYPES[setting]
+
+
+class _Batch:
+    """What capture follows. It reaches `model` first, so saved names are the same under DDP."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.model, self.trainer = trainer.model, trainer
+        self.train_without_update = trainer.training_step
+
+    def training_step(self, inputs: Any, num_items_in_batch: Any = None) -> tuple[Any, Any]:
+        """Returns the loss, and the norm of the gradients if it has updated."""
+        note_window()
+        trainer = self.trainer
+        wrapped, handler = trainer.model_wrapped, trainer.callback_handler
+        loss = self.train_without_update(wrapped, inputs, num_items_in_batch)
+        if not trainer.accelerator.sync_gradients:
+            return loss, None
+        norm = trainer._clip_grad_norm(wrapped) if trainer.args.max_grad_norm > 0 else None
+        norm = trainer._get_grad_norm(wrapped, grad_norm=norm)
+        if _listens(handler, "on_pre_optimizer_step"):
+            handler.on_pre_optimizer_step(trainer.args, trainer.state, trainer.control)
+        trainer.optimizer.step()
+        if not _listens(handler, "on_optimizer_step"):  # so the gradients are never stored
+            self.model.zero_grad()
+        return loss, norm
+
+
+def _listens(handler: Any, event: str) -> bool:
+    methods = [getattr(callback, event) for callback in handler.callbacks]
+    return any(getattr(m, "__func__", m) is not getattr(TrainerCallback, event) for m in methods)
+
+
+class _Attachment:
+    """The methods that stand in for the trainer's."""
+
+    def __init__(self, batch: _Batch, step: Step[..., Any]) -> None:
+        self._batch, self._trainer, self._step = batch, batch.trainer, step
+        self._save_scaler = batch.trainer._save_scaler
+        self._rest_of_update = contextlib.ExitStack()
+
+    def install(self) -> None:
+        self._trainer.training_step = self.training_step
+        self._trainer._save_scaler, self._trainer._load_scaler = self.save, self.load
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        self._rest_of_update.close()  # the loop may have been interrupted
+        self._batch.model = self._trainer.model  # `model_init` makes a new one for each run
+        if not model.training:  # or the call after an evaluation would need a trace of its own
+            model.train()
+        with contextlib.ExitStack() as scope:
+            scope.enter_context(messages_above_progress_bars())
+            for module in filter(None, map(sys.modules.get, _TRITON_SWITCHES)):
+                scope.enter_context(replaced(module, _use_triton=_never))
+            loss, norm = self._step(inputs, num_items_in_batch)
+        if self._trainer.accelerator.sync_gradients:
+            self._pass_over_update(norm)
+        return loss
+
+    def _pass_over_update(self, norm: Any) -> None:
+        trainer, undo = self._trainer, self._rest_of_update
+        handler = trainer.callback_handler
+
+        def known_norm(*_: Any, **__: Any) -> Any:
+            return norm
+
+        def resume(*args: Any, **kwargs: Any) -> Any:
+            undo.close()
+            return handler.on_optimizer_step(*args, **kwargs)
+
+        def ignore(*_: Any, **__: Any) -> Any:
+            return trainer.control
+
+        undo.enter_context(replaced(trainer, _clip_grad_norm=known_norm, _get_grad_norm=known_norm))
+        undo.enter_context(replaced(trainer.optimizer, step=ignore))
+        undo.enter_context(
+            replaced(handler, on_pre_optimizer_step=ignore, on_optimizer_step=resume)
+        )
+
+    def save(self, folder: str) -> None:
+        """A stock trainer without a scaler fails on a `scaler.pt`, so ours is another file."""
+        state, scaler = self._step.state_dict(), self._trainer.accelerator.scaler
+        if scaler and state["scaling"] == "dynamic":
+            scaler.load_state_dict(state)
+        self._save_scaler(folder)
+        if self._trainer.args.should_save:
+            torch.save(state, Path(folder, STATE_NAME))
+
+    def load(self, folder: str) -> None:
+        files = (Path(folder, name) for name in (STATE_NAME, SCALER_NAME))
+        if found := next(filter(Path.is_file, files), None):
+            self._step.load_state_dict(torch.load(found, map_location="cpu", weights_only=True))
+
+
+def _never(device: torch.device) -> bool:
+    return False

@@ -1,0 +1,76 @@
+"""Small runs of the Hugging Face Trainer."""
+
+import torch
+import transformers
+from support import FP32
+
+from amppass.integrations.transformers import attach
+
+EAGER = {"dtype": FP32, "backend": "eager"}
+IDS = {"vocab_size": 40, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+
+
+def language_model(dropout=0.1):
+    transformers.set_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        **IDS, **sizes, num_hidden_layers=1, attention_dropout=dropout
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+def texts(count=14):
+    generator = torch.Generator().manual_seed(1)
+    lengths = torch.randint(5, 20, (count,), generator=generator).tolist()
+    return [{"input_ids": torch.randint(3, 40, (n,), generator=generator)} for n in lengths]
+
+
+def pad(rows):
+    ids = torch.nn.utils.rnn.pad_sequence([row["input_ids"] for row in rows], batch_first=True)
+    labels = ids.masked_fill(ids == 0, -100)
+    return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": labels}
+
+
+def arguments(folder, kind=transformers.TrainingArguments, **settings):
+    defaults = {
+        "per_device_train_batch_size": 3,
+        "num_train_epochs": 2,
+        "learning_rate": 1e-2,
+        "adam_epsilon": 1e-5,  # or a gradient that is all rounding decides an update
+        "max_grad_norm": 0.5,
+        "warmup_steps": 1,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": [],
+        "use_cpu": True,
+        "bf16": False,
+        "disable_tqdm": True,
+    }
+    return kind(output_dir=str(folder), **defaults | settings)
+
+
+def trainer_for(folder, model=None, kind=transformers.Trainer, extras=None, **settings):
+    parts = {"train_dataset": texts(), "eval_dataset": texts(4), "data_collator": pad}
+    model = language_model() if model is None else model
+    return kind(model=model, args=arguments(folder, **settings), **parts | (extras or {}))
+
+
+def outcome(trainer):
+    """The weights, and the logs without their timings."""
+    timed = ("runtime", "per_second")
+    logs = [
+        {key: value for key, value in entry.items() if not key.endswith(timed)}
+        for entry in trainer.state.log_history
+    ]
+    return trainer.model.state_dict(), logs
+
+
+def assert_follows_stock(make, tolerance=2e-5, **options):
+    """Train what `make` returns as it is, and then with amppass. Returns the step."""
+    stock = make()
+    stock.train()
+    ours = make()
+    step = attach(ours, **EAGER | options)
+    ours.train()
+    torch.testing.assert_close(outcome(ours), outcome(stock), rtol=tolerance, atol=tolerance)
+    return step

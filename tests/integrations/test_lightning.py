@@ -1,0 +1,155 @@
+"""`AmppassPrecision`, against Lightning's own fp32 run."""
+
+import pytest
+import torch
+from support import BF16, FP16, assert_same, matmul_dtypes, nodes
+
+import amppass
+
+lightning = pytest.importorskip("lightning")
+
+from lightning_runs import Classifier, Gan, assert_follows_stock, fit, loader, plugin  # noqa: E402
+
+
+def test_logs_metrics_clipping_validation_and_a_short_last_batch(tmp_path):
+    step = assert_follows_stock(Classifier, tmp_path, lambda: {"gradient_clip_val": 0.5})
+    written = {write.args[0].name for write in nodes(step.graph, "copy_")}
+    assert {"model_net_0_weight", "model_net_0_weight_exp_avg"} <= written
+    assert step.trace_count <= 5
+
+
+class Plain(Classifier):
+    def training_step(self, batch):
+        return torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    def on_before_optimizer_step(self, optimizer):
+        pass
+
+
+class Recorder(lightning.Callback):
+    """Notes each hook with the step and the weight that it sees."""
+
+    def __init__(self):
+        self.events = []
+
+    def note(self, name, trainer, module):
+        self.events.append((name, trainer.global_step, module.net[0].weight.norm().item()))
+
+    def on_train_batch_start(self, trainer, module, *_):
+        self.note("start", trainer, module)
+
+    def on_before_zero_grad(self, trainer, module, _):
+        self.note("zero", trainer, module)
+
+    def on_before_backward(self, trainer, module, _):
+        self.note("backward", trainer, module)
+
+    def on_after_backward(self, trainer, module):
+        self.events.append(module.net[0].weight.grad.norm().item())
+
+    def on_before_optimizer_step(self, trainer, module, _):
+        self.note("update", trainer, module)
+
+    def on_train_batch_end(self, trainer, module, outputs, *_):
+        self.note("end", trainer, module)
+        self.events.append(outputs["loss"].item())
+
+
+def test_accumulation_with_a_short_last_window_and_hooks_in_their_order(tmp_path):
+    recorders = []
+
+    def settings():
+        recorders.append(Recorder())
+        clipping = {"gradient_clip_val": 0.1, "gradient_clip_algorithm": "value"}
+        return {"accumulate_grad_batches": 3, "callbacks": recorders[-1], **clipping}
+
+    assert_follows_stock(Plain, tmp_path, settings)
+    assert_same(recorders[1].events, recorders[0].events, 1e-5)
+
+
+def test_a_warmup_in_optimizer_step_under_a_profiler(tmp_path):
+    class Warming(Plain):
+        def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+            for group in optimizer.param_groups:
+                group["lr"] = 0.01 * min(1.0, (self.global_step + 1) / 4)
+            optimizer.step(closure=closure)
+
+    assert_follows_stock(Warming, tmp_path, lambda: {"profiler": "simple", "max_epochs": 1})
+
+
+def test_manual_optimization_with_two_optimizers(tmp_path):
+    step = assert_follows_stock(Gan, tmp_path)
+    written = {write.args[0].name for write in nodes(step.graph, "copy_")}
+    assert {"model_generator_weight", "model_critic_weight"} <= written
+
+
+@pytest.mark.parametrize(("kind", "window"), [(Plain, 2), (Gan, 1)])
+def test_a_skipped_update_leaves_the_scheduler(tmp_path, kind, window):
+    ours = plugin(loss_scale=amppass.DynamicScale(64.0))
+    settings = {"accumulate_grad_batches": window, "max_epochs": 1, "limit_train_batches": 4}
+    trainer = fit(kind, tmp_path, loader(spoiled=2), plugins=ours, **settings)
+    assert trainer.lr_scheduler_configs[0].scheduler.last_epoch == 4 // window - 1
+    assert {int(each["step"]) for each in trainer.optimizers[0].state.values()} == {4 // window - 1}
+    assert all(each.isfinite().all() for each in trainer.lightning_module.state_dict().values())
+    assert ours.step.get_scale() == 32.0
+
+
+class Steady(Plain):
+    """Lightning does not save the random generator."""
+
+    def __init__(self):
+        super().__init__()
+        self.net[2].p = 0.0
+
+
+def test_resuming_is_exact(tmp_path):
+    def run(epochs, checkpoint=None):
+        ours = plugin(dtype=FP16, loss_scale=amppass.DynamicScale(8.0, growth_interval=3))
+        data = loader(count=12)
+        return fit(PartlyHalf, tmp_path, data, checkpoint, plugins=ours, max_epochs=epochs)
+
+    class PartlyHalf(Steady):
+        def __init__(self):
+            super().__init__()
+            self.net[3].half()
+
+    run(1).save_checkpoint(tmp_path / "saved.ckpt")
+    whole, resumed = run(2), run(2, tmp_path / "saved.ckpt")
+    assert_same(resumed.lightning_module.state_dict(), whole.lightning_module.state_dict())
+    assert resumed.precision_plugin.step.get_scale() == 16.0
+
+
+def test_checkpoints_pass_between_a_gradscaler_and_us(tmp_path):
+    def stock(scale):
+        scaler = torch.amp.GradScaler("cpu", init_scale=scale, growth_interval=3)
+        return lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)
+
+    path, data, ours = tmp_path / "saved.ckpt", loader(count=12), plugin(dtype=FP16)
+    fit(Plain, tmp_path, data, plugins=stock(32.0), max_epochs=1).save_checkpoint(path)
+    fit(Plain, tmp_path, data, path, plugins=ours, max_epochs=2).save_checkpoint(path)
+    assert ours.step.get_scale() == 64.0  # it grew after the third update
+    last = fit(Plain, tmp_path, data, path, plugins=stock(1.0), max_epochs=3)
+    assert last.precision_plugin.scaler.get_scale() == 128.0
+
+
+def test_bf16_for_training_and_validation(tmp_path):
+    class Checking(Plain):
+        def validation_step(self, batch):
+            dtypes.add(self.net(batch[0]).dtype)
+
+    dtypes, ours = set(), plugin(dtype=BF16, keep_fp32="net.3")
+    trainer = fit(Checking, tmp_path, plugins=ours, max_steps=2)
+    assert set(matmul_dtypes(ours.step.graph)) == {BF16, torch.float32}
+    assert dtypes == {BF16} and trainer.precision == "bf16-mixed"
+    assert "net.0.weight" in str(amppass.compare(ours.step, next(iter(loader()))))
+
+
+def test_what_cannot_be_served_is_refused_by_name(tmp_path):
+    class Foreign(lightning.pytorch.strategies.SingleDeviceStrategy.__base__):
+        root_device, is_global_zero = torch.device("cpu"), True
+        all_gather = barrier = broadcast = model_to_device = reduce = lambda _, x=0, *a, **k: x
+
+    with pytest.raises(amppass.AmpError, match="strategy=Foreign"):
+        fit(Plain, tmp_path, plugins=plugin(), strategy=Foreign())
+    with pytest.raises(ValueError, match="accumulate_grad_batches"):
+        plugin(accumulation_steps=2)

@@ -1,0 +1,57 @@
+"""Runs a module's scenarios on several real processes, on gloo over the loopback device."""
+
+import datetime
+import os
+import subprocess
+import sys
+import traceback
+
+import torch
+import torch.distributed as dist
+
+
+def registering(scenarios):
+    return lambda function: scenarios.setdefault(function.__name__, function)
+
+
+def launch(module, folder, count=2):
+    """Start the module as a script for each rank, and return what each has reported."""
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": loopback}
+    env |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1"}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, module.__file__, folder], env=env | {"RANK": r, "LOCAL_RANK": r}
+        )
+        for r in map(str, range(count))
+    ]
+    try:
+        for process in processes:
+            process.wait(timeout=600)
+    finally:
+        for process in processes:
+            process.kill()
+    return [torch.load(folder / f"{rank}.pt") for rank in range(count)]
+
+
+def assert_passed(results, name):
+    outcomes = [result.get(name, "not reached") for result in results]
+    assert set(outcomes) == {"passed"}, "\n".join(outcomes)
+
+
+def main(scenarios):
+    folder, rank, count = sys.argv[1], int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{folder}/store", timeout, count, rank)
+    results = {}
+    for name, function in scenarios.items():
+        torch.manual_seed(0)
+        try:
+            function(rank)
+            results[name] = "passed"
+        except Exception:
+            results[name] = traceback.format_exc()
+            break  # the ranks may be out of step now
+        finally:
+            torch.save(results, f"{folder}/{rank}.pt")
+    dist.destroy_process_group()

@@ -128,6 +128,10 @@ class _Attachment:
             model.train()
         with contextlib.ExitStack() as scope:
             scope.enter_context(messages_above_progress_bars())
+            # This list grows with each epoch, which would retrace, and only its last item counts.
+            state = self._trainer.accelerator.gradient_state
+            active = state._dataloader_references_ref[-1:]
+            scope.enter_context(replaced(state, _dataloader_references_ref=active))
             for module in filter(None, map(sys.modules.get, _TRITON_SWITCHES)):
                 scope.enter_context(replaced(module, _use_triton=_never))
             loss, norm = self._step(inputs, num_items_in_batch)

@@ -1,6 +1,7 @@
 """Small runs of the Hugging Face Trainer."""
 
 import torch
+import torch.nn.functional as F
 import transformers
 from support import FP32
 
@@ -19,16 +20,40 @@ def language_model(dropout=0.1):
     return transformers.LlamaForCausalLM(config)
 
 
-def texts(count=14):
+class Bigrams(torch.nn.Module):
+    """Quick to trace, for the tests that are not about the model."""
+
+    def __init__(self):
+        super().__init__()
+        transformers.set_seed(0)
+        self.embedding, self.lm_head = torch.nn.Embedding(40, 8), torch.nn.Linear(8, 40)
+
+    def forward(self, input_ids, labels, attention_mask=None):
+        logits = self.lm_head(F.dropout(self.embedding(input_ids[:, :-1]), 0.1, self.training))
+        return {"loss": F.cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten())}
+
+
+def texts(count=15):
     generator = torch.Generator().manual_seed(1)
     lengths = torch.randint(5, 20, (count,), generator=generator).tolist()
     return [{"input_ids": torch.randint(3, 40, (n,), generator=generator)} for n in lengths]
 
 
-def pad(rows):
-    ids = torch.nn.utils.rnn.pad_sequence([row["input_ids"] for row in rows], batch_first=True)
+def pad(rows, length=20):
+    ids = torch.stack(
+        [F.pad(row["input_ids"], (0, length - len(row["input_ids"]))) for row in rows]
+    )
     labels = ids.masked_fill(ids == 0, -100)
     return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": labels}
+
+
+def pad_to_longest(rows):
+    return pad(rows, max(len(row["input_ids"]) for row in rows))
+
+
+def varying():
+    """Each batch has another length, and the last has fewer rows."""
+    return {"train_dataset": texts(14), "data_collator": pad_to_longest}
 
 
 def arguments(folder, kind=transformers.TrainingArguments, **settings):
@@ -51,7 +76,7 @@ def arguments(folder, kind=transformers.TrainingArguments, **settings):
 
 def trainer_for(folder, model=None, kind=transformers.Trainer, extras=None, **settings):
     parts = {"train_dataset": texts(), "eval_dataset": texts(4), "data_collator": pad}
-    model = language_model() if model is None else model
+    model = Bigrams() if model is None else model
     return kind(model=model, args=arguments(folder, **settings), **parts | (extras or {}))
 
 

@@ -10,6 +10,7 @@ import transformers
 from hf_runs import (
     EAGER,
     IDS,
+    Bigrams,
     arguments,
     assert_follows_stock,
     language_model,
@@ -17,6 +18,7 @@ from hf_runs import (
     pad,
     texts,
     trainer_for,
+    varying,
 )
 from support import BF16, FP16, assert_same, matmul_dtypes, nodes
 
@@ -27,18 +29,20 @@ pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 
 
 def test_varying_lengths_a_short_last_batch_and_evaluation(tmp_path):
-    step = assert_follows_stock(lambda: trainer_for(tmp_path, eval_strategy="steps", eval_steps=3))
+    step = assert_follows_stock(
+        lambda: trainer_for(
+            tmp_path, language_model(), extras=varying(), eval_strategy="steps", eval_steps=3
+        )
+    )
     assert step.trace_count <= 3
     written = {write.args[0].name for write in nodes(step.graph, "copy_")}
-    assert {"lm_head_weight", "lm_head_weight_exp_avg"} <= {
-        name[name.find("lm_head") :] for name in written
-    }
+    assert {"model_lm_head_weight", "model_lm_head_weight_exp_avg"} <= written
 
 
 def test_accumulation_by_tokens_with_a_short_last_window(tmp_path):
     assert_follows_stock(
         lambda: trainer_for(
-            tmp_path, gradient_accumulation_steps=3, max_grad_norm=0, label_smoothing_factor=0.1
+            tmp_path, language_model(), gradient_accumulation_steps=3, max_grad_norm=0
         )
     )
 
@@ -93,7 +97,8 @@ def sft_trainer(folder, **settings):
 
 
 def test_trl_with_its_metrics(tmp_path):
-    assert assert_follows_stock(lambda: sft_trainer(tmp_path)).trace_count <= 3
+    step = assert_follows_stock(lambda: sft_trainer(tmp_path, num_train_epochs=3))
+    assert step.trace_count <= 3  # the third is for an epoch's last batch
 
 
 class Recorder(transformers.TrainerCallback):
@@ -129,7 +134,7 @@ def test_callbacks_and_optimizer_hooks_run_once_and_in_order(tmp_path):
 
     def make():
         recorders.append(recorder := Recorder())
-        model = language_model()
+        model = Bigrams()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
         optimizer.register_step_post_hook(lambda *_: recorder.events.append((5,)))
         extras = {"callbacks": [recorder], "optimizers": (optimizer, None)}
@@ -167,7 +172,7 @@ def test_an_overflow_drops_its_window_and_leaves_the_scheduler(tmp_path, spoiled
 
 def test_resuming_is_exact(tmp_path):
     def run(checkpoint=None):
-        model = language_model().half()
+        model = Bigrams().half()
         trainer = trainer_for(tmp_path, model, save_strategy="steps", save_steps=2, max_steps=4)
         scale = amppass.DynamicScale(8.0, growth_interval=3)
         step = attach(trainer, dtype=FP16, backend="eager", loss_scale=scale)
@@ -231,7 +236,7 @@ def test_what_cannot_be_served_is_refused_by_name(tmp_path, name, value):
 
 def test_bad_arguments(tmp_path):
     trainer = trainer_for(tmp_path)
-    with pytest.raises(TypeError, match="LlamaForCausalLM"):
+    with pytest.raises(TypeError, match="Bigrams"):
         attach(trainer.model)
     with pytest.raises(ValueError, match="gradient_accumulation_steps"):
         attach(trainer, accumulation_steps=2)
@@ -254,7 +259,7 @@ def test_a_message_gets_a_line_of_its_own_beside_the_bar(tmp_path, capsys, monke
 
 @pytest.mark.slow
 def test_inductor_follows_fp32_in_three_compiles_at_most(tmp_path, graphs):
-    stock, ours = (trainer_for(tmp_path, language_model(0.0)) for _ in range(2))
+    stock, ours = (trainer_for(tmp_path, language_model(0.0), extras=varying()) for _ in range(2))
     stock.train()
     attach(ours, dtype=BF16)
     ours.train()

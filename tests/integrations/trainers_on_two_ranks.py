@@ -6,7 +6,7 @@ import tempfile
 import ranks
 import torch
 from accelerate_runs import Loop, plain
-from hf_runs import assert_follows_stock, trainer_for
+from hf_runs import assert_follows_stock, language_model, trainer_for
 from support import eager
 
 SCENARIOS = {}
@@ -26,7 +26,9 @@ def accelerate(rank):
 @scenario
 def trainer(rank):
     with tempfile.TemporaryDirectory() as folder:
-        step = assert_follows_stock(lambda: trainer_for(folder, gradient_accumulation_steps=2))
+        step = assert_follows_stock(
+            lambda: trainer_for(folder, language_model(), gradient_accumulation_steps=2)
+        )
     assert "all_reduce" in step.graph.code
 
 

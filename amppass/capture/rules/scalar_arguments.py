@@ -72,6 +72,8 @@ def needs_rewrite(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         return not isinstance(data, Tensor) and any(map(_is_dynamic, _leaves(data)))
     if name in _FULLS and any(map(_is_dynamic, (*args[_FULLS[name] :], kwargs.get("fill_value")))):
         return True
+    if func in (Tensor.uniform_, Tensor.normal_) and any(map(_is_dynamic, args[1:])):
+        return True
     factor = kwargs.get("value" if name in ("addcmul", "addcdiv") else "alpha")
     return isinstance(factor, Tensor) or has_number((*args, *kwargs.values()))
 

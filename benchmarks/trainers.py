@@ -1,0 +1,174 @@
+"""Times each library's own mixed precision, with and without torch.compile, beside amppass.
+
+Every contender runs the library's whole loop in a process of its own. They take turns, a few steps
+at a time, so noise hits all alike.
+"""
+
+import argparse
+import contextlib
+import itertools
+import multiprocessing
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+import workloads
+
+import amppass
+
+STOCK, COMPILED, OURS = CONTENDERS = ("own mixed precision", "with torch.compile", "amppass")
+WARM_UP, BURST = 4, 3
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+AfterStep = Callable[[], None]
+
+
+def batches_of(workload: workloads.Workload) -> torch.utils.data.DataLoader:
+    return torch.utils.data.DataLoader(workload.batches * 1000, batch_size=None)  # type: ignore[arg-type]
+
+
+def in_trainer(workload: workloads.Workload, contender: str, after_step: AfterStep) -> None:
+    import transformers
+
+    from amppass.integrations.transformers import attach
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+            after_step()
+
+    rows = [{"input_ids": row, "labels": row} for (ids,) in workload.batches for row in ids]
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            folder,
+            per_device_train_batch_size=len(workload.batches[0][0]),
+            bf16=True,
+            torch_compile=contender == COMPILED,
+            use_cpu=DEVICE.type == "cpu",
+            disable_tqdm=True,
+        )
+        trainer = transformers.Trainer(
+            workload.model, arguments, train_dataset=rows * 1000, callbacks=[Clock()]
+        )
+        if contender == OURS:
+            attach(trainer)
+        trainer.train()
+
+
+def in_lightning(workload: workloads.Workload, contender: str, after_step: AfterStep) -> None:
+    import lightning
+
+    from amppass.integrations.lightning import AmppassPrecision
+
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = workload.model
+            if contender == COMPILED:
+                self.model.compile()
+
+        def training_step(self, batch: workloads.Batch) -> torch.Tensor:
+            loss = workload.loss(self.model, *batch)
+            self.log("loss", loss)
+            return loss
+
+        def on_train_batch_end(self, *args: Any) -> None:
+            after_step()
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return workload.optimizer(self.parameters(), **{workload.fastest: True})
+
+    ours = {"plugins": AmppassPrecision(dtype=torch.bfloat16)}
+    precision: dict[str, Any] = ours if contender == OURS else {"precision": "bf16-mixed"}
+    lightning.Trainer(
+        **precision,
+        devices=1,
+        max_epochs=1,
+        gradient_clip_val=1.0,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    ).fit(Module(), batches_of(workload))
+
+
+def in_accelerate(workload: workloads.Workload, contender: str, after_step: AfterStep) -> None:
+    from accelerate import Accelerator
+
+    backend = "inductor" if contender == COMPILED else "no"
+    accelerator = Accelerator(mixed_precision="bf16", dynamo_backend=backend)
+    optimizer = workload.optimizer(workload.model.parameters(), **{workload.fastest: True})
+    model, optimizer = accelerator.prepare(workload.model, optimizer)
+
+    def train_step(*batch: torch.Tensor) -> None:
+        with accelerator.accumulate(model):
+            accelerator.backward(workload.loss(model, *batch))
+            accelerator.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    step = amppass.compile(train_step) if contender == OURS else train_step
+    for batch in itertools.cycle(workload.batches):
+        step(*(x.to(accelerator.device) for x in batch))
+        after_step()
+
+
+LIBRARIES = {"Trainer": in_trainer, "Lightning": in_lightning, "Accelerate": in_accelerate}
+
+
+def contend(library: str, workload: str, contender: str, referee: Connection) -> None:
+    """Report the time of each burst of steps, and wait for the next turn."""
+    steps, start = 0, 0.0
+
+    def after_step() -> None:
+        nonlocal steps, start
+        steps += 1
+        if DEVICE.type == "cuda":
+            torch.cuda.synchronize()
+        # The first step of a turn takes its memory back, and is not timed.
+        place = (steps - WARM_UP) % (BURST + 1)
+        if steps >= WARM_UP and place == 0:
+            referee.send((time.perf_counter() - start) / BURST)
+            referee.recv()
+        elif place == 1:
+            start = time.perf_counter()
+
+    LIBRARIES[library](workloads.build(workload, torch.device("cpu")), contender, after_step)
+
+
+def measure(library: str, workload: str, rounds: int) -> dict[str, float]:
+    """The median milliseconds of a step, by contender."""
+    context, pipes = multiprocessing.get_context("spawn"), {}
+    with contextlib.ExitStack() as stack:
+        for contender in CONTENDERS:
+            pipes[contender], theirs = context.Pipe()
+            process = context.Process(target=contend, args=(library, workload, contender, theirs))
+            process.start()
+            stack.callback(process.kill)
+            theirs.close()
+            pipes[contender].recv()
+        times: dict[str, list[float]] = {contender: [] for contender in CONTENDERS}
+        for index in range(rounds):
+            for contender in CONTENDERS[:: -1 if index % 2 else 1]:
+                pipes[contender].send(None)
+                times[contender].append(1000 * pipes[contender].recv())
+    return {contender: statistics.median(each) for contender, each in times.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=list(LIBRARIES))
+    parser.add_argument("--workload", choices=("llama", "bert", "gpt2"), default="llama")
+    parser.add_argument("--rounds", type=int, default=12)
+    arguments = parser.parse_args()
+    for library in arguments.libraries:
+        times = measure(library, arguments.workload, arguments.rounds)
+        shown = ", ".join(f"{contender} {each:.0f} ms" for contender, each in times.items())
+        ratio = min(times[STOCK], times[COMPILED]) / times[OURS]
+        print(f"{library}: {shown}; {ratio:.2f}x the better of the two", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -155,3 +157,9 @@ def test_a_step_inside_a_step_is_inlined():
     outer = eager(lambda x, y: inner(x, y) + inner(x, y))
     outer(*batch())
     assert (inner.trace_count, len(matmul_dtypes(outer.graph))) == (0, 10)
+
+
+def test_importing_amppass_imports_no_training_library():
+    code = "import amppass, sys; print(*{name.partition('.')[0] for name in sys.modules})"
+    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "torch" in imported and not {"transformers", "lightning", "accelerate"} & {*imported}

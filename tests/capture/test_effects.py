@@ -221,3 +221,19 @@ def test_a_stored_view_stays_a_view():
         return kept
 
     both_ways(scenario)
+
+
+def test_a_running_value_and_a_host_call_in_front_of_the_backward_pass():
+    def scenario(wrap):
+        (model, opt), seen, meter = sgd(), [], types.SimpleNamespace(total=torch.zeros(()))
+
+        def loss_fn(x, y):
+            loss = (model(x) - y).square().mean()
+            meter.total = meter.total + loss.detach()
+            amppass.host(lambda: seen.append(meter.total.item()))()
+            return loss
+
+        step = wrap(textbook(model, opt, loss_fn))
+        return [step(*batch()) for _ in range(3)], seen
+
+    both_ways(scenario)

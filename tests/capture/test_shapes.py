@@ -125,3 +125,23 @@ def test_sizes_that_depend_on_data(name, backend):
         return torch.stack(losses), changes(models, start)
 
     assert both_ways(scenario, 0.02, dtype=FP16, loss_scale=64.0, backend=backend).trace_count <= 2
+
+
+def test_a_loop_over_chunks_is_traced_again_only_when_their_number_changes():
+    def scenario(wrap):
+        step = wrap(lambda x: [x[i : i + 8].sum() for i in range(0, len(x), 8)])
+        return [step(torch.randn(n)) for n in (11, 12, 14, 13, 19, 22, 20)]
+
+    assert both_ways(scenario).trace_count == 3
+
+
+def test_noise_whose_size_follows_from_a_length():
+    def scenario(wrap):
+        @wrap
+        def step(x):
+            size = 5 / torch.sqrt(torch.tensor(x.numel()))
+            return torch.zeros_like(x).uniform_(-size, size), torch.zeros_like(x).normal_(0, size)
+
+        return [step(torch.randn(n)) for n in LENGTHS]
+
+    assert both_ways(scenario).trace_count == 2

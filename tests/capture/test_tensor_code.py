@@ -6,7 +6,19 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from support import BF16, FP16, batch, both_ways, changes, mlp, sgd, state_of, textbook, weights
+from support import (
+    BF16,
+    FP16,
+    batch,
+    both_ways,
+    changes,
+    eager,
+    mlp,
+    sgd,
+    state_of,
+    textbook,
+    weights,
+)
 from torch import nn, optim
 
 WRITES = {
@@ -352,3 +364,16 @@ def test_per_sample_gradients_with_torch_func():
         return [step(*batch()) for _ in range(2)]
 
     both_ways(scenario, 0.01, dtype=FP16, loss_scale=64.0)
+
+
+def test_code_that_follows_autocast_by_hand_leaves_the_cast_to_the_passes():
+    def by_hand(x):
+        return x.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else x
+
+    @eager
+    def step(x):
+        with torch.autocast("cpu"):
+            return by_hand(x)
+
+    x = torch.randn(3)
+    assert torch.equal(step(x), x)

@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from support import BF16, FP16, assert_same, matmul_dtypes, nodes
+from support import BF16, FP16, assert_same, backends, matmul_dtypes, nodes
 
 import amppass
 
 lightning = pytest.importorskip("lightning")
+torchmetrics = pytest.importorskip("torchmetrics")
 
 from lightning_runs import Classifier, Gan, assert_follows_stock, fit, loader, plugin  # noqa: E402
 
@@ -16,6 +17,27 @@ def test_logs_metrics_clipping_validation_and_a_short_last_batch(tmp_path):
     written = {write.args[0].name for write in nodes(step.graph, "copy_")}
     assert {"model_net_0_weight", "model_net_0_weight_exp_avg"} <= written
     assert step.trace_count <= 5
+
+
+def test_metrics_with_lists_and_in_collections(tmp_path):
+    class Measuring(Plain):
+        def __init__(self):
+            super().__init__()
+            self.mean = torchmetrics.MeanMetric()
+            kinds = torchmetrics.AUROC, torchmetrics.F1Score
+            self.scores = torchmetrics.MetricCollection(
+                [kind("multiclass", num_classes=3) for kind in kinds]
+            )
+
+        def training_step(self, batch):
+            logits = self.net(batch[0])
+            loss = torch.nn.functional.cross_entropy(logits, batch[1])
+            self.mean(loss)
+            self.scores.update(logits, batch[1])
+            self.log_dict({"mean": self.mean, **self.scores}, on_step=False, on_epoch=True)
+            return loss
+
+    assert assert_follows_stock(Measuring, tmp_path).trace_count <= 8
 
 
 class Plain(Classifier):
@@ -102,9 +124,11 @@ class Steady(Plain):
         self.net[2].p = 0.0
 
 
-def test_resuming_is_exact(tmp_path):
+@backends
+def test_resuming_is_exact(tmp_path, backend):
     def run(epochs, checkpoint=None):
-        ours = plugin(dtype=FP16, loss_scale=amppass.DynamicScale(8.0, growth_interval=3))
+        scale = amppass.DynamicScale(8.0, growth_interval=3)
+        ours = plugin(dtype=FP16, loss_scale=scale, backend=backend)
         data = loader(count=12)
         return fit(PartlyHalf, tmp_path, data, checkpoint, plugins=ours, max_epochs=epochs)
 
@@ -142,6 +166,7 @@ def test_bf16_for_training_and_validation(tmp_path):
     assert set(matmul_dtypes(ours.step.graph)) == {BF16, torch.float32}
     assert dtypes == {BF16} and trainer.precision == "bf16-mixed"
     assert "net.0.weight" in str(amppass.compare(ours.step, next(iter(loader()))))
+    assert "net.0" in str(ours.step.audit(next(iter(loader()))))
 
 
 def test_what_cannot_be_served_is_refused_by_name(tmp_path):

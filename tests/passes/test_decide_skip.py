@@ -23,3 +23,9 @@ def test_an_earlier_call_of_the_window_skips_the_update_once():
     g = decided(in_window=True)
     assert g.run(skips=0, longest_skips=0, carried=False)["skipped"]
     assert not g.run()["skipped"]
+
+
+def test_a_librarys_window_in_grad_is_carried_like_ours():
+    decide = partial(decide_skip, in_window=False, watches=False, in_grad=True)
+    g = linear_step().after_passes(check_gradients, decide)
+    assert g.run(skips=0, longest_skips=0, carried=False)["skipped"]

@@ -44,9 +44,9 @@ def attach(trainer: Trainer, **options: Any) -> Step[..., Any]:
     reject_options(options, "gradient_accumulation_steps")
     if setting := _unsupported_setting(trainer):
         raise amppass.AmpError(f"amppass cannot train with {setting}. Switch it off.")
-    dtype = _dtype(trainer, options.get("dtype"))
+    options["dtype"] = _dtype(trainer, options.get("dtype"))
     batch = _Batch(trainer)
-    step = amppass.compile(batch.training_step, **options | {"dtype": dtype})
+    step = amppass.compile(batch.training_step, **options)
     _Attachment(batch, step).install()
     return step
 

@@ -41,6 +41,8 @@ def compile(
     passes: Passes | None = ...,
     audit: bool | int = ...,
     fallback: bool = ...,
+    memory_budget: int | float | None = ...,
+    fp8: bool = ...,
 ) -> Step[P, R]: ...
 
 
@@ -62,6 +64,8 @@ def compile(
     passes: Passes | None = ...,
     audit: bool | int = ...,
     fallback: bool = ...,
+    memory_budget: int | float | None = ...,
+    fp8: bool = ...,
 ) -> Callable[[Callable[P, R]], Step[P, R]]: ...
 
 
@@ -82,6 +86,8 @@ def compile(
     passes: Passes | None = None,
     audit: bool | int = True,
     fallback: bool = False,
+    memory_budget: int | float | None = None,
+    fp8: bool = False,
 ) -> Any:
     """Compile an fp32 training step into one mixed-precision graph.
 
@@ -105,6 +111,9 @@ def compile(
         audit: Now and then, measure the 16-bit gradients against fp32 and repair those that are
             spoiled. An int audits every N-th call, and `False` never.
         fallback: Run a step that cannot be captured as plain PyTorch, with one warning.
+        memory_budget: The most bytes that the step's tensors may hold at once, weights and
+            optimizer state included. A float is a fraction of that peak without a budget.
+        fp8: Run large matmuls in fp8.
     """
     checked = Options(
         dtype=dtype,
@@ -121,6 +130,8 @@ def compile(
         passes=passes,
         audit=audit,
         fallback=fallback,
+        memory_budget=memory_budget,
+        fp8=fp8,
     )
     require_known_stages(checked)
 

@@ -95,6 +95,8 @@ class Options:
     passes: Mapping[str, Any] | None = None
     audit: bool | int = True
     fallback: bool = False
+    memory_budget: int | float | None = None
+    fp8: bool = False
 
     def __post_init__(self) -> None:
         dtypes = (None, torch.float16, torch.bfloat16, torch.float32)
@@ -105,6 +107,13 @@ class Options:
         self._check_scale()
         self._check_backend()
         self._check_passes()
+        budget = self.memory_budget
+        is_fraction = isinstance(budget, float) and 0 < budget <= 1
+        expected = "an int of bytes, a float in (0, 1] or None"
+        require(
+            budget is None or is_count(budget, 1) or is_fraction, "memory_budget", budget, expected
+        )
+        require(isinstance(self.fp8, bool), "fp8", self.fp8, "True or False")
         require(isinstance(self.fallback, bool), "fallback", self.fallback, "True or False")
         if self.fallback and (self.accumulation_steps > 1 or self.process_group is not None):
             raise ValueError(

@@ -21,6 +21,7 @@ from amppass.passes.check_forward_overflow import check_forward_overflow
 from amppass.passes.check_gradients import check_gradients
 from amppass.passes.check_updates import check_updates
 from amppass.passes.choose_attention_kernels import choose_attention_kernels
+from amppass.passes.choose_fp8 import choose_fp8
 from amppass.passes.clean_up import clean_up
 from amppass.passes.decide_skip import decide_skip
 from amppass.passes.find_skip_cause import find_skip_cause
@@ -30,6 +31,7 @@ from amppass.passes.insert_casts import insert_casts
 from amppass.passes.keep_out_of_range_ops import keep_out_of_range_ops
 from amppass.passes.keep_sensitive_ops import keep_sensitive_ops
 from amppass.passes.mark_averages import mark_averages
+from amppass.passes.multiply_in_fp8 import multiply_in_fp8
 from amppass.passes.name_values import name_values
 from amppass.passes.replace_fixed_masks import replace_fixed_masks
 from amppass.passes.scale_operands import scale_operands
@@ -58,7 +60,10 @@ def stages_for(
     """
     dtype, steps = options.dtype or program.default_dtype, options.accumulation_steps
     scale, checks, group = options.scale_for(dtype), options.skip_nonfinite, options.process_group
-    is_half, is_fp16 = dtype in HALF_DTYPES, dtype == torch.float16
+    is_half, is_fp16 = dtype in HALF_DTYPES or options.fp8, dtype == torch.float16
+    # An fp8 matmul gives bf16, so what bf16 would spoil stays out of it even in an fp32 step.
+    narrow = dtype if dtype in HALF_DTYPES else torch.bfloat16
+    choose = [partial(choose_fp8, plan=plan)] if options.fp8 else []
     split = partial(split_for_accumulation, steps=steps, accumulates=accumulates)
     if flushed is not None:
         split = partial(keep_update_alone, outputs=flushed)
@@ -69,9 +74,9 @@ def stages_for(
         "capture": [Program.remove_dead_code],
         "masters": [add_masters, name_values],
         "widen": [partial(apply_precision_plan, plan=plan, dtype=dtype)] if is_half else [],
-        "ranges": [partial(keep_out_of_range_ops, dtype=dtype)] if is_half else [],
+        "ranges": [partial(keep_out_of_range_ops, dtype=narrow)] if is_half else [],
         "dataflow": [keep_sensitive_ops] if is_half else [],
-        "cast": [scale_operands, partial(insert_casts, dtype=dtype)],
+        "cast": [scale_operands, *choose, partial(insert_casts, dtype=dtype)],
         "scale": [scale_seeds] if scale else [],
         "unscale": [sink_unscales] if scale or checks else [],
         "average": [partial(mark_averages, group=group.group_name, ranks=group.size())]
@@ -88,7 +93,11 @@ def stages_for(
         "assumptions": [check_branches] if program.assumptions else [],
         "all_reduce": [insert_all_reduces] if group or program.groups else [],
         "attention": [replace_fixed_masks, choose_attention_kernels],
-        "cleanup": [partial(transpose_widened_convolutions, plan=plan), clean_up],
+        "cleanup": [
+            *[multiply_in_fp8] * options.fp8,
+            partial(transpose_widened_convolutions, plan=plan),
+            clean_up,
+        ],
     }
     return _with_user_passes(stages, options.passes or {})
 

@@ -58,6 +58,16 @@ def hint(size: Any) -> int:
     return (size.node.hint or 1) if isinstance(size, torch.SymInt) else size
 
 
+def typical(size: Any) -> int:
+    """The same, but a size that depends on data is the most that it can be, if that is known."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    if size.node.hint is not None:
+        return int(size.node.hint)
+    bounds = size.node.shape_env.bound_sympy(size.node.expr)
+    return int(bounds.upper) if bounds.upper < 2**31 else int(max(bounds.lower, 1))
+
+
 def dim_order(tensor: torch.Tensor) -> list[int]:
     """The dimensions from the outermost in memory to the innermost."""
     strides = [s.node.hint if isinstance(s, torch.SymInt) else s for s in tensor.stride()]

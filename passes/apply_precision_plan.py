@@ -24,6 +24,6 @@ def apply_precision_plan(program: Program, plan: PrecisionPlan, dtype: torch.dty
         for repair in (each for each in repairs if each.covers(node)):
             if repair.action == "scale":
                 ir.notes(node).scaled = True
-            else:
+            elif repair.action == "widen":
                 for each in filter(None, (node, ir.forward_of(node))):
                     ir.notes(each).keep_in_fp32(repair.cause)

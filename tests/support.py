@@ -131,3 +131,12 @@ def swapping(is_on=True):
         yield
     finally:
         torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+def peak_bytes(call):
+    """The most that the call adds to the tensors that exist."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    sizes = torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())])
+    return sizes.cumsum(0).max().item()

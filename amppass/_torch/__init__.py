@@ -228,6 +228,13 @@ def cpu_is_native(dtype: torch.dtype) -> bool:
     return is_listed and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
+@functools.cache
+def multiplies_fp8(device: torch.device) -> bool:
+    """Whether `_scaled_mm` takes e4m3 with a scale for each row on this device."""
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
 def path_in_torch(value: Any) -> str | None:
     """For an operator or a memory format, its dotted path from `torch`."""
     if isinstance(value, torch._ops.HigherOrderOperator):

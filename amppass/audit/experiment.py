@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from amppass import ir
+from amppass.audit.fp8_errors import errors_in_fp8
 from amppass.audit.graphs import GradientGraph, GradientGraphs, parameter_gradients
 from amppass.audit.interpreter import SHARE_OF_FREE_MEMORY, OpFailed, WrongGuess, free_bytes
 from amppass.audit.sketch import Sketch, relative_error, sketch
@@ -87,6 +88,10 @@ class Experiment:
         except (OpFailed, WrongGuess) as failure:
             found.failed = failure.node
         return found
+
+    def errors_in_fp8(self, plan: PrecisionPlan, scale: float) -> dict[fx.Node, float]:
+        graph = self.graphs.mixed(plan)
+        return errors_in_fp8(graph, self._bind(graph.program, scale))
 
     @functools.cached_property
     def noise_in_fp32(self) -> Measurement:

@@ -19,6 +19,7 @@ from amppass.lowering.inductor.backend import ROUNDING_REWRITES
 from amppass.options import Options
 from amppass.pass_manager import PassManager
 from amppass.passes.analysis.scale_degrees import ZEROS, Degrees
+from amppass.passes.multiply_in_fp8 import multiply_in_fp8
 from amppass.randomness import RandomState
 
 
@@ -68,17 +69,20 @@ class GradientGraphs:
     def exact(self) -> GradientGraph:
         """A user's pass that follows the casts counts as a part of the rounding."""
         in_fp32 = dataclasses.replace(
-            self.options, dtype=torch.float32, loss_scale=None, retries=0, passes=None
+            self.options, dtype=torch.float32, loss_scale=None, retries=0, passes=None, fp8=False
         )
         return self._build(in_fp32, PrecisionPlan())
 
     def mixed(self, plan: PrecisionPlan) -> GradientGraph:
-        """With every rounding of the graph that trains."""
+        """With every rounding of the graph that trains, short of fp8's."""
         if self._last is None or self._last[0] != plan:
             self._last = plan, self._build(self.options, plan)
         return self._last[1]
 
-    def _build(self, options: Options, plan: PrecisionPlan) -> GradientGraph:
+    def as_trained(self, plan: PrecisionPlan) -> GradientGraph:
+        return self._build(self.options, plan, self.options.fp8)
+
+    def _build(self, options: Options, plan: PrecisionPlan, in_fp8: bool = False) -> GradientGraph:
         stages = pipeline.stages_for(self.base, options, plan=plan)
         done, wanted = pipeline.up_to(stages, "cast"), pipeline.up_to(stages, "average")
         shaping = {name: passes for name, passes in wanted.items() if name not in done}
@@ -90,7 +94,8 @@ class GradientGraphs:
         by_id = {ir.notes(n).value_id: k for n, k in degrees.items() if k not in (0, ZEROS)}
         _cut_to_gradients(program)
         manager = PassManager(program, is_lowering=True)
-        manager.run(*stages["attention"], *ROUNDING_REWRITES * (options.backend == "inductor"))
+        manager.run(*stages["attention"], *[multiply_in_fp8] * in_fp8)
+        manager.run(*ROUNDING_REWRITES * (options.backend == "inductor"))
         manager.run(functools.partial(emulate_half_ops, fused=False))
         return GradientGraph(program, by_id, narrowed)
 

@@ -22,10 +22,10 @@ from amppass import ir
 from amppass.audit.diagnosis import NarrowValues, amplifiers
 from amppass.audit.experiment import Experiment, Measurement
 from amppass.ir import PrecisionPlan, Repair
+from amppass.ir.flops import flops_of
 from amppass.ir.precision_plan import Action
 from amppass.passes.analysis.gradient_flow import value_inputs
 from amppass.passes.scale_operands import can_be_scaled
-from amppass.report.flops import flops_of
 
 # A gradient with a larger relative error is looked into, and a repair aims for the smaller one.
 SPOILED, GOAL = 0.05, 0.02

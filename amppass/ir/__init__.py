@@ -8,6 +8,7 @@ from amppass.ir.nodes import (
     ancestors,
     base_of,
     descendants,
+    dim_order_after,
     dtype_of,
     factors,
     forward_of,
@@ -29,6 +30,7 @@ from amppass.ir.nodes import (
 from amppass.ir.notes import Notes, notes
 from amppass.ir.opaque_call import Strayed, TensorForm, describe_results, handle_for, opaque
 from amppass.ir.ops import (
+    FP8,
     FP16_OVERFLOW,
     FP32_ATTENTION_BACKENDS,
     HALF_DTYPES,
@@ -42,13 +44,16 @@ from amppass.ir.ops import (
     commit,
     finite_check,
     follow,
+    fp8_scale,
     gradient,
     grouped_mm,
     overflow_check,
     propose,
     range_factor,
     scale,
+    scaled_mm,
     seed,
+    to_fp8,
     unscale,
     update_check,
     update_scale,

@@ -34,5 +34,6 @@ def split_off_addend(program: Program, node: Any) -> tuple[fx.Node, fx.Node]:
         total = emit(aten.add.Tensor, term, addend, alpha=beta) if beta else term
     whole, part = notes(node), notes(product)
     part.precision, part.site, part.scaled = whole.precision, whole.site, whole.scaled
+    part.not_fp8 = whole.not_fp8
     program.hand_over(node, total)
     return product, total

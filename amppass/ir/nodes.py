@@ -11,7 +11,15 @@ from torch import fx
 
 from amppass import _torch
 from amppass.ir.notes import notes
-from amppass.ir.ops import aten, attention, attention_backward, bernoulli, cast, grouped_mm
+from amppass.ir.ops import (
+    aten,
+    attention,
+    attention_backward,
+    bernoulli,
+    cast,
+    grouped_mm,
+    scaled_mm,
+)
 from amppass.ir.recurrent import rnn, rnn_backward
 
 MATMULS = frozenset({aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.addbmm, aten.mv, aten.addmv})
@@ -19,7 +27,7 @@ CONVOLUTIONS = frozenset({aten.convolution, aten.convolution_backward})
 MASK_POSITIONS: dict[Any, int] = {attention: 3, attention_backward: 5}
 # For a backward op: its forward op, and the place of an operand that comes from that.
 _FORWARDS: dict[Any, Any] = {attention_backward: (attention, 1), rnn_backward: (rnn, 3)}
-_HEAVY_WHOLES = (attention, attention_backward, rnn, rnn_backward, grouped_mm)
+_HEAVY_WHOLES = (attention, attention_backward, rnn, rnn_backward, grouped_mm, scaled_mm)
 
 
 def packet(node: fx.Node) -> Any:
@@ -71,6 +79,16 @@ def line_of(node: fx.Node) -> str:
 
 def is_view(node: fx.Node) -> bool:
     return isinstance(node.target, _torch.OpOverload) and node.target.is_view
+
+
+def dim_order_after(node: Any) -> list[int]:
+    """For a `t`, `transpose` or `permute`: the dimension of its operand that each of its own is."""
+    dims = list(range(val(node).ndim))
+    if packet(node) is aten.permute:
+        return [dims[dim] for dim in node.args[1]]
+    first, second = node.args[1:] or (0, -1)
+    dims[first], dims[second] = dims[second], dims[first]
+    return dims
 
 
 def op_behind(node: fx.Node) -> fx.Node:

@@ -79,6 +79,9 @@ class Notes:
     narrowed: bool = False
     # Its operands are to be brought into range by powers of two.
     scaled: bool = False
+    # With the option `fp8`: it is a matmul that is to run in that, or why it is not.
+    fp8: bool = False
+    not_fp8: str | None = None
     # Its name in the state dict. An overflow check has the sites of the ops that it guards.
     site: str = ""
     sites: tuple[str, ...] = ()
@@ -87,6 +90,9 @@ class Notes:
     in_flow: bool = False
     # In the lowering: its part of a kernel's name, in place of its op's name.
     label: str | None = None
+    # Of a loop over chunks: what it runs, and about how long it takes.
+    loop: Any = None
+    loop_seconds: float = 0.0
 
     def __init__(self, node: fx.Node | dict[str, Any]) -> None:
         """A dict is the meta of nodes that are yet to be made, such as `Program.origin`."""

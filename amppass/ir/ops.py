@@ -17,6 +17,7 @@ from amppass import _torch
 
 aten, collectives = torch.ops.aten, getattr(torch.ops, _torch.COLLECTIVES_NAMESPACE)
 HALF_DTYPES = (torch.float16, torch.bfloat16)
+FP8 = torch.float8_e4m3fn
 # The least number that fp16 rounds to infinity.
 FP16_OVERFLOW = 65520.0
 
@@ -159,6 +160,29 @@ def range_factor(x: Tensor, exponent: int) -> Tensor:
     """The power of two that brings the norm of `x` to within a factor of two below 2**exponent."""
     norm = x.double().square().sum().sqrt()
     return (exponent - norm.log2().ceil()).nan_to_num(0, 0, 0).clamp(-120, 120).exp2().float()
+
+
+@_op("(Tensor x) -> Tensor")
+def fp8_scale(x: Tensor) -> Tensor:
+    """For each row, the least power of two that divides it into fp8's range.
+
+    It is positive for a row of zeros, and not finite for a row that is not.
+    """
+    largest = x.float().abs().amax(1, keepdim=True).clamp_min(2.0**-100)
+    return (largest / torch.finfo(FP8).max).log2().ceil().exp2()
+
+
+@_op("(Tensor x, Tensor scales) -> Tensor")
+def to_fp8(x: Tensor, scales: Tensor) -> Tensor:
+    return (x.float() / scales).to(FP8, memory_format=torch.contiguous_format)
+
+
+@_op("(Tensor a, Tensor b, Tensor a_scales, Tensor b_scales) -> Tensor")
+def scaled_mm(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor) -> Tensor:
+    """Of fp8 matrices, with a scale for each row of `a` and each column of `b`. It gives bf16."""
+    if _torch.multiplies_fp8(a.device):
+        return aten._scaled_mm(a, b, a_scales, b_scales, out_dtype=torch.bfloat16)
+    return (a.float() @ b.float() * (a_scales * b_scales)).bfloat16()
 
 
 @_op("(Tensor x) -> Tensor")

@@ -12,7 +12,8 @@ from torch import fx
 from amppass.ir.notes import notes
 
 # "widen" runs an op in fp32. "scale" multiplies its operands by powers of two, and keeps 16 bits.
-Action = Literal["widen", "scale"]
+# "leave_fp8" moves a matmul from fp8 back to the step's dtype.
+Action = Literal["widen", "scale", "leave_fp8"]
 OVERFLOW = "it overflows float16"
 
 

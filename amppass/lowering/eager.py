@@ -7,6 +7,7 @@ calls after it.
 from __future__ import annotations
 
 import collections
+import dataclasses
 import operator
 from functools import partial
 from typing import Any
@@ -15,16 +16,35 @@ import torch
 
 from amppass import _torch, ir
 from amppass.ir import Program, aten
+from amppass.lowering.backend import Prepared
+from amppass.lowering.chunks.logits import chunk_logits
 from amppass.lowering.cpu.emulation import emulate_half_ops
 from amppass.pass_manager import PassManager
 
 
-def lower_eagerly(rewritten: Program, runs_once: bool = False) -> _torch.Boxed:
-    manager = PassManager(rewritten.copy(), is_lowering=True)
-    manager.run(partial(emulate_half_ops, fused=False), _commit_in_place, _return_without_cloning)
-    if runs_once:
-        manager.run(_make_zeros_late)
-    forward = manager.program.module().forward
+@dataclasses.dataclass(frozen=True)
+class Eager:
+    runs_once: bool = False
+    fuses = False
+
+    def prepare(self, rewritten: Program, smallest_chunks: bool = False) -> Prepared:
+        manager = PassManager(rewritten.copy(), is_lowering=True)
+        manager.run(partial(emulate_half_ops, fused=False), _return_without_cloning)
+        has_logits = manager.apply(
+            partial(chunk_logits, lower=_by_ops, backend="eager", at_any_cost=smallest_chunks)
+        )
+        if self.runs_once:
+            manager.run(_make_zeros_late)
+        return Prepared(manager.program, _finish, has_logits)
+
+
+def _finish(program: Program, keeps_order: bool) -> _torch.Boxed:
+    PassManager(program, is_lowering=True).run(_commit_in_place)
+    return _by_ops(program)
+
+
+def _by_ops(program: Program) -> _torch.Boxed:
+    forward = program.module().forward
     return lambda inputs: forward(*inputs)
 
 

@@ -12,8 +12,8 @@ from torch import fx
 
 from amppass import ir
 from amppass.ir import Repair
+from amppass.ir.flops import flops_of
 from amppass.report.document import Section, Table, as_html, as_text, percent
-from amppass.report.flops import flops_of
 from amppass.report.nodes import dtype_name
 
 _REMEDIES = {"widen": "in float32", "scale": "on operands that are scaled by powers of two"}
@@ -39,6 +39,8 @@ class Audit:
     repairs: tuple[Repair, ...] = ()
     # Why nothing was measured, if nothing was.
     left_out: str | None = None
+    # The relative error that fp8 adds to each matmul's result. The layers are measured without it.
+    in_fp8: tuple[tuple[str, float], ...] = ()
 
     def __repr__(self) -> str:
         return as_text([self.section()])
@@ -57,7 +59,10 @@ class Audit:
         rows = [(name, *map(_error, errors))[:columns] for name, *errors in worst_first]
         table = Table(("layer", "relative error", "after repair")[:columns], rows, numeric=[1, 2])
         said = [f"Repaired: {describe_repair(each)}" for each in self.repairs]
-        return Section(title, [*(said or ["It made no repair."]), table])
+        worst = sorted(self.in_fp8, key=lambda each: each[1], reverse=True)
+        rows = [(name, _error(error)) for name, error in worst]
+        fp8 = [Table(("matmul", "error that fp8 adds"), rows, numeric=[1])] if rows else []
+        return Section(title, [*(said or ["It made no repair."]), table, *fp8])
 
 
 def _error(error: float) -> str:
@@ -70,6 +75,11 @@ def _targets(repair: Repair) -> str:
 
 
 def describe_repair(repair: Repair) -> str:
+    if repair.action == "leave_fp8":
+        return (
+            f"{_targets(repair)} no longer runs in fp8, because {repair.cause} ({repair.where}). "
+            f"Its relative error was {_error(repair.before)}."
+        )
     return (
         f"16 bits spoil a gradient, because {repair.cause} ({repair.where}). From now on these run "
         f"{_REMEDIES[repair.action]}: {_targets(repair)}. The worst layer's relative error was "
@@ -80,10 +90,11 @@ def describe_repair(repair: Repair) -> str:
 def repairs_section(repairs: Sequence[Repair], graph: fx.Graph | None) -> Section:
     """A repair costs the FLOPs of this graph that it runs in fp32."""
     flops = {n: count for n in (graph.nodes if graph else ()) if (count := flops_of(n))}
-    wide = [node for node in flops if ir.dtype_of(node.args[0]) not in ir.HALF_DTYPES]
+    wide = [node for node in flops if ir.val(node.args[0]).itemsize > 2]
     parts = []
     for repair in repairs:
         cost = sum(flops[node] for node in wide if repair.action == "widen" and repair.covers(node))
         share = percent(cost / (sum(flops.values()) or 1))
-        parts.append(describe_repair(repair) + f" That widens {share} of the FLOPs." * bool(flops))
+        has_cost = bool(flops) and repair.action != "leave_fp8"
+        parts.append(describe_repair(repair) + f" That widens {share} of the FLOPs." * has_cost)
     return Section("Repairs", parts)

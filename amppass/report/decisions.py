@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from amppass import ir
-from amppass.report.flops import flops_of
+from amppass.ir.flops import flops_of
 from amppass.report.nodes import source_line, tensors_of
 
 # The number that ends a part of a module's name, as in `blocks.3.fc1`.
@@ -35,7 +35,7 @@ class Decision:
 
     @property
     def is_narrow(self) -> bool:
-        return self.dtype in ir.HALF_DTYPES
+        return self.dtype in (*ir.HALF_DTYPES, ir.FP8)
 
 
 def decisions_in(graph: fx.Graph, step_dtype: torch.dtype | None) -> list[Decision]:
@@ -52,7 +52,8 @@ def decisions_in(graph: fx.Graph, step_dtype: torch.dtype | None) -> list[Decisi
         dtype = ir.dtype_of(node.args[0])
         reason = ir.notes(node).precision or reasons.get(_origin(node, dtype))
         reason = _VERDICT.sub("", reason) if reason else _unstated_reason(dtype, step_dtype)
-        line = "" if dtype in ir.HALF_DTYPES else source_line(node)[0]
+        reason = ir.notes(node).not_fp8 or reason
+        line = "" if dtype in (*ir.HALF_DTYPES, ir.FP8) else source_line(node)[0]
         totals[Decision(ir.module_of(node), dtype, reason, line)] += flops
     return [dataclasses.replace(decision, flops=flops) for decision, flops in totals.items()]
 

@@ -34,14 +34,27 @@ class Table:
 
 
 @dataclasses.dataclass(frozen=True)
+class Figure:
+    """A picture of our own making, which a terminal does not show."""
+
+    svg: str
+
+    def text(self) -> list[str]:
+        return []
+
+    def html(self) -> str:
+        return self.svg
+
+
+@dataclasses.dataclass(frozen=True)
 class Section:
     title: str
-    parts: Sequence[str | Table]
+    parts: Sequence[str | Table | Figure]
 
 
 def as_text(sections: Iterable[Section]) -> str:
     def text(section: Section) -> str:
-        parts = (p.text() if isinstance(p, Table) else p.splitlines() for p in section.parts)
+        parts = (p.splitlines() if isinstance(p, str) else p.text() for p in section.parts)
         return "\n  ".join([section.title, *(line for lines in parts for line in lines)])
 
     return "\n\n".join(map(text, sections))
@@ -52,7 +65,7 @@ def as_html(sections: Iterable[Section]) -> str:
     for section in sections:
         written.append(f"<h4>{html.escape(section.title)}</h4>")
         written += [
-            part.html() if isinstance(part, Table) else f"<p>{html.escape(part)}</p>"
+            f"<p>{html.escape(part)}</p>" if isinstance(part, str) else part.html()
             for part in section.parts
         ]
     # The classes keep a notebook from typesetting what lies between two dollar signs.

@@ -9,11 +9,13 @@ from pathlib import Path
 
 from torch import fx
 
+from amppass import ir
 from amppass.errors import AmpError
 from amppass.report.audit import repairs_section
 from amppass.report.decisions import decisions_in, folded, runs
 from amppass.report.document import Section, Table, as_html, as_text, counted, percent
 from amppass.report.facts import Facts
+from amppass.report.memory import at_peak, memory_section
 from amppass.report.nodes import dtype_name, is_inserted, op_label
 from amppass.report.page import page
 
@@ -31,6 +33,11 @@ class Explanation:
         """Of the FLOPs of matmuls, convolutions and attention. NaN if there are none yet."""
         narrow = sum(decision.flops for decision in self._decisions if decision.is_narrow)
         return narrow / self._flops if self._flops else math.nan
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most that the tensors of a steady call are predicted to hold. 0 before any call."""
+        return sum(at_peak(self._facts.memory).values())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page: this report, and the graph after each pass."""
@@ -54,6 +61,7 @@ class Explanation:
             sections = [Section(facts.name, ["It has not run yet, so it has no graph."])]
         else:
             sections = [self._summary(facts.graph), self._modules(), _inserted(facts.graph)]
+        sections.append(memory_section(facts.memory, facts.budget))
         calls = Table(("call", "line", "made"), list(facts.opaque_calls))
         sections.append(Section("Opaque calls", [calls] if facts.opaque_calls else []))
         sections += [Section("Widened at run time", facts.widened), _traces(facts), _skips(facts)]
@@ -69,14 +77,17 @@ class Explanation:
             if self._flops
             else "It has no matmul, convolution or attention."
         ]
+        if in_fp8 := sum(each.flops for each in self._decisions if each.dtype == ir.FP8):
+            parts[0] = parts[0].replace("16 bits.", "16 bits or fewer.")
+            parts.append(f"{percent(in_fp8 / self._flops)} of them all run in fp8.")
         if facts.only_accumulates:
             parts.append("The last call only accumulated gradients, so its graph has no update.")
         size = counted(len(graph.nodes), "node")
         return Section(f"{facts.name}: {dtype_name(facts.dtype)} on {facts.device}, {size}", parts)
 
     def _modules(self) -> Section:
-        dtypes = {decision.dtype for decision in self._decisions}
-        if dtypes == {self._facts.dtype} and not self._decisions[0].is_narrow:
+        facts, dtypes = self._facts, {decision.dtype for decision in self._decisions}
+        if dtypes == {self._facts.dtype} and not (self._decisions[0].is_narrow or facts.fp8):
             return Section("Modules", ["All are in float32, which is the step's dtype."])
         rows = [
             (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -25,9 +25,14 @@ class Facts:
     graph: fx.Graph | None = None
     dtype: torch.dtype | None = None
     device: torch.device | None = None
+    fp8: bool = False
     traces: Mapping[str, fx.GraphModule] = dataclasses.field(default_factory=dict)
     # The last call was not the last of its window, so its graph has no update.
     only_accumulates: bool = False
+
+    # By kind, the bytes that are predicted while each kernel runs. Then the limit, if there is one.
+    memory: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
+    budget: int | None = None
 
     # Why the step has fallen back to plain PyTorch, if it has.
     refusal: str | None = None

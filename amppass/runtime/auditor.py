@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from amppass import ir
-from amppass.audit import sketch
+from amppass.audit import fp8_errors, sketch
 from amppass.audit.experiment import Experiment
 from amppass.audit.graphs import GradientGraphs
 from amppass.audit.interpreter import OpFailed, WrongGuess, is_out_of_memory
@@ -39,7 +39,8 @@ class Auditor:
     ) -> bool:
         """Audit a call. Returns False if the trace has guessed a branch wrong."""
         program, trace, state = launcher.program, launcher.trace, self._state
-        if (self._options.dtype or program.default_dtype) not in ir.HALF_DTYPES:
+        dtype = self._options.dtype or program.default_dtype
+        if dtype not in ir.HALF_DTYPES and not self._options.fp8:
             return True
         has_measured = False
         try:
@@ -112,9 +113,12 @@ class Auditor:
             LayerError(name, search.before.error_in(name), search.after.error_in(name))
             for name in experiment.layers
         )
-        state.plan = search.plan
-        self._warnings += [f"In {self._name}, {describe_repair(each)}" for each in search.made]
-        return dataclasses.replace(report, layers=tuple(layers), repairs=tuple(search.made))
+        errors = {} if search.after.failed else experiment.errors_in_fp8(search.plan, scale)
+        made = (*search.made, *fp8_errors.repairs_for(errors))
+        state.plan = search.plan.adding(*made)
+        self._warnings += [f"In {self._name}, {describe_repair(each)}" for each in made]
+        in_fp8 = tuple((ir.target_of(node), error) for node, error in errors.items())
+        return dataclasses.replace(report, layers=tuple(layers), repairs=made, in_fp8=in_fp8)
 
     def _note_left_out(self, reason: str, advice: str) -> None:
         if not self._has_left_out:

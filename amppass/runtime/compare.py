@@ -74,7 +74,7 @@ def audit_now(runner: Runner, function: Any, request: Request) -> Audit:
         runner.state,
         runner.options.process_group,
     )
-    if run.dtype not in ir.HALF_DTYPES:
+    if run.dtype not in ir.HALF_DTYPES and not runner.options.fp8:
         return Audit(run.dtype, state.audits.calls + 1, left_out="nothing runs in 16 bits")
     runner.choose_scale(run.program.default_dtype)
     try:
@@ -105,7 +105,7 @@ def compare_gradients(runner: Runner, function: Any, request: Request) -> Compar
         return run.following_branches(collect)
 
     exact = gradients(lambda graphs: graphs.exact)
-    mixed = gradients(lambda graphs: graphs.mixed(state.plan))
+    mixed = gradients(lambda graphs: graphs.as_trained(state.plan))
     if not (exact or mixed):
         raise AmpError(
             f"There is nothing to compare: for these arguments, {runner.name} uses no gradient of "

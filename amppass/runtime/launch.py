@@ -15,9 +15,11 @@ from amppass.audit.schedule import path_through
 from amppass.capture import Call, Effect, Miss, Request, Trace, When
 from amppass.errors import AmpError
 from amppass.ir.graph_module import StepGraph
+from amppass.lowering.backend import Backend, finished
 from amppass.lowering.cpu.emulation import warn_if_emulated
-from amppass.lowering.eager import lower_eagerly
-from amppass.lowering.inductor.backend import Inductor
+from amppass.lowering.eager import Eager
+from amppass.lowering.memory.budget import Budget
+from amppass.lowering.versions import Versions
 from amppass.options import Options
 from amppass.randomness import RandomState
 from amppass.runtime import probes
@@ -43,6 +45,8 @@ class Launcher:
         program = self.program
         self.traces = pipeline.Traces(trace.program, self._stages)
         self._random_state = RandomState(program)
+        self.versions: Versions | None = None
+        self._is_flush = update is not None
         self._runner: _torch.Boxed | None = None
         self._probe: tuple[_torch.Boxed, list[int]] | None = None
         self.signature, self._inputs = program.signature, Inputs(trace, program)
@@ -90,28 +94,39 @@ class Launcher:
             self._module.inputs_for = inputs_for  # type: ignore[assignment]
         return self._module
 
-    def lower(self, inductor: Inductor | None) -> None:
-        if self._runner:
-            return
-        warn_if_emulated(self.program)
-        # A graph that creates optimizer state, or ends in an error, is not worth a compile.
-        runs_once = bool(self.trace.raises or self.trace.creates_optimizer_state)
-        by_ops = functools.partial(lower_eagerly, runs_once=runs_once)
-        lower: Callable[..., _torch.Boxed] = (
-            inductor.lower if inductor and not runs_once else by_ops
-        )
-        if self.needs_probe:
-            probe = pipeline.rewrite(self.trace.program, pipeline.up_to(self._stages, "cleanup"))
-            if positions := probes.branch_probe(probe):
-                self._probe = (
-                    lower(pipeline.rewrite(probe, {"cleanup": self._stages["cleanup"]})),
-                    positions,
-                )
-        self._runner = lower(self.program)
+    def fit(self, backend: Backend, budget: Budget | None, fetched: Sequence[Any]) -> None:
+        """Choose how to run a call. Raises if it cannot stay within the budget."""
+        trace = self.trace
+        if not self.versions:
+            # A fraction is one of training's peak, and an evaluation has nothing to compute again.
+            is_exempt = budget and budget.is_fraction and not (self.trains or self._is_flush)
+            outputs = enumerate(trace.program.outputs if trace.creates_optimizer_state else ())
+            self.versions = Versions(
+                self.program,
+                backend,
+                None if is_exempt or trace.raises else budget,
+                created=[index for index, node in outputs if ir.notes(node).optimizer_state],
+                runs_once=bool(trace.raises or trace.creates_optimizer_state or self._is_flush),
+            )
+        self.versions.choose(lambda position: fetched[trace.inputs[position]])
+
+    def lower(self) -> None:
+        assert self.versions
+        if self._runner is None:
+            warn_if_emulated(self.program)
+            self._probe = self._lowered_probe(self.versions.backend) if self.needs_probe else None
+        self._runner = self.versions.run
+
+    def _lowered_probe(self, backend: Backend) -> tuple[_torch.Boxed, list[int]] | None:
+        probe = pipeline.rewrite(self.trace.program, pipeline.up_to(self._stages, "cleanup"))
+        if not (positions := probes.branch_probe(probe)):
+            return None
+        probe = pipeline.rewrite(probe, {"cleanup": self._stages["cleanup"]})
+        return finished(backend.prepare(probe)), positions
 
     def unload(self) -> None:
         """Let go of all that can be made again from the trace."""
-        self._runner = self._probe = None
+        self._runner = self._probe = self.versions = None
         for name in ("program", "gradient_graphs"):
             vars(self).pop(name, None)
 
@@ -151,7 +166,7 @@ class Launcher:
         """Run a part of a call again in fp32. Returns what `cut` does, and the part's outputs."""
         if cut not in self._parts:
             part = pipeline.rewrite(self.trace.program, pipeline.up_to(self._stages, "cast"))
-            self._parts[cut] = cut(part), lower_eagerly(part), len(part.inputs)
+            self._parts[cut] = cut(part), finished(Eager().prepare(part)), len(part.inputs)
         found, run, count = self._parts[cut] if keep else self._parts.pop(cut)
         inputs = self._inputs.for_call(fetched, state)[:count]
         with torch.no_grad(), _torch.DisableAutocast(), self._random_state.preserved():

@@ -14,7 +14,9 @@ from amppass import ir
 from amppass.audit.interpreter import is_out_of_memory
 from amppass.capture import Call, Request, Trace
 from amppass.errors import AmpError, CaptureError
+from amppass.lowering.eager import Eager
 from amppass.lowering.inductor.backend import Inductor
+from amppass.lowering.memory.budget import Budget
 from amppass.options import Options
 from amppass.runtime import checkpoint, checkpoint_matching, nan_search
 from amppass.runtime.auditor import Auditor
@@ -48,6 +50,7 @@ class Runner:
             if options.backend == "inductor"
             else None
         )
+        self.budget = Budget(name, options.memory_budget) if options.memory_budget else None
         self._skip_limit = SkipLimit(options.max_consecutive_skips)
         self.skips = Skips(name, self._state)
         self.auditor = Auditor(name, options, self._state)
@@ -161,9 +164,9 @@ class Runner:
             if launcher.trace.raises and strayed and self.auditor.after_failure(*strayed[:3], True):
                 trusted, request, strayed = strayed[2], strayed[3], None
                 continue
-            inductor = None if flushes else self._inductor  # a flush is not worth a compile
+            launcher.fit(self._inductor or Eager(), self.budget, fetched)
             if launcher.needs_probe:
-                launcher.lower(inductor)
+                launcher.lower()
                 if answers := launcher.probe(fetched, self._state, len(request.known)):
                     request = _answered(request, answers)
                     continue
@@ -174,7 +177,7 @@ class Runner:
                 audits = not self.auditor.before_launch(launcher, fetched, len(request.known))
                 if launcher.plan != self._state.plan:
                     continue
-            launcher.lower(inductor)
+            launcher.lower()
             trusted = max(min(trusted, len(request.known)), len(journal.settled))
             try:
                 call = launcher.launch(fetched, self._state, trusted, may_repeat)

@@ -46,6 +46,8 @@ _MULTILINEAR: dict[Any, Terms] = {
     **_each("copy fill", (1,)),
     **_each("linalg_solve_triangular", (1,)),
     torch.ops.amppass.grouped_mm: ((0, 1),),
+    torch.ops.amppass.fp8_scale: ((0,),),
+    torch.ops.amppass.scaled_mm: ((2, 3),),
     torch.ops.amppass.cast: ((0,),),
     operator.getitem: ((0,),),
 }
@@ -88,6 +90,8 @@ class Degrees(dict[fx.Node, float]):
         if node.target in (ir.scale, ir.unscale, ir.seed):
             step = {ir.scale: 1, ir.unscale: -1, ir.seed: 0}[node.target]
             return self[node.all_input_nodes[0]] + step
+        if node.target is ir.to_fp8:  # it divides a tensor by its own scales
+            return 0
         if op in _MAKES_ZEROS or (op in _FILL_POSITION and node.args[_FILL_POSITION[op]] == 0):
             return ZEROS
         if not scaled and ZEROS not in map(self.__getitem__, value_inputs(node)):

@@ -20,6 +20,7 @@ from support import (
     mlp,
     nan_batch,
     nodes,
+    peak_bytes,
     sgd,
     state_of,
     textbook,
@@ -164,14 +165,6 @@ def test_a_large_gradient_is_summed_in_rows(shape, sums, is_transposed, graphs):
         assert step.skipped == skips
 
 
-def peak_bytes(call):
-    with torch.profiler.profile(profile_memory=True) as profile:
-        call()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    sizes = torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())])
-    return sizes.cumsum(0).max()
-
-
 def test_a_checkpoint_saves_memory():
     blocks = nn.ModuleList(
         nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 8))
@@ -190,8 +183,9 @@ def test_a_checkpoint_saves_memory():
                 h = h + run(block, h)
             h.square().mean().backward()
 
-        launcher, _ = step._runner.prepare(step.__wrapped__, amppass.capture.Request((x,), {}))
-        launcher.lower(step._runner._inductor)
+        launcher, given = step._runner.prepare(step.__wrapped__, amppass.capture.Request((x,), {}))
+        launcher.fit(step._runner._inductor, None, given)
+        launcher.lower()
         peaks.append(peak_bytes(lambda step=step: step(x)))
         gradients.append([p.grad for p in blocks.parameters()])
     assert peaks[1] < 0.6 * peaks[0]

@@ -42,13 +42,17 @@ def warn_if_emulated(program: Program) -> None:
     for value in (ir.val(node.args[0]) for node in heavy):
         if value.dtype in ir.HALF_DTYPES and not _is_native(value.device, value.dtype):
             _warn_once(value.device.type, value.dtype)
+    for device in {ir.val(node).device for node in program.find(ir.scaled_mm)}:
+        if not _torch.multiplies_fp8(device):
+            _warn_once(device.type, ir.FP8)
 
 
 @functools.cache
 def _warn_once(device_type: str, dtype: torch.dtype) -> None:
     warnings.warn(
         f"This {'CPU' if device_type == 'cpu' else 'GPU'} has no instructions for {dtype}, so it "
-        "is emulated: the results are those of 16 bits, but nothing is faster than in float32.",
+        f"is emulated: the results are those of {'fp8' if dtype == ir.FP8 else '16 bits'}, but "
+        "nothing is faster than in float32.",
         RuntimeWarning,
         stacklevel=2,
     )

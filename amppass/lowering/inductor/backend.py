@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-from torch import fx
-
 from amppass import _torch, ir
 from amppass.errors import AmpError
 from amppass.ir import Program
+from amppass.ir.structure import structure_of
+from amppass.lowering.backend import Prepared
+from amppass.lowering.chunks.logits import chunk_logits
 from amppass.lowering.cpu.emulation import emulate_half_ops, keep_roundings
 from amppass.lowering.cpu.overflow_checks import place_overflow_checks, watch_settings
 from amppass.lowering.cpu.short_attention import unfuse_short_attention
@@ -51,9 +50,11 @@ ROUNDING_REWRITES = (store_feature_maps_narrow, read_narrow_copies)
 class Inductor:
     """Compiles the graphs of one step. Traces that differ in their guards alone share a compile."""
 
+    fuses = True
+
     def __init__(self, options: Options, name: str, on_recompile: Callable[[str], None]) -> None:
         self._options, self._name, self._on_recompile = options, name, on_recompile
-        self._compiled: dict[bytes, _torch.Boxed] = {}
+        self._compiled: dict[tuple[str, bool], _torch.Boxed] = {}
 
     def _config(self) -> dict[str, Any]:
         return _SETTINGS | _torch.inductor_config(self._options.mode, self._options.options)
@@ -66,39 +67,59 @@ class Inductor:
                 'or clang++, point the CXX variable at one, or pass backend="eager".'
             )
 
-    def lower(self, rewritten: Program) -> _torch.Boxed:
+    def prepare(self, rewritten: Program, smallest_chunks: bool = False) -> Prepared:
         manager = PassManager(rewritten.copy(), is_lowering=True)
         manager.run(leave_out_unused_rows, add_rows_in_place, share_reductions)
         constants = manager.apply(_constants_to_inputs)
         generators = manager.apply(thread_generator_states)
-        structure = _structure(manager.program)
-        if structure not in self._compiled:
-            self._compiled[structure] = self._compile(manager)
-        run = with_generators(self._compiled[structure], generators)
-        return (lambda inputs: run(inputs + constants)) if constants else run
-
-    def _compile(self, manager: PassManager) -> _torch.Boxed:
-        program = manager.program
         manager.run(unfuse_short_attention)
-        with following_layouts(program):
+        chunk = partial(
+            chunk_logits,
+            lower=self._compile_body,
+            backend=repr(sorted(self._config().items())),
+            at_any_cost=smallest_chunks,
+        )
+        with following_layouts(manager.program):
             manager.run(
                 convolve_channels_last,
                 partial(emulate_half_ops, fused=True),
                 keep_roundings,
                 *ROUNDING_REWRITES,
-                recompute_activations,
-                pin_recomputation,
                 pad_matmuls,
             )
+            has_logits = manager.apply(chunk)
+            manager.run(recompute_activations, pin_recomputation)
         manager.run(spell_out_pooling, store_masks_as_bools, place_overflow_checks)
+
+        def finish(program: Program, keeps_order: bool) -> _torch.Boxed:
+            key = structure_of(program), keeps_order
+            if key not in self._compiled:
+                self._compiled[key] = self._compile(program, keeps_order)
+            run = with_generators(self._compiled[key], generators)
+            return (lambda inputs: run(inputs + constants)) if constants else run
+
+        return Prepared(manager.program, finish, has_logits)
+
+    def _compiler(self, config: dict[str, Any]) -> Compiler:
+        return Compiler(self._name, config | self._config(), self._on_recompile)
+
+    def _compile_body(self, body: Program) -> _torch.Boxed:
+        """Its kernels are recorded in the CUDA graph of the step, if there is one."""
+        compiler = self._compiler(CUDA_SETTINGS if body.device.type == "cuda" else {})
+        compiler.config["triton.cudagraphs"] = False
+        return compiler.compile(body)
+
+    def _compile(self, program: Program, keeps_order: bool) -> _torch.Boxed:
         config = watch_settings(program) | thread_settings(program)
         config |= CUDA_SETTINGS if program.device.type == "cuda" else {}
         # It would move every all-reduce behind the last matmul, and an opaque call from its place.
         if program.exchanges or program.find(ir.opaque):
             config["reorder_for_peak_memory"] = False
-        compiler = Compiler(self._name, config | self._config(), self._on_recompile)
+        # It would move the weights' gradients to the update, and hold all that they are made from.
+        if keeps_order:
+            config["reorder_for_locality"] = False
         finish = _compile_for_cuda if program.device.type == "cuda" else _compile_with_loops
-        return finish(manager, compiler)
+        return finish(PassManager(program, is_lowering=True), self._compiler(config))
 
 
 def _compile_with_loops(manager: PassManager, compiler: Compiler) -> _torch.Boxed:
@@ -131,17 +152,3 @@ def _constants_to_inputs(program: Program) -> list[Any]:
         node.replace_all_uses_with(given)
         program.graph.erase_node(node)
     return constants
-
-
-def _structure(program: Program) -> bytes:
-    """Equal for two graphs that differ in their names alone."""
-    index = {node: position for position, node in enumerate(program.graph.nodes)}
-
-    def describe(node: fx.Node) -> Any:
-        if node.op == "placeholder":
-            value = ir.val(node)
-            is_tensor = isinstance(value, torch.Tensor)
-            return (value, value.stride(), value.storage_offset()) if is_tensor else value
-        return node.target, fx.map_arg((node.args, node.kwargs), lambda arg: f"%{index[arg]}")
-
-    return hashlib.sha256(repr(list(map(describe, index))).encode()).digest()

@@ -101,7 +101,7 @@ def _labels(node: fx.Node) -> dict[int | None, Labels] | None:
     if op is aten.addmm:
         return {0: _aligned(args[0], shape), 1: (0, None), 2: (None, 1), None: dims}
     if op in (aten.t, aten.transpose, aten.permute):
-        return {0: dims, None: _order(op, args, len(dims))}
+        return {0: dims, None: ir.dim_order_after(node)}
     if op in (aten.sum, aten.mean) and args[1:] and args[1]:
         every = range(args[0].ndim)
         reduced = {every[dim] for dim in args[1]}
@@ -124,12 +124,3 @@ def _aligned(operand: torch.Tensor, shape: Sequence[int]) -> Labels:
     """A dimension that is broadcast has no rows to cut."""
     dims = range(len(shape) - operand.ndim, len(shape))
     return [d if size == shape[d] else None for d, size in zip(dims, operand.shape, strict=True)]
-
-
-def _order(op: Any, args: list[Any], ndim: int) -> list[int]:
-    dims = list(range(ndim))
-    if op is aten.permute:
-        return [dims[dim] for dim in args[1]]
-    first, second = args[1:] or (0, -1)
-    dims[first], dims[second] = dims[second], dims[first]
-    return dims

@@ -9,24 +9,28 @@ import torch
 from torch import fx
 from torch.utils import flop_counter
 
-from amppass import _torch, ir
+from amppass import _torch
+from amppass.ir.nodes import CONVOLUTIONS, MATMULS, is_attention_kernel, packet, val
+from amppass.ir.ops import grouped_mm, scaled_mm
+from amppass.ir.recurrent import rnn, rnn_backward
+from amppass.symbols import typical
 
 
 def flops_of(node: fx.Node) -> int | None:
     """None for a node of another kind."""
-    if ir.packet(node) in ir.MATMULS:
+    if packet(node) in MATMULS:
         left, right = map(_shape, node.args[-2:])
         return 2 * math.prod(left) * (right[-1] if len(right) > 1 else 1)
-    if node.target is ir.grouped_mm:  # the groups share out one of the three sizes
+    if node.target in (grouped_mm, scaled_mm):  # the groups share out one of the three sizes
         left, right = map(_shape, node.args[:2])
         return 2 * left[-2] * left[-1] * right[-1]
-    if ir.packet(node) in ir.CONVOLUTIONS:
-        args, out = _torch.pytree.tree_map(_concrete, (fx.map_arg(node.args, ir.val), ir.val(node)))
-        return flop_counter.flop_registry[ir.packet(node)](*args, out_val=out)
-    if node.target in (ir.rnn, ir.rnn_backward):  # each weight is used once for each token
+    if packet(node) in CONVOLUTIONS:
+        args, out = _torch.pytree.tree_map(_concrete, (fx.map_arg(node.args, val), val(node)))
+        return flop_counter.flop_registry[packet(node)](*args, out_val=out)
+    if node.target in (rnn, rnn_backward):  # each weight is used once for each token
         x, weights = map(_shape, node.args[-5:-3])
-        return (2 if node.target is ir.rnn else 4) * math.prod(x[:2]) * weights[0]
-    if ir.is_attention_kernel(node):
+        return (2 if node.target is rnn else 4) * math.prod(x[:2]) * weights[0]
+    if is_attention_kernel(node):
         return _attention_flops(node, is_backward="backward" in _torch.op_name(node.target))
     return None
 
@@ -41,18 +45,10 @@ def _attention_flops(node: fx.Node, is_backward: bool) -> int:
 
 
 def _shape(node: Any) -> torch.Size:
-    return _concrete(ir.val(node))
+    return _concrete(val(node))
 
 
 def _concrete(value: Any) -> Any:
-    """A tensor's shape, or a size, in plain ints. Unlike `int()`, this adds no guard."""
     if isinstance(value, torch.Tensor):
-        return torch.Size(map(_concrete, value.shape))
-    if not isinstance(value, torch.SymInt):
-        return value
-    size = value.node
-    if size.hint is not None:
-        return int(size.hint)
-    # It depends on data, as the number of tokens that an expert gets does.
-    bounds = size.shape_env.bound_sympy(size.expr)
-    return int(bounds.upper) if bounds.upper < 2**31 else int(max(bounds.lower, 1))
+        return torch.Size(map(typical, value.shape))
+    return typical(value) if isinstance(value, torch.SymInt) else value

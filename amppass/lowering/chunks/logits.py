@@ -1,0 +1,232 @@
+"""Puts a loop over chunks in the place of a wide matmul, its softmax and their derivatives.
+
+1. One loop gives the losses and both gradients, if each row's gradient follows from that row alone.
+2. Otherwise, as when a loss is made from sums over each sequence, a second loop computes the logits
+   again for the backward pass.
+3. A chunk has as few rows as cost at most 2% of the step's time, by `costs`.
+4. Left alone: logits that are small beside the step's other tensors, and those that anything needs
+   whole. Under a budget that is hard to meet, neither their size nor the time counts.
+
+    l = mm(h, w); loss = nll(l); dh = mm(g(l), w.T); dw = mm(h.T, g(l))
+        ->      losses, dh, dw = in_chunks([h, labels], [w]); loss = sum(losses)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from amppass import _torch, ir, symbols
+from amppass.ir import Program, aten
+from amppass.ir.operands import arguments
+from amppass.ir.structure import structure_of
+from amppass.lowering.chunks.body import Body, Exit
+from amppass.lowering.chunks.frames import from_matrix
+from amppass.lowering.chunks.loop import Loop, in_chunks
+from amppass.lowering.chunks.region import Region, region_of
+from amppass.lowering.chunks.rules import NLL, NLL_BACKWARD, MixesRows
+from amppass.lowering.rewrites.costs import bytes_of, seconds_of, speeds_on
+from amppass.passes.analysis.gradient_flow import value_inputs
+
+MAX_SLOWDOWN = 0.02
+# Logits matter from this size on, if they are also this share of the inputs and matmul results.
+MIN_BYTES, MIN_SHARE = 2**24, 0.05
+MIN_ROWS = 128
+# A size that changes may come to be this many times that of the traced call.
+GROWTH = 4
+_SOFTMAXES = (aten._log_softmax.default, aten.logsumexp.default)
+_MEAN = 1
+
+
+def chunk_logits(
+    program: Program, lower: Callable[[Program], _torch.Boxed], backend: str, at_any_cost: bool
+) -> bool:
+    """Returns whether there are any logits. `backend` tells one `lower` from another."""
+    has_logits = False
+    for matmul in sorted((*program.find(aten.mm.default), *program.find(aten.addmm.default))):
+        if not (matmul.users and _is_wide(matmul) and (region := region_of(matmul))):
+            continue
+        if not any(user.target in _SOFTMAXES for node in region.wide for user in node.users):
+            continue
+        has_logits = True
+        if at_any_cost or _matters(program, matmul):
+            _Rewrite(program, matmul, lower, backend).run(region, at_any_cost)
+    return has_logits
+
+
+def _is_wide(matmul: Any) -> bool:
+    (rows, width), depth = ir.val(matmul).shape, ir.val(matmul.args[-1]).shape[0]
+    if type(width) is not int or type(depth) is not int or _torch.depends_on_data(rows):
+        return False
+    return width > 2 * depth and _most_rows(matmul) > MIN_ROWS
+
+
+def _most_rows(matmul: fx.Node) -> int:
+    rows = ir.val(matmul).shape[0]
+    return rows if type(rows) is int else GROWTH * symbols.typical(rows)
+
+
+def _matters(program: Program, matmul: fx.Node) -> bool:
+    held = [*program.inputs, *filter(ir.is_heavy, program.nodes)]
+    value = ir.val(matmul)
+    size = _most_rows(matmul) * value.shape[1] * value.itemsize
+    return size >= max(MIN_BYTES, MIN_SHARE * sum(bytes_of(ir.val(node)) for node in held))
+
+
+def _extra_seconds(matmul: Any, rows: int) -> float:
+    """What chunks of so many rows add. Each reads the weight twice, and adds to its gradient."""
+    value, weight = ir.val(matmul), ir.val(matmul.args[-1])
+    speeds, size, itemsize = speeds_on(value.device), weight.numel(), weight.itemsize
+    flops, total = 2 * rows * size, symbols.typical(value.shape[0])
+    # A CPU packs the weight for each matmul, and adds in a kernel of its own.
+    moved = [(flops, itemsize * size)] * 2 + [(flops, 8 * size), (0, value.is_cpu * 12 * size)]
+    chunk = sum(speeds.seconds(count, itemsize, each) for count, each in moved) + 8 * speeds.launch
+    return total / rows * (chunk - 3 * (speeds.seconds(flops, itemsize, 0) - speeds.launch))
+
+
+class _Rewrite:
+    def __init__(
+        self, program: Program, matmul: fx.Node, lower: Callable[[Program], Any], backend: str
+    ) -> None:
+        self._program, self._matmul, self._lower, self._backend = program, matmul, lower, backend
+
+    def run(self, region: Region, at_any_cost: bool) -> None:
+        program, matmul, rows = self._program, self._matmul, MIN_ROWS
+        work = {n for n in program.nodes if ir.is_heavy(n) or ir.is_attention_kernel(n)}
+        work.update(node for node in region.wide if not ir.is_view(node))
+        spare = MAX_SLOWDOWN * sum(seconds_of(node, program.device) for node in work)
+        while (
+            not at_any_cost and rows < _most_rows(matmul) and _extra_seconds(matmul, rows) > spare
+        ):
+            rows *= 2
+        if rows >= _most_rows(matmul):
+            return
+        may_repeat = at_any_cost or seconds_of(matmul, program.device) <= spare / 2
+        self._take_reductions_out(region)
+        while matmul.users and (rest := region_of(matmul)):
+            if not self._insert_loop(rest, rows, may_repeat):
+                break
+            program.remove_dead_code()
+
+    def _take_reductions_out(self, region: Region) -> None:
+        """The derivative of a mean then needs the labels alone, and no longer the loss."""
+        program = self._program
+        for exit in region.exits:
+            if exit.node.target in NLL and exit.source:
+                _split_nll(program, exit.node)
+        for node in region.wide:
+            if node.target in NLL_BACKWARD and node.args[4]:
+                _split_nll_backward(program, node)
+        after = ir.descendants(program.graph, {self._matmul})
+        for node in program.find(aten.ones_like.default):
+            if node in after:
+                value = ir.val(node)
+                where = {"dtype": value.dtype, "device": value.device}
+                with program.before(node):
+                    node.replace_all_uses_with(
+                        program.emit(aten.ones.default, list(value.shape), **where)
+                    )
+        program.remove_dead_code()
+
+    def _insert_loop(self, region: Region, rows: int, may_repeat: bool) -> bool:
+        """For the exits that can be computed where the first one is."""
+        program, first = self._program, min(exit.node for exit in region.exits)
+        dependent = _dependent_on(program, set(region.wide))
+        # These cannot move in front of the first exit.
+        fixed = {n for n in program.nodes if n > first and n not in region.wide and _stays(n)}
+        exits = {exit.node for exit in region.exits}
+        waiting = ir.descendants(program.graph, fixed | exits) | region.wide.keys()
+        body, found = Body(program, dependent, region.least_width, rows), {}
+        for exit in region.exits:
+            try:
+                outputs = body.outputs_for(exit)
+            except MixesRows:
+                return False
+            if not (needs := body.needs(outputs)).isdisjoint(region.wide):
+                return False
+            if needs.isdisjoint(waiting):
+                found[exit] = outputs
+        if not found or (len(found) < len(region.exits) and not may_repeat):
+            return False
+        outputs = tuple(each for part in found.values() for each in part)
+        late = ir.ancestors(*body.needs(outputs), stop=lambda node: node < first)
+        for node in sorted(node for node in late if node > first):
+            first.prepend(node)
+        with program.before(first, like=self._matmul):
+            self._call(body, found, rows)
+        return True
+
+    def _call(self, body: Body, found: dict[Exit, tuple[fx.Node, ...]], rows: int) -> None:
+        program = self._program
+        split, shared = body.finish([each for part in found.values() for each in part])
+        terms = tuple(len(part) * bool(exit.source) for exit, part in found.items())
+        key = f"{self._backend} {structure_of(body.program)} {terms}"
+        loop = Loop(body.program, terms, self._lower).registered(key)
+        call = program.emit(in_chunks, key, rows, split, shared)
+        once = sum(seconds_of(node, program.device) for node in body.program.nodes[:-1])
+        count = symbols.typical(ir.val(self._matmul).shape[0]) / rows
+        ir.notes(call).loop = loop
+        ir.notes(call).loop_seconds = count * once + _extra_seconds(self._matmul, rows)
+        for index, (node, frame, source) in enumerate(found):
+            result, like = program.item(call, index), ir.val(node)
+            program.origin = {key: node.meta[key] for key in ir.ORIGIN_KEYS if key in node.meta}
+            if source:
+                total = program.emit(aten.reshape.default, result, list(like.shape))
+                _use_unrounded(program, node, total)
+            else:
+                node.replace_all_uses_with(from_matrix(program, result, frame, like))
+
+
+def _stays(node: fx.Node) -> bool:
+    return ir.is_random(node) or ir.is_collective(node) or node.target is ir.opaque
+
+
+def _dependent_on(program: Program, nodes: set[fx.Node]) -> set[fx.Node]:
+    for node in program.graph.nodes:
+        if not nodes.isdisjoint(value_inputs(node)):
+            nodes.add(node)
+    return nodes
+
+
+def _use_unrounded(program: Program, old: fx.Node, total: fx.Node) -> None:
+    """A gradient that has been summed in fp32 is not rounded to 16 bits on its way."""
+    for user in list(old.users):
+        if user.target is _torch.rounded or (
+            user.target is ir.cast and user.args[1] == ir.dtype_of(total)
+        ):
+            user.replace_all_uses_with(total)
+        elif ir.is_view(user) and user.all_input_nodes == [old] and ir.dtype_of(user):
+            _use_unrounded(program, user, program.emit(user.target, total, *user.args[1:]))
+        else:
+            user.replace_input_with(old, program.convert(total, dtype=ir.dtype_of(old)))
+
+
+def _split_nll(program: Program, node: fx.Node) -> None:
+    emit, (scores, labels, weight, reduction, ignored) = program.emit, arguments(node).values()
+    with program.before(node):
+        losses = program.item(emit(node.target, scores, labels, weight, 0, ignored), 0)
+        is_ignored = emit(aten.eq.Scalar, labels, ignored)
+        if weight:
+            classes = program.convert(
+                emit(aten.masked_fill.Scalar, labels, is_ignored, 0), dtype=torch.int64
+            )
+            weights = emit(aten.index.Tensor, weight, [classes])
+        else:
+            weights = emit(aten.ones_like.default, labels, dtype=ir.dtype_of(scores))
+        total = emit(aten.sum.default, emit(aten.masked_fill.Scalar, weights, is_ignored, 0))
+        loss = emit(aten.sum.default, losses) if reduction else losses
+        results = emit(aten.div.Tensor, loss, total) if reduction == _MEAN else loss, total
+    for item in list(node.users):
+        item.replace_all_uses_with(results[item.args[1]])  # type: ignore[index]
+
+
+def _split_nll_backward(program: Program, node: Any) -> None:
+    gradient, _, labels, _, reduction, _, total = node.args
+    with program.before(node):
+        if reduction == _MEAN:
+            gradient = program.emit(aten.div.Tensor, gradient, total)
+        node.update_arg(0, program.emit(aten.expand.default, gradient, list(ir.val(labels).shape)))
+    node.update_arg(4, 0)

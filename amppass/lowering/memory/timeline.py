@@ -1,0 +1,163 @@
+"""The bytes that are alive while each kernel of a graph runs."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from amppass import _torch, ir, symbols
+from amppass.ir import Program
+from amppass.lowering.memory.kernels import is_elementwise, kernels_of
+
+WEIGHTS, STATE, GRADIENTS, ACTIVATIONS = KINDS = (
+    "weights",
+    "optimizer state",
+    "gradients",
+    "activations",
+)
+_KINDS_OF_INPUTS = {
+    "optimizer": STATE,
+    "grad": GRADIENTS,
+    "sum": GRADIENTS,
+    "argument": ACTIVATIONS,
+}
+# By kind, the bytes at each moment.
+Timeline = dict[str, list[int]]
+# The value of each symbol.
+Sizes = Mapping[Any, int]
+
+
+class Block(NamedTuple):
+    """The memory of one kernel."""
+
+    kind: str
+    # Of its result, and of what it needs only while it runs.
+    size: int
+    scratch: int = 0
+    # It exists before and after the graph.
+    is_resident: bool = False
+    # It can take over the memory of an operand that dies with it.
+    reuses: bool = False
+
+
+class Launch(NamedTuple):
+    key: Hashable
+    block: Block
+    reads: Sequence[Hashable]
+
+
+def timeline_of(launches: Sequence[Launch]) -> Timeline:
+    last = {key: at for at, each in enumerate(launches) for key in (each.key, *each.reads)}
+    blocks, count = {each.key: each.block for each in launches}, len(launches)
+    changes = {kind: [0] * (count + 1) for kind in KINDS}
+    for at, (key, block, reads) in enumerate(launches):
+        start, end = (0, count) if block.is_resident else (at, last[key] + 1)
+        if block.reuses and not block.is_resident:
+            dying = (blocks[each] for each in reads if last[each] == at)
+            start += any(each.size == block.size and not each.is_resident for each in dying)
+        for size, begins, ends in ((block.size, start, end), (block.scratch, at, at + 1)):
+            changes[block.kind][begins] += size
+            changes[block.kind][ends] -= size
+    return {kind: list(itertools.accumulate(each[:-1])) for kind, each in changes.items()}
+
+
+def peak_of(timeline: Timeline) -> int:
+    return max(map(sum, zip(*timeline.values(), strict=True)))
+
+
+class Footprint:
+    """The memory of a graph, for any sizes.
+
+    `created` are the places of the outputs that are new optimizer state. They count as they will
+    in the calls that follow.
+    """
+
+    def __init__(self, program: Program, fused: bool, created: Sequence[int] = ()) -> None:
+        self.program, self.fused, self.kernels = program, fused, kernels_of(program, fused)
+        outputs = program.outputs
+        self._created = {ir.base_of(outputs[index]) for index in created}
+        self._kinds = self._find_kinds()
+
+    def blocks(self, sizes: Sizes) -> dict[fx.Node, Block]:
+        measure, blocks = _Measure(sizes, self.program.device), {}
+        for node, kind in self._kinds.items():
+            size, is_given = measure(ir.val(node)), node.op in ("placeholder", "get_attr")
+            if node in self._created:  # op by op, the old state and the new exist side by side
+                blocks[node] = Block(STATE, size, 0 if self.fused else size, is_resident=True)
+            elif ir.is_write(node):
+                blocks[node] = Block(kind, 0)
+            elif is_given or ir.dtype_of(node):
+                reuses = self.fused and is_elementwise(node)
+                blocks[node] = Block(kind, size, 0, is_given, reuses)
+            else:  # its results get their memory from here on, each by itself
+                blocks[node] = Block(kind, 0, size + self._inside(node))
+        if self._created and not self.fused:
+            extra = sum(blocks[node].size for node in self._created)
+            blocks[self.program.output] = Block(STATE, 0, extra)
+        return blocks
+
+    def timeline(self, sizes: Sizes) -> Timeline:
+        blocks = self.blocks(sizes)
+        return timeline_of([Launch(n, blocks[n], reads) for n, reads in self.kernels.items()])
+
+    def _inside(self, node: Any) -> int:
+        """What the body of a loop over chunks holds."""
+        if not (loop := ir.notes(node).loop):
+            return 0
+        body = Footprint(loop.body, self.fused).timeline({})
+        return peak_of(body) - sum(each[0] for each in body.values())
+
+    def _find_kinds(self) -> dict[fx.Node, str]:
+        kinds: dict[fx.Node, str] = {}
+        read_in = collections.defaultdict(set)
+        for node, reads in self.kernels.items():
+            for source in reads:
+                read_in[source].add("update" if node.op == "output" else ir.notes(node).phase)
+        shapes = {
+            repr(sorted(map(str, ir.val(node).shape)))
+            for node in self.program.inputs
+            if ir.notes(node).role == "parameter"
+        }
+        for node, reads in self.kernels.items():
+            said, shape = ir.notes(node), getattr(ir.val(node), "shape", None)
+            is_like_a_weight = shape is not None and repr(sorted(map(str, shape))) in shapes
+            if node.op == "placeholder":
+                kinds[node] = _KINDS_OF_INPUTS.get(said.role or "", WEIGHTS)
+            elif not is_like_a_weight:
+                kinds[node] = ACTIVATIONS
+            elif any(kinds[each] == STATE for each in reads):
+                kinds[node] = STATE
+            elif reads and all(kinds[each] == WEIGHTS for each in reads):
+                kinds[node] = WEIGHTS
+            else:
+                is_gradient = said.phase != "forward" or "update" in read_in[node]
+                kinds[node] = GRADIENTS if is_gradient else ACTIVATIONS
+        return kinds
+
+
+class _Measure:
+    """The bytes of fake tensors. Equal calls share one, so they are counted by shape."""
+
+    def __init__(self, sizes: Sizes, device: torch.device) -> None:
+        self._sizes, self._device = sizes, device
+        self._known: dict[Any, int] = {}
+
+    def __call__(self, value: Any) -> int:
+        tensors = (x for x in _torch.pytree.tree_leaves(value) if isinstance(x, torch.Tensor))
+        here = (x for x in tensors if x.device == self._device)
+        return sum(x.itemsize * math.prod(map(self._length, x.shape)) for x in here)
+
+    def _length(self, size: Any) -> int:
+        if not isinstance(size, torch.SymInt):
+            return size
+        expr = symbols.expression(size)
+        if expr not in self._known:
+            is_known = expr.free_symbols <= self._sizes.keys()
+            self._known[expr] = int(expr.subs(self._sizes)) if is_known else symbols.typical(size)
+        return self._known[expr]

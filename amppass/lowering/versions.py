@@ -1,0 +1,171 @@
+"""The forms in which one rewritten graph runs. Under a budget, larger sizes may need another."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from amppass import _torch, ir, symbols
+from amppass.ir import Program
+from amppass.lowering.backend import Backend, Prepared, finished
+from amppass.lowering.eager import Eager
+from amppass.lowering.memory.budget import Budget
+from amppass.lowering.memory.choice import Chooser
+from amppass.lowering.memory.recompute import apply_masks_separately, recompute
+from amppass.lowering.memory.timeline import STATE, Footprint, Sizes, Timeline, peak_of
+from amppass.lowering.rewrites.costs import seconds_of
+from amppass.pass_manager import PassManager
+
+# Of what a call adds to its inputs, this share is kept free for what the prediction misses. With
+# sizes that change, more is if it can be, so that a slightly larger batch needs no new compile.
+MARGIN, ROOM_TO_GROW = 0.04, 0.15
+_ROUNDS = 3
+
+
+@dataclasses.dataclass
+class _Version:
+    prepared: Prepared
+    footprint: Footprint
+    # It holds less than the graph does without a budget.
+    is_trimmed: bool
+
+    @functools.cached_property
+    def run(self) -> _torch.Boxed:
+        copy = self.prepared._replace(program=self.prepared.program.copy())
+        return finished(copy, self.is_trimmed)
+
+    def needs(self, sizes: Sizes) -> int:
+        timeline = self.footprint.timeline(sizes)
+        peak = peak_of(timeline)
+        return peak + int(self.is_trimmed * MARGIN * (peak - _resident(timeline)))
+
+
+class Versions:
+    """`created` are the places of the outputs that are new optimizer state."""
+
+    def __init__(
+        self,
+        rewritten: Program,
+        backend: Backend,
+        budget: Budget | None,
+        created: Sequence[int],
+        runs_once: bool,
+    ) -> None:
+        # A graph that runs once is not worth a compile, unless that is to save memory.
+        self.backend = Eager(runs_once=True) if runs_once and not budget else backend
+        self._rewritten, self._steady, self._budget = rewritten, backend, budget
+        self._created, self._places = created, _places_of_symbols(rewritten)
+        self._lengths: tuple[int, ...] | None = None
+        self._versions: list[_Version] = []
+        self._chosen: dict[Any, _Version] = {}
+        self._current: _Version | None = None
+
+    def choose(self, given: Callable[[int], Any]) -> None:
+        """For the sizes of the inputs, which `given` finds by place. Raises if they cannot fit."""
+        places = self._places.values()
+        self._lengths = tuple(given(i) if d is None else given(i).shape[d] for i, d, _ in places)
+        if budget := self._budget:
+            key = self._lengths, budget.state_bytes
+            if key not in self._chosen:
+                self._chosen[key] = self._fitting(budget, self._sizes)
+            self._current = self._chosen[key]
+
+    @property
+    def run(self) -> _torch.Boxed:
+        return self._current.run if self._current else self._run_without_budget
+
+    def timeline(self) -> Timeline:
+        """For the last call's sizes, on the step's own backend."""
+        return (self._current or self._plain).footprint.timeline(self._sizes)
+
+    @property
+    def program(self) -> Program:
+        return (self._current or self._plain).prepared.program
+
+    @functools.cached_property
+    def _run_without_budget(self) -> _torch.Boxed:
+        return finished(self.backend.prepare(self._rewritten))
+
+    @functools.cached_property
+    def _plain(self) -> _Version:
+        return self._version(self._steady.prepare(self._rewritten), is_trimmed=False)
+
+    @property
+    def _sizes(self) -> Sizes:
+        pairs = zip(self._places.items(), self._lengths or (), strict=False)
+        return {symbol: length // factor for (symbol, (*_, factor)), length in pairs}
+
+    def _version(self, prepared: Prepared, is_trimmed: bool) -> _Version:
+        footprint = Footprint(prepared.program, self._steady.fuses, self._created)
+        return _Version(prepared, footprint, is_trimmed)
+
+    def _fitting(self, budget: Budget, sizes: Sizes) -> _Version:
+        timeline = self._plain.footprint.timeline(sizes)
+        budget.state_bytes = max(budget.state_bytes, timeline[STATE][0])
+        unseen, resident = budget.state_bytes - timeline[STATE][0], _resident(timeline)
+        budget.largest_peak = max(budget.largest_peak, peak_of(timeline) + unseen)
+        limit = budget.limit - unseen
+        # One that has been compiled is worth more than one that would be a little faster.
+        for version in (*self._versions, self._plain):
+            if version.needs(sizes) <= limit:
+                break
+        else:
+            goal = limit - bool(sizes) * ROOM_TO_GROW * (limit - resident)
+            starts = [self._plain.prepared]
+            if self._plain.prepared.has_logits:
+                starts.append(self._steady.prepare(self._rewritten, smallest_chunks=True))
+            found = [self._trimmed(start, sizes, goal, resident) for start in starts]
+            version = min(found, key=lambda each: (max(each.needs(sizes), limit), _seconds(each)))
+            if (least := version.needs(sizes)) > limit:
+                raise budget.refusal(min(least, peak_of(timeline)) + unseen, resident + unseen)
+        if not any(each is version for each in self._versions):
+            self._versions.append(version)
+        return version
+
+    def _trimmed(self, start: Prepared, sizes: Sizes, goal: float, resident: int) -> _Version:
+        """The cheapest version that needs `goal` at most, or else the smallest."""
+        fused, base = self._steady.fuses, PassManager(start.program.copy(), is_lowering=True)
+        base.run(apply_masks_separately)
+        chooser = Chooser(Footprint(base.program, fused, self._created), sizes)
+        places = {node: place for place, node in enumerate(base.program.nodes)}
+        aim = resident + (goal - resident) / (1 + MARGIN)
+        for attempt in range(_ROUNDS + 1):
+            choice = chooser.within(aim if attempt < _ROUNDS else 0)
+            manager = PassManager(base.program.copy(), is_lowering=True)
+            dropped = [places[node] for node in choice.dropped]
+            manager.run(functools.partial(recompute, fused=fused, dropped=dropped))
+            version = self._version(start._replace(program=manager.program), is_trimmed=True)
+            excess = version.needs(sizes) - goal
+            if excess <= 0 or choice.peak > aim:
+                break
+            aim = choice.peak - excess  # the rewritten graph has the last word
+        return version
+
+
+def _resident(timeline: Timeline) -> int:
+    return sum(each[0] for each in timeline.values())
+
+
+def _seconds(version: _Version) -> float:
+    """Up to what all versions of a graph have in common."""
+    program, kernels = version.footprint.program, version.footprint.kernels
+    total = sum(seconds_of(node, program.device) for node in kernels if node.op == "call_function")
+    return total + sum(ir.notes(node).loop_seconds for node in kernels)
+
+
+def _places_of_symbols(program: Program) -> dict[Any, tuple[int, int | None, int]]:
+    """For each: an input, a dimension unless that is an int, and the symbol's factor there."""
+    places: dict[Any, tuple[int, int | None, int]] = {}
+    for position, value in enumerate(map(ir.val, program.inputs)):
+        for dim, size in (
+            enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
+        ):
+            if isinstance(size, torch.SymInt):
+                factor, rest = symbols.expression(size).as_coeff_Mul()
+                if rest.is_Symbol:
+                    places.setdefault(rest, (position, dim, int(factor)))
+    return places

@@ -84,13 +84,18 @@ class Footprint:
 def start_up(job: Job, name: str) -> Footprint:
     contender = Contender(job, name)
     seconds, _ = contender.run(STARTUP_CALLS)
-    if job.device != "cpu":
-        torch.cuda.reset_peak_memory_stats()  # an audit takes what is free
     contender.run(3)
     unit = 1 if sys.platform == "darwin" else 1024
     process = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    tensors = _cpu_peak(contender) if job.device == "cpu" else torch.cuda.max_memory_allocated()
-    return Footprint(seconds, tensors / 1e6, process / 1e6)
+    return Footprint(seconds, _peak(contender, job.device) / 1e6, process / 1e6)
+
+
+def _peak(contender: Contender, device: str) -> int:
+    if device == "cpu":
+        return _cpu_peak(contender)
+    torch.cuda.reset_peak_memory_stats()  # an audit takes what is free
+    contender.run(1)
+    return torch.cuda.max_memory_allocated()
 
 
 def _cpu_peak(contender: Contender) -> int:
@@ -145,7 +150,20 @@ def interleaved(job: Job, field: Field, rounds: int) -> dict[str, Timing]:
     return {n: processes[n].submit(_described, job, n, timings[n]).result() for n in timings}
 
 
+def peaks(job: Job, field: Field) -> dict[str, tuple[int, int | None]]:
+    """By contender, the bytes that were measured, and those that amppass has predicted."""
+    return {name: each.submit(_peaks, job, name).result() for name, each in field[job].items()}
+
+
 _contender = functools.cache(Contender)
+
+
+def _peaks(job: Job, name: str) -> tuple[int, int | None]:
+    contender = _contender(job, name)
+    explain = getattr(contender.step, "explain", None)
+    measured = _peak(contender, job.device)
+    torch.cuda.empty_cache()
+    return measured, explain and explain().peak_bytes
 
 
 def _burst(job: Job, name: str, count: int | None = None) -> tuple[float, float]:

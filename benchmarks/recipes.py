@@ -2,14 +2,17 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
+from torch.utils.checkpoint import checkpoint
 from workloads import Workload
 
 import amppass
+from amppass.lowering.chunks import logits
 
 Step = Callable[..., Tensor]
 WHOLE_STEP = "compile step"
@@ -18,6 +21,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "reduce-overhead": {"mode": "reduce-overhead"},
     "unchecked": {"skip_nonfinite": False},
     "audited": {"audit": 1},
+    "half": {"memory_budget": 0.5},
+    "fp8": {"fp8": True},
     "float32": {"dtype": torch.float32},
     "bfloat16": {"dtype": torch.bfloat16},
     "float16": {"dtype": torch.float16, "loss_scale": 256.0},
@@ -35,6 +40,29 @@ COSTS = {
 }
 
 
+def _checkpoint_each_block(model: Any) -> None:
+    for block in model.blocks:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+
+
+def _convert_with_torchao(model: Any) -> None:
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    convert_to_float8_training(model.model, config=Float8LinearConfig.from_recipe_name("rowwise"))
+
+
+def _keep_logits_whole(model: Any) -> None:
+    """In this contender's process."""
+    logits.MIN_BYTES = 2**63
+
+
+_EDITS = {
+    "checkpointed": _checkpoint_each_block,
+    "torchao": _convert_with_torchao,
+    "whole logits": _keep_logits_whole,
+}
+
+
 def peers(device: torch.device, dtype: torch.dtype) -> list[str]:
     names = ["eager fp32", *["eager autocast"] * (dtype != torch.float32), "compile model"]
     graphed = ["compile model, reduce-overhead", "compile step, reduce-overhead"]
@@ -48,6 +76,9 @@ def ours(device: torch.device) -> list[str]:
 def make_step(workload: Workload, contender: str, dtype: torch.dtype, **options: Any) -> Step:
     """The workload's model becomes this contender's own."""
     recipe, _, mode = contender.partition(", ")
+    if mode in _EDITS:
+        _EDITS[mode](workload.model)
+        mode = ""
     if recipe == "amppass":
         return amppass.compile(plain_step(workload), **{"dtype": dtype} | _OPTIONS[mode] | options)
     return stock_step(workload, recipe, mode, torch.float32 if recipe == "eager fp32" else dtype)

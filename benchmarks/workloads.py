@@ -51,6 +51,14 @@ def gpt(layers: int = 6) -> Workload:
     return Workload(model, batches, partial(torch.optim.AdamW, lr=3e-4), clips=True)
 
 
+def deep_gpt() -> Workload:
+    """Its peak is mostly activations."""
+    tokens, vocabulary = encode(python_manual())
+    model = GPT(vocabulary, 256, width=256, heads=4, layers=12)
+    batches: Any = sample_batches(tokens, BATCHES, 16, 256)
+    return Workload(model, batches, partial(torch.optim.AdamW, lr=3e-4), clips=True)
+
+
 def language_loss(model: nn.Module, tokens: Tensor) -> Tensor:
     return model(input_ids=tokens, labels=tokens, use_cache=False).loss
 
@@ -79,9 +87,9 @@ def from_config(kind: str, head: str, size: int, length: int, **config: Any) -> 
     return Workload(model, batches, optimizer, loss=language_loss, clips=True)
 
 
-def gpt2(dropout: float = 0.0, layers: int = 12) -> Workload:
+def gpt2(dropout: float = 0.0, layers: int = 12, length: int = 1024) -> Workload:
     shares = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), dropout)
-    return from_config("gpt2", "CausalLM", 8, 1024, n_layer=layers, **shares)
+    return from_config("gpt2", "CausalLM", 8, length, n_layer=layers, **shares)
 
 
 def llama(size: int = 4, length: int = 128, layers: int = 4) -> Workload:
@@ -90,6 +98,12 @@ def llama(size: int = 4, length: int = 128, layers: int = 4) -> Workload:
     return from_config(
         "llama", "CausalLM", size, length, num_hidden_layers=layers, **sizes, **heads
     )
+
+
+def large_llama(layers: int = 16) -> Workload:
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 32000}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
+    return from_config("llama", "CausalLM", 4, 2048, num_hidden_layers=layers, **sizes, **heads)
 
 
 def bert(size: int, length: int, dropout: float = 0.0, layers: int = 12, **sizes: int) -> Workload:
@@ -146,12 +160,18 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "gpt2": gpt2,
     "resnet50": large_resnet,
 }
+# Those of memory.py.
+LARGE: dict[str, Callable[[], Workload]] = {
+    "distilgpt2-8x512": partial(pretrained, "distilbert/distilgpt2", 8, 512),
+    "deep-gpt": deep_gpt,
+    "llama-1b": large_llama,
+}
 TOO_LARGE_FOR_A_CPU = ("gpt2", "resnet50")
 
 
 def build(name: str, device: torch.device, layers: int = 6) -> Workload:
     torch.manual_seed(0)
-    workload = gpt(layers) if name == "gpt" else WORKLOADS[name]()
+    workload = gpt(layers) if name == "gpt" else (WORKLOADS | LARGE)[name]()
     workload.model.to(device)
     workload.batches = [tuple(x.to(device) for x in batch) for batch in workload.batches]
     return workload

@@ -11,10 +11,12 @@ import gc
 import sys
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import gpu.simulator.device  # noqa: F401
+from amppass.lowering.memory.timeline import peak_of
 from gpu.simulator import kernels, stream
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
@@ -27,11 +29,14 @@ MODELS = {
     "llama": partial(workloads.llama, size=8, length=1024),
     "bert": partial(workloads.bert, size=32, length=128, dropout=0.1),
     "resnet50": workloads.large_resnet,
+    "distilgpt2": partial(workloads.gpt2, layers=6, length=512),
+    "deep-gpt": workloads.deep_gpt,
+    "llama-1b": workloads.large_llama,
 }
 
 
 # Of a transformer, or of each stage of the ResNet.
-QUICK_LAYERS = {"gpt2": 2, "llama": 2, "bert": 2, "resnet50": 1}
+QUICK_LAYERS = {"gpt2": 2, "llama": 2, "bert": 2, "resnet50": 1, "llama-1b": 1}
 
 
 def last_gradient(log: list[stream.Launch]) -> int:
@@ -60,6 +65,7 @@ class Counts:
     after_last_gradient: int
     megabytes_moved: int
     peak_megabytes: int
+    predicted_megabytes: int
     heavy_ops_in_fp32: int
     waits: int
 
@@ -67,13 +73,15 @@ class Counts:
 def count(model: str, dtype: torch.dtype, recipe: str, quick: bool) -> Counts:
     gc.collect()
     held = torch.cuda.memory_allocated()
-    workload = MODELS[model](**{"layers": QUICK_LAYERS[model]} if quick else {})
+    workload = MODELS[model](
+        **{"layers": QUICK_LAYERS[model]} if quick and model in QUICK_LAYERS else {}
+    )
     workload.model.cuda()
     workload.batches = [tuple(x.cuda() for x in workload.batches[0])]
     # No value is computed here, so there is nothing to audit.
     step = recipes.make_step(workload, recipe, dtype, audit=False)
     log, backward_ends = stream.log, []
-    if recipe != "amppass":
+    if not recipe.startswith("amppass"):
         for weight in workload.model.parameters():
             weight.register_post_accumulate_grad_hook(lambda _: backward_ends.append(len(log)))
     for _ in range(2):  # the optimizer's state is created, and the step compiled
@@ -90,9 +98,15 @@ def count(model: str, dtype: torch.dtype, recipe: str, quick: bool) -> Counts:
         after_last_gradient=sum(launch.count for launch in tail),
         megabytes_moved=sum(launch.bytes_moved for launch in log if not launch.heavy_dtype) // MB,
         peak_megabytes=(torch.cuda.max_memory_allocated() - held) // MB,
+        predicted_megabytes=predicted(step) // MB if recipe.startswith("amppass") else 0,
         heavy_ops_in_fp32=sum(launch.heavy_dtype == torch.float32 for launch in log),
         waits=stream.waits.value - waits,
     )
+
+
+def predicted(step: Any) -> int:
+    """`explain()` would read values, and there are none here."""
+    return peak_of(step._runner.last.launcher.versions.timeline())
 
 
 def misses(ours: Counts, stock: Counts) -> list[str]:

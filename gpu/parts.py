@@ -67,6 +67,10 @@ def on_device(device: str, corpus: Path | None) -> dict[str, Part]:
         for name, workloads in WORKLOADS.items()
         for dtype in DTYPES
     }
+    memory = ["benchmarks/memory.py", "--device", device, "--cache", str(CACHE), "--jobs", "4"]
+    small = ["--workload", "llama", "--steps", "2"] * (device == "cpu")
+    speeds["speed-fp8-llama-1b"] = [*memory, "fp8", *small]
+    speeds["memory-budget"] = [*memory, "budget"]
     commands = _tests() | speeds | _corpus(corpus, device)
     return {name: Part(arguments) for name, arguments in commands.items()}
 
@@ -79,6 +83,7 @@ def simulated(quick: bool, corpus: Path | None) -> dict[str, Part]:
         for model in SIMULATED_MODELS
         for dtype in DTYPES
     }
+    counts["count-fp8"] = Part(["-m", "gpu.count_fp8"], counted)
     scripts = {n: ["-m", "gpu.simulator", *each] for n, each in _corpus(corpus, "cuda").items()}
     commands = _tests("-p", "gpu.simulator.device", *["-m", "not slow"] * quick) | scripts
     return counts | {name: Part(arguments, computed) for name, arguments in commands.items()}

@@ -3,7 +3,8 @@
 1. Each row of the left operand and each column of the right one gets a power of two as its scale,
    from its own largest element in this call. Inductor computes both in the kernel that makes the
    operand. Matmuls that read a tensor along the same dimension share its conversion.
-2. The loss scale passes through those scales, and so does an infinity.
+2. An operand is converted from fp32, so it is rounded once and a weight needs no 16-bit copy.
+3. The loss scale passes through those scales, and so does an infinity.
 
     y = mm(x, t(w))      ->      a = fp8_scale(x); b = fp8_scale(w)
                                  y = scaled_mm(to_fp8(x, a), t(to_fp8(w, b)), a, t(b))
@@ -24,6 +25,7 @@ def multiply_in_fp8(program: Program) -> None:
 
     def by_rows(matrix: fx.Node) -> tuple[fx.Node, fx.Node]:
         if (key := _identity(matrix)) not in converted:
+            matrix = _before_narrowing(program, matrix)
             scales = emit(ir.fp8_scale, matrix)
             converted[key] = emit(ir.to_fp8, matrix, scales), scales
         return converted[key]
@@ -47,6 +49,14 @@ def is_marked(node: fx.Node) -> bool:
     """In fp16, `insert_casts` may have had a reason of its own to keep one in fp32."""
     said = ir.notes(node)
     return said.fp8 and node.target is aten.mm.default and (said.narrowed or not said.precision)
+
+
+def _before_narrowing(program: Program, node: Any) -> fx.Node:
+    if node.target is ir.cast and ir.dtype_of(node) in ir.HALF_DTYPES:
+        return node.args[0]
+    if ir.is_view(node) and (base := _before_narrowing(program, node.args[0])) is not node.args[0]:
+        return program.emit(node.target, base, *node.args[1:])
+    return node
 
 
 def _identity(node: Any) -> Any:

@@ -35,14 +35,17 @@ def defined_in(tree):
             yield node.attr
 
 
-def foreign_private_names(tree):
+def foreign_private_names(tree, serves_a_library=False):
     """An op of ATen's may start with an underscore, and a file may use what it defines itself."""
     own = set(defined_in(tree))
     for node in ast.walk(tree):
         names = []
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("aten", "ir.aten"):
             is_in_torch = ast.unparse(node.value).partition(".")[0] == "torch"
-            names = [node.attr] if is_in_torch or node.attr not in own else []
+            is_foreign = node.attr not in own
+            if serves_a_library:  # which has private names of its own
+                is_foreign &= any(hasattr(x, node.attr) for x in HOLDERS)
+            names = [node.attr] if is_in_torch or is_foreign else []
         elif isinstance(node, (ast.Import, ast.ImportFrom)):
             paths = [f"{getattr(node, 'module', '')}.{each.name}".strip(".") for each in node.names]
             names = [n for path in paths if path.startswith("torch") for n in path.split(".")]
@@ -53,7 +56,10 @@ def foreign_private_names(tree):
 
 
 def test_the_source_has_no_private_name_of_torch_s():
-    found = {str(path): set(foreign_private_names(tree)) for path, tree in SOURCES.items()}
+    found = {
+        str(path): set(foreign_private_names(tree, "integrations" in path.parts))
+        for path, tree in SOURCES.items()
+    }
     assert len(found) > 100 and not {path: names for path, names in found.items() if names}
 
 

@@ -24,6 +24,9 @@ OPTIONS = {
     "options": None,
     "passes": None,
     "audit": True,
+    "fallback": False,
+    "memory_budget": None,
+    "fp8": False,
 }
 MEMBERS = """graph traces trace_count skipped status flush explain get_scale set_scale
 override_scale state_dict load_state_dict audit"""

@@ -13,7 +13,7 @@ class Prepared(NamedTuple):
     """A graph after the backend's rewrites, which may still be changed to hold less memory."""
 
     program: Program
-    # Makes the callable, and may use the graph up. It is told whether to keep the graph's order.
+    # Makes the callable, and may use the graph up. It is told whether a budget has changed it.
     finish: Callable[[Program, bool], _torch.Boxed]
     # It has logits that could be computed in chunks.
     has_logits: bool
@@ -25,8 +25,8 @@ class Backend(Protocol):
     def prepare(self, rewritten: Program, smallest_chunks: bool = False) -> Prepared: ...
 
 
-def finished(prepared: Prepared, keeps_order: bool = False) -> _torch.Boxed:
+def finished(prepared: Prepared, is_trimmed: bool = False) -> _torch.Boxed:
     loops = [loop for node in prepared.program.nodes if (loop := ir.notes(node).loop)]
-    run = prepared.finish(prepared.program, keeps_order)
+    run = prepared.finish(prepared.program, is_trimmed)
     # The graph knows its loops by their keys alone, so the callable keeps them alive.
     return (lambda inputs, _loops=loops: run(inputs)) if loops else run  # type: ignore[misc]

@@ -38,7 +38,7 @@ class Eager:
         return Prepared(manager.program, _finish, has_logits)
 
 
-def _finish(program: Program, keeps_order: bool) -> _torch.Boxed:
+def _finish(program: Program, is_trimmed: bool) -> _torch.Boxed:
     PassManager(program, is_lowering=True).run(_commit_in_place)
     return _by_ops(program)
 

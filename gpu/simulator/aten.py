@@ -23,9 +23,10 @@ _UNTOUCHED = re.compile(
     r"|_efficientzero|_use_cudnn|_sparse_coo|_nested"
 )
 _COMPOSITE_BUT_LAUNCHING = ("aten::copy_", "aten::convolution", "aten::_convolution")
-_HEAVY = re.compile(r"(add|badd)?b?m[mv]_?$|_addmm_act|_?convolution|_scaled_dot")
+_HEAVY = re.compile(r"(add|badd)?b?m[mv]_?$|_addmm_act|_?convolution|_scaled_(dot|mm)")
 _VENDOR = re.compile(
     r"(add|badd)?b?m[mv]_?$|_addmm_act|v?dot$|_?convolution|.*cudnn|_?linalg_(?!vector|cross)|_fft"
+    r"|_scaled_mm"
 )
 _library = torch.library.Library("aten", "IMPL")
 _inside = threading.local()
@@ -92,7 +93,7 @@ def _run_outermost(op: Any, launch: Any, args: Any, kwargs: Any) -> Any:
     overwrites = name in ("copy_", "fill_", "zero_")
     reads, writes = stream.spans(given[overwrites:]), stream.spans([*written, *fresh])
     if count := stream.launches.value - before:
-        dtype = given[0].dtype if _HEAVY.match(name) else None
+        dtype = given[name == "addmm"].dtype if _HEAVY.match(name) else None
         stream.log.append(stream.Launch(f"aten.{name}", count, reads, writes, dtype))
     if stream.HAS_VALUES or torch._guards.TracingContext.try_get():  # Inductor folds constants
         stream.enqueue(functools.partial(_compute, op, *tree_map(_alias, (args, kwargs, result))))

@@ -25,6 +25,8 @@ ptx: set[str] = set()
 compiles = True
 # Inductor and amppass both name a pointer by what the kernel does with it.
 _IS_READ, _IS_WRITTEN = re.compile(r"in_"), re.compile(r"(in_)?out_|ws_")
+# By Triton's name: the dtype, and the one that holds its bits.
+_ROUNDED = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}
 _LIBDEVICE_NAMES = {"nearbyint": "round", "isfinited": "isfinite", "finitef": "isfinite"}
 
 
@@ -92,7 +94,7 @@ def _run_handwritten(self: Any, run: Any, *args: Any, warmup: bool, **kwargs: An
 
 
 def _complete_interpreter() -> None:
-    """It has no libdevice, reduces slowly, and truncates to bf16 where a GPU rounds."""
+    """It has no libdevice, reduces slowly, and truncates to bf16 and fp8 where a GPU rounds."""
     for name in dir(libdevice):
         if not name.startswith("_") and hasattr(torch, known := _LIBDEVICE_NAMES.get(name, name)):
             setattr(libdevice, name, functools.partial(_by_torch, getattr(torch, known)))
@@ -103,6 +105,7 @@ def _complete_interpreter() -> None:
     interpreter.ReduceOps.generic_reduce = _reduce_by_halves
     builder = interpreter.InterpreterBuilder
     builder.cast_impl = functools.partialmethod(_cast, builder.cast_impl)
+    builder.create_fp_to_fp = lambda self, source, wanted, _: self.cast_impl(source, wanted)
 
 
 def _by_torch(function: Callable[..., Tensor], *args: Any) -> Any:
@@ -120,9 +123,9 @@ def _cast(self: Any, cast: Any, source: Any, wanted: Any) -> Any:
     if source.dtype.scalar == tl.bfloat16:
         wide = torch.tensor(source.data, device="cpu").view(torch.bfloat16).float().numpy()
         source = interpreter.TensorHandle(wide, tl.float32)
-    if wanted.scalar == tl.bfloat16:
-        bits = torch.tensor(source.data, device="cpu").bfloat16().view(torch.uint16).numpy()
-        return interpreter.TensorHandle(bits, tl.bfloat16)
+    if narrow := _ROUNDED.get(wanted.scalar.name):
+        bits = torch.tensor(source.data, device="cpu").to(narrow[0]).view(narrow[1]).numpy()
+        return interpreter.TensorHandle(bits, wanted.scalar)
     return cast(self, source, wanted)
 
 

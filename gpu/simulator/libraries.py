@@ -21,6 +21,8 @@ def host_kernel(op: Any) -> Callable[..., Any]:
         return functools.partial(
             _by_name, _attention_backward if "backward" in name else _attention, op
         )
+    if name == "_scaled_mm":
+        return _scaled_mm
     if name in _BY_NAME:
         return functools.partial(_by_name, _BY_NAME[name], op)
     if name in ("mm", "addmm", "bmm", "baddbmm") or "convolution" in name:
@@ -34,7 +36,17 @@ def _widened(values: Any) -> Any:
 
 def _in_fp32(op: Any, *args: Any, **kwargs: Any) -> Any:
     kwargs.pop("out", None)
-    return op.overloadpacket(*_widened(args), **kwargs)
+    operands = (arg for arg in _widened(args) if not isinstance(arg, torch.dtype))
+    return op.overloadpacket(*operands, **kwargs)
+
+
+def _scaled_mm(
+    a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, *_: Any, **__: Any
+) -> Tensor:
+    """With the demands of the kernel for rowwise scales."""
+    assert a.is_contiguous() and b.T.is_contiguous() and not (len(b) % 16 or b.shape[1] % 16)
+    assert (a_scales.shape, b_scales.shape) == ((len(a), 1), (1, b.shape[1]))
+    return a.float() @ b.float() * a_scales * b_scales
 
 
 def _by_name(function: Callable[..., Any], op: Any, /, *args: Any, **kwargs: Any) -> Any:

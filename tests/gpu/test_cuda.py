@@ -8,12 +8,25 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from cuda_support import graph_replays, kernels
-from support import BF16, FP16, FP32, assert_same, both_ways, changes, state_of, textbook, weights
+from support import (
+    BF16,
+    FP16,
+    FP32,
+    assert_same,
+    both_ways,
+    changes,
+    nodes,
+    state_of,
+    textbook,
+    weights,
+)
 from torch import nn
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import amppass
 from amppass.audit import interpreter
+from amppass.lowering.chunks import logits as chunking
+from amppass.lowering.cuda import padding
 from gpu import simulator
 
 SCALE = amppass.DynamicScale(1024.0)
@@ -222,3 +235,52 @@ def test_a_step_stops_for_an_opaque_call_and_a_real_kernel(mode):
         return [step(*data((16, 16))) for _ in range(5)], calls
 
     both_ways(scenario, 0.02, dtype=BF16, backend="inductor", mode=mode)
+
+
+@pytest.mark.parametrize("mode", [None, pytest.param("reduce-overhead", marks=pytest.mark.slow)])
+def test_logits_in_chunks_with_a_padded_vocabulary(mode, monkeypatch):
+    monkeypatch.setattr(chunking, "MIN_BYTES", 0)
+    monkeypatch.setattr(chunking, "_extra_seconds", lambda *_: 0)
+    monkeypatch.setattr(padding, "MIN_MULTIPLICATIONS", 0)
+    head, x = nn.Linear(16, 101).cuda(), torch.randn(300, 16, device="cuda")
+    labels = torch.randint(101, (300,), device="cuda")
+
+    def gradients(x):
+        return torch.autograd.grad(F.cross_entropy(head(x), labels), (x, *head.parameters()))
+
+    step = amppass.compile(gradients, dtype=BF16, mode=mode, audit=False)
+    for _ in range(3 if mode else 1):
+        assert_same(step(x.requires_grad_()), gradients(x), 0.02)
+    assert nodes(step._runner.last.launcher.versions.program, "in_chunks")
+
+
+@pytest.mark.slow
+def test_a_budget_holds_with_dropout():
+    def peak(budget):
+        torch.manual_seed(0)
+        layers = (each for _ in range(8) for each in (nn.Linear(32, 32), nn.GELU(), nn.Dropout()))
+        model, batch = nn.Sequential(*layers).cuda(), data((4096, 32))
+        update = textbook(model, torch.optim.SGD(model.parameters(), 0.1))
+        step = amppass.compile(update, dtype=BF16, memory_budget=budget, audit=False)
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated() - sum(x.nbytes for x in batch)
+        step(*batch)
+        return torch.cuda.max_memory_allocated() - held, weights(model)
+
+    torch.ones(2, 2, device="cuda") @ torch.ones(2, 2, device="cuda")  # cuBLAS takes its workspace
+    (whole, want), (less, got) = peak(None), peak(0.9)
+    assert less <= 0.9 * whole
+    assert_same(got, want, 1e-3)
+
+
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_fp8_follows_fp32(backend):
+    model = nn.Sequential(nn.Linear(512, 512), nn.GELU(), nn.Linear(512, 8)).cuda()
+
+    def gradients(x):
+        return torch.autograd.grad(model(x).square().mean(), (x, model[0].weight))
+
+    x = torch.randn(512, 512, device="cuda", requires_grad=True)
+    step = amppass.compile(gradients, dtype=BF16, fp8=True, backend=backend, audit=False)
+    assert_same(step(x), gradients(x), 0.08)
+    assert len(nodes(step.graph, "scaled_mm")) == 3

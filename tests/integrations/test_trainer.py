@@ -98,7 +98,8 @@ def sft_trainer(folder, **settings):
 
 def test_trl_with_its_metrics(tmp_path):
     step = assert_follows_stock(lambda: sft_trainer(tmp_path, num_train_epochs=3))
-    assert step.trace_count <= 3  # the third is for an epoch's last batch
+    # They are for creating the state, the first length, any length, and an epoch's last batch.
+    assert step.trace_count == 4
 
 
 class Recorder(transformers.TrainerCallback):

@@ -37,7 +37,7 @@ def by_hand(a, b):
     """Each row and each column is scaled by a power of two, as far as 448 allows."""
 
     def rounded(x):
-        x = x.bfloat16().double()
+        x = x.double()
         scale = 2 ** (448 / x.abs().amax(1, keepdim=True)).log2().floor()
         return (x * scale).float().to(E4M3).double() / scale
 
@@ -49,7 +49,7 @@ def test_a_matmul_and_its_gradients_follow_the_rowwise_recipe(backend):
     x, w, g = (
         torch.randn(n, m) * torch.randn(n, 1).exp() for n, m in [(160, 128), (128, 144), (160, 144)]
     )
-    head = torch.eye(144)
+    head, g = torch.eye(144), g.bfloat16().float()
 
     @amppass.compile(dtype=BF16, fp8=True, backend=backend, audit=False)
     def step(x, w):
@@ -58,9 +58,8 @@ def test_a_matmul_and_its_gradients_follow_the_rowwise_recipe(backend):
 
     got = step(x.requires_grad_(), w.requires_grad_())
     with torch.no_grad():
-        # Inductor leaves out the rounding to bf16 in front of that to fp8.
         want = by_hand(x, w), by_hand(g, w.T), by_hand(x.T, g)
-        assert_same(got, want, 1e-3 if backend == "eager" else 0.025)
+        assert_same(got, want, 1e-3)
         for each, exact in zip(got, (x @ w, g @ w.T, x.T @ g), strict=True):
             assert 0.02 < (each - exact).norm() / exact.norm() < 0.045
 

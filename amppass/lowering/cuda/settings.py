@@ -7,4 +7,7 @@ CUDA_SETTINGS = {
     # the gradient of the logits must not be.
     "realize_opcount_threshold": 100,
     "realize_acc_reads_threshold": 16,
+    # It would move the weights' gradients down to the update. The order that Inductor then picks
+    # to mend that brings what the backward pass computes again into the forward.
+    "reorder_for_locality": False,
 }

@@ -43,6 +43,10 @@ _SETTINGS = {
     "triton.descriptive_names": "torch",
 }
 
+# Under a budget, memory must be freed where the plan says. Inductor would move the weights'
+# gradients down to the update, and would hold on to a dead buffer for a later one of its size.
+_THRIFTY_SETTINGS = {"reorder_for_locality": False, "allow_buffer_reuse": False}
+
 # These change where a value is rounded, so `compare` runs them too.
 ROUNDING_REWRITES = (store_feature_maps_narrow, read_narrow_copies)
 
@@ -91,10 +95,10 @@ class Inductor:
             manager.run(recompute_activations, pin_recomputation)
         manager.run(spell_out_pooling, store_masks_as_bools, place_overflow_checks)
 
-        def finish(program: Program, keeps_order: bool) -> _torch.Boxed:
-            key = structure_of(program), keeps_order
+        def finish(program: Program, is_trimmed: bool) -> _torch.Boxed:
+            key = structure_of(program), is_trimmed
             if key not in self._compiled:
-                self._compiled[key] = self._compile(program, keeps_order)
+                self._compiled[key] = self._compile(program, is_trimmed)
             run = with_generators(self._compiled[key], generators)
             return (lambda inputs: run(inputs + constants)) if constants else run
 
@@ -109,15 +113,13 @@ class Inductor:
         compiler.config["triton.cudagraphs"] = False
         return compiler.compile(body)
 
-    def _compile(self, program: Program, keeps_order: bool) -> _torch.Boxed:
+    def _compile(self, program: Program, is_trimmed: bool) -> _torch.Boxed:
         config = watch_settings(program) | thread_settings(program)
         config |= CUDA_SETTINGS if program.device.type == "cuda" else {}
         # It would move every all-reduce behind the last matmul, and an opaque call from its place.
         if program.exchanges or program.find(ir.opaque):
             config["reorder_for_peak_memory"] = False
-        # It would move the weights' gradients to the update, and hold all that they are made from.
-        if keeps_order:
-            config["reorder_for_locality"] = False
+        config |= _THRIFTY_SETTINGS if is_trimmed else {}
         finish = _compile_for_cuda if program.device.type == "cuda" else _compile_with_loops
         return finish(PassManager(program, is_lowering=True), self._compiler(config))
 

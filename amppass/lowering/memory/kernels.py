@@ -51,7 +51,7 @@ _LOOPS |= {
 _LOOPS |= {_torch.materialized.overloadpacket}
 _DEAR_ON_A_CPU = ops("exp log log1p log2 log10 sigmoid tanh silu softplus _softmax _log_softmax")
 # Inductor stores what reads more tensors than this: with several readers, or in any case.
-MAX_SHARED_READS, MAX_READS = 4, 8
+MAX_SHARED_READS, MAX_READS = 4, 12
 
 
 def is_elementwise(node: fx.Node) -> bool:

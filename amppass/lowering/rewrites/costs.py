@@ -27,7 +27,7 @@ class Speeds(NamedTuple):
 
 
 # An H100, and two cores with AVX-512.
-_GPU, _CPU = Speeds(5e13, 3e12, 12, 5e-6), Speeds(1e11, 2e10, 5, 2e-5)
+_GPU, _CPU = Speeds(5e13, 3e12, 12, 2e-6), Speeds(1e11, 2e10, 5, 2e-5)
 
 
 def speeds_on(device: torch.device) -> Speeds:

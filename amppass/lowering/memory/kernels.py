@@ -32,7 +32,8 @@ _INLINED = (REARRANGEMENTS | SHAPE_ONLY | _NORMS) | ops(
     "_to_copy contiguous zeros ones full arange scalar_tensor masked_fill tril triu native_dropout "
     "native_dropout_backward constant_pad_nd slice_backward select_backward slice_scatter "
     "select_scatter nll_loss_backward nll_loss2d_backward mse_loss_backward gelu_backward "
-    "threshold_backward silu_backward avg_pool2d_backward"
+    "threshold_backward silu_backward avg_pool2d_backward _adaptive_avg_pool2d_backward "
+    "repeat_interleave upsample_bilinear2d"
 )
 _INLINED |= {
     op.overloadpacket

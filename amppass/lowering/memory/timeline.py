@@ -13,7 +13,7 @@ from torch import fx
 
 from amppass import _torch, ir, symbols
 from amppass.ir import Program
-from amppass.lowering.memory.kernels import is_elementwise, kernels_of
+from amppass.lowering.memory.kernels import kernels_of
 
 WEIGHTS, STATE, GRADIENTS, ACTIVATIONS = KINDS = (
     "weights",
@@ -42,8 +42,6 @@ class Block(NamedTuple):
     scratch: int = 0
     # It exists before and after the graph.
     is_resident: bool = False
-    # It can take over the memory of an operand that dies with it.
-    reuses: bool = False
 
 
 class Launch(NamedTuple):
@@ -54,13 +52,10 @@ class Launch(NamedTuple):
 
 def timeline_of(launches: Sequence[Launch]) -> Timeline:
     last = {key: at for at, each in enumerate(launches) for key in (each.key, *each.reads)}
-    blocks, count = {each.key: each.block for each in launches}, len(launches)
+    count = len(launches)
     changes = {kind: [0] * (count + 1) for kind in KINDS}
-    for at, (key, block, reads) in enumerate(launches):
+    for at, (key, block, _) in enumerate(launches):
         start, end = (0, count) if block.is_resident else (at, last[key] + 1)
-        if block.reuses and not block.is_resident:
-            dying = (blocks[each] for each in reads if last[each] == at)
-            start += any(each.size == block.size and not each.is_resident for each in dying)
         for size, begins, ends in ((block.size, start, end), (block.scratch, at, at + 1)):
             changes[block.kind][begins] += size
             changes[block.kind][ends] -= size
@@ -93,8 +88,7 @@ class Footprint:
             elif ir.is_write(node):
                 blocks[node] = Block(kind, 0)
             elif is_given or ir.dtype_of(node):
-                reuses = self.fused and is_elementwise(node)
-                blocks[node] = Block(kind, size, 0, is_given, reuses)
+                blocks[node] = Block(kind, size, 0, is_given)
             else:  # its results get their memory from here on, each by itself
                 blocks[node] = Block(kind, 0, size + self._inside(node))
         if self._created and not self.fused:

@@ -76,6 +76,14 @@ def _matters(program: Program, matmul: fx.Node) -> bool:
     return size >= max(MIN_BYTES, MIN_SHARE * sum(bytes_of(ir.val(node)) for node in held))
 
 
+def _step_seconds(program: Program, region: Region) -> float:
+    """Its matmuls, and the work on the logits. On a GPU that is one or two fused kernels."""
+    heavy = (node for node in program.nodes if ir.is_heavy(node) or ir.is_attention_kernel(node))
+    softmax = (node for node in region.wide if not (ir.is_view(node) or ir.is_heavy(node)))
+    matmuls, rest = (sum(seconds_of(n, program.device) for n in each) for each in (heavy, softmax))
+    return matmuls + rest / (1 if program.device.type == "cpu" else 4)
+
+
 def _extra_seconds(matmul: Any, rows: int) -> float:
     """What chunks of so many rows add. Each reads the weight twice, and adds to its gradient."""
     value, weight = ir.val(matmul), ir.val(matmul.args[-1])
@@ -84,7 +92,8 @@ def _extra_seconds(matmul: Any, rows: int) -> float:
     # A CPU packs the weight for each matmul, and adds in a kernel of its own.
     moved = [(flops, itemsize * size)] * 2 + [(flops, 8 * size), (0, value.is_cpu * 12 * size)]
     chunk = sum(speeds.seconds(count, itemsize, each) for count, each in moved) + 8 * speeds.launch
-    return total / rows * (chunk - 3 * (speeds.seconds(flops, itemsize, 0) - speeds.launch))
+    count = total / rows - (type(value.shape[0]) is int)
+    return count * (chunk - 3 * (speeds.seconds(flops, itemsize, 0) - speeds.launch))
 
 
 class _Rewrite:
@@ -95,9 +104,7 @@ class _Rewrite:
 
     def run(self, region: Region, at_any_cost: bool) -> None:
         program, matmul, rows = self._program, self._matmul, MIN_ROWS
-        work = {n for n in program.nodes if ir.is_heavy(n) or ir.is_attention_kernel(n)}
-        work.update(node for node in region.wide if not ir.is_view(node))
-        spare = MAX_SLOWDOWN * sum(seconds_of(node, program.device) for node in work)
+        spare = MAX_SLOWDOWN * _step_seconds(program, region)
         while (
             not at_any_cost and rows < _most_rows(matmul) and _extra_seconds(matmul, rows) > spare
         ):

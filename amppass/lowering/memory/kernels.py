@@ -81,8 +81,10 @@ def kernels_of(program: Program, fused: bool) -> Kernels:
             dear.add(node)
         if isinstance(ir.val(node), symbols.SYMBOLIC):
             behind[node] = {}
-        elif is_alias(node) or (
-            _is_inlined(node, len(reads), node in dear) if fused else _is_in_place(node)
+        elif (
+            is_alias(node)
+            or (fused and _lays_out(node, kernels))
+            or (_is_inlined(node, len(reads), node in dear) if fused else _is_in_place(node))
         ):
             behind[node] = reads
         else:
@@ -93,6 +95,12 @@ def kernels_of(program: Program, fused: bool) -> Kernels:
 def readers(node: fx.Node) -> list[fx.Node]:
     """Of a value and of its views."""
     return [each for user in node.users for each in (readers(user) if is_alias(user) else [user])]
+
+
+def _lays_out(node: Any, kernels: Kernels) -> bool:
+    """A copy of what a loop stores only chooses that loop's layout."""
+    is_copy = ir.packet(node) in (aten.clone, aten.contiguous)
+    return is_copy and node.args[0] in kernels and is_fusable(node.args[0])
 
 
 def _is_in_place(node: fx.Node) -> bool:

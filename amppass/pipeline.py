@@ -16,6 +16,7 @@ from amppass.options import DynamicScale, Options, require
 from amppass.pass_manager import Pass, PassManager
 from amppass.passes.add_masters import add_masters
 from amppass.passes.apply_precision_plan import apply_precision_plan
+from amppass.passes.bucket_shards import bucket_gathers, bucket_scatters
 from amppass.passes.check_branches import check_branches
 from amppass.passes.check_forward_overflow import check_forward_overflow
 from amppass.passes.check_gradients import check_gradients
@@ -26,13 +27,16 @@ from amppass.passes.clean_up import clean_up
 from amppass.passes.decide_skip import decide_skip
 from amppass.passes.find_skip_cause import find_skip_cause
 from amppass.passes.gate_writes import gate_writes
+from amppass.passes.gather_again import gather_again
 from amppass.passes.insert_all_reduces import insert_all_reduces
 from amppass.passes.insert_casts import insert_casts
 from amppass.passes.keep_out_of_range_ops import keep_out_of_range_ops
 from amppass.passes.keep_sensitive_ops import keep_sensitive_ops
 from amppass.passes.mark_averages import mark_averages
+from amppass.passes.merge_small_sums import merge_small_sums
 from amppass.passes.multiply_in_fp8 import multiply_in_fp8
 from amppass.passes.name_values import name_values
+from amppass.passes.narrow_gathers import narrow_gathers
 from amppass.passes.replace_fixed_masks import replace_fixed_masks
 from amppass.passes.scale_operands import scale_operands
 from amppass.passes.scale_seeds import scale_seeds
@@ -44,6 +48,13 @@ from amppass.user_passes import UserPass, name_for
 
 Stages = dict[str, list[Pass]]
 _NO_REPAIRS = PrecisionPlan()
+_SHARDING: list[Pass] = [
+    narrow_gathers,
+    gather_again,
+    bucket_gathers,
+    bucket_scatters,
+    merge_small_sums,
+]
 
 
 def stages_for(
@@ -91,7 +102,9 @@ def stages_for(
         "gate": [gate_writes] if checks else [],
         "update_scale": [update_loss_scale] if isinstance(scale, DynamicScale) else [],
         "assumptions": [check_branches] if program.assumptions else [],
-        "all_reduce": [insert_all_reduces] if group or program.groups else [],
+        "all_reduce": [*_SHARDING * program.is_sharded, insert_all_reduces]
+        if group or program.groups
+        else [],
         "attention": [replace_fixed_masks, choose_attention_kernels],
         "cleanup": [
             *[multiply_in_fp8] * options.fp8,

@@ -10,7 +10,7 @@
    call's first cause for a skip, whether the update goes ahead, whether the loss scale can go no
    lower, and whether all forwards were free of overflow.
 
-    finite      ->      finite = all_reduce(finite & carried, "min"); copy_(carried, True)
+    finite      ->      finite = all_reduce(~(finite & carried)) == 0; copy_(carried, True)
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from amppass.ir import Program, aten
 
 def decide_skip(program: Program, in_window: bool, watches: bool, in_grad: bool = False) -> None:
     """`in_grad` says that a window of calls sums its gradients in `.grad`."""
-    is_under_no_sync = bool(program.groups) and not program.find(ir.average)
+    is_under_no_sync = bool(program.groups) and not _sends_gradients(program)
     leaves_update = (in_grad or is_under_no_sync) and not _updates(program)
     program.defers_skip = program.only_accumulates or leaves_update
     if program.loss:
@@ -65,6 +65,12 @@ def _is_at_floor(program: Program) -> fx.Node:
     schedule = program.state_input("schedule", torch.float64, 6)
     lowest = program.convert(program.emit(aten.select.int, schedule, 0, 3), dtype=torch.float32)
     return program.emit(aten.le.Tensor, scale, lowest)
+
+
+def _sends_gradients(program: Program) -> bool:
+    if program.find(ir.gather):
+        return bool(program.find(ir.scatter_sum))
+    return program.is_sharded or bool(program.find(ir.average))
 
 
 def _updates(program: Program) -> bool:

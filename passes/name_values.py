@@ -48,5 +48,6 @@ def _name_sites(program: Program) -> None:
 
 def _weight_behind(operand: fx.Node) -> str | None:
     base = ir.base_of(operand)
+    base = base.all_input_nodes[0] if base.target is ir.gather else base
     base = ir.widened_from(base) or base
     return ir.notes(base).source if ir.notes(base).role == "parameter" else None

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import traceback
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -42,14 +43,14 @@ def assert_passed(results, name):
 def main(scenarios):
     folder, rank, count = sys.argv[1], int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, count, rank)
+    dist.init_process_group("gloo", f"file://{folder}/store_{count}", timeout, count, rank)
     results = {}
     for name, function in scenarios.items():
         torch.manual_seed(0)
         try:
             function(rank)
             results[name] = "passed"
-        except Exception:
+        except (Exception, pytest.fail.Exception):
             results[name] = traceback.format_exc()
             break  # the ranks may be out of step now
         finally:

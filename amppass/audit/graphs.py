@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,13 +13,16 @@ from torch import fx
 from torch.nn.attention import SDPBackend
 
 from amppass import ir, pipeline
-from amppass.audit.interpreter import Visitor, WrongGuess, interpret
+from amppass.audit.interpreter import OpFailed, Visitor, WrongGuess, interpret
+from amppass.audit.lockstep import anyone_runs, finishing_exchanges
 from amppass.ir import PrecisionPlan, Program
+from amppass.ir.shards import shard_bounds
 from amppass.lowering.cpu.emulation import emulate_half_ops
 from amppass.lowering.inductor.backend import ROUNDING_REWRITES
 from amppass.options import Options
 from amppass.pass_manager import PassManager
 from amppass.passes.analysis.scale_degrees import ZEROS, Degrees
+from amppass.passes.gather_again import gather_again
 from amppass.passes.multiply_in_fp8 import multiply_in_fp8
 from amppass.randomness import RandomState
 
@@ -43,8 +47,15 @@ class GradientGraph:
                 raise WrongGuess(node, [*earlier, int(value)])
             return visit(node, value)
 
-        with RandomState(self.program).preserved():
-            interpret(self.program, inputs, check)
+        if self.program.is_sharded:
+            anyone_runs(self.program, wants_to=True)
+        self.run_along(inputs, check)
+
+    def run_along(self, inputs: Sequence[Any], visit: Visitor = lambda _, value: value) -> None:
+        with RandomState(self.program).preserved(), finishing_exchanges(self.program) as made:
+            interpret(
+                self.program, inputs, lambda node, value: made.add(node) or visit(node, value)
+            )  # type: ignore[func-returns-value]
 
 
 class GradientGraphs:
@@ -79,6 +90,16 @@ class GradientGraphs:
             self._last = plan, self._build(self.options, plan)
         return self._last[1]
 
+    @contextlib.contextmanager
+    def with_other_ranks(self, bind: Callable[[Program], Sequence[Any]]) -> Iterator[None]:
+        """Around all runs of one audit. `bind` gives the inputs of a graph."""
+        try:
+            yield
+        finally:
+            while self.base.is_sharded and anyone_runs(self.base, wants_to=False):
+                with contextlib.suppress(OpFailed, MemoryError):
+                    self.exact.run_along(bind(self.exact.program))
+
     def as_trained(self, plan: PrecisionPlan) -> GradientGraph:
         return self._build(self.options, plan, self.options.fp8)
 
@@ -94,7 +115,7 @@ class GradientGraphs:
         by_id = {ir.notes(n).value_id: k for n, k in degrees.items() if k not in (0, ZEROS)}
         _cut_to_gradients(program)
         manager = PassManager(program, is_lowering=True)
-        manager.run(*stages["attention"], *[multiply_in_fp8] * in_fp8)
+        manager.run(gather_again, *stages["attention"], *[multiply_in_fp8] * in_fp8)
         manager.run(*ROUNDING_REWRITES * (options.backend == "inductor"))
         manager.run(functools.partial(emulate_half_ops, fused=False))
         return GradientGraph(program, by_id, narrowed)
@@ -105,9 +126,21 @@ def parameter_gradients(program: Program) -> list[fx.Node]:
 
 
 def _keep_to_this_rank(program: Program) -> None:
-    """An exchange gives back what this rank would have sent, as it does during capture."""
+    """An exchange gives back what this rank would have sent, as it does during capture.
+
+    With shards, the weights and tensor parallelism's activations have to travel all the same.
+    """
     for node in program.nodes:
-        if node.target is ir.collectives.all_gather_into_tensor.default:
+        if node.target is ir.scatter_sum:
+            given: Any = node.args
+            whole, _, ranks, dim, rank, *_ = given
+            bounds = shard_bounds(ir.val(whole).shape[dim], ranks, rank)
+            with program.before(node):
+                program.replace_uses(node, ir.aten.slice.Tensor, whole, dim, *bounds)
+            program.graph.erase_node(node)
+        elif program.is_sharded and node.target is not ir.average:
+            continue
+        elif node.target is ir.collectives.all_gather_into_tensor.default:
             with program.before(node):
                 program.replace_uses(node, ir.aten.repeat.default, node.args[0], [node.args[1]])
             program.graph.erase_node(node)
@@ -120,7 +153,11 @@ def _cut_to_gradients(program: Program) -> None:
     end = max(gradients, default=program.output)
     branches = [(node, answer) for node, answer in program.assumptions if node < end]
     # A draw that no gradient needs still moves the generator, and an op that only checks may raise.
-    acting = [n for n in program.nodes if n < end and (ir.is_random(n) or _only_checks(n))]
+    acting = [
+        n
+        for n in program.nodes
+        if n < end and (ir.is_random(n) or ir.is_exchange(n) or _only_checks(n))
+    ]
     program.reduce_to(gradients, [*acting, *(node for node, _ in branches)])
     for branch in branches:
         program.assume(*branch)

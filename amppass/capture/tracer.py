@@ -146,9 +146,10 @@ class Tracer:
         sums = self._has_window or options.process_group is not None
         self._sparse = rules.Sparse(context, tensors, values, recorder, templates, effects, sums)
         ddp = self._distributed = rules.Distributed(context, values, walker, self._sparse)
+        fsdp = rules.Fsdp(context, values, walker)
         anomalies = self._anomalies = rules.Anomalies(context, values, effects)
         self._backward = rules.Backward(
-            context, tensors, values, recorder, mode, ddp, walker, anomalies, request.absent
+            context, tensors, values, recorder, mode, ddp, fsdp, walker, anomalies, request.absent
         )
         self._accelerate = rules.Accelerate(context, walker, templates, effects)
         output = rules.Output(context, walker, host_calls)
@@ -170,6 +171,7 @@ class Tracer:
             rules.CachedFunctions(context, reader, real_state),
             rules.Rnn(context, values, recorder, numbers),
             rules.Schedulers(context, numbers, walker, templates, effects, host_calls),
+            *(fsdp, rules.DTensors(context)),
         ]
         for part in parts:
             part.register(context.rules)

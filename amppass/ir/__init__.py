@@ -8,6 +8,7 @@ from amppass.ir.nodes import (
     ancestors,
     base_of,
     descendants,
+    descendants_before,
     dim_order_after,
     dtype_of,
     factors,
@@ -15,6 +16,7 @@ from amppass.ir.nodes import (
     group_of,
     is_attention_kernel,
     is_collective,
+    is_exchange,
     is_heavy,
     is_random,
     is_unwritten,
@@ -61,5 +63,6 @@ from amppass.ir.ops import (
 from amppass.ir.precision_plan import PrecisionPlan, Repair, target_of
 from amppass.ir.program import ALIGNMENT, ORIGIN_KEYS, Program
 from amppass.ir.recurrent import Layers, layers_of, rnn, rnn_backward
+from amppass.ir.shards import gather, scatter_sum
 from amppass.ir.signature import Input, Output, Signature
 from amppass.ir.skip_causes import SkipCause

@@ -6,17 +6,21 @@ import torch
 from torch import fx
 
 from amppass.ir.nodes import val
+from amppass.ir.notes import notes
 from amppass.ir.ops import aten, collectives
 from amppass.ir.program import Program
 
 
 def agree(program: Program, flags: fx.Node, group: str) -> fx.Node:
     """Each flag, set if it is set on every rank."""
-    votes = program.emit(aten.reshape.default, program.convert(flags, dtype=torch.int32), [-1])
-    sent = program.emit(collectives.all_reduce.default, votes, "min", group)
-    least = program.emit(collectives.wait_tensor.default, sent)
-    least = program.emit(aten.reshape.default, least, list(val(flags).shape))
-    return program.convert(least, dtype=torch.bool)
+    emit = program.emit
+    # The votes against are summed, so that they can travel with another sum, such as a norm's.
+    against = program.convert(emit(aten.logical_not.default, flags), dtype=torch.float32)
+    sent = emit(
+        collectives.all_reduce.default, emit(aten.reshape.default, against, [-1]), "sum", group
+    )
+    notes(sent).is_vote, total = True, emit(collectives.wait_tensor.default, sent)
+    return emit(aten.eq.Scalar, emit(aten.reshape.default, total, list(val(flags).shape)), 0)
 
 
 def first_true(program: Program, flags: fx.Node) -> fx.Node:

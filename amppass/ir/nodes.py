@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,12 +15,14 @@ from amppass.ir.ops import (
     aten,
     attention,
     attention_backward,
+    average,
     bernoulli,
     cast,
     grouped_mm,
     scaled_mm,
 )
 from amppass.ir.recurrent import rnn, rnn_backward
+from amppass.ir.shards import gather, scatter_sum
 
 MATMULS = frozenset({aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.addbmm, aten.mv, aten.addmv})
 CONVOLUTIONS = frozenset({aten.convolution, aten.convolution_backward})
@@ -118,9 +120,15 @@ def is_collective(node: fx.Node) -> bool:
     return getattr(node.target, "namespace", None) == _torch.COLLECTIVES_NAMESPACE
 
 
+def is_exchange(node: fx.Node) -> bool:
+    """A collective, or a node that a pass will turn into one."""
+    return node.target in (average, gather, scatter_sum) or is_collective(node)
+
+
 def group_of(node: fx.Node) -> list[str]:
-    """The name of the process group that a node exchanges with, if it starts an exchange."""
-    return [arg for arg in node.args if isinstance(arg, str)][-1:]
+    """The names of the process groups that a node exchanges with, if it starts an exchange."""
+    names = [arg for arg in node.args if isinstance(arg, str) and arg]
+    return names if node.target is scatter_sum else names[-1:]
 
 
 def is_unwritten(node: fx.Node) -> bool:
@@ -163,4 +171,14 @@ def descendants(
     for node in graph.nodes:
         if not (found.isdisjoint(node.all_input_nodes) or stop(node)):
             found.add(node)
+    return found
+
+
+def descendants_before(nodes: Iterable[fx.Node], end: fx.Node) -> set[fx.Node]:
+    """The nodes and all that depends on them, as far as that comes in front of `end`."""
+    found, pending = set[fx.Node](), list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found and node < end:
+            found.add(node)
+            pending += node.users
     return found

@@ -29,6 +29,8 @@ class Notes:
     source: str = ""
     # Whether training changes it, in place or by putting another tensor in its place.
     trains: bool = False
+    # If it is the local part of a DTensor, the placements of that, as text.
+    placements: str = ""
 
     # Of a call, from capture. A node that a pass inserts has the phase of the node that it serves.
     phase: Phase = "forward"
@@ -51,6 +53,13 @@ class Notes:
     equates_sizes: bool = False
     # The kernels that the user allows for an attention.
     attention_backends: list[SDPBackend]
+
+    # Of a `gather` or `scatter_sum`: what those which travel together share, and whether
+    # the gathered weight is to die after the forward pass.
+    bucket: tuple[int, int] = (0, 0)
+    reshards: bool = False
+    # It is the collective by which the ranks agree on flags.
+    is_vote: bool = False
 
     # Of a `gradient` marker: the name of its parameter, whether it is added to `.grad`, and whether
     # `DistributedDataParallel` averages it.

@@ -20,14 +20,15 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from amppass import _torch, symbols
 from amppass.ir.nodes import (
     ancestors,
+    descendants_before,
     dtype_of,
-    is_collective,
+    is_exchange,
     is_random,
     is_write,
     val,
 )
 from amppass.ir.notes import Role, notes
-from amppass.ir.ops import aten, average
+from amppass.ir.ops import aten
 from amppass.ir.signature import Input, Output, Signature
 from amppass.ir.skip_causes import SkipCause
 
@@ -77,6 +78,8 @@ class Program:
         self.checked_weights: list[str] = []
         # The process groups that gradients are averaged over, by name, with their sizes.
         self.groups: dict[str, int] = {}
+        # Some of its tensors are the local parts of DTensors.
+        self.is_sharded = False
         # The call is not the last of its window.
         self.only_accumulates = False
         # The call leaves it to a later one to skip the update and to back off the scale.
@@ -131,7 +134,10 @@ class Program:
     @property
     def signature(self) -> Signature:
         inputs = (Input(each.role or "number", each.source) for each in map(notes, self.inputs))
-        return Signature(tuple(inputs), self._roles)
+        placed = {
+            each.source: each.placements for each in map(notes, self.inputs) if each.placements
+        }
+        return Signature(tuple(inputs), self._roles, tuple(placed.items()))
 
     @property
     def assumptions(self) -> tuple[tuple[fx.Node, int], ...]:
@@ -152,7 +158,7 @@ class Program:
 
     @property
     def exchanges(self) -> list[fx.Node]:
-        return [node for node in self.graph.nodes if node.target is average or is_collective(node)]
+        return [node for node in self.graph.nodes if is_exchange(node)]
 
     def keep_own_buffers(self) -> None:
         """Drop the broadcast of buffers, for a graph that one rank runs alone."""
@@ -263,6 +269,13 @@ class Program:
         """Another node computes the same value, and takes over its users and its id."""
         old.replace_all_uses_with(new)
         notes(new).value_id = notes(old).value_id
+
+    def put_off(self, nodes: Sequence[fx.Node], until: fx.Node) -> None:
+        """Move the nodes right in front of another, and what depends on them right behind it."""
+        for node in sorted(descendants_before(nodes, until).difference(nodes), reverse=True):
+            until.append(node)
+        for node in sorted(nodes):
+            until.prepend(node)
 
     def bypass(self, node: fx.Node) -> None:
         """Remove a node whose users can do with its first argument."""
@@ -390,9 +403,7 @@ class Program:
     def remove_dead_code(self) -> None:
         def is_needed(node: fx.Node) -> bool:
             checks_something = val(node) is None  # asserts, and the output itself
-            acts = (
-                is_write(node) or is_random(node) or is_collective(node) or node.target is average
-            )
+            acts = is_write(node) or is_random(node) or is_exchange(node)
             return node.op == "placeholder" or checks_something or acts
 
         for node in reversed(self.graph.nodes):

@@ -45,6 +45,8 @@ class Output(NamedTuple):
 class Signature:
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
+    # For each input that is the local part of a DTensor: its name, and its placements on the mesh.
+    placements: tuple[tuple[str, str], ...] = ()
 
     @functools.cached_property
     def reports(self) -> dict[str, int]:

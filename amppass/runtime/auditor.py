@@ -83,7 +83,8 @@ class Auditor:
 
         report = Audit(graphs.dtype, state.audits.calls + 1)
         try:
-            self.last = self._search(Experiment(graphs, bind, trusted, must_agree), report)
+            with graphs.with_other_ranks(lambda program: bind(program, 1.0)):
+                self.last = self._search(Experiment(graphs, bind, trusted, must_agree), report)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise

@@ -44,14 +44,16 @@ def save(state: State, steps: int) -> dict[str, Any]:
         "scaling": state.scaling,
         "_hysteresis_tracker": state.read("budget"),
         "consecutive_skips": state.read("skips"),
-        "masters": state.owned.wide_copies(),
+        "masters": state.owned.as_saved(state.owned.wide_copies()),
         "window": {
             "steps": steps,
             "position": state.position,
             "finite": state.read("carried"),
             "fits": state.read("carried_fit"),
             "loss_sum": state.read("loss_sum"),
-            "sums": {name: state.owned.sums[name].clone() for name in sorted(state.open_sums)},
+            "sums": state.owned.as_saved(
+                {name: state.owned.sums[name].clone() for name in sorted(state.open_sums)}
+            ),
         },
         "widened": sorted(state.plan.overflowed),
         "repairs": PrecisionPlan(tuple(state.plan.audited)).as_data(),
@@ -166,6 +168,11 @@ def _validate_window(window: Any, steps: int) -> None:
         window["loss_sum"],
         "a float",
     )
+    if position and not window["sums"]:
+        raise ValueError(
+            "its window is open and has no sums. torch.distributed.checkpoint loads only what a "
+            "step holds already, so call flush() before you save with it"
+        )
     if position and size != steps:
         raise ValueError(
             f"it was saved inside a window of {size} calls, but accumulation_steps is {steps}"

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from amppass import _torch
+from amppass._torch.sharding import local_of
 from amppass.runtime.owned_tensors import unnumbered
 
 # By name: the shapes that a step has seen under it.
@@ -26,7 +27,7 @@ def _saved_shapes(saved: Mapping[str, Any]) -> dict[str, set[torch.Size]]:
     shapes: dict[str, set[torch.Size]] = {}
     for table in (saved.get("masters", {}), saved.get("window", {}).get("sums", {})):
         for name, tensor in table.items():
-            shapes.setdefault(unnumbered(name.partition("#")[0]), set()).add(tensor.shape)
+            shapes.setdefault(unnumbered(name.partition("#")[0]), set()).add(local_of(tensor).shape)
     return shapes
 
 
@@ -99,7 +100,7 @@ def visible_models(function: Any) -> dict[str, Shapes]:
             variables = {**found.globals, **found.nonlocals}
     return {
         root: {
-            f"{path}.{key}": {value.shape}
+            f"{path}.{key}": {local_of(value).shape}
             for path, module in model.named_modules(prefix=root, remove_duplicate=False)
             for table in (*_torch.MODULE_TENSOR_TABLES, "__dict__")
             for key, value in getattr(module, table).items()

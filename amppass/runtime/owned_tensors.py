@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from amppass import _torch, ir
+from amppass._torch import sharding
 from amppass.capture.base import ByHome, Home, free_name, has_memory, memory_of
 from amppass.capture.state import Lasting
 from amppass.errors import AmpError
@@ -76,6 +77,8 @@ class OwnedTensors:
         self.shapes: dict[str, set[torch.Size]] = {}
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         self.sums: dict[str, Tensor] = {}
+        # By name: how a DTensor is laid out over the ranks. What is kept here is this rank's part.
+        self._specs: dict[str, Any] = {}
         # Wide copies from a state dict, which wait for a call to find their tensors.
         self._loaded: dict[str, Tensor] = {}
         self._loaded_at = 0
@@ -90,6 +93,7 @@ class OwnedTensors:
 
     def meet(self, lasting: Lasting, fetched: Sequence[Any]) -> None:
         """Learn which tensors and optimizers a call works on."""
+        self._specs |= lasting.specs
         for name, home in lasting.homes(fetched).items():
             if (stored := home.tensor()) is None:
                 continue
@@ -215,11 +219,27 @@ class OwnedTensors:
             copies[names[name]] = _copy(self._loaded[name])
         return copies
 
+    def as_saved(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """What belongs to a DTensor becomes one, so that it loads at another number of ranks."""
+
+        def saved(name: str, local: Tensor) -> Tensor:
+            own = unnumbered(name.partition("#")[0])
+            spec = self._specs.get(own) or self._specs.get(own.rpartition(".")[0])
+            return sharding.distributed(local, spec) if spec and local.ndim == spec.ndim else local
+
+        return {name: saved(name, local) for name, local in tensors.items()}
+
+    def _as_kept(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        self._specs |= {
+            n: sharding.spec_of(x) for n, x in tensors.items() if sharding.is_dtensor(x)
+        }
+        return {name: _copy(sharding.local_of(x)) for name, x in tensors.items()}
+
     def load(self, wide_copies: Mapping[str, Tensor], sums: Mapping[str, Tensor]) -> None:
-        self._loaded = {name: _copy(wide) for name, wide in wide_copies.items()}
+        self._loaded = self._as_kept(wide_copies)
         self._twins = {unnumbered(name) for name in wide_copies if "@" in name}
         self._loaded_at, self.awaits_call = next(_clock), True
-        self.sums = {name: _copy(total) for name, total in sums.items()}
+        self.sums = self._as_kept(sums)
         # At once, since another step may be the next to use these weights.
         for known, stored in self._tensors():
             known.state, known.loaded_state = {}, {}
@@ -257,9 +277,10 @@ class OwnedTensors:
         """It may have been widened before it was matched. Torch never rounds a step count."""
         for known, parameter, state, key in self._optimizer_state():
             wide = known.loaded_state.get(key) if known and key != "step" else None
-            is_wide = wide is not None and state[key].dtype == wide.dtype
-            if wide is not None and is_wide and _rounds_to(wide, state[key].to(parameter.dtype)):
-                state[key].copy_(wide)
+            value = sharding.local_of(state[key])
+            is_wide = wide is not None and value.dtype == wide.dtype
+            if wide is not None and is_wide and _rounds_to(wide, value.to(parameter.dtype)):
+                value.copy_(wide)
 
     def _matches(self) -> Iterator[tuple[_Known, Tensor, str]]:
         """Models that share a variable are numbered by call order, so there the values decide."""
@@ -300,7 +321,7 @@ class OwnedTensors:
     def _note_optimizer_state(self) -> None:
         for known, _, state, key in () if self.awaits_call else self._optimizer_state():
             if known and state[key].dtype == torch.float32:
-                known.state[str(key)] = state[key]
+                known.state[str(key)] = sharding.local_of(state[key])
 
     def prepare_optimizers(self) -> bool:
         """Put optimizer state into the form that the graph needs. True if anything changed.
@@ -310,13 +331,14 @@ class OwnedTensors:
         """
         changed = False
         for known, parameter, state, key in self._optimizer_state():
-            value = state[key] if state[key].ndim else state[key].to(parameter.device)
+            held = sharding.local_of(state[key])
+            value = held if held.ndim else held.to(parameter.device)
             if parameter.dtype in ir.HALF_DTYPES and value.dtype in ir.HALF_DTYPES:
                 wide = (known.state | known.loaded_state).get(str(key)) if known else None
                 fits = wide is not None and wide.shape == value.shape
                 value = ir.follow(wide.to(value.device), value) if fits else value.float()  # type: ignore[union-attr]
-            changed |= state[key] is not value
-            state[key] = value
+            if value is not held:
+                changed, state[key] = True, sharding.in_place_of(state[key], value)
         self._note_optimizer_state()
         return changed
 

@@ -48,6 +48,7 @@ _MULTILINEAR: dict[Any, Terms] = {
     torch.ops.amppass.grouped_mm: ((0, 1),),
     torch.ops.amppass.fp8_scale: ((0,),),
     torch.ops.amppass.scaled_mm: ((2, 3),),
+    torch.ops.amppass.scatter_sum: ((0,),),
     torch.ops.amppass.cast: ((0,),),
     operator.getitem: ((0,),),
 }
@@ -107,6 +108,8 @@ class Degrees(dict[fx.Node, float]):
                 return None
             return pointwise_degree(op, [self._symbol(arg) for arg in args])
         terms = _MULTILINEAR.get(op) or _gradient_terms(node.target)
+        if ir.is_collective(node) and "product" not in node.args:  # all ranks have one scale
+            terms = ((0,),)
         if not terms or "reduce" in node.kwargs:
             return None
         used = {position for term in terms for position in term}

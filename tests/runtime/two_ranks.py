@@ -166,7 +166,7 @@ def buckets_are_sent_during_the_backward_pass(rank):
     ):
         graph = amppass.rewrite(step, *batch(), **options) if rank else None  # it sends nothing
         if graph:
-            sends = [n for n in nodes(graph, "all_reduce") if n.args[1] == "sum"]
+            sends = [n for n in nodes(graph, "all_reduce") if not n.meta.get("is_vote")]
             waits = [next(iter(send.users)) for send in sends]
             assert len(sends) == 3 and sends[1] < nodes(graph, "mm")[-1] < min(waits)
     insert_all_reduces.BUCKET_BYTES = usual
@@ -327,30 +327,6 @@ def opaque_calls_with_other_results_on_each_rank_are_made_once(rank):
             step(*each)
         assert calls == [16] * 4
     assert_same(weights(model), weights(twin), 1e-5)
-
-
-@scenario
-def sharding_is_refused_by_name(rank):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-    from torch.distributed.tensor import Shard, distribute_tensor
-
-    mesh = init_device_mesh("cpu", (2,))
-    sharded, model = (
-        distribute_tensor(torch.ones(4), mesh, [Shard(0)]),
-        fully_shard(mlp(), mesh=mesh),
-    )
-    opt = optim.SGD(model.parameters())
-    for name, step in {
-        "DTensor": lambda: sharded * 2,
-        "FSDP": lambda: textbook(model, opt)(*batch()),
-    }.items():
-        try:
-            eager(step)()
-        except amppass.CaptureError as refusal:
-            assert name in str(refusal), refusal
-        else:
-            raise AssertionError(f"{name} was accepted")
 
 
 if __name__ == "__main__":

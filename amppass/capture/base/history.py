@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import itertools
+import weakref
 from collections import Counter
 from collections.abc import Container
 from typing import Any, NoReturn
@@ -40,6 +41,9 @@ class History:
 
     # The first name that each parameter was given.
     names: ByHome[str] = dataclasses.field(default_factory=ByHome)
+
+    # The modules under `fully_shard` that the step has reached.
+    sharded_modules: weakref.WeakSet[Any] = dataclasses.field(default_factory=weakref.WeakSet)
 
     # The functions and the slots whose uses are opaque calls, and whether those have effects.
     opaque: dict[str, bool] = dataclasses.field(default_factory=dict)

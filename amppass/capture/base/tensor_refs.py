@@ -13,6 +13,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from amppass._torch.sharding import local_of
+
 T = TypeVar("T")
 
 
@@ -36,17 +38,19 @@ class Home(NamedTuple):
             return empty.set_(self.anchor, *layout) if self.anchor.nbytes() else None
         table, key = vars(self.anchor)[self.place[0]], self.place[1]
         found = table[key] if key in table else None  # noqa: SIM401  TorchScript's has no get()
-        return found if has_memory(found) else None
+        return local_of(found) if has_memory(found) else None
 
 
 def has_memory(value: Any) -> bool:
+    value = local_of(value)
     is_tensor = isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
     is_wrapper = is_tensor and type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__
     return is_tensor and not is_wrapper and value.layout == torch.strided and not value.is_nested
 
 
 def memory_of(tensor: Tensor) -> Home:
-    """The same for `p` and `p.data`."""
+    """The same for `p` and `p.data`. A DTensor goes by its part on this rank."""
+    tensor = local_of(tensor)
     layout = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
     return Home(tensor.untyped_storage(), layout)
 

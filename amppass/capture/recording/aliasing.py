@@ -51,7 +51,7 @@ class Alias:
 
 
 def is_fake(value: Any) -> bool:
-    return isinstance(value, _torch.FakeTensor)
+    return isinstance(_torch.sharding.local_of(value), _torch.FakeTensor)
 
 
 class Values:
@@ -66,6 +66,7 @@ class Values:
         self.rebound: dict[int, tuple[Tensor, Buffer]] = {}
 
     def alias(self, tensor: Any) -> Alias:
+        tensor = self._tensors.local(tensor)
         if not is_fake(tensor):
             if id(tensor) not in self._real:
                 self._real[id(tensor)] = self._lift(tensor)
@@ -150,6 +151,7 @@ class Values:
 
     def input_of(self, tensor: Tensor, lift: bool) -> fx.Node | None:
         """The node for what a real tensor held when the call began."""
+        tensor = self._tensors.local(tensor)
         if is_fake(tensor):
             return self.alias(tensor).buffer.input
         if id(tensor) in self.rebound:
@@ -157,6 +159,7 @@ class Values:
         return self.alias(tensor).buffer.input if lift or id(tensor) in self._real else None
 
     def was_zeroed(self, tensor: Tensor) -> bool:
+        tensor = _torch.sharding.local_of(tensor)
         return id(tensor) in self._real and self._real[id(tensor)].buffer.zeroed
 
     def is_abandoned(self, buffer: Buffer) -> bool:
@@ -168,6 +171,8 @@ class Values:
         """`tensor.data = data`"""
         if (tensor.shape, tensor.dtype, tensor.device) != (data.shape, data.dtype, data.device):
             refuse_conversion()
+        if _torch.sharding.is_dtensor(tensor):
+            refuse("The step assigns the .data of a DTensor.", "Write into it with copy_().")
         self.read(data)
         alias = dataclasses.replace(self.alias(data))
         if is_fake(tensor):

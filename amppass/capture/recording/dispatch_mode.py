@@ -68,6 +68,11 @@ class Recorder(_torch.TorchDispatchMode):
                 "Use all_reduce, broadcast or all_gather, or wrap the call in amppass.host.",
             )
         tensors = tensors_in((*args, *kwargs.values()))
+        if any(map(_torch.sharding.is_dtensor, tensors)):
+            with self._context.paused():
+                for tensor in tensors:
+                    self._values.alias(tensor)
+            return NotImplemented  # its own dispatch comes back with local ops and collectives
         with self._context.internal(op, tensors):
             if _torch.is_composite(op):  # reaches a mode only when autograd is out of the way
                 with self:

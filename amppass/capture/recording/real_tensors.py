@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from amppass import _torch
+from amppass._torch import sharding
 from amppass.capture.base import cannot_follow, refuse
 from amppass.capture.guards import Source
 from amppass.capture.recording.context import TraceContext
@@ -47,6 +48,8 @@ class RealTensors:
     def __init__(self, context: TraceContext) -> None:
         self._context, self._reachable, self._guards = context, context.reachable, context.guards
         self.touched: dict[int, Touched] = {}
+        # By the id of a local tensor, its DTensor.
+        self.wholes: dict[int, Any] = {}
 
     def reach(self, tensor: Tensor, source: Source) -> None:
         """A tensor that the step never uses may be any tensor."""
@@ -67,14 +70,39 @@ class RealTensors:
                 "as a cache or an object written in C.",
                 "Pass the tensor as an argument, or keep it in an attribute.",
             )
-        _require_ordinary(tensor, source)
-        self._guard_metadata(tensor, source)
+        if sharding.is_dtensor(tensor):
+            self._touch_local(tensor, source)
+        else:
+            _require_ordinary(tensor, source)
+            self._guard_metadata(tensor, source)
         for table in _torch.TENSOR_HOOK_TABLES if tensor.requires_grad else ():
             if hooks := getattr(tensor, table):
                 self._reachable.visit(hooks, self._guards.attribute(source, table))
             else:
                 self._guards.require(f"not {source}.{table}", f"{source.path} has a new hook")
         return Touched(tensor, source, tensor.requires_grad, tensor.grad_fn, _hooks(tensor))
+
+    def local(self, tensor: Any) -> Tensor:
+        """A DTensor's part on this rank, or any other tensor itself."""
+        if sharding.is_dtensor(tensor) and not isinstance(
+            sharding.local_of(tensor), _torch.FakeTensor
+        ):
+            self.touch(tensor)
+        return sharding.local_of(tensor)
+
+    def _touch_local(self, tensor: Any, source: Source) -> None:
+        guards, program, local = self._guards, self._context.program, sharding.local_of(tensor)
+        spec, now = guards.constant(sharding.spec_of(tensor)), f"{source}.{sharding.SPEC}"
+        same = f"({now} is {spec} or {now} == {spec})"
+        same += f" and {source}.requires_grad is {tensor.requires_grad}"
+        guards.require(same, f"{source.path} has another shape, placement or requires_grad")
+        if id(local) not in self._reachable.reached:
+            held = guards.converted(source, f"{source}.{sharding.LOCAL}")
+            self._reachable.reached[id(local)] = local, held, local
+            self.reach(local, held)
+        self.touch(local)
+        self.wholes[id(local)], program.is_sharded = tensor, True
+        program.groups |= {g.group_name: g.size() for g in tensor.device_mesh.get_all_groups()}
 
     def _guard_metadata(self, tensor: Tensor, source: Source) -> None:
         constant = self._guards.constant
@@ -147,11 +175,7 @@ def _require_ordinary(tensor: Tensor, source: Source) -> None:
     overrides = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
     exotic = tensor.is_nested or tensor.is_quantized or tensor.is_meta
     if overrides or exotic or tensor.layout not in (torch.strided, torch.sparse_coo):
-        what = (
-            kind.__name__.replace("DTensor", "DTensor, as FSDP makes them")
-            if overrides
-            else "nested, quantized, compressed or meta tensor"
-        )
+        what = kind.__name__ if overrides else "nested, quantized, compressed or meta tensor"
         refuse(
             f"{source.path} is a {what}, which amppass cannot compile.",
             "Use ordinary tensors in the step.",

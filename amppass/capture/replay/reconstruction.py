@@ -213,6 +213,11 @@ class Templates:
         source = self._reachable.source_of(tensor)
         if source and not self._is_mid_step:
             return self.source(source)
+        if _torch.sharding.is_dtensor(tensor):
+            values.alias(tensor)
+            local = self._tensor(_torch.sharding.local_of(tensor), previous, gate)
+            spec = _torch.sharding.spec_of(tensor)
+            return once(lambda call: _torch.sharding.distributed(local(call), spec))
         if tensor.is_sparse:
             return self.of_sparse(tensor, previous, gate)
         alias = values.alias(tensor)

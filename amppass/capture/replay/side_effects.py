@@ -257,7 +257,7 @@ class Effects:
         """End the graph with a write to each input that the step has changed in place."""
         slots = (touched.grad for touched in self._tensors.touched.values())
         grads = [slot.initial for slot in slots if slot and slot.read and slot.initial is not None]
-        zeroed = {id(grad) for grad in grads if self._values.was_zeroed(grad)}
+        zeroed = {id(_torch.sharding.local_of(g)) for g in grads if self._values.was_zeroed(g)}
         written = [buffer for buffer in self._values.inputs if buffer.is_written]
         proposals = [
             self._propose(b.node, None if id(b.real) in zeroed else b.input) for b in written

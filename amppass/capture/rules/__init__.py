@@ -14,8 +14,8 @@ its handlers into `base.Rules`. `function_mode` looks up those for torch functio
 `profile_hook` watches all other code. `builtin_overrides` covers Python's builtins and `math`,
 `output` printing and logging, `value_reads` calls like `.item()`, `tensor_state` `.grad` and hooks,
 and `torch_modes` autocast and inference mode. The files `accelerate`, `anomaly_mode`, `attention`,
-`backward`, `cached_functions`, `distributed`, `flex_attention`, `indexing`, `rnn`, `schedulers` and
-`sparse` each cover the feature of that name.
+`backward`, `cached_functions`, `distributed`, `dtensor`, `flex_attention`, `fsdp`, `indexing`,
+`rnn`, `schedulers` and `sparse` each cover the feature of that name.
 """
 
 from amppass.capture.rules.accelerate import Accelerate
@@ -26,7 +26,9 @@ from amppass.capture.rules.builtin_overrides import BuiltinOverrides
 from amppass.capture.rules.cached_functions import CachedFunctions
 from amppass.capture.rules.decompositions import FUNCTIONS, OPS, PATCHES
 from amppass.capture.rules.distributed import Distributed
+from amppass.capture.rules.dtensor import DTensors
 from amppass.capture.rules.flex_attention import FlexAttention
+from amppass.capture.rules.fsdp import Fsdp
 from amppass.capture.rules.function_mode import FunctionMode
 from amppass.capture.rules.indexing import Indexing
 from amppass.capture.rules.output import Output

@@ -14,6 +14,7 @@ from amppass.capture.base import Rules, refuse
 from amppass.capture.recording import RealTensors, Recorder, TraceContext, Values, is_fake
 from amppass.capture.rules.anomaly_mode import Anomalies, autograd_nodes
 from amppass.capture.rules.distributed import Distributed
+from amppass.capture.rules.fsdp import Fsdp
 from amppass.capture.rules.function_mode import FunctionMode
 from amppass.capture.state import TensorNames, Walker
 from amppass.ir import aten
@@ -28,13 +29,14 @@ class Backward:
         recorder: Recorder,
         mode: FunctionMode,
         distributed: Distributed,
+        fsdp: Fsdp,
         walker: Walker,
         anomalies: Anomalies,
         absent: frozenset[str],
     ) -> None:
         self._context, self._tensors, self._values = context, tensors, values
         self._recorder, self._mode, self._distributed = recorder, mode, distributed
-        self._walker, self._anomalies = walker, anomalies
+        self._walker, self._anomalies, self._fsdp = walker, anomalies, fsdp
         # Parameters that must get a gradient, if only zeros, since the open window holds one.
         self._absent = absent
         self._has_accumulated = False
@@ -64,6 +66,8 @@ class Backward:
             mark = self._recorder.mark
             seeds = tuple(seed if seed is None else mark(ir.seed, seed) for seed in seeds)
         with contextlib.ExitStack() as hooks:
+            if not nested:
+                hooks.enter_context(self._fsdp.during_backward())
             if accumulates and not nested:
                 extra = self._take_absent(hooks)
                 roots, seeds = (*roots, *extra), (*seeds, *map(torch.zeros_like, extra))

@@ -56,12 +56,21 @@ _BYSTANDERS = (
     "torch.fx.experimental",
     _torch.SYMPY_MODULE,
     "logging",
+    "torch.distributed.tensor",
+    "torch.distributed.device_mesh",
 )
 
-_SHARDING = {"torch.distributed.fsdp": "FSDP", "torch.distributed.tensor": "DTensor"}
-_SHARDING_CURE = (
-    "Use DistributedDataParallel or process_group, which keep a whole model on each rank."
-)
+# By the start of a module's name.
+_REFUSED_PACKAGES = {
+    "torch.distributed.fsdp.fully_sharded_data_parallel": (
+        "The step uses FSDP1 (FullyShardedDataParallel), which amppass cannot compile.",
+        "Use FSDP2: torch.distributed.fsdp.fully_shard.",
+    ),
+    "torch.distributed.pipelining": (
+        "The step runs a pipeline schedule, which amppass cannot compile.",
+        "Use fully_shard or tensor parallelism, or leave this step uncompiled.",
+    ),
+}
 _SCALER_METHODS = ("scale", "unscale_", "step", "update")
 _SCALER_CURE = """amppass scales the loss itself. Delete the scaler, and rewrite its lines:
     scaler.scale(loss).backward()  ->  loss.backward()
@@ -146,9 +155,9 @@ class ProfileHook:
             self._import = frame, contextlib.ExitStack()
             self._import[1].enter_context(self._context.without_modes())
             return
-        for prefix, name in _SHARDING.items():
+        for prefix, refusal in _REFUSED_PACKAGES.items():
             if module.startswith(prefix):
-                refuse(f"The step uses {name}, which amppass cannot compile yet.", _SHARDING_CURE)
+                refuse(*refusal)
         if (module, code.co_name) in _REFUSED_FUNCTIONS:
             refuse(*_REFUSED_FUNCTIONS[module, code.co_name])
         if (module, code.co_name) in _OPAQUE_FUNCTIONS:

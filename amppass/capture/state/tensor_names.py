@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from amppass import _torch, ir
+from amppass._torch.sharding import is_dtensor, local_of, spec_of
 from amppass.capture.base import Home, free_name, has_memory, memory_of
 from amppass.capture.guards import Source
 from amppass.capture.recording import RealTensors, TraceContext, Values
@@ -30,6 +31,8 @@ class Lasting:
     # By name: the place of a module with a slot in it, or that of the tensor itself with None.
     tensors: dict[str, tuple[int, tuple[str, str] | None]]
     optimizer_places: list[int]
+    # By name, how each DTensor is laid out over the ranks.
+    specs: dict[str, Any]
 
     def homes(self, fetched: Sequence[Any]) -> dict[str, Home]:
         return {
@@ -84,6 +87,7 @@ class TensorNames:
             names.set(slot or memory, name)
         name = free_name(name, self.named)
         self.labels[id(tensor)], self.named[name] = (name, role), tensor
+        self.labels[id(local_of(tensor))] = name, role
         if source and role in ("parameter", "buffer", "state"):
             self.found[name] = source, slot.place if slot else None
 
@@ -125,11 +129,17 @@ class TensorNames:
             is_carried = any(user.target is ir.propose for user in buffer.input.users)
             notes = ir.notes(buffer.input)
             notes.source, notes.role, notes.trains = name, role, trains or is_carried
+            if (whole := tensors.wholes.get(id(buffer.real))) is not None:
+                notes.placements, notes.trains = (
+                    str(whole.placements),
+                    notes.trains or whole.requires_grad,
+                )
             self._context.program.rename(buffer.input, _identifier(name))
         export = self._context.guards.export
         return Lasting(
             {name: (export(source), slot) for name, (source, slot) in self.found.items()},
             [export(source) for _, source in self._reachable.optimizers],
+            {name: spec_of(tensor) for name, tensor in self.named.items() if is_dtensor(tensor)},
         )
 
     def label_gradients(self, leaves: dict[fx.Node, Tensor], in_ddp: set[int]) -> None:

@@ -183,11 +183,20 @@ class Branches:
 
 def _needs_the_graph(node: fx.Node) -> bool:
     heavy = ir.is_heavy(node) or node.target is ir.gradient
-    return heavy or ir.is_random(node) or ir.is_collective(node)
+    return heavy or ir.is_random(node) or ir.is_exchange(node)
 
 
 def _alone(node: fx.Node) -> Any:
     """The node's op. Tracing sends nothing, so a collective guesses that all ranks are alike."""
     if node.target is ir.collectives.all_gather_into_tensor.default:
-        return lambda x, ranks, _: x.repeat(ranks)
+        return lambda x, ranks, _: torch.cat([x] * ranks)
+    if node.target is ir.collectives.reduce_scatter_tensor.default:
+        return lambda x, _, ranks, __: x.chunk(ranks)[0]
+    if node.target in (ir.gather, ir.scatter_sum):
+        return lambda x, *_: _repeated(x, ir.val(node).shape)
     return (lambda x, *_: x) if ir.is_collective(node) else node.target
+
+
+def _repeated(part: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    flat = part.flatten() if part.numel() else part.new_zeros(1)
+    return flat.repeat(-(-shape.numel() // len(flat)))[: shape.numel()].view(shape)

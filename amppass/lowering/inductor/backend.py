@@ -43,8 +43,8 @@ _SETTINGS = {
     "triton.descriptive_names": "torch",
 }
 
-# Under a budget, memory must be freed where the plan says. Inductor would move the weights'
-# gradients down to the update, and would hold on to a dead buffer for a later one of its size.
+# Under a budget or with shards, memory must be freed where the graph says. Inductor would move the
+# weights' gradients down to the update, and keep a dead buffer for a later one of its size.
 _THRIFTY_SETTINGS = {"reorder_for_locality": False, "allow_buffer_reuse": False}
 
 # These change where a value is rounded, so `compare` runs them too.
@@ -119,7 +119,7 @@ class Inductor:
         # It would move every all-reduce behind the last matmul, and an opaque call from its place.
         if program.exchanges or program.find(ir.opaque):
             config["reorder_for_peak_memory"] = False
-        config |= _THRIFTY_SETTINGS if is_trimmed else {}
+        config |= _THRIFTY_SETTINGS if is_trimmed or program.is_sharded else {}
         finish = _compile_for_cuda if program.device.type == "cuda" else _compile_with_loops
         return finish(PassManager(program, is_lowering=True), self._compiler(config))
 

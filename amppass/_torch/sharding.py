@@ -1,0 +1,129 @@
+"""The private parts of DTensor and of FSDP2. Neither is imported unless the user has."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+LOCAL, SPEC = "_local_tensor", "_spec"
+FSDP2_PACKAGE = "torch.distributed.fsdp._fully_shard"
+FSDP_STATE_MODULE = f"{FSDP2_PACKAGE}._fsdp_state"
+FSDP_HOOKS = "_pre_forward", "_post_forward"
+
+
+def dtensor_class() -> Any:
+    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+
+
+def is_dtensor(value: Any) -> bool:
+    return type(value) is dtensor_class()
+
+
+def local_of(value: Any) -> Any:
+    """A DTensor's tensor on this rank, without autograd. Anything else as it is."""
+    return value._local_tensor if is_dtensor(value) else value
+
+
+def spec_of(tensor: Any) -> Any:
+    """A DTensor's mesh, placements and global shape."""
+    return tensor._spec
+
+
+def distributed(local: Tensor, spec: Any) -> Tensor:
+    """The DTensor with this local tensor, whose dtype it takes."""
+    if spec.tensor_meta.dtype != local.dtype:
+        spec = type(spec)(spec.mesh, spec.placements, spec.tensor_meta._replace(dtype=local.dtype))
+    return dtensor_class()(local, spec, requires_grad=False)
+
+
+def in_place_of(old: Tensor, local: Tensor) -> Tensor:
+    return distributed(local, spec_of(old)) if is_dtensor(old) else local
+
+
+def sharding_rules() -> list[tuple[Any, str]]:
+    """The methods in which DTensor works out placements, by running ops of its own."""
+    dispatcher = dtensor_class()._op_dispatcher
+    methods = (
+        (type(dispatcher), "_propagate_op_sharding_dispatch_slow_path"),
+        (type(dispatcher.sharding_propagator), "propagate"),
+        (type(dispatcher.sharding_propagator), "_propagate_tensor_meta_non_cached"),
+    )
+    return [each for each in methods if hasattr(*each)]
+
+
+def collective_wrapper() -> tuple[Any, str]:
+    """The function that puts off the wait for a functional collective."""
+    return sys.modules["torch.distributed._functional_collectives"], "_maybe_wrap_tensor"
+
+
+class Shard(NamedTuple):
+    """One parameter under `fully_shard`."""
+
+    # Each module that holds it, with its name there.
+    slots: list[tuple[nn.Module, str]]
+    dim: int
+    # Along `dim`, once it is gathered. With tensor parallelism that gives a DTensor of this spec.
+    length: int
+    gathered_spec: Any
+    group: Any
+    # With hybrid sharding, the ranks that hold the same shard.
+    replicas: Any
+
+
+def fsdp_state(module: Any) -> Any:
+    return module._get_fsdp_state()
+
+
+def fsdp_modules(module: Any) -> tuple[nn.Module, ...]:
+    """The modules that were sharded in one call with this one."""
+    return fsdp_state(module)._modules
+
+
+def fsdp_device(module: Any) -> torch.device:
+    return fsdp_state(module)._device
+
+
+def fsdp_policy(module: Any) -> Any:
+    return fsdp_state(module)._mp_policy
+
+
+def fsdp_groups(module: Any) -> list[Any]:
+    """Torch 2.11 has at most one for a module."""
+    state = fsdp_state(module)
+    several = getattr(state, "_fsdp_param_groups", None)
+    return list(filter(None, [state._fsdp_param_group])) if several is None else several
+
+
+def fsdp_shards(group: Any) -> list[Shard]:
+    def shard(each: Any) -> Shard:
+        info, dim = each._module_info, each.fsdp_placement.dim
+        shared = zip(info.shared_modules, info.shared_param_names, strict=True)
+        spec = getattr(each, "_unsharded_dtensor_spec", None) or getattr(each, "_tp_spec", None)
+        groups = ("shard_process_group", "replicate_process_group")
+        return Shard(
+            [(info.module, info.param_name), *shared],
+            *(dim, each._orig_size[dim], spec),
+            *(getattr(each.mesh_info, name, None) for name in groups),
+        )
+
+    return list(map(shard, group.fsdp_params))
+
+
+def fsdp_reshards(module: Any, group: Any) -> bool | None:
+    """`reshard_after_forward`. None leaves it to FSDP, which does so for all but the root."""
+    if fsdp_state(module)._auto_reshard_after_forward:
+        return None
+    return group.post_forward_mesh_info is not None
+
+
+def fsdp_unsupported(group: Any) -> str | None:
+    found = {
+        "CPU offload (CPUOffloadPolicy)": "CPU" in type(group.offload_policy).__name__,
+        "set_all_reduce_hook": group._all_reduce_hook is not None,
+        "replicate()": not hasattr(group.mesh_info, "shard_process_group"),
+        "dp_mesh_dims": getattr(group.mesh_info, "is_spmd_mesh", False),
+    }
+    return next((name for name, is_used in found.items() if is_used), None)

@@ -1,0 +1,44 @@
+"""DTensor, whose own dispatch turns each op into local ones and collectives. Those are recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from amppass import _torch, ir
+from amppass.capture.base import Rules
+from amppass.capture.recording import TraceContext
+
+
+class DTensors:
+    def __init__(self, context: TraceContext) -> None:
+        self._context = context
+
+    def register(self, rules: Rules) -> None:
+        if _torch.sharding.dtensor_class():
+            methods = [*_torch.sharding.sharding_rules(), (DeviceMesh, "__getitem__")]
+            rules.patches |= dict.fromkeys(methods, self._unrecorded)
+            rules.patches[_torch.sharding.collective_wrapper()] = _wait
+            # The handlers that read a value would find this rank's term of a sum.
+            for name in ("item", "tolist", "__bool__", "__int__", "__format__"):
+                function = getattr(Tensor, name)
+                rules.functions[function] = _on_whole(rules.functions[function])
+
+    def _unrecorded(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._context.paused():
+            return original(*args, **kwargs)
+
+
+def _wait(_: Any, sent: Tensor) -> Tensor:
+    return ir.collectives.wait_tensor(sent)
+
+
+def _on_whole(handler: Callable[..., Any]) -> Callable[..., Any]:
+    def read(func: Any, tensor: Any, *args: Any) -> Any:
+        whole = tensor.full_tensor() if _torch.sharding.is_dtensor(tensor) else tensor
+        return handler(func, whole, *args)
+
+    return read

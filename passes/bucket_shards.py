@@ -1,0 +1,160 @@
+"""Turns the gathers and scatters of sharded parameters into collectives that overlap with compute.
+
+1. The parameters of one `fully_shard` call travel together, in one collective for each dtype. So
+   the buckets follow from the model alone, and are the same on every rank.
+2. A bucket's gather starts when the bucket before it has arrived.
+3. A bucket of gradients is sent when its last one is made, and is waited for when the next is sent.
+
+    a = gather(s); b = gather(t)      ->      a, b = split(wait(all_gather(cat(s, t))))
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+from typing import Any
+
+from torch import fx
+
+from amppass import ir
+from amppass.ir import Program, aten, collectives
+from amppass.ir.shards import chunk_length, padding_for
+
+
+def bucket_gathers(program: Program) -> None:
+    previous: fx.Node | None = None
+    for unit in _buckets(program, ir.gather):
+        first = unit[0]
+        for node in sorted(_made_for(unit, first)):
+            first.prepend(node)
+        kinds = _by_kind(unit)
+        with program.before(first):
+            starts = [_start_gather(program, members) for members in kinds]
+            arrivals = [program.emit(collectives.wait_tensor.default, each) for each in starts]
+            wholes = [_unpacked(program, *pair) for pair in zip(arrivals, kinds, strict=True)]
+        for member, whole in zip(itertools.chain(*kinds), itertools.chain(*wholes), strict=True):
+            program.hand_over(member, whole)
+            program.graph.erase_node(member)
+        if previous and _can_move_up(
+            early := sorted(_made_for(starts, previous) | {*starts}), starts
+        ):
+            for node in reversed(early):
+                previous.append(node)
+        previous = arrivals[-1]
+
+
+def bucket_scatters(program: Program) -> None:
+    under_way: list[fx.Node] = []
+    for unit in _buckets(program, ir.scatter_sum):
+        for members in _by_kind(unit):
+            last = members[-1]
+            program.put_off(members[:-1], until=last)
+            with program.before(min(members), like=last):
+                start = _start_scatter(program, members)
+                arrival = program.emit(collectives.wait_tensor.default, start)
+                shards = _shards(program, arrival, members)
+            waiting = ir.descendants_before(under_way, start)
+            if start.args[0] not in waiting and not any(map(ir.is_random, waiting)):
+                program.put_off(under_way, until=arrival)
+            under_way = [arrival]
+            for member, shard in zip(members, shards, strict=True):
+                member.replace_all_uses_with(shard)
+                program.graph.erase_node(member)
+
+
+def _buckets(program: Program, op: Any) -> list[list[fx.Node]]:
+    found = collections.defaultdict(list)
+    for node in sorted(program.find(op)):
+        found[ir.notes(node).bucket, ir.notes(node).phase].append(node)
+    return list(found.values())
+
+
+def _by_kind(unit: list[fx.Node]) -> list[list[fx.Node]]:
+    kinds = collections.defaultdict(list)
+    for node in unit:
+        kinds[ir.dtype_of(node), node.args[1], node.args[5:]].append(node)
+    return list(kinds.values())
+
+
+def _made_for(nodes: list[fx.Node], point: fx.Node) -> set[fx.Node]:
+    """What the nodes are computed from, as far as that comes after the point."""
+    found = ir.ancestors(*nodes, stop=lambda node: node < point)
+    return {node for node in found.difference(nodes) if node > point}
+
+
+def _can_move_up(nodes: list[fx.Node], starts: list[fx.Node]) -> bool:
+    """Not if the shards come from an update in the same step."""
+    others = (node for node in nodes if node not in starts)
+    return not any(ir.is_collective(n) or ir.is_heavy(n) or ir.is_random(n) for n in others)
+
+
+def _rows_first(program: Program, node: Any, dim: int, length: int) -> fx.Node:
+    node = program.emit(aten.movedim.int, node, dim, 0) if dim else node
+    if extra := length - len(ir.val(node)):
+        node = program.emit(
+            aten.constant_pad_nd.default, node, padding_for(ir.val(node).ndim, extra)
+        )
+    return node
+
+
+def _from_rows(program: Program, flat: fx.Node, member: Any, rows: int) -> fx.Node:
+    """The member's value, from so many rows with their padding."""
+    emit, shape, dim = program.emit, list(ir.val(member).shape), member.args[3]
+    length = shape.pop(dim)
+    node = emit(aten.reshape.default, flat, [rows, *shape])
+    node = emit(aten.slice.Tensor, node, 0, 0, length) if length < rows else node
+    return emit(aten.contiguous.default, emit(aten.movedim.int, node, 0, dim)) if dim else node
+
+
+def _row_size(member: Any) -> int:
+    return math.prod(n for dim, n in enumerate(ir.val(member).shape) if dim != member.args[3])
+
+
+def _start_gather(program: Program, members: list[Any]) -> fx.Node:
+    _, group, ranks, *_ = members[0].args
+    parts = []
+    for shard, _, _, dim, length in (member.args for member in members):
+        rows = _rows_first(program, shard, dim, chunk_length(length, ranks))
+        parts.append(program.emit(aten.reshape.default, rows, [-1]))
+    flat = program.emit(aten.cat.default, parts)
+    return program.emit(collectives.all_gather_into_tensor.default, flat, ranks, group)
+
+
+def _unpacked(program: Program, arrived: fx.Node, members: list[Any]) -> list[fx.Node]:
+    ranks, start, wholes = members[0].args[2], 0, []
+    by_rank = program.emit(aten.reshape.default, arrived, [ranks, -1])
+    for member in members:
+        rows = chunk_length(member.args[4], ranks)
+        part = program.emit(
+            aten.slice.Tensor, by_rank, 1, start, start := start + rows * _row_size(member)
+        )
+        wholes.append(
+            _from_rows(program, program.emit(aten.contiguous.default, part), member, ranks * rows)
+        )
+    return wholes
+
+
+def _start_scatter(program: Program, members: list[Any]) -> fx.Node:
+    emit, (_, group, ranks, *_, wire), parts = program.emit, members[0].args, []
+    for whole, _, _, dim, *_ in (member.args for member in members):
+        rows = _rows_first(
+            program, whole, dim, ranks * chunk_length(ir.val(whole).shape[dim], ranks)
+        )
+        parts.append(emit(aten.reshape.default, program.convert(rows, dtype=wire), [ranks, -1]))
+    flat = emit(aten.reshape.default, emit(aten.cat.default, parts, 1), [-1])
+    return emit(collectives.reduce_scatter_tensor.default, flat, "sum", ranks, group)
+
+
+def _shards(program: Program, arrived: fx.Node, members: list[Any]) -> list[fx.Node]:
+    emit, (_, _, ranks, _, _, replicas, _), start, shards = program.emit, members[0].args, 0, []
+    if replicas:
+        sent = emit(collectives.all_reduce.default, arrived, "sum", replicas)
+        arrived = emit(collectives.wait_tensor.default, sent)
+    for member in members:
+        rows = chunk_length(ir.val(member.args[0]).shape[member.args[3]], ranks)
+        part = emit(aten.slice.Tensor, arrived, 0, start, start := start + rows * _row_size(member))
+        shards.append(
+            program.convert(_from_rows(program, part, member, rows), dtype=ir.dtype_of(member))
+        )
+    return shards

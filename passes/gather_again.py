@@ -1,0 +1,46 @@
+"""Lets gathered weights die after the forward pass, as `reshard_after_forward` asks.
+
+The backward pass gathers them again, unless it has no use for them, as for an embedding.
+
+    w = gather(s); y = mm(x, w); ...; mm(g, t(w))      ->      ...; mm(g, t(gather(s)))
+"""
+
+from __future__ import annotations
+
+from torch import fx
+
+from amppass import ir
+from amppass.ir import Program
+
+
+def gather_again(program: Program) -> None:
+    for gather in program.find(ir.gather):
+        if ir.notes(gather).reshards and ir.notes(gather).phase == "forward":
+            forms, copies = _forms_of(gather), dict[fx.Node, fx.Node]()
+            for reader in sorted({user for form in forms for user in form.users} - forms):
+                if ir.notes(reader).phase == "backward":
+                    with program.before(reader, like=gather):
+                        for arg in filter(forms.__contains__, reader.all_input_nodes):
+                            reader.replace_input_with(arg, _copy(program, arg, forms, copies))
+    program.remove_dead_code()
+
+
+def _forms_of(gather: fx.Node) -> set[fx.Node]:
+    """The weight, with its views and its casts."""
+    forms = [gather]
+    for form in forms:
+        forms += [
+            u for u in form.users if ir.dtype_of(u) and (ir.is_view(u) or u.target is ir.cast)
+        ]
+    return set(forms)
+
+
+def _copy(
+    program: Program, node: fx.Node, forms: set[fx.Node], copies: dict[fx.Node, fx.Node]
+) -> fx.Node:
+    if node in forms and node not in copies:
+        args = fx.map_arg(node.args, lambda arg: _copy(program, arg, forms, copies))
+        copy = copies[node] = program.add(node.target, args, node.kwargs, ir.val(node))
+        said = ir.notes(copy)
+        said.phase, said.bucket = "backward", ir.notes(node).bucket
+    return copies.get(node, node)

@@ -1,0 +1,29 @@
+"""Casts a shard before it is gathered, so that half the bytes travel.
+
+1. That needs every reader to take the weight in 16 bits. An embedding or a norm does not.
+2. Each rank then checks its own shard for an overflow.
+
+    cast(gather(s), bf16)      ->      gather(cast(s, bf16))
+"""
+
+from __future__ import annotations
+
+from amppass import ir
+from amppass.ir import Program
+
+
+def narrow_gathers(program: Program) -> None:
+    for gather in program.find(ir.gather):
+        shard = gather.all_input_nodes[0]
+        checks = [user for user in gather.users if user.target is ir.overflow_check]
+        casts = [user for user in gather.users if user not in checks]
+        dtypes = {ir.dtype_of(user) if user.target is ir.cast else None for user in casts}
+        if len(dtypes) != 1 or (dtype := dtypes.pop()) not in ir.HALF_DTYPES:
+            continue
+        for check in checks:
+            check.update_arg(0, shard)
+        with program.before(gather):
+            gather.update_arg(0, program.emit(ir.cast, shard, dtype))
+        program.retype(gather)
+        for cast in casts:
+            program.bypass(cast)

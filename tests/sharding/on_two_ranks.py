@@ -1,0 +1,334 @@
+"""FSDP2 and tensor parallelism on two processes."""
+
+import copy
+import functools
+import sys
+import warnings
+
+import pytest
+import ranks
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from sharded_runs import (
+    Model,
+    assert_follows,
+    compiler,
+    in_parallel,
+    loss_of,
+    mesh_of,
+    resumable,
+    sharded,
+    tokens,
+    trainer,
+    training,
+    whole,
+)
+from support import BF16, FP16, FP32, assert_same, nodes
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FullyShardedDataParallel,
+    MixedPrecisionPolicy,
+    fully_shard,
+)
+from torch.distributed.tensor import Shard
+from torch.utils.checkpoint import checkpoint
+
+import amppass
+
+SCENARIOS = {}
+scenario = ranks.registering(SCENARIOS)
+
+
+@scenario
+def nested_uneven_and_tied(rank):
+    step = assert_follows(training(sharded))
+    assert step.trace_count == 2
+    assert len(nodes(step.graph, "all_gather_into_tensor")) == 5  # the root is not gathered again
+    assert len(nodes(step.graph, "reduce_scatter_tensor")) == 3
+    assert len(nodes(step.graph, "all_reduce")) == 1  # the flag with the norm
+    assert dict(step.graph.meta["signature"].placements)["model.gate.weight"] == "(Shard(dim=0),)"
+
+
+def sent(step, name):
+    return [node.args[0].meta["val"].dtype for node in nodes(step.graph, name)]
+
+
+@scenario
+def reshard_after_forward_off_and_on(rank):
+    for setting, count in ((False, 3), (True, 6)):
+        make = functools.partial(sharded, reshard_after_forward=setting)
+        step = assert_follows(training(make, calls=1))
+        assert len(nodes(step.graph, "all_gather_into_tensor")) == count
+
+
+@scenario
+def modules_in_one_group_and_other_dimensions(rank):
+    def make():
+        model = Model(hidden=12)
+        fully_shard([model.embedding, model.head], mesh=mesh_of())
+        for block in model.blocks:
+            fully_shard(block, mesh=mesh_of(), shard_placement_fn=lambda p: Shard(p.ndim - 1))
+        return fully_shard(model, mesh=mesh_of())
+
+    assert_follows(training(make, calls=2))
+
+
+@scenario
+def lora_on_frozen_weights(rank):
+    peft = pytest.importorskip("peft")
+
+    def make():
+        config = peft.LoraConfig(r=3, target_modules=["up"], init_lora_weights=False)
+        return sharded(peft.inject_adapter_in_model(config, Model()))
+
+    assert_follows(training(make, calls=2))
+
+
+class Checkpointed(nn.Sequential):
+    def __init__(self, blocks, reentrant):
+        super().__init__(*blocks)
+        self.reentrant = reentrant
+
+    def forward(self, x):
+        for block in self:
+            x = checkpoint(block, x, use_reentrant=self.reentrant)
+        return x
+
+
+@scenario
+def activation_checkpoints_around_and_inside_a_sharded_block(rank):
+    def make(kind):
+        model = Model()
+        inside = nn.Sequential(*map(checkpoint_wrapper, model.blocks))
+        model.blocks = inside if kind is None else Checkpointed(model.blocks, kind)
+        return sharded(model)
+
+    for kind in (None, False, True):
+        assert_follows(training(functools.partial(make, kind), calls=1))
+
+
+@scenario
+def gradients_that_wait_for_a_sync(rank):
+    def run(wrap):
+        model, sends = sharded(), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+        @wrap
+        def step(x, syncs):
+            model.set_requires_gradient_sync(syncs)
+            loss_of(model, x).backward()
+            if syncs:
+                optimizer.step()
+                optimizer.zero_grad()
+
+        for call in range(6):
+            step(tokens(call), syncs := call % 3 == 2)
+            sends.append(
+                bool(sent(step, "reduce_scatter_tensor")) if hasattr(step, "graph") else syncs
+            )
+        return sends, model.state_dict()
+
+    assert_follows(run)
+
+
+@scenario
+def a_window_of_ours(rank):
+    model, twin = sharded(), sharded()
+    step, (_, optimizer) = compiler(accumulation_steps=2)(trainer(model, False)[0]), trainer(twin)
+    for window in ([0, 1], [2]):
+        for call in window:
+            step(tokens(call))
+            (loss_of(twin, tokens(call)) / len(window)).backward()
+        step.flush(), optimizer.step(), optimizer.zero_grad()
+    assert_same(whole(model.state_dict()), whole(twin.state_dict()), 1e-4)
+
+
+@scenario
+def tensor_parallelism(rank):
+    make = functools.partial(in_parallel, mesh_of())
+    assert_follows(training(make, functools.partial(tokens, rank=0), clips=False))
+    assert_follows(
+        training(make, functools.partial(tokens, rank=0), clips=False),
+        0.03,
+        dtype=FP16,
+        loss_scale=64.0,
+    )
+
+
+@scenario
+def half_the_bytes_travel_and_gradients_in_fp32(rank):
+    step = assert_follows(training(sharded, calls=2), 0.03, dtype=BF16)
+    assert sent(step, "all_gather_into_tensor").count(BF16) == 5
+    assert set(sent(step, "reduce_scatter_tensor")) == {FP32}
+    step = compiler(dtype=None)(trainer(sharded(mp_policy=MixedPrecisionPolicy(FP16, BF16)))[0])
+    step(tokens(0))
+    assert FP16 in sent(step, "all_gather_into_tensor")
+    assert set(sent(step, "reduce_scatter_tensor")) == {BF16}
+
+
+@scenario
+def an_infinity_on_one_rank_skips_all(rank):
+    model = sharded()
+    update, optimizer = trainer(model)
+    step = compiler(dtype=FP16, loss_scale=amppass.DynamicScale(64.0))(update)
+    step(tokens(0), torch.tensor(1.0))
+    before = copy.deepcopy(whole((model.state_dict(), optimizer.state_dict())))
+    step(tokens(1), torch.tensor(torch.inf if rank else 1.0))
+    assert step.skipped and step.get_scale() == 32.0
+    assert_same(whole((model.state_dict(), optimizer.state_dict())), before)
+
+
+@scenario
+def an_overflow_in_one_shard_is_repaired_on_all(rank):
+    model = Model()
+    model.blocks[0].up.weight.data[-1, 0] = 1e5
+    step = compiler(dtype=FP16, loss_scale=1.0, audit=False)(trainer(sharded(model))[0])
+    for call in range(5):
+        step(tokens(call))
+    found = [None, None]
+    dist.all_gather_object(found, step.state_dict()["widened"])
+    assert found[0] == found[1] and "model.blocks.0.up#1" in found[0] and not step.skipped
+
+
+class Cancelling(Model):
+    """Only a batch that starts with 0 gives a difference that 16 bits cannot hold."""
+
+    def forward(self, x):
+        h = self.blocks(self.embedding(x))
+        offset = 300.0 * (x[0, 0] == 0)
+        return self.head(h + offset) - self.head(torch.full_like(h, 1.0) * offset).detach()
+
+
+@scenario
+def one_rank_finds_a_repair_and_all_make_it(rank):
+    step, x = compiler(dtype=BF16)(trainer(sharded(Cancelling()))[0]), tokens(0)
+    x[0, 0] = rank
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*16 bits spoil")
+        step(x)
+    found = [None, None]
+    dist.all_gather_object(found, step.state_dict()["repairs"])
+    assert found[0] and found[0] == found[1]
+    assert max(row.relative_error for row in amppass.compare(step, tokens(1) % 10 + 1)) < 0.1
+
+
+@scenario
+def sizes_differ_and_ranks_retrace_on_their_own(rank):
+    sizes = [[4, 4, 4, 4], [3, 3, 5, 1]][rank]
+    step = assert_follows(training(sharded, lambda call: tokens(call, size=sizes[call]), calls=4))
+    assert step.trace_count == [2, 4][rank]
+
+
+@scenario
+def branches_on_the_loss_and_on_the_norm(rank):
+    def run(wrap):
+        model, log = sharded(), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        @wrap
+        def step(x, limit):
+            loss = loss_of(model, x)
+            (loss * 2 if loss > limit else loss).backward()
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0).full_tensor()
+            log.append((loss.item(), norm.item(), bool(norm > 100)))
+            optimizer.step()
+            optimizer.zero_grad()
+
+        for call in range(3):
+            step(tokens(call), torch.tensor(100.0 * ((call + rank) % 2)))
+        return log, model.state_dict()
+
+    assert_follows(run)
+
+
+@scenario
+def evaluation_and_plain_steps_between_calls(rank):
+    def run(wrap):
+        model, seen = sharded(), []
+        plain = trainer(model)[0]
+        step = wrap(plain)
+        for call in range(3):
+            with torch.no_grad():
+                seen.append(loss_of(model, tokens(9)))
+            seen += step(tokens(call)), step(tokens(call + 3))
+            with torch.no_grad():
+                seen.append(loss_of(model, tokens(9)))
+            seen.append(plain(tokens(call + 6)))
+        return seen
+
+    assert assert_follows(run, 1e-4).trace_count <= 3
+
+
+@scenario
+def a_budget_with_batches_that_differ(rank):
+    def batch(call):
+        return tokens(call, size=64 * (1 + rank))
+
+    assert_follows(training(lambda: sharded(Model(layers=6)), batch, calls=2), memory_budget=0.6)
+
+
+@scenario
+def a_checkpoint_is_saved_for_four_ranks(rank):
+    step, state = resumable()
+    for call in range(3):
+        step(tokens(call, rank=0))
+    dcp.save(state, checkpoint_id=f"{sys.argv[1]}/checkpoint")
+    for call in range(3, 5):
+        step(tokens(call, rank=0))
+    torch.save(
+        (whole(state["model"].state_dict()), step.get_scale()), f"{sys.argv[1]}/went_on_{rank}.pt"
+    )
+
+
+@scenario
+def masters_of_a_16_bit_model_are_dtensors(rank):
+    def make():
+        model = sharded(Model().bfloat16())
+        update, optimizer = trainer(model)
+        return model, optimizer, compiler(dtype=BF16, audit=False)(update)
+
+    first, second = make(), make()
+    for call in range(2):
+        first[2](tokens(call))
+    saved = copy.deepcopy([each.state_dict() for each in first])
+    assert saved[2]["masters"]["model.gate.weight"].full_tensor().shape == (1, 8)
+    for each, state in zip(second, saved, strict=True):
+        each.load_state_dict(state)
+    first[2](tokens(2)), second[2](tokens(2))
+    got, want = (
+        dict(sorted(whole(run[2].state_dict()["masters"]).items())) for run in (second, first)
+    )
+    assert_same(got, want)
+
+
+@scenario
+def what_is_not_supported_is_refused_by_name(rank):
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    cpu = torch.device("cpu")
+    offloaded = sharded(offload_policy=CPUOffloadPolicy(pin_memory=False))
+    first = FullyShardedDataParallel(nn.Linear(2, 2), device_id=cpu)
+    schedule = ScheduleGPipe(PipelineStage(nn.Linear(2, 2), rank, 2, cpu), 2)
+    for name, step in {
+        "CPU offload": lambda: offloaded(tokens(0)),
+        "FSDP1": lambda: first(torch.ones(2)),
+        "pipeline": lambda: schedule.step(torch.ones(2, 2)),
+    }.items():
+        with pytest.raises(amppass.CaptureError, match=name):
+            compiler()(step)()
+
+
+@scenario
+def bf16_and_fp16_on_inductor(rank):
+    def make():
+        return sharded(Model(layers=1))
+
+    assert_follows(training(make), 0.03, dtype=BF16, backend="inductor")
+    assert_follows(training(make), 0.005, dtype=FP16, backend="inductor", loss_scale=256.0)
+
+
+if __name__ == "__main__":
+    ranks.main(SCENARIOS)

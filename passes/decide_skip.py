@@ -45,14 +45,14 @@ def decide_skip(program: Program, in_window: bool, watches: bool, in_grad: bool 
             agreed = ir.agree(program, emit(aten.stack.default, list(flags.values())), group)
             flags = {name: emit(aten.select.int, agreed, 0, i) for i, name in enumerate(flags)}
         fresh = program.scalar(True, torch.bool, program.device)
-        for name, state in carried.items():
-            program.write(state, flags[name] if program.defers_skip else fresh)
         finite, program.fits = flags["carried"], flags.get("carried_fit")
         finite = emit(aten.logical_and.default, finite, program.fits) if program.fits else finite
         program.report("skipped", emit(aten.logical_not.default, finite))
         found = [program.first_cause, finite, _is_at_floor(program), program.fits or fresh]
         found = [program.convert(node, dtype=torch.int64) for node in filter(None, found)]
         program.report("findings", emit(aten.stack.default, found))
+    for name, state in carried.items():
+        program.write(state, flags[name] if program.defers_skip else fresh)
     if not program.defers_skip:
         program.finite = finite
         _count_skips(program, finite)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from amppass import _torch, ir
 from amppass.capture.base import Rules
 from amppass.capture.recording import TraceContext
+from amppass.capture.rules.scalar_arguments import needs_rewrite
 
 
 class DTensors:
@@ -22,6 +24,7 @@ class DTensors:
             methods = [*_torch.sharding.sharding_rules(), (DeviceMesh, "__getitem__")]
             rules.patches |= dict.fromkeys(methods, self._unrecorded)
             rules.patches[_torch.sharding.collective_wrapper()] = _wait
+            rules.functions[Tensor.lerp_] = functools.partial(_lerp, rules)
             # The handlers that read a value would find this rank's term of a sum.
             for name in ("item", "tolist", "__bool__", "__int__", "__format__"):
                 function = getattr(Tensor, name)
@@ -34,6 +37,14 @@ class DTensors:
 
 def _wait(_: Any, sent: Tensor) -> Tensor:
     return ir.collectives.wait_tensor(sent)
+
+
+def _lerp(rules: Rules, func: Any, state: Tensor, end: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The state of a 16-bit parameter is fp32, and DTensor rejects that mix of dtypes."""
+    given = state, end.to(state.dtype) if _torch.sharding.is_dtensor(end) else end, *args
+    if needs_rewrite(func, given, kwargs):
+        return rules.call_with_numbers(func, given, kwargs)
+    return func(*given, **kwargs)
 
 
 def _on_whole(handler: Callable[..., Any]) -> Callable[..., Any]:

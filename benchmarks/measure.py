@@ -105,11 +105,21 @@ def _cpu_peak(contender: Contender) -> int:
     storages = [x.untyped_storage() for x in tensors if x.is_cpu]
     held = sum({each.data_ptr(): each.nbytes() for each in storages}.values())
     del tensors, storages
+    return held + added_bytes(lambda: contender.run(1), "cpu")
+
+
+def added_bytes(call: Callable[[], object], device: str) -> int:
+    """The most that a call adds to the tensors that exist."""
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - held
     with torch.profiler.profile(profile_memory=True) as profile:
-        contender.run(1)
+        call()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
-    return held + max(itertools.accumulate(changes, initial=0))
+    return max(itertools.accumulate(changes, initial=0))
 
 
 # By workload and by contender, the process that holds it.

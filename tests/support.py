@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 import amppass
 
@@ -140,3 +140,8 @@ def peak_bytes(call):
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     sizes = torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())])
     return sizes.cumsum(0).max().item()
+
+
+def whole(values):
+    """With each DTensor gathered."""
+    return tree_map(lambda x: x.full_tensor().clone() if hasattr(x, "full_tensor") else x, values)

@@ -14,7 +14,12 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.profilers import PassThroughProfiler
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+from lightning.pytorch.strategies import (
+    DDPStrategy,
+    DeepSpeedStrategy,
+    ModelParallelStrategy,
+    SingleDeviceStrategy,
+)
 from torch.nn.parallel import DistributedDataParallel
 
 import amppass
@@ -53,11 +58,11 @@ class AmppassPrecision(Precision):
     def connect(self, model: Any, optimizers: Any, lr_schedulers: Any) -> tuple[Any, Any, Any]:
         module = model.module if isinstance(model, DistributedDataParallel) else model
         strategy, loop = module.trainer.strategy, module.trainer.fit_loop.epoch_loop
-        is_plain = isinstance(strategy, (SingleDeviceStrategy, DDPStrategy))
+        is_plain = isinstance(strategy, (SingleDeviceStrategy, DDPStrategy, ModelParallelStrategy))
         if not is_plain or isinstance(strategy, DeepSpeedStrategy):
             raise amppass.AmpError(
-                f"amppass cannot train with strategy={type(strategy).__name__}. Use one device or "
-                'strategy="ddp".'
+                f"amppass cannot train with strategy={type(strategy).__name__}. Use one device, "
+                'strategy="ddp" or ModelParallelStrategy.'
             )
         self._batch.model = module
         self._use_device(strategy.root_device)

@@ -18,6 +18,7 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer import SCALER_NAME
 
 import amppass
+from amppass._torch import sharding
 from amppass.capture import note_window
 from amppass.capture.rules.accelerate import DTYPES, unsupported_setting
 from amppass.integrations._common import messages_above_progress_bars, reject_options, replaced
@@ -57,7 +58,7 @@ def _unsupported_setting(trainer: Any) -> str | None:
     is_foreign = trainer.optimizer is None and _FOREIGN_OPTIMIZERS.search(optimizer)
     found = {
         "deepspeed": args.deepspeed,
-        "fsdp": args.fsdp,
+        "FSDP on XLA": trainer.is_fsdp_xla_enabled,
         "use_liger_kernel": args.use_liger_kernel,
         "activation_offloading": getattr(args, "activation_offloading", False),
         "debug='underflow_overflow'": "underflow_overflow" in args.debug,
@@ -159,17 +160,26 @@ class _Attachment:
             replaced(handler, on_pre_optimizer_step=ignore, on_optimizer_step=resume)
         )
 
+    @property
+    def _own_name(self) -> str:
+        """For a state with the masters of sharded weights, of which each rank has its part."""
+        args = self._trainer.args
+        return f"amppass_{args.process_index}_of_{args.world_size}.pt"
+
     def save(self, folder: str) -> None:
         """A stock trainer without a scaler fails on a `scaler.pt`, so ours is another file."""
         state, scaler = self._step.state_dict(), self._trainer.accelerator.scaler
         if scaler and state["scaling"] == "dynamic":
             scaler.load_state_dict(state)
         self._save_scaler(folder)
-        if self._trainer.args.should_save:
+        if any(map(sharding.is_dtensor, state["masters"].values())):
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            torch.save(state, Path(folder, self._own_name))
+        elif self._trainer.args.should_save:
             torch.save(state, Path(folder, STATE_NAME))
 
     def load(self, folder: str) -> None:
-        files = (Path(folder, name) for name in (STATE_NAME, SCALER_NAME))
+        files = (Path(folder, name) for name in (self._own_name, STATE_NAME, SCALER_NAME))
         if found := next(filter(Path.is_file, files), None):
             self._step.load_state_dict(torch.load(found, map_location="cpu", weights_only=True))
 

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 import transformers
-from support import FP32
+from support import FP32, whole
 
 from amppass.integrations.transformers import attach
 
@@ -87,7 +87,7 @@ def outcome(trainer):
         {key: value for key, value in entry.items() if not key.endswith(timed)}
         for entry in trainer.state.log_history
     ]
-    return trainer.model.state_dict(), logs
+    return whole(trainer.model.state_dict()), logs
 
 
 def assert_follows_stock(make, tolerance=2e-5, **options):

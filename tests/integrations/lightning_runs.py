@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 import torchmetrics
 from lightning.pytorch.loggers import Logger
-from support import FP32
+from support import FP32, whole
 from torch import nn
 
 from amppass.integrations.lightning import AmppassPrecision
@@ -112,7 +112,7 @@ def fit(kind, folder, data=None, checkpoint=None, **settings):
 
 
 def outcome(trainer):
-    return trainer.lightning_module.state_dict(), trainer.logger.rows, trainer.global_step
+    return whole(trainer.lightning_module.state_dict()), trainer.logger.rows, trainer.global_step
 
 
 def assert_follows_stock(kind, folder, settings=dict):

@@ -226,7 +226,7 @@ def test_the_trainers_own_bf16_is_replaced_and_resumes_from_ours(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("deepspeed", "config.json"), ("fsdp", True), ("optim", "paged_adamw_8bit")],
+    [("deepspeed", "config.json"), ("optim", "paged_adamw_8bit")],
 )
 def test_what_cannot_be_served_is_refused_by_name(tmp_path, name, value):
     trainer = trainer_for(tmp_path)

@@ -20,9 +20,8 @@ from sharded_runs import (
     tokens,
     trainer,
     training,
-    whole,
 )
-from support import BF16, FP16, assert_same
+from support import BF16, FP16, assert_same, whole
 from torch.distributed.device_mesh import DeviceMesh
 
 import amppass

@@ -22,9 +22,8 @@ from sharded_runs import (
     tokens,
     trainer,
     training,
-    whole,
 )
-from support import BF16, FP16, FP32, assert_same, nodes
+from support import BF16, FP16, FP32, assert_same, nodes, whole
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import (

@@ -5,7 +5,7 @@ import functools
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support import FP32, assert_same
+from support import FP32, assert_same, whole
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
@@ -13,7 +13,6 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import amppass
@@ -85,10 +84,6 @@ def trainer(model, clips=True):
         return loss.detach(), norm
 
     return train_step, optimizer
-
-
-def whole(values):
-    return torch.utils._pytree.tree_map_only(DTensor, lambda x: x.full_tensor().clone(), values)
 
 
 def compiler(**options):

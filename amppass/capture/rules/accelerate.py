@@ -26,11 +26,22 @@ SKIP_FLAG = "_is_overflow"
 def unsupported_setting(accelerator: Any) -> str | None:
     """The setting of an `Accelerator` that amppass cannot serve, if it has one."""
     kind = accelerator.distributed_type.value
-    if kind != "NO" and not kind.startswith("MULTI_"):
+    if kind == "FSDP":
+        plugin = accelerator.state.fsdp_plugin
+        if not accelerator.is_fsdp2:
+            return "FSDP1 (fsdp_version=1)"
+        if "CPU" in type(plugin.cpu_offload).__name__:
+            return "FSDP's cpu_offload"
+    elif kind != "NO" and not kind.startswith("MULTI_"):
         return f"distributed_type={kind}"
     if accelerator.mixed_precision not in DTYPES:
         return f"mixed_precision={accelerator.mixed_precision!r}"
-    return "parallelism_config" if accelerator.parallelism_config else None
+    sizes = (
+        name
+        for name in ("cp_size", "sp_size")
+        if getattr(accelerator.parallelism_config, name, 1) > 1
+    )
+    return next((f"the {name} of parallelism_config" for name in sizes), None)
 
 
 class Accelerate:
@@ -50,7 +61,7 @@ class Accelerate:
         if setting := unsupported_setting(accelerator):
             refuse(
                 f"{source.path} is set up with {setting}, which amppass cannot serve.",
-                "Use one process or DDP, in fp32, fp16 or bf16.",
+                "Use one process, DDP or FSDP2, in fp32, fp16 or bf16.",
             )
         self._context.program.library_dtype = DTYPES[accelerator.mixed_precision]
         self._hide_scaler(accelerator)

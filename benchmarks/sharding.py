@@ -44,7 +44,7 @@ def contender(
         optimizer = built.optimizer
         built.optimizer = lambda parameters: optimizer(parameters, fused=True)
     step = amppass.compile(plain_step(built), dtype=dtype) if name == OURS else plain_step(built)
-    return lambda: step(*built.batches[dist.get_rank()]).item()
+    return lambda: step(*built.batches[dist.get_rank() % workloads.BATCHES]).item()
 
 
 def race(workload: str, rounds: int) -> None:

@@ -19,7 +19,12 @@ WORKLOADS = {
     "resnet50": ["resnet50"],
     "tiny": ["convnet", "mlp"],
 }
-TESTS = {"steps": "test_cuda.py", "kernels": "test_multi_tensor.py", "ops": "test_cuda_ops.py"}
+TESTS = {
+    "steps": "test_cuda.py",
+    "kernels": "test_multi_tensor.py",
+    "ops": "test_cuda_ops.py",
+    "nccl": "test_nccl.py",
+}
 
 
 @dataclasses.dataclass
@@ -71,6 +76,9 @@ def on_device(device: str, corpus: Path | None) -> dict[str, Part]:
     small = ["--workload", "llama", "--steps", "2"] * (device == "cpu")
     speeds["speed-fp8-llama-1b"] = [*memory, "fp8", *small]
     speeds["memory-budget"] = [*memory, "budget"]
+    launch = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node"]
+    sharding = ["2"] if device == "cpu" else ["gpu"]
+    speeds["speed-fsdp"] = [*launch, *sharding, "benchmarks/sharding.py"]
     commands = _tests() | speeds | _corpus(corpus, device)
     return {name: Part(arguments) for name, arguments in commands.items()}
 

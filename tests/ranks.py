@@ -1,4 +1,4 @@
-"""Runs a module's scenarios on several real processes, on gloo over the loopback device."""
+"""Runs a module's scenarios on several real processes, over the loopback device."""
 
 import datetime
 import os
@@ -10,16 +10,19 @@ import pytest
 import torch
 import torch.distributed as dist
 
+DEVICE = os.environ.get("AMPPASS_RANKS_ON", "cpu")
+
 
 def registering(scenarios):
     return lambda function: scenarios.setdefault(function.__name__, function)
 
 
-def launch(module, folder, count=2):
+def launch(module, folder, count=2, device="cpu"):
     """Start the module as a script for each rank, and return what each has reported."""
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": loopback}
     env |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1"}
+    env["AMPPASS_RANKS_ON"] = device
     processes = [
         subprocess.Popen(
             [sys.executable, module.__file__, folder], env=env | {"RANK": r, "LOCAL_RANK": r}
@@ -43,7 +46,15 @@ def assert_passed(results, name):
 def main(scenarios):
     folder, rank, count = sys.argv[1], int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", f"file://{folder}/store_{count}", timeout, count, rank)
+    if DEVICE == "cuda":
+        torch.cuda.set_device(rank)
+    dist.init_process_group(
+        "nccl" if DEVICE == "cuda" else "gloo",
+        f"file://{folder}/store_{count}",
+        timeout,
+        count,
+        rank,
+    )
     results = {}
     for name, function in scenarios.items():
         torch.manual_seed(0)

@@ -18,7 +18,10 @@ from amppass.audit.lockstep import anyone_runs, finishing_exchanges
 from amppass.ir import PrecisionPlan, Program
 from amppass.ir.shards import shard_bounds
 from amppass.lowering.cpu.emulation import emulate_half_ops
+from amppass.lowering.eager import Eager
 from amppass.lowering.inductor.backend import ROUNDING_REWRITES
+from amppass.lowering.memory.timeline import Footprint, peak_of
+from amppass.lowering.memory.trimming import trimmed
 from amppass.options import Options
 from amppass.pass_manager import PassManager
 from amppass.passes.analysis.scale_degrees import ZEROS, Degrees
@@ -52,16 +55,20 @@ class GradientGraph:
         self.run_along(inputs, check)
 
     def run_along(self, inputs: Sequence[Any], visit: Visitor = lambda _, value: value) -> None:
+        def note(node: fx.Node, value: Any) -> Any:
+            made.add(node)
+            return visit(node, value)
+
         with RandomState(self.program).preserved(), finishing_exchanges(self.program) as made:
-            interpret(
-                self.program, inputs, lambda node, value: made.add(node) or visit(node, value)
-            )  # type: ignore[func-returns-value]
+            interpret(self.program, inputs, note)
 
 
 class GradientGraphs:
     """The graphs of one trace. All draw the same random numbers, and share their values' ids."""
 
-    def __init__(self, captured: Program, options: Options) -> None:
+    def __init__(self, captured: Program, options: Options, limit: int | None = None) -> None:
+        """Each graph keeps to `limit` bytes, as far as it can."""
+        self._limit = limit
         self.options = dataclasses.replace(options, accumulation_steps=1, process_group=None)
         self.dtype = options.dtype or captured.default_dtype
         program = captured.copy()
@@ -118,6 +125,9 @@ class GradientGraphs:
         manager.run(gather_again, *stages["attention"], *[multiply_in_fp8] * in_fp8)
         manager.run(*ROUNDING_REWRITES * (options.backend == "inductor"))
         manager.run(functools.partial(emulate_half_ops, fused=False))
+        if self._limit and peak_of(Footprint(program, fused=False).timeline({})) > self._limit:
+            chunked = Eager().prepare(program, smallest_chunks=True).program
+            program = trimmed(chunked, False, self._limit, {}).program
         return GradientGraph(program, by_id, narrowed)
 
 

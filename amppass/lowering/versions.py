@@ -14,16 +14,13 @@ from amppass.ir import Program
 from amppass.lowering.backend import Backend, Prepared, finished
 from amppass.lowering.eager import Eager
 from amppass.lowering.memory.budget import Budget
-from amppass.lowering.memory.choice import Chooser
-from amppass.lowering.memory.recompute import apply_masks_separately, recompute
 from amppass.lowering.memory.timeline import STATE, Footprint, Sizes, Timeline, peak_of
+from amppass.lowering.memory.trimming import trimmed
 from amppass.lowering.rewrites.costs import seconds_of
-from amppass.pass_manager import PassManager
 
 # Of what a call adds to its inputs, this share is kept free for what the prediction misses. With
 # sizes that change, more is if it can be, so that a slightly larger batch needs no new compile.
 MARGIN, ROOM_TO_GROW = 0.04, 0.15
-_ROUNDS = 3
 
 
 @dataclasses.dataclass
@@ -75,6 +72,10 @@ class Versions:
             self._current = self._chosen[key]
 
     @property
+    def limit(self) -> int | None:
+        return self._budget.limit if self._budget else None
+
+    @property
     def run(self) -> _torch.Boxed:
         return self._current.run if self._current else self._run_without_budget
 
@@ -92,16 +93,14 @@ class Versions:
 
     @functools.cached_property
     def _plain(self) -> _Version:
-        return self._version(self._steady.prepare(self._rewritten), is_trimmed=False)
+        prepared = self._steady.prepare(self._rewritten)
+        footprint = Footprint(prepared.program, self._steady.fuses, self._created)
+        return _Version(prepared, footprint, is_trimmed=False)
 
     @property
     def _sizes(self) -> Sizes:
         pairs = zip(self._places.items(), self._lengths or (), strict=False)
         return {symbol: length // factor for (symbol, (*_, factor)), length in pairs}
-
-    def _version(self, prepared: Prepared, is_trimmed: bool) -> _Version:
-        footprint = Footprint(prepared.program, self._steady.fuses, self._created)
-        return _Version(prepared, footprint, is_trimmed)
 
     def _fitting(self, budget: Budget, sizes: Sizes) -> _Version:
         timeline = self._plain.footprint.timeline(sizes)
@@ -128,22 +127,9 @@ class Versions:
 
     def _trimmed(self, start: Prepared, sizes: Sizes, goal: float, resident: int) -> _Version:
         """The cheapest version that needs `goal` at most, or else the smallest."""
-        fused, base = self._steady.fuses, PassManager(start.program.copy(), is_lowering=True)
-        base.run(apply_masks_separately)
-        chooser = Chooser(Footprint(base.program, fused, self._created), sizes)
-        places = {node: place for place, node in enumerate(base.program.nodes)}
         aim = resident + (goal - resident) / (1 + MARGIN)
-        for attempt in range(_ROUNDS + 1):
-            choice = chooser.within(aim if attempt < _ROUNDS else 0)
-            manager = PassManager(base.program.copy(), is_lowering=True)
-            dropped = [places[node] for node in choice.dropped]
-            manager.run(functools.partial(recompute, fused=fused, dropped=dropped))
-            version = self._version(start._replace(program=manager.program), is_trimmed=True)
-            excess = version.needs(sizes) - goal
-            if excess <= 0 or choice.peak > aim:
-                break
-            aim = choice.peak - excess  # the rewritten graph has the last word
-        return version
+        footprint = trimmed(start.program, self._steady.fuses, aim, sizes, self._created)
+        return _Version(start._replace(program=footprint.program), footprint, is_trimmed=True)
 
 
 def _resident(timeline: Timeline) -> int:

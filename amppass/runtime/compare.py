@@ -48,7 +48,8 @@ class _DryRun:
         if isinstance(fetched, Miss):
             name = self._runner.name
             raise AmpError(f"Something changed while {name} was being traced: {fetched}.")
-        return GradientGraphs(trace.program, options), trace, fetched
+        limit = self._runner.budget.limit if self._runner.budget else None
+        return GradientGraphs(trace.program, options, limit), trace, fetched
 
     def following_branches(
         self, run: Callable[[GradientGraphs, Trace, Sequence[Any], int], T]

@@ -76,7 +76,8 @@ class Launcher:
 
     @functools.cached_property
     def gradient_graphs(self) -> GradientGraphs:
-        return GradientGraphs(self.trace.program, self._options)
+        limit = self.versions.limit if self.versions else None
+        return GradientGraphs(self.trace.program, self._options, limit)
 
     def module(self, function: Any, state: State) -> fx.GraphModule:
         """The graph for a person to read or call."""

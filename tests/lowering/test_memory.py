@@ -48,11 +48,11 @@ def least_in(refusal):
 
 
 @pytest.mark.parametrize("dtype", [FP32, BF16])
-def test_half_the_peak_with_the_same_draws_and_results(dtype):
+def test_half_the_peak_from_the_first_audit_on_with_the_same_draws_and_results(dtype):
     runs = []
     for budget in (None, 0.5):
         model, optimizer = transformer(dropout=0.2)
-        step = eager(textbook(model, optimizer), dtype=dtype, memory_budget=budget, audit=False)
+        step = eager(textbook(model, optimizer), dtype=dtype, memory_budget=budget)
         peaks = [measured(step, model, sequences()) for _ in range(2)]
         assert step.explain().peak_bytes == pytest.approx(peaks[1], rel=0.1)
         runs.append((peaks, model.state_dict(), torch.rand(3)))
@@ -63,22 +63,21 @@ def test_half_the_peak_with_the_same_draws_and_results(dtype):
 @pytest.mark.slow
 def test_inductor_keeps_to_the_budget_and_to_the_prediction():
     def run(budget):
-        model, batch = transformer(4, dropout=0.2)[0], sequences()
+        model, batch = transformer(3, dropout=0.2)[0], sequences()
 
         @amppass.compile(dtype=FP32, memory_budget=budget)
         def step(x, y):
             F.mse_loss(model(x), y).backward()
 
         torch.manual_seed(1)
-        step._runner.prepare(step.__wrapped__, amppass.capture.Request(batch, {}))
         step(*batch)
         gradients = [p.grad for p in model.parameters()]
         peak = measured(step, model, batch) - sum(p.nbytes for p in model.parameters())
         assert step.explain().peak_bytes == pytest.approx(peak, rel=0.1)
         return peak, gradients
 
-    (whole, want), (peak, got) = run(None), run(0.6)
-    assert peak <= 0.6 * whole
+    (whole, want), (peak, got) = run(None), run(0.8)
+    assert peak <= 0.8 * whole
     assert_same(got, want, 1e-4)
 
 

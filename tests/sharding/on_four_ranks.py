@@ -41,7 +41,7 @@ def sharding_with_tensor_parallelism(rank):
     mesh = mesh_of(2, 2, names=("data", "tensor"))
 
     def make():
-        return sharded(in_parallel(mesh["tensor"]), mesh["data"])
+        return sharded(in_parallel(mesh["tensor"], layers=1), mesh["data"])
 
     run = training(make, functools.partial(tokens, rank=rank // 2), calls=2, clips=False)
     assert_follows(run)

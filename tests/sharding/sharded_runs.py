@@ -5,6 +5,7 @@ import functools
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from ranks import DEVICE
 from support import FP32, assert_same, whole
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
@@ -45,7 +46,7 @@ class Model(nn.Module):
 
 @functools.cache
 def mesh_of(*shape, names=None):
-    return init_device_mesh("cpu", shape or (dist.get_world_size(),), mesh_dim_names=names)
+    return init_device_mesh(DEVICE, shape or (dist.get_world_size(),), mesh_dim_names=names)
 
 
 def sharded(model=None, mesh=None, **settings):
@@ -55,8 +56,8 @@ def sharded(model=None, mesh=None, **settings):
     return model
 
 
-def in_parallel(mesh):
-    model = Model(hidden=12)
+def in_parallel(mesh, layers=2):
+    model = Model(12, layers).to(DEVICE)
     for block in model.blocks:
         parallelize_module(block, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
     return model
@@ -64,7 +65,7 @@ def in_parallel(mesh):
 
 def tokens(call, rank=None, size=4):
     seed = 100 * call + (dist.get_rank() if rank is None else rank)
-    return torch.randint(11, (size, 6), generator=torch.Generator().manual_seed(seed))
+    return torch.randint(11, (size, 6), generator=torch.Generator().manual_seed(seed)).to(DEVICE)
 
 
 def loss_of(model, x):

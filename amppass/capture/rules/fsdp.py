@@ -151,7 +151,8 @@ class Fsdp:
         return before
 
     def _gather_all(self, module: nn.Module, is_root: bool) -> dict[_Slot, Tensor]:
-        gathered, policy, program = {}, sharding.fsdp_policy(module), self._context.program
+        gathered: dict[_Slot, Tensor] = {}
+        policy, program = sharding.fsdp_policy(module), self._context.program
         if policy.param_dtype in ir.HALF_DTYPES:
             program.library_dtype = program.library_dtype or policy.param_dtype
         for group in sharding.fsdp_groups(module):

@@ -106,10 +106,11 @@ def _broadcast(chunk: Chunk, operand: Any, result: Any, frame: Frame) -> Any:
     if all(map(is_one, rows_of(shape, frame.dim))):
         shared = chunk.shared(operand)
         return chunk.emit(aten.reshape.default, shared, [-1]) if value.ndim else shared
-    has_width = frame.dim is not None and not is_one(shape[frame.dim])
+    dim: Any = frame.dim
+    has_width = dim is not None and not is_one(shape[dim])
     if symbols.known_equal(rows_of(shape, frame.dim), rows_of(result.shape, frame.dim)):
-        return chunk.rows(operand, Frame(frame.slices, frame.dim - missing if has_width else None))  # type: ignore[operator]
-    whole = [shape[dim] if dim == frame.dim else size for dim, size in enumerate(result.shape)]
+        return chunk.rows(operand, Frame(frame.slices, frame.dim - missing if has_width else None))
+    whole = [shape[each] if each == dim else size for each, size in enumerate(result.shape)]
     return chunk.rows(operand, frame if has_width else Frame(frame.slices, None), whole)
 
 

@@ -28,8 +28,8 @@ from amppass.lowering.rewrites.costs import seconds_of
 MAX_DEPENDENTS = 6
 # One that is smaller than this share of the largest is not worth a kernel.
 MIN_SHARE = 1 / 256
-_PURE = (ir.cast, ir.follow, ir.grouped_mm, ir.range_factor, ir.fp8_scale, ir.to_fp8, ir.scaled_mm)
-_PURE += (_torch.rounded, _torch.materialized)
+_PURE = {ir.cast, ir.follow, ir.grouped_mm, ir.range_factor, ir.fp8_scale, ir.to_fp8, ir.scaled_mm}
+_PURE |= {_torch.rounded, _torch.materialized}
 
 
 class Choice(NamedTuple):

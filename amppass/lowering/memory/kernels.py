@@ -81,6 +81,9 @@ def kernels_of(program: Program, fused: bool) -> Kernels:
             dear.add(node)
         if isinstance(ir.val(node), symbols.SYMBOLIC):
             behind[node] = {}
+        elif node.target is ir.collectives.wait_tensor.default:  # what is sent lives until here
+            behind[node] = reads
+            kernels[node] = *reads, *(sent for start in reads for sent in kernels[start])
         elif (
             is_alias(node)
             or (fused and _lays_out(node, kernels))

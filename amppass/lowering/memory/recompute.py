@@ -97,7 +97,7 @@ class _Copier:
         if (args, kwargs) == (node.args, node.kwargs) and is_alias(node):
             return node
         copy = self._program.add(node.target, args, kwargs, ir.val(node))
-        copy.meta = node.meta | {"phase": "backward", "recomputed": True, "value_id": ""}
+        copy.meta = node.meta | {"phase": "backward", "recomputed": True}
         return copy
 
     def _operand(self, node: fx.Node, waits: bool) -> fx.Node:

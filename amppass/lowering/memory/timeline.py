@@ -85,7 +85,7 @@ class Footprint:
             size, is_given = measure(ir.val(node)), node.op in ("placeholder", "get_attr")
             if node in self._created:  # op by op, the old state and the new exist side by side
                 blocks[node] = Block(STATE, size, 0 if self.fused else size, is_resident=True)
-            elif ir.is_write(node):
+            elif ir.is_write(node) or node.target is ir.collectives.wait_tensor.default:
                 blocks[node] = Block(kind, 0)
             elif is_given or ir.dtype_of(node):
                 blocks[node] = Block(kind, size, 0, is_given)

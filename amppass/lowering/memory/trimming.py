@@ -1,0 +1,35 @@
+"""Makes a copy of a graph that holds less memory."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from amppass.ir import Program
+from amppass.lowering.memory.choice import Chooser
+from amppass.lowering.memory.recompute import apply_masks_separately, recompute
+from amppass.lowering.memory.timeline import Footprint, Sizes, peak_of
+from amppass.pass_manager import PassManager
+
+_ROUNDS = 3
+
+
+def trimmed(
+    program: Program, fused: bool, goal: float, sizes: Sizes, created: Sequence[int] = ()
+) -> Footprint:
+    """Of the fastest copy that peaks at `goal` or less, or else of the one that peaks lowest."""
+    base = PassManager(program.copy(), is_lowering=True)
+    base.run(apply_masks_separately)
+    chooser = Chooser(Footprint(base.program, fused, created), sizes)
+    places, aim = {node: place for place, node in enumerate(base.program.nodes)}, goal
+    for attempt in range(_ROUNDS + 1):
+        choice = chooser.within(aim if attempt < _ROUNDS else 0)
+        manager = PassManager(base.program.copy(), is_lowering=True)
+        dropped = [places[node] for node in choice.dropped]
+        manager.run(functools.partial(recompute, fused=fused, dropped=dropped))
+        footprint = Footprint(manager.program, fused, created)
+        excess = peak_of(footprint.timeline(sizes)) - goal
+        if excess <= 0 or choice.peak > aim:
+            break
+        aim = choice.peak - excess  # the rewritten graph has the last word
+    return footprint

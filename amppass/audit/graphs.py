@@ -29,6 +29,9 @@ from amppass.passes.gather_again import gather_again
 from amppass.passes.multiply_in_fp8 import multiply_in_fp8
 from amppass.randomness import RandomState
 
+# The rest is for the sketches, and for what the prediction misses.
+SHARE_OF_BUDGET = 0.9
+
 
 @dataclasses.dataclass
 class GradientGraph:
@@ -68,7 +71,7 @@ class GradientGraphs:
 
     def __init__(self, captured: Program, options: Options, limit: int | None = None) -> None:
         """Each graph keeps to `limit` bytes, as far as it can."""
-        self._limit = limit
+        self._limit = limit and SHARE_OF_BUDGET * limit
         self.options = dataclasses.replace(options, accumulation_steps=1, process_group=None)
         self.dtype = options.dtype or captured.default_dtype
         program = captured.copy()

@@ -80,11 +80,12 @@ def simulate(ranks: int = 64, length: int = 8192) -> None:
     config = transformers.LlamaConfig(**sizes, num_hidden_layers=32, num_key_value_heads=8)
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(config)
-    shard(model)
-    model.to_empty(device="cpu")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    shard(model, mesh=dist.init_device_mesh(device, (ranks,)))
+    model.to_empty(device=device)
     count, tokens = (
         sum(p.numel() for p in model.parameters()),
-        torch.zeros(1, length, dtype=torch.long),
+        torch.zeros(1, length, dtype=torch.long, device=device),
     )
     step = plain_step(
         workloads.Workload(model, [], torch.optim.AdamW, loss=workloads.language_loss, clips=True)
@@ -109,13 +110,11 @@ def simulate(ranks: int = 64, length: int = 8192) -> None:
 
 
 def predicted(step: Any, tokens: torch.Tensor) -> tuple[torch.fx.Graph, dict[str, int]]:
-    """What `explain()` would say after a call, on a device with 16-bit matmuls and attention."""
+    """What `explain()` would say after a call."""
     from amppass.capture import Request
-    from amppass.lowering.cpu import emulation
     from amppass.lowering.inductor.backend import Inductor
     from amppass.report.memory import at_peak
 
-    emulation._EMULATED.clear()
     runner = step._runner
     launcher, fetched = runner.prepare(step.__wrapped__, Request((tokens,), {}))
     launcher.fit(Inductor(runner.options, runner.name, print), None, fetched)

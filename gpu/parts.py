@@ -92,6 +92,8 @@ def simulated(quick: bool, corpus: Path | None) -> dict[str, Part]:
         for dtype in DTYPES
     }
     counts["count-fp8"] = Part(["-m", "gpu.count_fp8"], counted)
+    large = ["-m", "gpu.simulator", "benchmarks/sharding.py", "--simulate"]
+    counts |= {} if quick else {"count-fsdp-llama-8b": Part(large, counted)}
     scripts = {n: ["-m", "gpu.simulator", *each] for n, each in _corpus(corpus, "cuda").items()}
     commands = _tests("-p", "gpu.simulator.device", *["-m", "not slow"] * quick) | scripts
     return counts | {name: Part(arguments, computed) for name, arguments in commands.items()}

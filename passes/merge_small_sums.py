@@ -15,7 +15,8 @@ from torch import fx
 from amppass import ir
 from amppass.ir import Program, aten, collectives
 
-MAX_ELEMENTS = 64
+# One for each parameter of a large model.
+MAX_ELEMENTS = 4096
 
 
 def merge_small_sums(program: Program) -> None:

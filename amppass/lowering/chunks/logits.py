@@ -32,7 +32,8 @@ from amppass.lowering.rewrites.costs import bytes_of, seconds_of, speeds_on
 from amppass.passes.analysis.gradient_flow import value_inputs
 
 MAX_SLOWDOWN = 0.02
-# Logits matter from this size on, if they are also this share of the inputs and matmul results.
+# Logits matter from this size on, if they are also this share of the inputs and the forward's
+# matmul results.
 MIN_BYTES, MIN_SHARE = 2**24, 0.05
 MIN_ROWS = 128
 # A size that changes may come to be this many times that of the traced call.
@@ -70,7 +71,8 @@ def _most_rows(matmul: fx.Node) -> int:
 
 
 def _matters(program: Program, matmul: fx.Node) -> bool:
-    held = [*program.inputs, *filter(ir.is_heavy, program.nodes)]
+    forward = (node for node in program.nodes if ir.notes(node).phase == "forward")
+    held = [*program.inputs, *filter(ir.is_heavy, forward)]
     value = ir.val(matmul)
     size = _most_rows(matmul) * value.shape[1] * value.itemsize
     return size >= max(MIN_BYTES, MIN_SHARE * sum(bytes_of(ir.val(node)) for node in held))

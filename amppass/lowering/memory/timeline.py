@@ -123,12 +123,12 @@ class Footprint:
             is_like_a_weight = shape is not None and repr(sorted(map(str, shape))) in shapes
             if node.op == "placeholder":
                 kinds[node] = _KINDS_OF_INPUTS.get(said.role or "", WEIGHTS)
+            elif reads and all(kinds[each] == WEIGHTS for each in reads):
+                kinds[node] = WEIGHTS
             elif not is_like_a_weight:
                 kinds[node] = ACTIVATIONS
             elif any(kinds[each] == STATE for each in reads):
                 kinds[node] = STATE
-            elif reads and all(kinds[each] == WEIGHTS for each in reads):
-                kinds[node] = WEIGHTS
             else:
                 is_gradient = said.phase != "forward" or "update" in read_in[node]
                 kinds[node] = GRADIENTS if is_gradient else ACTIVATIONS

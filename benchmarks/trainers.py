@@ -19,10 +19,14 @@ import torch
 import workloads
 
 import amppass
+from amppass._torch import cpu_is_native
 
 STOCK, COMPILED, OURS = CONTENDERS = ("own mixed precision", "with torch.compile", "amppass")
 WARM_UP, BURST = 4, 3
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+# Stock bf16 is too slow to be a fair peer on a CPU without instructions for it.
+IN_BF16 = DEVICE.type == "cuda" or cpu_is_native(torch.bfloat16)
+DTYPE = torch.bfloat16 if IN_BF16 else torch.float32
 AfterStep = Callable[[], None]
 
 
@@ -44,7 +48,7 @@ def in_trainer(workload: workloads.Workload, contender: str, after_step: AfterSt
         arguments = transformers.TrainingArguments(
             folder,
             per_device_train_batch_size=len(workload.batches[0][0]),
-            bf16=True,
+            bf16=IN_BF16,
             torch_compile=contender == COMPILED,
             use_cpu=DEVICE.type == "cpu",
             disable_tqdm=True,
@@ -53,7 +57,7 @@ def in_trainer(workload: workloads.Workload, contender: str, after_step: AfterSt
             workload.model, arguments, train_dataset=rows * 1000, callbacks=[Clock()]
         )
         if contender == OURS:
-            attach(trainer)
+            attach(trainer, dtype=DTYPE)
         trainer.train()
 
 
@@ -80,8 +84,9 @@ def in_lightning(workload: workloads.Workload, contender: str, after_step: After
         def configure_optimizers(self) -> torch.optim.Optimizer:
             return workload.optimizer(self.parameters(), **{workload.fastest: True})
 
-    ours = {"plugins": AmppassPrecision(dtype=torch.bfloat16)}
-    precision: dict[str, Any] = ours if contender == OURS else {"precision": "bf16-mixed"}
+    ours = {"plugins": AmppassPrecision(dtype=DTYPE)}
+    stock = {"precision": "bf16-mixed" if IN_BF16 else "32-true"}
+    precision: dict[str, Any] = ours if contender == OURS else stock
     lightning.Trainer(
         **precision,
         devices=1,
@@ -98,7 +103,7 @@ def in_accelerate(workload: workloads.Workload, contender: str, after_step: Afte
     from accelerate import Accelerator
 
     backend = "inductor" if contender == COMPILED else "no"
-    accelerator = Accelerator(mixed_precision="bf16", dynamo_backend=backend)
+    accelerator = Accelerator(mixed_precision="bf16" if IN_BF16 else "no", dynamo_backend=backend)
     optimizer = workload.optimizer(workload.model.parameters(), **{workload.fastest: True})
     model, optimizer = accelerator.prepare(workload.model, optimizer)
 
@@ -109,7 +114,7 @@ def in_accelerate(workload: workloads.Workload, contender: str, after_step: Afte
             optimizer.step()
             optimizer.zero_grad()
 
-    step = amppass.compile(train_step) if contender == OURS else train_step
+    step = amppass.compile(train_step, dtype=DTYPE) if contender == OURS else train_step
     for batch in itertools.cycle(workload.batches):
         step(*(x.to(accelerator.device) for x in batch))
         after_step()
@@ -167,7 +172,7 @@ def main() -> None:
         times = measure(library, arguments.workload, arguments.rounds)
         shown = ", ".join(f"{contender} {each:.0f} ms" for contender, each in times.items())
         ratio = min(times[STOCK], times[COMPILED]) / times[OURS]
-        print(f"{library}: {shown}; {ratio:.2f}x the better of the two", flush=True)
+        print(f"{library} in {DTYPE}: {shown}; {ratio:.2f}x the better of the two", flush=True)
 
 
 if __name__ == "__main__":

@@ -47,7 +47,9 @@ def chunk_logits(
 ) -> bool:
     """Returns whether there are any logits. `backend` tells one `lower` from another."""
     has_logits = False
-    for matmul in sorted((*program.find(aten.mm.default), *program.find(aten.addmm.default))):
+    softmaxes = [node for op in _SOFTMAXES for node in program.find(op)]
+    behind = ir.ancestors(*softmaxes, stop=ir.is_heavy)
+    for matmul in sorted(n for n in behind if n.target in (aten.mm.default, aten.addmm.default)):
         if not (matmul.users and _is_wide(matmul) and (region := region_of(matmul))):
             continue
         if not any(user.target in _SOFTMAXES for node in region.wide for user in node.users):

@@ -17,7 +17,7 @@ def _materialized(x: torch.Tensor) -> torch.Tensor:
 
 @torch.library.custom_op("amppass::rounded", mutates_args=())
 def _rounded(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """An fp32 tensor rounded to a 16-bit dtype. Inductor would drop the same pair of casts."""
+    """An fp32 tensor rounded to a narrower dtype. Inductor would drop the same pair of casts."""
     return x.to(dtype).float()
 
 
@@ -68,5 +68,6 @@ def register_lowerings() -> None:
 
         # Before 2.13, the C++ code generator turns every conversion inside a kernel into nothing.
         converts = x.get_device().type != "cpu" or torch.__version__ >= "2.13"
+        converts &= dtype.itemsize > 1  # its conversion to fp8 is slow
         compute = by_conversion if converts else by_addition
         return lowering.make_pointwise(compute)(x)

@@ -231,7 +231,9 @@ def branches_on_the_loss_and_on_the_norm(rank):
         def step(x, limit):
             loss = loss_of(model, x)
             (loss * 2 if loss > limit else loss).backward()
-            norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0).full_tensor()
+            part = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            log.extend([part.item()] if rank else [])
+            norm = part.full_tensor()
             log.append((loss.item(), norm.item(), bool(norm > 100)))
             optimizer.step()
             optimizer.zero_grad()

@@ -25,10 +25,9 @@ class DTensors:
             rules.patches |= dict.fromkeys(methods, self._unrecorded)
             rules.patches[_torch.sharding.collective_wrapper()] = _wait
             rules.functions[Tensor.lerp_] = functools.partial(_lerp, rules)
-            # The handlers that read a value would find this rank's term of a sum.
-            for name in ("item", "tolist", "__bool__", "__int__", "__format__"):
-                function = getattr(Tensor, name)
-                rules.functions[function] = _on_whole(rules.functions[function])
+            # Reading a value sends nothing in plain PyTorch, so one rank may do it alone.
+            for function in (Tensor.__bool__, Tensor.__int__):
+                rules.functions[function] = functools.partial(_on_local, rules.functions[function])
 
     def _unrecorded(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._context.paused():
@@ -47,9 +46,5 @@ def _lerp(rules: Rules, func: Any, state: Tensor, end: Tensor, *args: Any, **kwa
     return func(*given, **kwargs)
 
 
-def _on_whole(handler: Callable[..., Any]) -> Callable[..., Any]:
-    def read(func: Any, tensor: Any, *args: Any) -> Any:
-        whole = tensor.full_tensor() if _torch.sharding.is_dtensor(tensor) else tensor
-        return handler(func, whole, *args)
-
-    return read
+def _on_local(handler: Callable[..., Any], func: Any, tensor: Any) -> Any:
+    return handler(func, tensor.to_local() if _torch.sharding.is_dtensor(tensor) else tensor)

@@ -115,3 +115,23 @@ def emulate_half_ops(program: Program, fused: bool) -> None:
             with program.before(node):
                 node.replace_all_uses_with(widen(node.args[0]))
     program.remove_dead_code()
+
+
+def emulate_fp8(program: Program) -> None:
+    """Inductor's C++ converts to fp8 one element at a time, and before torch 2.13 not at all."""
+    emit = program.emit
+
+    @functools.cache
+    def rounded(node: Any) -> fx.Node:
+        if ir.is_view(node):
+            return emit(node.target, rounded(node.args[0]), *node.args[1:])
+        wide = program.convert(node.args[0], dtype=torch.float32)
+        return emit(_torch.rounded, emit(aten.div.Tensor, wide, node.args[1]), ir.FP8)
+
+    for node in sorted(node for node in program.find(ir.scaled_mm) if ir.val(node).is_cpu):
+        with program.before(node):
+            product = emit(aten.mm.default, *map(rounded, node.args[:2]))
+            scaled = emit(aten.mul.Tensor, product, emit(aten.mul.Tensor, *node.args[2:]))
+            program.replace_uses(node, ir.cast, scaled, ir.dtype_of(node))
+        product.meta = node.meta | {"val": ir.val(product)}
+    program.remove_dead_code()

@@ -12,7 +12,7 @@ from amppass.ir import Program
 from amppass.ir.structure import structure_of
 from amppass.lowering.backend import Prepared
 from amppass.lowering.chunks.logits import chunk_logits
-from amppass.lowering.cpu.emulation import emulate_half_ops, keep_roundings
+from amppass.lowering.cpu.emulation import emulate_fp8, emulate_half_ops, keep_roundings
 from amppass.lowering.cpu.overflow_checks import place_overflow_checks, watch_settings
 from amppass.lowering.cpu.short_attention import unfuse_short_attention
 from amppass.lowering.cpu.threads import thread_settings
@@ -86,6 +86,7 @@ class Inductor:
         with following_layouts(manager.program):
             manager.run(
                 convolve_channels_last,
+                emulate_fp8,
                 partial(emulate_half_ops, fused=True),
                 keep_roundings,
                 *ROUNDING_REWRITES,

@@ -66,6 +66,8 @@ def in_lightning(workload: workloads.Workload, contender: str, after_step: After
 
     from amppass.integrations.lightning import AmppassPrecision
 
+    loss_of = workload.loss
+
     class Module(lightning.LightningModule):
         def __init__(self) -> None:
             super().__init__()
@@ -74,7 +76,7 @@ def in_lightning(workload: workloads.Workload, contender: str, after_step: After
                 self.model.compile()
 
         def training_step(self, batch: workloads.Batch) -> torch.Tensor:
-            loss = workload.loss(self.model, *batch)
+            loss = loss_of(self.model, *batch)
             self.log("loss", loss)
             return loss
 
@@ -107,9 +109,11 @@ def in_accelerate(workload: workloads.Workload, contender: str, after_step: Afte
     optimizer = workload.optimizer(workload.model.parameters(), **{workload.fastest: True})
     model, optimizer = accelerator.prepare(workload.model, optimizer)
 
+    loss_of = workload.loss  # a step that can reach the list of batches is traced for each
+
     def train_step(*batch: torch.Tensor) -> None:
         with accelerator.accumulate(model):
-            accelerator.backward(workload.loss(model, *batch))
+            accelerator.backward(loss_of(model, *batch))
             accelerator.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()

@@ -1,8 +1,9 @@
 """Turns the gathers and scatters of sharded parameters into collectives that overlap with compute.
 
-1. The parameters of one `fully_shard` call travel together, in one collective for each dtype. So
-   the buckets follow from the model alone, and are the same on every rank.
-2. A bucket's gather starts when the bucket before it has arrived.
+1. The parameters of one `fully_shard` call travel together, in one collective for each dtype. A
+   large one travels alone, which saves packing it. So the buckets follow from the model alone, and
+   are the same on every rank.
+2. The gathers of one such call start when those of the call before it have arrived.
 3. A bucket of gradients is sent when its last one is made, and is waited for when the next is sent.
 
     a = gather(s); b = gather(t)      ->      a, b = split(wait(all_gather(cat(s, t))))
@@ -20,6 +21,8 @@ from torch import fx
 from amppass import ir
 from amppass.ir import Program, aten, collectives
 from amppass.ir.shards import chunk_length, padding_for
+
+LARGE_BYTES = 8 * 2**20
 
 
 def bucket_gathers(program: Program) -> None:
@@ -45,22 +48,25 @@ def bucket_gathers(program: Program) -> None:
 
 
 def bucket_scatters(program: Program) -> None:
+    # Autograd gets to them when their whole module is done, which for the root is at the very end.
+    for node in program.find(ir.scatter_sum):
+        node.all_input_nodes[0].append(node)
+    buckets = [each for unit in _buckets(program, ir.scatter_sum) for each in _by_kind(unit)]
     under_way: list[fx.Node] = []
-    for unit in _buckets(program, ir.scatter_sum):
-        for members in _by_kind(unit):
-            last = members[-1]
-            program.put_off(members[:-1], until=last)
-            with program.before(min(members), like=last):
-                start = _start_scatter(program, members)
-                arrival = program.emit(collectives.wait_tensor.default, start)
-                shards = _shards(program, arrival, members)
-            waiting = ir.descendants_before(under_way, start)
-            if start.args[0] not in waiting and not any(map(ir.is_random, waiting)):
-                program.put_off(under_way, until=arrival)
-            under_way = [arrival]
-            for member, shard in zip(members, shards, strict=True):
-                member.replace_all_uses_with(shard)
-                program.graph.erase_node(member)
+    for members in sorted(buckets, key=max):
+        last = max(members)
+        program.put_off([node for node in members if node is not last], until=last)
+        with program.before(min(members), like=last):
+            start = _start_scatter(program, members)
+            arrival = program.emit(collectives.wait_tensor.default, start)
+            shards = _shards(program, arrival, members)
+        waiting = ir.descendants_before(under_way, start)
+        if start.args[0] not in waiting and not any(map(ir.is_random, waiting)):
+            program.put_off(under_way, until=arrival)
+        under_way = [arrival]
+        for member, shard in zip(members, shards, strict=True):
+            member.replace_all_uses_with(shard)
+            program.graph.erase_node(member)
 
 
 def _buckets(program: Program, op: Any) -> list[list[fx.Node]]:
@@ -73,8 +79,14 @@ def _buckets(program: Program, op: Any) -> list[list[fx.Node]]:
 def _by_kind(unit: list[fx.Node]) -> list[list[fx.Node]]:
     kinds = collections.defaultdict(list)
     for node in unit:
-        kinds[ir.dtype_of(node), node.args[1], node.args[5:]].append(node)
+        whole = ir.val(node if node.target is ir.gather else node.args[0])
+        is_large = whole.numel() * whole.itemsize >= LARGE_BYTES
+        kinds[node if is_large else (ir.dtype_of(node), node.args[1], node.args[5:])].append(node)
     return list(kinds.values())
+
+
+def _joined(program: Program, parts: list[fx.Node], dim: int) -> fx.Node:
+    return program.emit(aten.cat.default, parts, dim) if parts[1:] else parts[0]
 
 
 def _made_for(nodes: list[fx.Node], point: fx.Node) -> set[fx.Node]:
@@ -117,7 +129,7 @@ def _start_gather(program: Program, members: list[Any]) -> fx.Node:
     for shard, _, _, dim, length in (member.args for member in members):
         rows = _rows_first(program, shard, dim, chunk_length(length, ranks))
         parts.append(program.emit(aten.reshape.default, rows, [-1]))
-    flat = program.emit(aten.cat.default, parts)
+    flat = _joined(program, parts, 0)
     return program.emit(collectives.all_gather_into_tensor.default, flat, ranks, group)
 
 
@@ -129,9 +141,8 @@ def _unpacked(program: Program, arrived: fx.Node, members: list[Any]) -> list[fx
         part = program.emit(
             aten.slice.Tensor, by_rank, 1, start, start := start + rows * _row_size(member)
         )
-        wholes.append(
-            _from_rows(program, program.emit(aten.contiguous.default, part), member, ranks * rows)
-        )
+        part = program.emit(aten.contiguous.default, part) if members[1:] else part
+        wholes.append(_from_rows(program, part, member, ranks * rows))
     return wholes
 
 
@@ -142,7 +153,7 @@ def _start_scatter(program: Program, members: list[Any]) -> fx.Node:
             program, whole, dim, ranks * chunk_length(ir.val(whole).shape[dim], ranks)
         )
         parts.append(emit(aten.reshape.default, program.convert(rows, dtype=wire), [ranks, -1]))
-    flat = emit(aten.reshape.default, emit(aten.cat.default, parts, 1), [-1])
+    flat = emit(aten.reshape.default, _joined(program, parts, 1), [-1])
     return emit(collectives.reduce_scatter_tensor.default, flat, "sum", ranks, group)
 
 

@@ -4,6 +4,7 @@ import copy
 import functools
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import ranks
@@ -36,6 +37,7 @@ from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import checkpoint
 
 import amppass
+from amppass.passes import bucket_shards
 
 SCENARIOS = {}
 scenario = ranks.registering(SCENARIOS)
@@ -73,6 +75,14 @@ def modules_in_one_group_and_other_dimensions(rank):
         return fully_shard(model, mesh=mesh_of())
 
     assert_follows(training(make, calls=2))
+
+
+@scenario
+def large_weights_travel_alone(rank):
+    with mock.patch.object(bucket_shards, "LARGE_BYTES", 8 * 11 * 4):
+        step = assert_follows(training(sharded, calls=2))
+    # The tied weight and the two of each block, beside the three buckets of what is small.
+    assert len(nodes(step.graph, "reduce_scatter_tensor")) == 5 + 3
 
 
 @scenario

@@ -1,6 +1,6 @@
 """Each rank's peak and step time under `fully_shard`: stock, with each block compiled, and ours.
 
-    torchrun --standalone --nproc-per-node 2 benchmarks/sharding.py
+    torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/sharding.py
 
 All contenders live in the same processes and take turns. With `--simulate`, one process stands for
 64 ranks of a Llama with 8B parameters, whose step is captured and rewritten, and never run.

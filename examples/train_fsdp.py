@@ -1,6 +1,6 @@
 """Train a small GPT that `fully_shard` has spread over several processes, and save it.
 
-torchrun --standalone --nproc-per-node 2 examples/train_fsdp.py
+torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/train_fsdp.py
 """
 
 import os

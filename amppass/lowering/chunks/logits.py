@@ -184,7 +184,14 @@ class _Rewrite:
         for index, (node, frame, source) in enumerate(found):
             result, like = program.item(call, index), ir.val(node)
             program.origin = {key: node.meta[key] for key in ir.ORIGIN_KEYS if key in node.meta}
-            if source:
+            if node.target is ir.overflow_check:
+                # On CUDA the checks are stacked in one launch, if each ends in such a sum.
+                total = program.emit(
+                    aten.sum.default, program.emit(aten.reshape.default, result, [1])
+                )
+                ir.notes(total).label = "overflow_check"
+                node.replace_all_uses_with(total)
+            elif source:
                 total = program.emit(aten.reshape.default, result, list(like.shape))
                 _use_unrounded(program, node, total)
             else:

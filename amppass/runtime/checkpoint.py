@@ -168,14 +168,14 @@ def _validate_window(window: Any, steps: int) -> None:
         window["loss_sum"],
         "a float",
     )
+    if position and size != steps:
+        raise ValueError(
+            f"it was saved inside a window of {size} calls, but accumulation_steps is {steps}"
+        )
     if position and not window["sums"]:
         raise ValueError(
             "its window is open and has no sums. torch.distributed.checkpoint loads only what a "
             "step holds already, so call flush() before you save with it"
-        )
-    if position and size != steps:
-        raise ValueError(
-            f"it was saved inside a window of {size} calls, but accumulation_steps is {steps}"
         )
 
 

@@ -159,3 +159,11 @@ def test_a_model_that_the_first_resumed_call_does_not_reach():
     assert_same(
         *(dict(sorted(run[0].state_dict()["masters"].items())) for run in (resumed, original))
     )
+
+
+def test_an_open_window_without_its_sums_is_refused():
+    step = eager(textbook(*sgd()), accumulation_steps=2)
+    step(*batch())
+    saved = step.state_dict()
+    with pytest.raises(amppass.AmpError, match="flush"):
+        step.load_state_dict(saved | {"window": saved["window"] | {"sums": {}}})

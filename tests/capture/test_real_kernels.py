@@ -20,6 +20,7 @@ cube.register_autograd(
     lambda ctx, grad: 3 * grad * ctx.saved_tensors[0] ** 2,
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
 )
+torch.manual_seed(0)  # the fixture that seeds comes after the import
 LSTM = nn.LSTM(6, 3).requires_grad_(False)
 GRAPH = (torch.arange(25.0).reshape(5, 5) % 3).to_sparse()
 COMPRESSED = GRAPH.to_sparse_csr()

@@ -130,8 +130,9 @@ def emulate_fp8(program: Program) -> None:
 
     for node in sorted(node for node in program.find(ir.scaled_mm) if ir.val(node).is_cpu):
         with program.before(node):
-            product = emit(aten.mm.default, *map(rounded, node.args[:2]))
-            scaled = emit(aten.mul.Tensor, product, emit(aten.mul.Tensor, *node.args[2:]))
+            given: Any = node.args
+            product = emit(aten.mm.default, rounded(given[0]), rounded(given[1]))
+            scaled = emit(aten.mul.Tensor, product, emit(aten.mul.Tensor, *given[2:]))
             program.replace_uses(node, ir.cast, scaled, ir.dtype_of(node))
         product.meta = node.meta | {"val": ir.val(product)}
     program.remove_dead_code()

@@ -39,6 +39,7 @@ from amppass._torch.lowerings import copy_after, materialized, rounded
 
 DisableAutocast = torch._C._DisableAutocast
 DisableTorchFunction = torch._C.DisableTorchFunction
+DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
 EnableTorchFunction = torch._C._EnableTorchFunction
 disable_dispatch_modes = _disable_current_modes
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]

@@ -167,8 +167,8 @@ class Tracer:
             rules.TensorState(context, tensors, values),
             rules.ValueReads(context, values, branches, numbers),
             rules.Attention(context, values, draws, recorder, numbers),
-            rules.FlexAttention(walker, context.is_tracing),
-            rules.CachedFunctions(context, reader, real_state),
+            rules.FlexAttention(context, walker),
+            rules.Lookups(context, reader, real_state),
             rules.Rnn(context, values, recorder, numbers),
             rules.Schedulers(context, numbers, walker, templates, effects, host_calls),
             *(fsdp, rules.DTensors(context)),
@@ -222,7 +222,7 @@ class Tracer:
             is_grad_enabled, before = torch.is_grad_enabled(), global_state.backend_flags()
             tracing.enter_context(torch.inference_mode(False))
             tracing.enter_context(torch.set_grad_enabled(is_grad_enabled))
-            if context.history.has_symbolic_tensors:
+            if context.history.has_symbols:
                 tracing.enter_context(_torch.enable_python_dispatcher())
             # It logs each failing op as an error. We raise the real op's error, or trace otherwise.
             fake_logger = logging.getLogger(_torch.FAKE_TENSOR_LOGGER)

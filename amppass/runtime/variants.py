@@ -15,7 +15,7 @@ import torch
 from amppass import ir
 from amppass.audit.graphs import parameter_gradients
 from amppass.capture import History, Miss, Request, Trace, capture
-from amppass.errors import AmpError
+from amppass.errors import AmpError, CaptureError
 from amppass.options import Options
 from amppass.report import Retrace
 from amppass.runtime.launch import Launcher
@@ -155,10 +155,12 @@ class Variants:
         while recent and recent[0] < self.calls - RECENT_CALLS:
             recent.popleft()
         if len(recent) >= TRACE_LIMIT:
-            raise AmpError(
+            raise CaptureError(
                 f"{self._name} has been traced again {len(recent)} times within {RECENT_CALLS} "
                 f"calls, and would be once more, because {cause}.\nPass what changes as a tensor, "
-                "or move the code that reads it out of the step or into an amppass.host function."
+                "or move the code that reads it out of the step or into an amppass.host function. "
+                "Each path through many branches is a trace: choose with torch.where instead, and "
+                "switch LayerDrop off."
             )
         recent.append(self.calls)
         self.retraces.append(Retrace(self.calls, cause))

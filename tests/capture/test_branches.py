@@ -11,6 +11,7 @@ from support import (
     sgd,
     state_of,
     textbook,
+    weights,
 )
 from torch import nn
 
@@ -88,3 +89,37 @@ def test_a_step_that_keeps_retracing_warns_and_then_raises(monkeypatch):
         for length in range(20):
             step(torch.ones(()), "a" * length)
     assert step(torch.ones(()), "a" * 12) == 12
+
+
+def test_with_fallback_a_step_that_keeps_retracing_goes_on_as_plain_pytorch(monkeypatch):
+    monkeypatch.setattr(variants, "TRACE_LIMIT", 5)
+
+    def scenario(wrap):
+        model, opt = sgd()
+
+        def with_layerdrop(x, y):
+            for _ in range(8):
+                x = x.sin() if torch.rand(()) < 0.5 else x
+            return F.mse_loss(model(x), y)
+
+        step = wrap(textbook(model, opt, with_layerdrop))
+        return [step(*batch()) for _ in range(12)], weights(model)
+
+    with pytest.warns(RuntimeWarning, match="(?s)runs as plain PyTorch.*LayerDrop"):
+        both_ways(scenario, fallback=True)
+
+
+@pytest.mark.parametrize("read", [lambda index: index, torch.Tensor.item])
+@pytest.mark.parametrize("find", [dict.__getitem__, dict.get])
+def test_a_key_that_is_formatted_from_a_tensor_chooses_a_trace(read, find):
+    gains = {"expert_0": 2.0, "expert_1": 3.0}
+    step = eager(lambda x: x * (find(gains, f"expert_{read(x.argmax())}") or 0))
+    assert [step(x).sum().item() for x in torch.eye(2).repeat(2, 1)] == [2, 3, 2, 3]
+
+
+def test_an_int_of_the_graph_behind_a_name_is_printed_without_a_retrace(capsys):
+    step = eager(lambda x: print(f"expert_{x.argmax()}"))
+    for x in torch.eye(3):
+        step(x)
+    assert capsys.readouterr().out.split() == ["expert_0", "expert_1", "expert_2"]
+    assert step.trace_count == 1

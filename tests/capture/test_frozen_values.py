@@ -8,6 +8,7 @@ import functools
 import gc
 import importlib
 import logging
+import mmap
 import operator
 import os
 import random
@@ -15,6 +16,7 @@ import sys
 import threading
 import types
 import weakref
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -40,7 +42,7 @@ def in_context(held):
 
 
 def of_metaclass(held):
-    return type("Meta", (type,), {"held": held})("Class", (), {})
+    return type("Meta", (type,), {"held": staticmethod(held)})("Class", (), {})
 
 
 def weakly(make):
@@ -72,6 +74,8 @@ HOLDERS = {
     "attrgetter": (lambda v: (operator.attrgetter("held"), Box(v)), lambda x: x[0](x[1])),
     "name": (lambda v: ("held", Box(v)), lambda x: operator.attrgetter(x[0])(x[1])),
     "lru_cache": (lambda v: functools.lru_cache(lambda: Box(v)), lambda x: x().held),
+    "closure": (lambda v: lambda: v, lambda x: x.__closure__[0].cell_contents),
+    "singledispatch": (lambda v: functools.singledispatch(lambda _: v), lambda x: x(0)),
     "getattr": (lambda v: functools.partial(getattr, Box(v), "held"), lambda x: x()),
 }
 
@@ -123,6 +127,7 @@ def test_the_environment_through_the_standard_library(read, monkeypatch):
     [
         lambda name="GAIN": globals()[name],
         lambda: sys.modules[__name__].GAIN,
+        lambda: __import__("test_frozen_values").GAIN,
         lambda: importlib.import_module("test_frozen_values").GAIN,
     ],
 )
@@ -150,6 +155,21 @@ def test_the_settings_of_python_and_torch_themselves(monkeypatch):
     assert_follows(lambda: BUILTIN, functools.partial(patch, builtins, "BUILTIN"))  # noqa: F821
     assert_follows(lambda: torch.gain, functools.partial(patch, torch, "gain"))
     assert_follows(lambda: logger.level, lambda value: logger.setLevel(int(value)))
+
+
+def test_state_that_only_a_function_of_python_or_torch_returns(monkeypatch):
+    logger, thread = logging.getLogger("frozen.getters"), threading.current_thread()
+    set_on_thread = functools.partial(monkeypatch.setattr, thread, "gain", raising=False)
+    assert_follows(lambda: threading.current_thread().gain, set_on_thread)
+    assert_follows(lambda: torch.initial_seed(), torch.manual_seed)
+    for read in (lambda: logging.getLogger("frozen.getters").level, logger.getEffectiveLevel):
+        assert_follows(read, lambda value: logger.setLevel(int(value)))
+
+
+def test_a_container_that_is_written_in_c():
+    memory, element = mmap.mmap(-1, 1), ElementTree.Element("gain")
+    assert_follows(lambda: memory[0], lambda value: memory.__setitem__(0, int(value)))
+    assert_follows(lambda: float(element.text), lambda value: setattr(element, "text", str(value)))
 
 
 @pytest.mark.parametrize(

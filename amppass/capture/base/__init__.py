@@ -29,6 +29,7 @@ from amppass.capture.base.registry import (
     Handler,
     Rules,
     active_rules,
+    chosen_by,
     is_capturing,
     outside_capture,
 )

@@ -31,7 +31,7 @@ class History:
     # Slots and source lines where a stand-in did not do, so that they get the real value.
     concrete: set[str] = dataclasses.field(default_factory=set)
 
-    has_symbolic_tensors: bool = False
+    has_symbols: bool = False
     # After an error in the present capture: each set of stand-ins that it was tried without.
     tried: list[set[str]] = dataclasses.field(default_factory=list)
     # By source line: the ints that it has put into a name which the step hands out.

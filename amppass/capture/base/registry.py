@@ -66,16 +66,6 @@ class Rules:
     @contextlib.contextmanager
     def activated(self, is_tracing: Callable[[], bool]) -> Iterator[None]:
         """Install the patches. A caller gets the original function unless `is_tracing()` holds."""
-
-        def wrap(original: Any, handler: Handler) -> Handler:
-            @functools.wraps(original)
-            def chosen(*args: Any, **kwargs: Any) -> Any:
-                if is_tracing():
-                    return handler(original, *args, **kwargs)
-                return original(*args, **kwargs)
-
-            return chosen
-
         with contextlib.ExitStack() as undo:
             for (holder, name), handler in self.patches.items():
                 original = getattr(holder, name)
@@ -83,10 +73,22 @@ class Rules:
                     undo.callback(setattr, holder, name, vars(holder)[name])
                 else:
                     undo.callback(delattr, holder, name)
-                setattr(holder, name, wrap(original, handler))
+                setattr(
+                    holder,
+                    name,
+                    chosen_by(is_tracing, original, functools.partial(handler, original)),
+                )
             undo.callback(setattr, _thread, "rules", active_rules())
             _thread.rules = self
             yield
+
+
+def chosen_by(is_tracing: Callable[[], bool], original: Any, traced: Handler) -> Handler:
+    @functools.wraps(original, updated=() if isinstance(original, type) else ("__dict__",))
+    def chosen(*args: Any, **kwargs: Any) -> Any:
+        return (traced if is_tracing() else original)(*args, **kwargs)
+
+    return chosen
 
 
 def active_rules() -> Rules | None:

@@ -37,7 +37,7 @@ from amppass.capture.opaque.forms import Form, Leaf, Sort
 from amppass.capture.opaque.operands import Operands, Planned
 from amppass.capture.opaque.real_state import Entangled, RealState
 from amppass.capture.opaque.sites import Kind, Outcome, Site, Watcher, number_dtype
-from amppass.capture.recording import TraceContext, Values
+from amppass.capture.recording import TraceContext, Values, cannot_hold, overrides_functions
 from amppass.capture.replay import Call, HostCalls, Template, Templates, ends_the_trace
 from amppass.capture.symbolic import Branches, Expr, Number, Numbers, Sizes
 
@@ -132,6 +132,11 @@ class OpaqueCalls:
                 forms=self._history.forms.setdefault(key, []),
             )
             outcome = self._outcome(site, planned, name, escalated)
+            for leaf, value in (
+                () if is_early else zip(outcome.form.leaves, outcome.leaves, strict=True)
+            ):
+                if leaf.sort is Sort.TENSOR and overrides_functions(type(value)):
+                    cannot_hold(type(value))
             if outcome.advance and self._context.provenance.now.recomputed:
                 refuse(
                     f"A checkpoint repeats {name}(), which is opaque and draws random numbers.",

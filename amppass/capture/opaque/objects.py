@@ -37,7 +37,7 @@ class Opaque(Proxy):
         if not uses.is_tracing():
             return getattr(value, name)
         if callable(getattr(type(value), name, None)):
-            return lambda *args, **kwargs: uses.use(self, name, args, kwargs, may_wait=True)
+            return _BoundMethod(self, name)
         return uses.use(self, getattr, (self, name), {})
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -89,6 +89,19 @@ class Opaque(Proxy):
 
     def __repr__(self) -> str:
         return _text(self, repr)
+
+
+class _BoundMethod:
+    def __init__(self, holder: Opaque, name: str) -> None:
+        self._holder, self.__name__ = holder, name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        holder = self._holder
+        return holder.amppass_uses.use(holder, self.__name__, args, kwargs, may_wait=True)
+
+    def __reduce__(self) -> Any:
+        """The step may hand it on, as a callback."""
+        return getattr, (self._holder, self.__name__)
 
 
 def holds_opaque(values: Any) -> bool:

@@ -66,7 +66,7 @@ class RealState(Watcher):
         saved: list[Snapshot] = [DictSnapshot(*each) for each in logs if isinstance(each[0], dict)]
         saved += [SequenceSnapshot(*each) for each in logs if isinstance(each[0], (list, deque))]
         try:
-            with _torch.EnableTorchFunction(), tripwire:
+            with tripwire:
                 result = function()
             own = {id(x) for x, history in histories if x.grad_fn is history}
             made = [*_torch.pytree.tree_leaves(result), *(x for x, _ in histories)]

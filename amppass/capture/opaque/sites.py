@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from amppass import _torch, ir
-from amppass.capture.base import Entry, Journal, Key, has_memory
+from amppass.capture.base import Entry, Journal, Key, has_memory, outside_capture
 from amppass.capture.opaque import generators
 from amppass.capture.opaque.forms import Form, Sort, generalized, take_apart
 from amppass.capture.replay import Call, Template
@@ -101,17 +101,22 @@ class Site:
 
     def outcome(self, journal: Journal, call: Call, watcher: Watcher = _NO_WATCHER) -> Outcome:
         if self.kind is Kind.KERNEL or self.key not in journal.entries:
-            function, args, kwargs, operands = self.arguments(call)
-            rewind = generators.saved(self._generators(function))
-            try:
-                outcome = self._make(
-                    functools.partial(function, *args, **kwargs), operands, call, watcher
-                )
-            except BaseException:
-                rewind()
-                raise
-            journal.entries[self.key] = Entry(outcome, rewind, self.is_repeatable)
+            # A tensor subclass must act the same in a trace as in a launch.
+            with outside_capture(), _torch.EnableTorchFunction():
+                journal.entries[self.key] = self._entry(call, watcher)
         return journal.entries[self.key].outcome
+
+    def _entry(self, call: Call, watcher: Watcher) -> Entry:
+        function, args, kwargs, operands = self.arguments(call)
+        rewind = generators.saved(self._generators(function))
+        try:
+            outcome = self._make(
+                functools.partial(function, *args, **kwargs), operands, call, watcher
+            )
+        except BaseException:
+            rewind()
+            raise
+        return Entry(outcome, rewind, self.is_repeatable)
 
     def before_launch(self, journal: Journal, fetched: Sequence[Any]) -> Outcome:
         return self.outcome(journal, Call(fetched, ()))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import io
 import operator
 import types
 from typing import Any
@@ -21,6 +20,7 @@ from amppass.capture.opaque.kernels import RealKernels
 from amppass.capture.opaque.objects import Opaque, holds_opaque
 from amppass.capture.opaque.sites import Kind
 from amppass.capture.recording import TraceContext
+from amppass.capture.state import OPEN_CONTAINERS, is_array
 from amppass.capture.symbolic import Number
 
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
@@ -60,10 +60,16 @@ class StandIns:
         kind = type(value)
         if _draws(value):
             self._context.guards.require(f"callable({source})", f"{source.path} was replaced")
-            return self._function(value, lambda *args, **kwargs: self._draw(source, args, kwargs))
-        is_iterator = hasattr(kind, "__next__") and not issubclass(kind, io.IOBase)
+            return self._context.while_tracing(
+                value, lambda *args, **kwargs: self._draw(source, args, kwargs)
+            )
         is_marked = source.path in self._history.opaque
-        if is_marked or is_iterator or generators.is_generator(value) or _is_exotic(value):
+        if (
+            is_marked
+            or _has_hidden_state(kind)
+            or generators.is_generator(value)
+            or _is_exotic(value)
+        ):
             self._context.guards.require_type(source, value)
             return self._opaque(value, source)
         return None
@@ -71,14 +77,9 @@ class StandIns:
     def _of_function(self, value: Any, seen: Any) -> Any:
         if type(value) not in _FUNCTIONS or name_of(value) not in self._history.opaque:
             return seen
-        return self._function(seen, functools.partial(self._call, name_of(value), seen, value))
-
-    def _function(self, original: Any, traced: Any) -> Any:
-        def stand_in(*args: Any, **kwargs: Any) -> Any:
-            return (traced if self.is_tracing() else original)(*args, **kwargs)
-
-        stand_in.__name__ = getattr(original, "__name__", stand_in.__name__)
-        return stand_in
+        return self._context.while_tracing(
+            seen, functools.partial(self._call, name_of(value), seen, value)
+        )
 
     def _with_streams(self, streams: list[str], module: types.ModuleType) -> Any:
         guards, opaque = self._context.guards, {}
@@ -179,6 +180,13 @@ def _draws(value: Any) -> bool:
         return True
     is_function = kind.__name__ in ("builtin_function_or_method", "cython_function_or_method")
     return is_function and str(value.__module__).startswith("numpy.random")
+
+
+def _has_hidden_state(kind: type) -> bool:
+    """An iterator, a file, or a container that is written in C and that the walk cannot enter."""
+    is_in_c = isinstance(getattr(kind, "__setitem__", None), types.WrapperDescriptorType)
+    is_sealed = is_in_c and not issubclass(kind, OPEN_CONTAINERS) and not is_array(kind)
+    return is_sealed or hasattr(kind, "__next__")
 
 
 def _is_exotic(value: Any) -> bool:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from amppass import _torch, ir
-from amppass.capture.base import History, Rules, running_line
+from amppass.capture.base import History, Rules, chosen_by, running_line
 from amppass.capture.guards import Guards, Reachable, Source
 from amppass.capture.recording.provenance import Provenance
 from amppass.options import Options
@@ -38,6 +38,10 @@ class TraceContext:
     def is_tracing(self) -> bool:
         """Whether the caller is the step itself, and neither our own code nor another thread."""
         return threading.get_ident() == self._thread and self.is_running
+
+    def while_tracing(self, original: Any, traced: Callable[..., Any]) -> Callable[..., Any]:
+        """A function that is `traced` for the step, and `original` for any other caller."""
+        return chosen_by(self.is_tracing, original, traced)
 
     @contextlib.contextmanager
     def without_modes(self) -> Iterator[None]:

@@ -6,7 +6,9 @@ import contextlib
 import copyreg
 import dataclasses
 import logging
+import sys
 import types
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +18,7 @@ from torch import Tensor, fx
 from amppass import _torch
 from amppass.capture.base import refuse
 from amppass.capture.guards import Source
-from amppass.capture.recording import TraceContext, Values, is_fake
+from amppass.capture.recording import TraceContext, Values, is_fake, overrides_functions
 from amppass.capture.state import CONSTANTS, MISSING, Walker, read_field
 from amppass.capture.symbolic import Expr, Format, Number, Numbers, is_plain_number
 from amppass.ir import aten
@@ -172,6 +174,9 @@ class Templates:
             return self._tensor(value, previous, gate)
         if source := self._reachable.source_of(value):
             return self.source(source)
+        if value is sys.stdout or value is sys.stderr:
+            stream = "stdout" if value is sys.stdout else "stderr"
+            return lambda _: getattr(sys, stream)
         is_method = kind in (types.MethodType, types.BuiltinFunctionType)
         if (
             is_method
@@ -222,7 +227,10 @@ class Templates:
             return self.of_sparse(tensor, previous, gate)
         alias = values.alias(tensor)
         buffer = alias.buffer
-        is_current = not self._is_mid_step or (self._call_is_early and not buffer.is_written)
+        # On its way through the graph, an opaque call's operand would lose its class.
+        has_class = overrides_functions(type(tensor))
+        comes_first = self._call_is_early or (has_class and self._call_is_early is not None)
+        is_current = not self._is_mid_step or (comes_first and not buffer.is_written)
         is_by_reference = is_current and not _has_symbols(alias.views)
         if buffer.source and is_by_reference and not values.is_abandoned(buffer):
             return _view_of(self.source(buffer.source), alias.views)
@@ -263,6 +271,9 @@ class Templates:
         if kind is types.MethodType:
             parts = self.plan((value.__func__, value.__self__))
             return lambda call: types.MethodType(*parts(call))
+        if kind is weakref.ref and value() is not None:
+            parts = self.plan((value(), value.__callback__))
+            return lambda call: weakref.ref(*parts(call))
         return self._reduced(value, previous, gate)
 
     def _function(self, function: types.FunctionType) -> Template:
@@ -318,7 +329,7 @@ class Templates:
 
 
 def _reconstruct(made: Any, state: Any, items: list[Any], pairs: list[Any]) -> Any:
-    if state is not None and hasattr(made, "__setstate__"):
+    if state is not None and hasattr(type(made), "__setstate__"):
         made.__setstate__(state)
     elif state is not None:
         attributes, fields = state if isinstance(state, tuple) else (state, {})

@@ -4,7 +4,8 @@ Formatting such a value gives a token, which survives concatenation, `join`, `re
 Wherever the string ends up, each token is replaced by the real text.
 
 A token would make a wrong key, as in `heads[f"task{i}"]`, and such a use cannot be seen. So an int
-gets its real text, under a guard, if its string goes to no output or reads as a name.
+gets its real text, under a guard, if its string goes to no output or reads as a name. An int from
+the graph gets it if its line writes it right behind a name, and the string goes to no output.
 """
 
 from __future__ import annotations
@@ -13,12 +14,15 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from amppass.capture.base import Rules, innermost_line
 from amppass.capture.recording import TraceContext
 from amppass.capture.replay.reconstruction import Template, Templates
 from amppass.capture.symbolic import TOKEN, Number, Numbers
 
 _END_OF_NAME = re.compile(r"[A-Za-z_][_./-]?$")
+_FIELD_BEHIND_NAME = re.compile(r"[A-Za-z][_./-]?{")
 # An int in a name that has had this many values is a counter, as in f"checkpoint_{step}".
 _MOST_NAMES = 16
 
@@ -47,6 +51,10 @@ class Strings:
                 return render(self._numbers.fix(value), *args)
             if not is_counter:
                 self._maybe_keys[len(self._tokens)] = self._lines[len(self._tokens)] = line
+        elif _is_integer(value) and _FIELD_BEHIND_NAME.search(line := innermost_line()):
+            if line in history.concrete and render is format:
+                return render(int(value), *args)
+            self._maybe_keys[len(self._tokens)] = line
         with self._context.internal(), self._templates.noting_outputs() as outputs:
             fetch = self._templates.plan_now(value)
         self._outputs.append(outputs)
@@ -76,3 +84,9 @@ class Strings:
 
     def suspected_keys(self) -> set[str]:
         return set(self._maybe_keys.values())
+
+
+def _is_integer(value: Any) -> bool:
+    if issubclass(type(value), Tensor):
+        return not (value.ndim or value.is_floating_point() or value.is_complex())
+    return type(value) is Number and isinstance(value, int)

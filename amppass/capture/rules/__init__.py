@@ -7,15 +7,17 @@ To support one more function or op, add one entry to one of these tables:
   `on_real_kernel`, it runs on real values.
 - `scalar_arguments._FORMULAS` lets a torch function take a number that changes between calls.
 - `output._DEFERRED` calls a function of any library after the graph, on real values.
+- `lookups._GETTERS` has the guard code ask a function of Python's or torch's on every call.
 - `profile_hook._REFUSED_FUNCTIONS` refuses a Python function of any library.
 
 A rule that needs parts of the trace is a class that `Tracer` builds. Its method `register` enters
 its handlers into `base.Rules`. `function_mode` looks up those for torch functions, and
 `profile_hook` watches all other code. `builtin_overrides` covers Python's builtins and `math`,
 `output` printing and logging, `value_reads` calls like `.item()`, `tensor_state` `.grad` and hooks,
-and `torch_modes` autocast and inference mode. The files `accelerate`, `anomaly_mode`, `attention`,
-`backward`, `cached_functions`, `distributed`, `dtensor`, `flex_attention`, `fsdp`, `indexing`,
-`rnn`, `schedulers` and `sparse` each cover the feature of that name.
+`lookups` caches and Python's own state, and `torch_modes` autocast and inference mode. The files
+`accelerate`, `anomaly_mode`, `attention`, `backward`, `distributed`, `dtensor`, `flex_attention`,
+`fsdp`, `indexing`, `legacy_constructors`, `rnn`, `schedulers` and `sparse` each cover the feature
+of that name.
 """
 
 from amppass.capture.rules.accelerate import Accelerate
@@ -23,7 +25,6 @@ from amppass.capture.rules.anomaly_mode import Anomalies
 from amppass.capture.rules.attention import Attention
 from amppass.capture.rules.backward import Backward
 from amppass.capture.rules.builtin_overrides import BuiltinOverrides
-from amppass.capture.rules.cached_functions import CachedFunctions
 from amppass.capture.rules.decompositions import FUNCTIONS, OPS, PATCHES
 from amppass.capture.rules.distributed import Distributed
 from amppass.capture.rules.dtensor import DTensors
@@ -31,6 +32,7 @@ from amppass.capture.rules.flex_attention import FlexAttention
 from amppass.capture.rules.fsdp import Fsdp
 from amppass.capture.rules.function_mode import FunctionMode
 from amppass.capture.rules.indexing import Indexing
+from amppass.capture.rules.lookups import Lookups
 from amppass.capture.rules.output import Output
 from amppass.capture.rules.profile_hook import ProfileHook
 from amppass.capture.rules.rnn import Rnn

@@ -7,7 +7,6 @@ ordinary values, and in other threads, every shadow acts as the original.
 from __future__ import annotations
 
 import builtins
-import functools
 import math
 import operator
 import sys
@@ -21,38 +20,19 @@ from torch import Tensor
 from amppass.capture.base import Names, Rules, cannot_follow
 from amppass.capture.opaque import Opaque, holds_opaque
 from amppass.capture.recording import TraceContext, tensors_in
+from amppass.capture.rules.legacy_constructors import LegacyConstructors
 from amppass.capture.rules.output import Output
-from amppass.capture.state import CONVERSIONS, ContainerProxy, Reader, Walker, converting
+from amppass.capture.rules.type_override import type_override
+from amppass.capture.state import (
+    CONVERSIONS,
+    MISSING,
+    ContainerProxy,
+    DictSnapshot,
+    Reader,
+    Walker,
+    converting,
+)
 from amppass.capture.symbolic import TOKEN, Number, Numbers, is_scalar
-
-
-class TypeOverride(type):
-    """Makes a shadow of a type, such as `float`, pass for the type itself."""
-
-    real_type: type
-    convert: Callable[..., Any]
-
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        return cls.convert(*args, **kwargs)
-
-    def __instancecheck__(cls, value: Any) -> bool:
-        return isinstance(value, cls.real_type)
-
-    def __subclasscheck__(cls, kind: type) -> bool:
-        return issubclass(kind, cls.real_type)
-
-    def __eq__(cls, other: object) -> bool:
-        return other is cls or other is cls.real_type
-
-    def __hash__(cls) -> int:
-        return hash(cls.real_type)
-
-    def __getattr__(cls, name: str) -> Any:
-        return getattr(cls.real_type, name)
-
-
-def _type_override(kind: type, convert: Callable[..., Any]) -> TypeOverride:
-    return TypeOverride(kind.__name__, (), {"real_type": kind, "convert": staticmethod(convert)})
 
 
 class BuiltinOverrides:
@@ -66,12 +46,13 @@ class BuiltinOverrides:
     ) -> None:
         self._context, self._numbers, self._walker, self._reader = context, numbers, walker, reader
         self._all: dict[str, Any] = {
-            "float": _type_override(float, self._math(float)),
-            "int": _type_override(int, self._math(int)),
-            "range": _type_override(range, _range),
+            "float": type_override(float, self._math(float)),
+            "int": type_override(int, self._math(int)),
+            "range": type_override(range, _range),
             "max": self._extreme(max),
             "min": self._extreme(min),
             "len": self._in_trace(len, _length),
+            "sorted": self._in_trace(sorted, self._sorted),
             "sum": self._in_trace(sum, self._total),
             "getattr": self._by_name(getattr),
             "hasattr": self._by_name(hasattr),
@@ -79,38 +60,39 @@ class BuiltinOverrides:
             "vars": self._by_name(vars),
             "print": self._in_trace(print, output.print),
         }
-        self._installed: tuple[dict[str, Any], tuple[str, ...]] = ({}, ())
+        self._constructors = LegacyConstructors(context)
+        # The globals that are shadowed now, and what they held.
+        self._scope: dict[str, Any] = {}
+        self._hidden: dict[str, Any] = {}
 
     def register(self, rules: Rules) -> None:
         rules.substitutes |= {f"math.{name}": self._math for name in vars(math)}
         rules.substitutes |= {f"numpy.{name}": self._conversion for name in CONVERSIONS}
         rules.patches[torch, "from_numpy"] = self._from_numpy
+        self._constructors.register(rules)
 
-    def wanted(self, frame: FrameType, names: Names, numeric: bool) -> tuple[str, ...]:
-        """The builtins to shadow while the code of a frame runs."""
+    def wanted(self, frame: FrameType, names: Names, numeric: bool) -> dict[str, Any]:
+        """By name, the shadows to install while the code of a frame runs."""
         used = names.globals.intersection(self._all if numeric else ("getattr", "hasattr", "vars"))
         # `type(x) is float` needs the real type.
         used -= {"float", "int", "range"} - (set() if "type" in names.globals else names.called)
-        return tuple(name for name in used if name not in frame.f_globals)
+        shadows = {name: self._all[name] for name in used if name not in frame.f_globals}
+        return shadows | self._constructors.shadows(frame, names)
 
-    def install(self, scope: dict[str, Any], names: tuple[str, ...]) -> None:
-        """Shadow these builtins in this scope, and no others anywhere."""
-        for name in self._installed[1]:
-            self._installed[0].pop(name, None)
-        self._installed = scope, names
-        for name in names:
-            scope[name] = self._all[name]
+    def install(self, scope: dict[str, Any], shadows: dict[str, Any]) -> None:
+        """Put these shadows into this scope, and leave no others anywhere."""
+        for name, value in self._hidden.items():
+            DictSnapshot.store(self._scope, name, value)
+        self._scope, self._hidden = scope, {name: scope.get(name, MISSING) for name in shadows}
+        scope.update(shadows)
 
     def _in_trace(self, original: Any, traced: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original, updated=())
         def shadow(*args: Any, **kwargs: Any) -> Any:
-            if not self._context.is_tracing():
-                return original(*args, **kwargs)
             if original is not print and Opaque in map(type, args):
                 return self._context.rules.compute(original, args, kwargs)
             return traced(*args, **kwargs)
 
-        return shadow
+        return self._context.while_tracing(original, shadow)
 
     def _math(self, function: Any) -> Callable[..., Any]:
         numbers = self._numbers
@@ -171,6 +153,14 @@ class BuiltinOverrides:
         if Number in map(type, items) and all(map(is_scalar, items)):
             return self._numbers.reduce(operator.add, items)
         return sum(items[1:], start)
+
+    def _sorted(self, items: Any, /, **kwargs: Any) -> Any:
+        """Sorting values of the graph would be a branch for each comparison."""
+        items = list(items)
+        is_of_graph = any(type(item) is Number and not item.expr.source for item in items)
+        if is_of_graph and len(items) > 2 and kwargs.get("key") is None:
+            return self._context.rules.compute(sorted, (items,), kwargs)
+        return sorted(items, **kwargs)
 
     def _by_name(self, function: Any) -> Callable[..., Any]:
         """An attribute whose name is computed is reached at that moment."""

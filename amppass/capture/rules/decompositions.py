@@ -10,6 +10,7 @@ from torch import Tensor
 
 from amppass import _torch
 from amppass.capture.base import Handler, active_rules, cannot_follow
+from amppass.capture.recording import cannot_hold, overrides_functions
 from amppass.ir import aten, grouped_mm
 
 # The modes of cuDNN's grid sampler: bilinear, zeros beyond the border, and aligned corners.
@@ -51,6 +52,22 @@ def _branch(_: Any, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) 
     return true_fn(*operands) if pred else false_fn(*operands)
 
 
+def _as_subclass(_: Any, tensor: Tensor, kind: type) -> Tensor:
+    """A fake tensor has to keep its own class."""
+    if overrides_functions(kind):
+        cannot_hold(kind)
+    with _torch.DisableTorchFunctionSubclass():
+        return aten.alias(tensor)
+
+
+def _keeping_class(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    rules = active_rules()
+    assert rules
+    if overrides_functions(type(tensor)) and not tensor.requires_grad:
+        return rules.compute(func, (tensor, *args), kwargs)
+    return func(tensor, *args, **kwargs)
+
+
 def on_real_kernel(func: Any, *args: Any, **kwargs: Any) -> Any:
     """The handler for a function that fake tensors cannot go through."""
     rules = active_rules()
@@ -83,10 +100,14 @@ FUNCTIONS: dict[Any, Handler] = {
     Tensor.__deepcopy__: lambda _, x, memo: x.detach().clone().requires_grad_(x.requires_grad),
 }
 FUNCTIONS |= dict.fromkeys((Tensor.__array__, Tensor.__dlpack__), _leaves_torch)
+FUNCTIONS |= dict.fromkeys((Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.clone), _keeping_class)
 # These read the lengths of the sequences in C++.
 FUNCTIONS |= dict.fromkeys(_torch.PACKING_FUNCTIONS, on_real_kernel)
 # By module and name, for functions that `__torch_function__` does not see.
-PATCHES: dict[tuple[Any, str], Handler] = {(torch, "cond"): _branch}
+PATCHES: dict[tuple[Any, str], Handler] = {
+    (torch, "cond"): _branch,
+    (Tensor, "as_subclass"): _as_subclass,
+}
 PATCHES |= {
     (torch.nested, name): on_real_kernel
     for name in ("nested_tensor", "as_nested_tensor", "nested_tensor_from_jagged", "narrow")

@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from amppass.capture.base import Rules
+from amppass.capture.recording import TraceContext
 from amppass.capture.state import Walker
 from amppass.ir import aten
 
@@ -25,16 +25,11 @@ _MODULE = "torch.nn.attention.flex_attention"
 
 
 class FlexAttention:
-    def __init__(self, walker: Walker, is_tracing: Callable[[], bool]) -> None:
-        self._walker, self._is_tracing = walker, is_tracing
+    def __init__(self, context: TraceContext, walker: Walker) -> None:
+        self._context, self._walker = context, walker
 
     def register(self, rules: Rules) -> None:
-        def substitute(original: Any) -> Any:
-            def chosen(*args: Any, **kwargs: Any) -> Any:
-                return (self._attend if self._is_tracing() else original)(*args, **kwargs)
-
-            return functools.wraps(original)(chosen)
-
+        substitute = functools.partial(self._context.while_tracing, traced=self._attend)
         rules.substitutes[f"{_MODULE}.flex_attention"] = substitute
         if module := sys.modules.get(_MODULE):
             rules.patches[module, "flex_attention"] = lambda _, *a, **k: self._attend(*a, **k)

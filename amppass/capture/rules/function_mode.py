@@ -15,8 +15,8 @@ from amppass import _torch
 from amppass.capture.base import Rules, innermost_line, is_capturing
 from amppass.capture.opaque import Escalation, StandIns, is_from_real_kernel
 from amppass.capture.recording import RealTensors, TraceContext, is_fake, tensors_in
-from amppass.capture.rules.builtin_overrides import TypeOverride
 from amppass.capture.rules.scalar_arguments import ScalarArguments, needs_rewrite, unroll_foreach
+from amppass.capture.rules.type_override import TypeOverride
 
 _OPERATORS = ("__matmul__", "__rmatmul__")
 _AUTOGRAD = ("backward", "grad", "register_hook", "retain_grad")

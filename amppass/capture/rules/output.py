@@ -52,8 +52,6 @@ class Output:
             print(*texts, file=line, **kwargs)
             file.write(line.getvalue())
             file.flush() if kwargs.get("flush") else None
-        elif file is None or file is sys.stdout or file is sys.stderr:
-            self._record(_print_to, "stderr" if file is sys.stderr else "stdout", *texts, **kwargs)
         else:
             self._record(print, *texts, file=file, **kwargs)
 
@@ -116,7 +114,3 @@ def _warn_at(scope: dict[str, Any], message: Any, category: Any, **where: Any) -
     warnings.warn_explicit(
         message, category or UserWarning, module=scope.get("__name__"), registry=shown, **where
     )
-
-
-def _print_to(stream: str, *texts: str, **kwargs: Any) -> None:
-    print(*texts, file=getattr(sys, stream), **kwargs)

@@ -37,7 +37,7 @@ _OUTSIDE = "Do that outside the step, or in an amppass.host function if the step
 # Modules written in C whose functions reach outside the process's Python state.
 _IMPURE_MODULES = {
     "time": ("reads the clock or sleeps", _OUTSIDE),
-    **dict.fromkeys(("posix", "nt", "io", "_io"), ("uses files or the system", _OUTSIDE)),
+    **dict.fromkeys(("posix", "nt", "io", "_io", "_csv"), ("uses files or the system", _OUTSIDE)),
     **dict.fromkeys(
         ("_socket", "select", "_posixsubprocess"), ("talks to another process", _AFTER)
     ),
@@ -106,6 +106,7 @@ _OPAQUE_FUNCTIONS = {
     ("torch.utils.tensorboard.writer", "_get_file_writer"): _USES_FILE,
     ("torch.cuda.memory", "memory_stats_as_nested_dict"): _MEASURES,
     ("torch.cuda.streams", "record"): _MEASURES,
+    ("unittest.mock", "__call__"): "The step calls a mock.",
     ("threading", "start"): "The step starts a thread.",
 }
 
@@ -121,9 +122,9 @@ class ProfileHook:
         self._escalation = escalation
         self._context, self._reachable = context, context.reachable
         self._walker, self._overrides = walker, overrides
-        # By id: each code object that has run, and the builtins that are shadowed for it.
-        self._seen: dict[int, tuple[Any, tuple[str, ...]]] = {}
-        self._shadowed: tuple[str, ...] = ()
+        # By id: each code object that has run, and the shadows that it gets.
+        self._seen: dict[int, tuple[Any, dict[str, Any]]] = {}
+        self._shadowed: dict[str, Any] = {}
         self._import: tuple[FrameType, contextlib.ExitStack] | None = None
 
     def register(self, rules: Rules) -> None:
@@ -166,7 +167,7 @@ class ProfileHook:
             if frame.f_locals["self"].is_enabled():
                 refuse("The step uses an enabled GradScaler.", _SCALER_CURE)
             return
-        shadows: tuple[str, ...] = ()
+        shadows: dict[str, Any] = {}
         if kind is not Owner.AMPPASS and not module.startswith(_BYSTANDERS):
             names = names_in(code)
             self._shadow_for(None)
@@ -187,7 +188,7 @@ class ProfileHook:
             guards.require_equal(now, os.getenv(key))
 
     def _shadow_for(self, frame: FrameType | None) -> None:
-        wanted = self._seen.get(id(frame.f_code), (None, ()))[1] if frame else ()
+        wanted = self._seen.get(id(frame.f_code), (None, {}))[1] if frame else {}
         if wanted or self._shadowed:
             self._shadowed = wanted
             self._overrides.install(frame.f_globals if frame else {}, wanted)
@@ -233,7 +234,7 @@ class ProfileHook:
         if holder is datetime.datetime or holder is datetime.date:
             return _IMPURE_MODULES["time"] if name in ("now", "utcnow", "today") else None
         sealed = self._reachable.sealed.get(id(holder))
-        if issubclass(kind, io.IOBase) and (sealed or holder in (sys.stdout, sys.stderr)):
+        if issubclass(kind, io.IOBase) and holder in (sys.stdout, sys.stderr):
             return "uses a file", _AFTER
         if issubclass(kind, torch.Generator):
             return "reads or sets the state of a generator", _OUTSIDE

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from amppass import _torch
@@ -85,13 +86,14 @@ class ScalarArguments:
 
     def register(self, rules: Rules) -> None:
         rules.call_with_numbers = self.call
+        rules.functions[F.interpolate] = self._with_sizes
         for holder, names in _TAKE_A_SHAPE.items():
             rules.patches |= {(holder, name): self._with_sizes for name in names}
 
     def _with_sizes(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        return (
-            self._fixed(original, args, kwargs) if has_number(args) else original(*args, **kwargs)
-        )
+        if has_number((*args, kwargs.get("size"))):
+            return self._fixed(original, args, kwargs)
+        return original(*args, **kwargs)
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         def as_number(value: Any) -> Any:

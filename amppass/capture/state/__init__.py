@@ -17,5 +17,5 @@ from amppass.capture.state.snapshots import (
     read_field,
 )
 from amppass.capture.state.tensor_names import Lasting, TensorNames
-from amppass.capture.state.visitor import CONSTANTS, Visitor, is_followed
+from amppass.capture.state.visitor import CONSTANTS, OPEN_CONTAINERS, Visitor, is_array, is_followed
 from amppass.capture.state.walker import Walker

@@ -47,7 +47,7 @@ class Containers:
     def visit_tuple(self, value: tuple[Any, ...], source: Source) -> Any:
         kind = type(value)
         rebuildable = kind is tuple or hasattr(kind, "_fields")
-        is_long = kind is tuple and self._is_long(value)
+        is_long = kind is tuple and self._is_long(value, source)
         if (is_long or (rebuildable and _is_bulk(value))) and (
             proxy := self._proxy(SequenceEntries, value, source, False)
         ) is not None:
@@ -70,7 +70,7 @@ class Containers:
         items, is_set = list(value), isinstance(value, set)
         grows = self._context.history.changes(source.path, len(items))
         moves = not is_set and self._moves(items, source)
-        if grows or moves or _is_bulk(items) or self._is_long(items):
+        if grows or moves or _is_bulk(items) or self._is_long(items, source):
             access = SetEntries if is_set else SequenceEntries
             if (proxy := self._proxy(access, value, source, grows)) is not None:
                 return proxy
@@ -102,7 +102,7 @@ class Containers:
         is_of_torch = (
             _holds_hooks(source) or source.name in _torch.MEMBER_TABLES or _is_param_group(value)
         )
-        is_lazy = grows or moves or len(items) > _MOST_GUARDED_ITEMS or self._is_long(items)
+        is_lazy = grows or moves or len(items) > _MOST_GUARDED_ITEMS or self._is_long(items, source)
         is_lazy = is_lazy and bool(items) and not is_of_torch and _are_plain_keys(dict.keys(value))
         if is_lazy and (proxy := self._proxy(DictEntries, value, source, grows)) is not None:
             return proxy
@@ -117,11 +117,18 @@ class Containers:
             return False
         return self._context.history.changes(f"{source.path}[:]", hash(tuple(items)))
 
-    def _is_long(self, items: Sequence[Any]) -> bool:
-        """Whether it may be a data set, of which a changing index picks one item."""
+    def _is_long(self, items: Sequence[Any], source: Source) -> bool:
+        """Whether it may be a data set, of which a changing index or a draw picks a few items."""
+        if len(items) <= _MOST_SEPARATE_ITEMS or not is_data(items[0]) or _is_bulk(items):
+            return False
         has_index = self._numbers.changing_slots or self._reachable.unread
-        most = _MOST_SEPARATE_ITEMS if has_index else _MOST_GUARDED_ITEMS
-        return len(items) > most and is_data(items[0]) and not _is_bulk(items)
+        if has_index or len(items) > _MOST_GUARDED_ITEMS:
+            return True
+        # A full replay buffer keeps its length, and has its records replaced.
+        are_records = not issubclass(type(items[0]), torch.Tensor)
+        return are_records and self._context.history.changes(
+            f"{source.path}[*]", hash(tuple(map(id, items)))
+        )
 
     def _moving_item(self, value: Any, source: Source) -> Any:
         """Its neighbours have changed, and waiting for each would take a trace apiece."""

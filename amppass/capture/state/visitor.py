@@ -10,7 +10,6 @@ import datetime
 import enum
 import functools
 import gc
-import io
 import logging
 import math
 import operator
@@ -53,6 +52,8 @@ _HOLDERS = (
 _SCHEDULERS = torch.optim.lr_scheduler.LRScheduler
 _CTYPES = ctypes.c_int.__mro__[-2]  # the base of them all
 _RAW_MEMORY = (bytearray, array.array, memoryview, _CTYPES)
+# The containers written in C whose contents are guarded, apart from NumPy's.
+OPEN_CONTAINERS = (dict, list, collections.deque, torch.Tensor, *_RAW_MEMORY)
 _SLICE = ("start", "stop", "step")
 _LRU_CACHE = type(functools.cache(print))
 _PATHS = {".__func__": "", ".fget": "", ".__self__": ".self"}
@@ -61,6 +62,10 @@ _PATHS = {".__func__": "", ".fget": "", ".__self__": ".self"}
 def is_followed(module: types.ModuleType) -> bool:
     """Whether the walk enters this module's attributes."""
     return module_owner(module.__name__) in PROGRAM or module in (math, os, random, datetime)
+
+
+def is_array(kind: type) -> bool:
+    return kind.__module__ == "numpy" and hasattr(kind, "tobytes")
 
 
 def _replaced(path: str, now: Any) -> str:
@@ -171,6 +176,7 @@ class Visitor:
         elif issubclass(kind, type):
             self._require_identity(value, source)
             walker.add_class(value)
+            return self._substitute(f"{value.__module__}.{value.__qualname__}", value)
         elif issubclass(kind, types.ModuleType):
             self._require_identity(value, source)
             if is_followed(value):
@@ -180,7 +186,7 @@ class Visitor:
             return self._substitute(value.__name__, value)
         elif kind is types.BuiltinFunctionType:
             return self._builtin(value, source)
-        elif kind.__module__ == "numpy" and hasattr(kind, "tobytes"):
+        elif is_array(kind):
             return self._containers.visit_array(value, source)
         else:
             return self._instance(value, source)
@@ -225,9 +231,7 @@ class Visitor:
             return getattr(value.__self__, value.__name__)  # its step has a stand-in by now
         if any(new is not old for new, old in zip(seen, parts.values(), strict=True)):
             return self._rewrap(value, source, seen)
-        if not (
-            self._walker.add_instance(value, source) or parts or kind in _HOLDERS
-        ) or issubclass(kind, io.IOBase):
+        if not (self._walker.add_instance(value, source) or parts or kind in _HOLDERS):
             self._require_identity(value, source)
             self._reachable.sealed[id(value)] = source
         # A wrapper, such as Lightning's, has no groups of its own, and is an object like any other.

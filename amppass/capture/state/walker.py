@@ -43,6 +43,8 @@ from amppass.capture.symbolic import with_formats
 
 # `getattr` is not among these, since it is watched at each call.
 _LOOKUPS_BY_TEXT = {"attrgetter", "methodcaller", "__getattribute__", "getattr_static", "globals"}
+_IMPORTERS = ("sys", "importlib", "import_module", "__import__")
+_IMMUTABLE_TYPE = 1 << 8  # among the flags of a class
 
 
 @functools.lru_cache(maxsize=4096)
@@ -68,6 +70,8 @@ class Walker:
         self._named: list[tuple[Snapshot, bool]] = []
         self._instances: list[tuple[Snapshot, bool]] = []
         self._ran: set[int] = set()
+        # Unless the step looks into closures, only a function that runs can read its own.
+        self._reads_closures = False
         # The words of the strings that have been reached, until they turn out to count as names.
         self._words: set[str] | None = set()
         # The snapshots whose attributes the step may go through, in their order.
@@ -81,8 +85,10 @@ class Walker:
         self._stored[in_program].update(names.stored)
         self._ran.add(id(code))
         self.program_code += [code] if in_program else []
-        for function, source in self._closures.pop(id(code), ()):
-            self._enter_closure(function, source)
+        self._reads_closures |= owner is Owner.USER and "__closure__" in names.attributes
+        for key in list(self._closures) if self._reads_closures else [id(code)]:
+            for function, source in self._closures.pop(key, ()):
+                self._enter_closure(function, source)
         self.mention_attributes(names.attributes, in_program)
         if in_program:
             self._mention_stores(names.stored)
@@ -107,9 +113,7 @@ class Walker:
             if added := {name for name in added if _is_setting(name, vars(builtins)[name])}:
                 imports.add("builtins")
                 self.mention_attributes(added)
-            if owner is Owner.USER and not names.globals.isdisjoint(
-                ("sys", "importlib", "import_module")
-            ):
+            if owner is Owner.USER and not names.globals.isdisjoint(_IMPORTERS):
                 imports |= {*names.attributes, frame.f_globals.get("__name__", "")}
             for module in filter(None, map(sys.modules.get, sorted(imports))):
                 self._reachable.visit(module, self.pinned(module, module.__name__))
@@ -215,7 +219,12 @@ class Walker:
 
     def add_class(self, kind: type) -> None:
         for base in (*kind.__mro__, *inspect.getmro(type(kind))):
-            if id(base) not in self.snapshots and module_owner(base.__module__) in PROGRAM:
+            is_mutable = not base.__flags__ & _IMMUTABLE_TYPE
+            if (
+                is_mutable
+                and id(base) not in self.snapshots
+                and module_owner(base.__module__) in PROGRAM
+            ):
                 snapshot = self.add(ClassSnapshot(base, self.pinned(base, base.__qualname__)))
                 self._wait_for_names(base, snapshot, library=_has_library_base(base))
                 self.mention_attributes(vars(base).get("__match_args__", ()))
@@ -256,7 +265,7 @@ class Walker:
                 # Python takes only a real tuple or dict here, however long it is.
                 self._context.history.concrete.add(f"{source.path}.{key}".lstrip("."))
                 self._enter(snapshot, key)
-        if id(function.__code__) in self._ran:
+        if self._reads_closures or id(function.__code__) in self._ran:
             self._enter_closure(function, source)
         else:
             self._closures[id(function.__code__)].append((function, source))

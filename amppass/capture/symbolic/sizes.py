@@ -39,6 +39,9 @@ class Sizes:
         self.stand_ins: list[tuple[Tensor, Source, Source]] = []
 
     def _symbol(self, source: Source, size: int) -> torch.SymInt:
+        if not self._context.history.has_symbols:
+            self._context.history.has_symbols = True
+            raise Restart  # this time with the Python versions of ops, which can take symbols
         self._hints.append((source, size))
         return self._symbols.new(size)
 
@@ -52,9 +55,6 @@ class Sizes:
         changing = [history.changes(f"{source.path}.shape[{d}]", n) and n > 1 for d, n in sizes]
         if not any(changing) or source.path in history.concrete:
             return tensor
-        if not history.has_symbolic_tensors:
-            history.has_symbolic_tensors = True
-            raise Restart  # this time with the Python versions of ops, which can take symbols
         fixed = [f"shape[{d}] == {n}" for d, n in enumerate(tensor.shape) if not changing[d]]
         checks = [f"ndim == {tensor.ndim}", *fixed, "requires_grad is False"]
         checks += [

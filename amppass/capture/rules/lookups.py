@@ -1,56 +1,80 @@
-"""Functions under `functools.lru_cache`, whose results the walk cannot reach through any slot.
+"""Functions that look up what the walk cannot reach through any slot.
 
-The guard code asks the cache, so what it returns is followed like the value of an attribute.
+These are the ones under `functools.lru_cache`, and those that return state of Python's or torch's.
+The guard code makes the same call, so the result is followed like the value of an attribute.
 """
 
 from __future__ import annotations
 
 import functools
+import logging
+import multiprocessing
+import sys
+import threading
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from amppass.capture.base import PROGRAM, Owner, Rules, module_owner
+from amppass.capture.base import PROGRAM, Owner, Rules, module_owner, owner, stack
 from amppass.capture.guards import Source
 from amppass.capture.opaque import RealState
 from amppass.capture.recording import TraceContext
 from amppass.capture.state import CONSTANTS, Known, Reader
 
+_GETTERS = [
+    *((logging, "getLogger"), (threading, "current_thread"), (multiprocessing, "current_process")),
+    (logging.Logger, "getEffectiveLevel"),
+    *((sys, "getrecursionlimit"), (torch, "initial_seed"), (torch, "get_num_threads")),
+]
 
-class CachedFunctions:
+
+class Lookups:
     def __init__(self, context: TraceContext, reader: Reader, state: RealState) -> None:
         self._context, self._reader, self._state = context, reader, state
 
     def register(self, rules: Rules) -> None:
         rules.cached_function = self._stand_in
+        rules.patches |= dict.fromkeys(_GETTERS, self._get)
+        for getter in (getattr(*slot) for slot in _GETTERS):
+            rules.substitutes[f"{getter.__module__}.{getter.__qualname__}"] = self._following
+
+    def _following(self, getter: Any) -> Any:
+        return self._context.while_tracing(getter, functools.partial(self._get, getter))
+
+    def _get(self, getter: Any, *args: Any, **kwargs: Any) -> Any:
+        """A library asks for its own purposes, which cost no guard."""
+        if (
+            next(each for each in map(owner, stack()) if each is not Owner.AMPPASS)
+            is not Owner.USER
+        ):
+            return getter(*args, **kwargs)
+        source = Source(self._context.guards.constant(getter), getter.__name__)
+        return self._call(getter, source, args, kwargs)
 
     def _stand_in(self, cached: Any, source: Source) -> Any:
         if module_owner(cached.__module__) not in PROGRAM:
             return cached
-
-        @functools.wraps(cached)
-        def stand_in(*args: Any, **kwargs: Any) -> Any:
-            if self._context.is_tracing():
-                return self._call(cached, source, args, kwargs)
-            return cached(*args, **kwargs)
-
+        stand_in = self._context.while_tracing(
+            cached, lambda *args, **kwargs: self._call(cached, source, args, kwargs)
+        )
         for name in ("cache_clear", "cache_info"):
             call = functools.partial(self._context.rules.call_host, getattr(cached, name), (), {})
             setattr(stand_in, name, call)
         return stand_in
 
-    def _call(self, cached: Any, source: Source, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call(self, function: Any, source: Source, args: Any, kwargs: dict[str, Any]) -> Any:
         given = [self._known(each) for each in (*args, *kwargs.values())]
         known = [each for each in given if each]
         if len(known) < len(given):  # or the cache would keep tensors of the trace
-            return cached.__wrapped__(*args, **kwargs)
+            return getattr(function, "__wrapped__", function)(*args, **kwargs)
         guards = self._context.guards
         keywords = [""] * len(args) + [f"**{{{name!r}: " for name in kwargs]
         codes = (f"{k}{x.code}{'}' * bool(k)}" for k, x in zip(keywords, known, strict=True))
         code = f"{source}({', '.join(codes)})"
         with self._context.paused(), self._state.restored():
             result = guards.value_now(code)
-        if module_owner(cached.__module__) is not Owner.USER and isinstance(result, CONSTANTS):
+        if module_owner(function.__module__) is Owner.PACKAGE and isinstance(result, CONSTANTS):
             return result  # a library has asked what is installed
         path = f"{source.path}({', '.join(each.path for each in known)})"
         return self._reader.visit(result, guards.fetch(code, path, source))

@@ -6,20 +6,17 @@ before the graph can make one.
 
 from __future__ import annotations
 
-import itertools
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from amppass import _torch
 from amppass.capture.base import cannot_follow
 
-_PLAIN = (Tensor, nn.Parameter, _torch.FakeTensor)
 
-
-def overrides_functions(kind: type) -> bool:
-    own = itertools.takewhile(lambda base: base not in _PLAIN, kind.__mro__)
-    return any("__torch_function__" in vars(base) for base in own)
+def overrides_functions(kind: Any) -> bool:
+    """A parameter, a fake tensor and a DTensor switch the hook off with a C function."""
+    own = getattr(kind.__torch_function__, "__func__", None)
+    return own not in (None, vars(Tensor)["__torch_function__"].__func__)
 
 
 def cannot_hold(kind: type) -> NoReturn:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -20,6 +20,8 @@ from torch.fx.experimental.symbolic_shapes import (
 from amppass import _torch
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# The value of each symbol.
+Sizes = Mapping[Any, int]
 # The Python function for each sympy function that a size is made with, by the latter's name.
 PYTHON_FORMS: dict[str, Callable[..., Any]] = {
     **{"Add": operator.add, "Mul": operator.mul, "Max": torch.sym_max, "Min": torch.sym_min},
@@ -66,6 +68,41 @@ def typical(size: Any) -> int:
         return int(size.node.hint)
     bounds = size.node.shape_env.bound_sympy(size.node.expr)
     return int(bounds.upper) if bounds.upper < 2**31 else int(max(bounds.lower, 1))
+
+
+def value_of(size: Any, sizes: Sizes) -> int:
+    """A size in a call with these `sizes`, or its typical value if those do not decide it."""
+    if isinstance(size, torch.SymInt) and expression(size).free_symbols <= sizes.keys():
+        return int(expression(size).subs(sizes))
+    return typical(size)
+
+
+class Place(NamedTuple):
+    """Where the inputs of a graph show the value of a symbol."""
+
+    position: int
+    # None if that input is an int.
+    dim: int | None
+    # The size there is this multiple of the symbol.
+    factor: int
+
+    def length_in(self, value: Any) -> int:
+        return value if self.dim is None else value.shape[self.dim]
+
+    def read(self, inputs: Sequence[Any]) -> int:
+        return self.length_in(inputs[self.position]) // self.factor
+
+
+def places_of(inputs: Iterable[Any]) -> dict[Any, Place]:
+    """By symbol, for the fake inputs of a graph."""
+    places: dict[Any, Place] = {}
+    for position, value in enumerate(inputs):
+        sizes = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
+        for dim, size in sizes:
+            if isinstance(size, torch.SymInt) and not expression(size).is_number:
+                factor, rest = expression(size).as_coeff_Mul()
+                places.setdefault(rest, Place(position, dim, int(factor)))
+    return places
 
 
 def dim_order(tensor: torch.Tensor) -> list[int]:

@@ -62,7 +62,10 @@ class GradientGraph:
             made.add(node)
             return visit(node, value)
 
-        with RandomState(self.program).preserved(), finishing_exchanges(self.program) as made:
+        with (
+            RandomState(self.program).preserved(),
+            finishing_exchanges(self.program, inputs) as made,
+        ):
             interpret(self.program, inputs, note)
 
 

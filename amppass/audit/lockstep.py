@@ -7,12 +7,13 @@ needs. So every run starts with a vote, and a rank that is done runs along while
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import fx
 
-from amppass import _torch, ir
+from amppass import _torch, ir, symbols
 from amppass.ir import Program
 
 
@@ -24,16 +25,18 @@ def anyone_runs(program: Program, wants_to: bool) -> bool:
 
 
 @contextlib.contextmanager
-def finishing_exchanges(program: Program) -> Iterator[set[fx.Node]]:
+def finishing_exchanges(program: Program, inputs: Sequence[Any]) -> Iterator[set[fx.Node]]:
     """The run adds each node that it has made. If it fails, the rest are made with NaN."""
     made: set[fx.Node] = set()
     try:
         yield made
     except Exception:
+        places = symbols.places_of(map(ir.val, program.inputs))
+        sizes = {symbol: place.read(inputs) for symbol, place in places.items()}
         for node in program.exchanges:
             if node not in made and ir.group_of(node):
                 like = ir.val(node.args[0])
-                shape = list(map(int, like.shape))
+                shape = [symbols.value_of(size, sizes) for size in like.shape]
                 blank = torch.full(shape, torch.nan, device=like.device).to(like.dtype)
                 ir.collectives.wait_tensor(node.target(blank, *node.args[1:]))  # type: ignore[operator]
         raise

@@ -7,16 +7,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from amppass import _torch, ir, symbols
 from amppass.ir import Program
 from amppass.lowering.backend import Backend, Prepared, finished
 from amppass.lowering.eager import Eager
 from amppass.lowering.memory.budget import Budget
-from amppass.lowering.memory.timeline import STATE, Footprint, Sizes, Timeline, peak_of
+from amppass.lowering.memory.timeline import STATE, Footprint, Timeline, peak_of, resident_in
 from amppass.lowering.memory.trimming import trimmed
 from amppass.lowering.rewrites.costs import seconds_of
+from amppass.symbols import Sizes
 
 # Of what a call adds to its inputs, this share is kept free for what the prediction misses. With
 # sizes that change, more is if it can be, so that a slightly larger batch needs no new compile.
@@ -38,7 +37,7 @@ class _Version:
     def needs(self, sizes: Sizes) -> int:
         timeline = self.footprint.timeline(sizes)
         peak = peak_of(timeline)
-        return peak + int(self.is_trimmed * MARGIN * (peak - _resident(timeline)))
+        return peak + int(self.is_trimmed * MARGIN * (peak - resident_in(timeline)))
 
 
 class Versions:
@@ -55,7 +54,7 @@ class Versions:
         # A graph that runs once is not worth a compile, unless that is to save memory.
         self.backend = Eager(runs_once=True) if runs_once and not budget else backend
         self._rewritten, self._steady, self._budget = rewritten, backend, budget
-        self._created, self._places = created, _places_of_symbols(rewritten)
+        self._created, self._places = created, symbols.places_of(map(ir.val, rewritten.inputs))
         self._lengths: tuple[int, ...] | None = None
         self._versions: list[_Version] = []
         self._chosen: dict[Any, _Version] = {}
@@ -64,7 +63,7 @@ class Versions:
     def choose(self, given: Callable[[int], Any]) -> None:
         """For the sizes of the inputs, which `given` finds by place. Raises if they cannot fit."""
         places = self._places.values()
-        self._lengths = tuple(given(i) if d is None else given(i).shape[d] for i, d, _ in places)
+        self._lengths = tuple(place.length_in(given(place.position)) for place in places)
         if budget := self._budget:
             key = self._lengths, budget.state_bytes
             if key not in self._chosen:
@@ -100,12 +99,12 @@ class Versions:
     @property
     def _sizes(self) -> Sizes:
         pairs = zip(self._places.items(), self._lengths or (), strict=False)
-        return {symbol: length // factor for (symbol, (*_, factor)), length in pairs}
+        return {symbol: length // place.factor for (symbol, place), length in pairs}
 
     def _fitting(self, budget: Budget, sizes: Sizes) -> _Version:
         timeline = self._plain.footprint.timeline(sizes)
         budget.state_bytes = max(budget.state_bytes, timeline[STATE][0])
-        unseen, resident = budget.state_bytes - timeline[STATE][0], _resident(timeline)
+        unseen, resident = budget.state_bytes - timeline[STATE][0], resident_in(timeline)
         budget.largest_peak = max(budget.largest_peak, peak_of(timeline) + unseen)
         limit = budget.limit - unseen
         # One that has been compiled is worth more than one that would be a little faster.
@@ -132,26 +131,8 @@ class Versions:
         return _Version(start._replace(program=footprint.program), footprint, is_trimmed=True)
 
 
-def _resident(timeline: Timeline) -> int:
-    return sum(each[0] for each in timeline.values())
-
-
 def _seconds(version: _Version) -> float:
     """Up to what all versions of a graph have in common."""
     program, kernels = version.footprint.program, version.footprint.kernels
     total = sum(seconds_of(node, program.device) for node in kernels if node.op == "call_function")
     return total + sum(ir.notes(node).loop_seconds for node in kernels)
-
-
-def _places_of_symbols(program: Program) -> dict[Any, tuple[int, int | None, int]]:
-    """For each: an input, a dimension unless that is an int, and the symbol's factor there."""
-    places: dict[Any, tuple[int, int | None, int]] = {}
-    for position, value in enumerate(map(ir.val, program.inputs)):
-        for dim, size in (
-            enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
-        ):
-            if isinstance(size, torch.SymInt):
-                factor, rest = symbols.expression(size).as_coeff_Mul()
-                if rest.is_Symbol:
-                    places.setdefault(rest, (position, dim, int(factor)))
-    return places

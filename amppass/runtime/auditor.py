@@ -114,7 +114,8 @@ class Auditor:
             LayerError(name, search.before.error_in(name), search.after.error_in(name))
             for name in experiment.layers
         )
-        errors = {} if search.after.failed else experiment.errors_in_fp8(search.plan, scale)
+        has_fp8 = experiment.graphs.options.fp8 and not search.after.failed
+        errors = experiment.errors_in_fp8(search.plan, scale) if has_fp8 else {}
         made = (*search.made, *fp8_errors.repairs_for(errors))
         state.plan = search.plan.adding(*made)
         self._warnings += [f"In {self._name}, {describe_repair(each)}" for each in made]

@@ -78,9 +78,11 @@ class Fsdp:
 
         rules.objects[FSDPModule] = self._reach
         for name, hook in zip(sharding.FSDP_HOOKS, (self._before, self._after), strict=True):
-            stand_in = functools.partial(_with_last_three, hook)
+            stand_in = _with_last_three(hook)
             rules.patches[states.FSDPState, name] = stand_in
-            rules.substitutes[f"{states.__name__}.FSDPState.{name}"] = functools.partial(_as, hook)
+            rules.substitutes[f"{states.__name__}.FSDPState.{name}"] = functools.partial(
+                _with_last_three, hook
+            )
         rules.patches |= {(FSDPModule, name): _nothing for name in ("unshard", "reshard")}
         # This comes before any other guard, and before the walk.
         guards, known = self._context.guards, self._context.history.sharded_modules
@@ -231,11 +233,7 @@ class _Gather(torch.autograd.Function):
         return ctx.exchange.scatter(gradient), None
 
 
-def _with_last_three(hook: Callable[..., Any], *args: Any) -> Any:
-    return hook(*args[-3:])
-
-
-def _as(hook: Callable[..., Any], original: Any) -> Callable[..., Any]:
+def _with_last_three(hook: Callable[..., Any], *_: Any) -> Callable[..., Any]:
     """FSDP's hook is a method, or a function around one."""
     return lambda *args: hook(*args[-3:])
 

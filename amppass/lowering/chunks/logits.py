@@ -199,7 +199,7 @@ class _Rewrite:
 
 
 def _stays(node: fx.Node) -> bool:
-    return ir.is_random(node) or ir.is_collective(node) or node.target is ir.opaque
+    return ir.is_random(node) or ir.is_exchange(node) or node.target is ir.opaque
 
 
 def _dependent_on(program: Program, nodes: set[fx.Node]) -> set[fx.Node]:

@@ -31,16 +31,10 @@ class _Version:
     run: _torch.Boxed
     # Inductor may assume more of the sizes than the trace does.
     assumed: symbols.Symbols
-    # For each of those symbols: an input, a dimension unless the input is an int, and the number
-    # by which the size there is a multiple of the symbol.
-    places: list[tuple[int, int | None, int]]
+    places: list[symbols.Place]
 
     def sizes(self, inputs: Sequence[Any]) -> list[int]:
-        return [_size_at(inputs, i, dim) // factor for i, dim, factor in self.places]
-
-
-def _size_at(inputs: Sequence[Any], position: int, dim: int | None) -> int:
-    return inputs[position] if dim is None else inputs[position].shape[dim]
+        return [place.read(inputs) for place in self.places]
 
 
 @dataclasses.dataclass
@@ -102,10 +96,11 @@ class Compiler:
 
 def _new_sizes(program: Program, version: _Version, inputs: Sequence[Any]) -> str:
     nodes, shown = program.inputs, []
-    for i, dim, _ in version.places:
+    for place in version.places:
+        i, dim = place.position, place.dim
         name = (ir.notes(nodes[i]).source or "a size") + ("" if dim is None else f".shape[{dim}]")
-        shown.append(f"{name} is now {_size_at(inputs, i, dim)}")
-    line = ir.line_of(nodes[version.places[0][0]])
+        shown.append(f"{name} is now {place.length_in(inputs[i])}")
+    line = ir.line_of(nodes[version.places[0].position])
     return f"{' and '.join(shown)}, outside the range that Inductor compiled for ({line})"
 
 
@@ -115,40 +110,42 @@ def _with_sizes(run: _torch.Boxed, sizes: list[int]) -> _torch.Boxed:
 
 def _example_inputs(
     program: Program, real: Sequence[Any] | None
-) -> tuple[list[Any], symbols.Symbols, Any]:
+) -> tuple[list[Any], symbols.Symbols, list[symbols.Place]]:
     """Fake inputs with symbols of their own: what Inductor assumes stays with its result.
 
     The symbols become the last inputs, or its cache would not keep those assumptions.
     """
     fresh = Program()
-    assumed, places = symbols.Symbols(fresh.shape_env), []
-    made: dict[Any, torch.SymInt] = {}
+    values = list(map(ir.val, program.inputs))
+    assumed, places = symbols.Symbols(fresh.shape_env), symbols.places_of(values)
+    made = {
+        symbol: assumed.new(
+            symbols.hint(place.length_in((real or values)[place.position])) // place.factor
+        )
+        for symbol, place in places.items()
+    }
 
-    def size(old: Any, position: int, dim: int | None) -> Any:
+    def size(old: Any) -> Any:
         if not isinstance(old, torch.SymInt) or symbols.expression(old).is_number:
             return int(old)
         factor, rest = symbols.expression(old).as_coeff_Mul()
-        if rest not in made:
-            now = old.node.hint if real is None else _size_at(real, position, dim)
-            made[rest] = assumed.new(now // int(factor))
-            places.append((position, dim, int(factor)))
         return int(factor) * made[rest]
 
-    def example(position: int, value: Any) -> Any:
+    def example(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
-            return size(value, position, None)
+            return size(value)
         if not any(isinstance(n, torch.SymInt) for n in value.shape):
             return fresh.fake_like(value)
-        shape = [size(n, position, dim) for dim, n in enumerate(value.shape)]
+        shape = list(map(size, value.shape))
         with fresh.fake_mode:
             return torch.empty_permuted(
                 shape, symbols.dim_order(value), dtype=value.dtype, device=value.device
             )
 
-    inputs = [example(i, ir.val(node)) for i, node in enumerate(program.inputs)]
+    inputs = list(map(example, values))
     for symbol in made.values():
         program.add_input("size", symbol)
-    return [*inputs, *made.values()], assumed, places
+    return [*inputs, *made.values()], assumed, list(places.values())
 
 
 def _labelled_module(program: Program) -> fx.GraphModule:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from torch import fx
 from amppass import _torch, ir, symbols
 from amppass.ir import Program
 from amppass.lowering.memory.kernels import kernels_of
+from amppass.symbols import Sizes
 
 WEIGHTS, STATE, GRADIENTS, ACTIVATIONS = KINDS = (
     "weights",
@@ -29,8 +30,6 @@ _KINDS_OF_INPUTS = {
 }
 # By kind, the bytes at each moment.
 Timeline = dict[str, list[int]]
-# The value of each symbol.
-Sizes = Mapping[Any, int]
 
 
 class Block(NamedTuple):
@@ -64,6 +63,10 @@ def timeline_of(launches: Sequence[Launch]) -> Timeline:
 
 def peak_of(timeline: Timeline) -> int:
     return max(map(sum, zip(*timeline.values(), strict=True)))
+
+
+def resident_in(timeline: Timeline) -> int:
+    return sum(each[0] for each in timeline.values())
 
 
 class Footprint:
@@ -105,7 +108,7 @@ class Footprint:
         if not (loop := ir.notes(node).loop):
             return 0
         body = Footprint(loop.body, self.fused).timeline({})
-        return peak_of(body) - sum(each[0] for each in body.values())
+        return peak_of(body) - resident_in(body)
 
     def _find_kinds(self) -> dict[fx.Node, str]:
         kinds: dict[fx.Node, str] = {}
@@ -152,6 +155,5 @@ class _Measure:
             return size
         expr = symbols.expression(size)
         if expr not in self._known:
-            is_known = expr.free_symbols <= self._sizes.keys()
-            self._known[expr] = int(expr.subs(self._sizes)) if is_known else symbols.typical(size)
+            self._known[expr] = symbols.value_of(size, self._sizes)
         return self._known[expr]

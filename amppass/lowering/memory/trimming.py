@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from amppass.ir import Program
 from amppass.lowering.memory.choice import Chooser
 from amppass.lowering.memory.recompute import apply_masks_separately, recompute
-from amppass.lowering.memory.timeline import Footprint, Sizes, peak_of
+from amppass.lowering.memory.timeline import Footprint, peak_of
 from amppass.pass_manager import PassManager
+from amppass.symbols import Sizes
 
 _ROUNDS = 3
 

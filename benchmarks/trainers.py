@@ -34,7 +34,9 @@ def batches_of(workload: workloads.Workload) -> torch.utils.data.DataLoader:
     return torch.utils.data.DataLoader(workload.batches * 1000, batch_size=None)  # type: ignore[arg-type]
 
 
-def in_trainer(workload: workloads.Workload, contender: str, after_step: AfterStep) -> None:
+def in_trainer(
+    workload: workloads.Workload, contender: str, after_step: AfterStep, **options: Any
+) -> None:
     import transformers
 
     from amppass.integrations.transformers import attach
@@ -57,11 +59,13 @@ def in_trainer(workload: workloads.Workload, contender: str, after_step: AfterSt
             workload.model, arguments, train_dataset=rows * 1000, callbacks=[Clock()]
         )
         if contender == OURS:
-            attach(trainer, dtype=DTYPE)
+            attach(trainer, dtype=DTYPE, **options)
         trainer.train()
 
 
-def in_lightning(workload: workloads.Workload, contender: str, after_step: AfterStep) -> None:
+def in_lightning(
+    workload: workloads.Workload, contender: str, after_step: AfterStep, **options: Any
+) -> None:
     import lightning
 
     from amppass.integrations.lightning import AmppassPrecision
@@ -84,9 +88,10 @@ def in_lightning(workload: workloads.Workload, contender: str, after_step: After
             after_step()
 
         def configure_optimizers(self) -> torch.optim.Optimizer:
-            return workload.optimizer(self.parameters(), **{workload.fastest: True})
+            # Lightning's own mixed precision refuses to clip for a fused optimizer.
+            return workload.optimizer(self.parameters(), foreach=True)
 
-    ours = {"plugins": AmppassPrecision(dtype=DTYPE)}
+    ours = {"plugins": AmppassPrecision(dtype=DTYPE, **options)}
     stock = {"precision": "bf16-mixed" if IN_BF16 else "32-true"}
     precision: dict[str, Any] = ours if contender == OURS else stock
     lightning.Trainer(
@@ -101,7 +106,9 @@ def in_lightning(workload: workloads.Workload, contender: str, after_step: After
     ).fit(Module(), batches_of(workload))
 
 
-def in_accelerate(workload: workloads.Workload, contender: str, after_step: AfterStep) -> None:
+def in_accelerate(
+    workload: workloads.Workload, contender: str, after_step: AfterStep, **options: Any
+) -> None:
     from accelerate import Accelerator
 
     backend = "inductor" if contender == COMPILED else "no"
@@ -118,7 +125,7 @@ def in_accelerate(workload: workloads.Workload, contender: str, after_step: Afte
             optimizer.step()
             optimizer.zero_grad()
 
-    step = amppass.compile(train_step, dtype=DTYPE) if contender == OURS else train_step
+    step = amppass.compile(train_step, dtype=DTYPE, **options) if contender == OURS else train_step
     for batch in itertools.cycle(workload.batches):
         step(*(x.to(accelerator.device) for x in batch))
         after_step()

@@ -19,10 +19,12 @@ WORKLOADS = {
     "resnet50": ["resnet50"],
     "tiny": ["convnet", "mlp"],
 }
+TRAINERS = ("Trainer", "Lightning", "Accelerate")
 TESTS = {
     "steps": "test_cuda.py",
     "kernels": "test_multi_tensor.py",
     "ops": "test_cuda_ops.py",
+    "trainers": "test_trainers.py",
     "nccl": "test_nccl.py",
 }
 
@@ -74,6 +76,9 @@ def on_device(device: str, corpus: Path | None) -> dict[str, Part]:
     }
     memory = ["benchmarks/memory.py", "--device", device, "--cache", str(CACHE), "--jobs", "4"]
     small = ["--workload", "llama", "--steps", "2"] * (device == "cpu")
+    for name in TRAINERS:
+        rounds = ["--rounds", "1"] if device == "cpu" else ["--workload", "gpt2"]
+        speeds[f"speed-{name.lower()}"] = ["benchmarks/trainers.py", "--libraries", name, *rounds]
     speeds["speed-fp8-llama-1b"] = [*memory, "fp8", *small]
     speeds["memory-budget"] = [*memory, "budget"]
     launch = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node"]
@@ -93,7 +98,10 @@ def simulated(quick: bool, corpus: Path | None) -> dict[str, Part]:
     }
     counts["count-fp8"] = Part(["-m", "gpu.count_fp8"], counted)
     large = ["-m", "gpu.simulator", "benchmarks/sharding.py", "--simulate"]
-    counts |= {} if quick else {"count-fsdp-llama-8b": Part(large, counted)}
+    if not quick:
+        counts["count-fsdp-llama-8b"] = Part(large, counted)
+        for name in TRAINERS:
+            counts[f"count-{name.lower()}"] = Part(["-m", "gpu.count_trainers", name], counted)
     scripts = {n: ["-m", "gpu.simulator", *each] for n, each in _corpus(corpus, "cuda").items()}
     commands = _tests("-p", "gpu.simulator.device", *["-m", "not slow"] * quick) | scripts
     return counts | {name: Part(arguments, computed) for name, arguments in commands.items()}

@@ -24,3 +24,14 @@ def graphs(monkeypatch):
 
     monkeypatch.setattr(_torch, "inductor_compile", interpret)
     return given
+
+
+@pytest.fixture
+def fresh_accelerate(monkeypatch):
+    """Accelerate keeps its settings for the whole process, and in the environment."""
+    from accelerate.state import AcceleratorState, GradientState
+
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()

@@ -133,6 +133,7 @@ def _compute(op: Any, args: Any, kwargs: Any, result: Any) -> None:
     with torch.no_grad(), torch._C._DisableAutocast():
         values = libraries.host_kernel(op)(*args, **kwargs)
         for place, value in zip(tree_leaves(result), tree_leaves(values), strict=False):
-            is_new = value is not None and value is not place
-            if isinstance(place, Tensor) and is_new and place.numel():
+            is_new = isinstance(value, Tensor) and value is not place
+            # In evaluation, the CPU's batch norm leaves its saved statistics empty.
+            if isinstance(place, Tensor) and is_new and place.numel() and value.numel():
                 place.copy_(value.reshape(place.shape))

@@ -12,7 +12,7 @@ class Loop:
         x, y = torch.randn(count, 8), torch.randn(count, 4)
         if spoiled is not None:
             x[3 * spoiled] = torch.nan
-        accelerator = self.accelerator = Accelerator(cpu=True, **settings)
+        accelerator = self.accelerator = Accelerator(**{"cpu": True} | settings)
         if scaler:  # as mixed_precision="fp16" sets it up on a GPU
             accelerator.scaler, accelerator.native_amp = scaler, True
         model = mlp()

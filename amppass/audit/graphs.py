@@ -110,7 +110,8 @@ class GradientGraphs:
             yield
         finally:
             while self.base.is_sharded and anyone_runs(self.base, wants_to=False):
-                with contextlib.suppress(OpFailed, MemoryError):
+                # The other ranks wait for the next vote, however this run ends.
+                with contextlib.suppress(OpFailed, WrongGuess, MemoryError, RuntimeError):
                     self.exact.run_along(bind(self.exact.program))
 
     def as_trained(self, plan: PrecisionPlan) -> GradientGraph:

@@ -33,11 +33,11 @@ def test_a_rank_without_memory_votes_until_the_others_are_done(mesh, monkeypatch
 
 
 def test_a_failed_run_sends_the_sizes_of_its_own_call(mesh, monkeypatch):
-    step = eager(trainer(in_parallel(mesh), clips=False)[0], dtype=BF16, audit=False)
-    for size in (3, 4):
+    step = eager(trainer(in_parallel(mesh), clips=False)[0], dtype=BF16, audit=1)
+    for size in (3, 3, 5):
         step(tokens(0, size=size))
     monkeypatch.setattr(interpreter, "free_bytes", exhaust_allocator)
     with torch.profiler.profile(record_shapes=True) as profile, pytest.warns(match="does not fit"):
-        step.audit(tokens(0, size=7))
+        step(tokens(0, size=7))
     sent = [e.input_shapes[0] for e in profile.events() if e.name == "_c10d_functional::all_reduce"]
-    assert sent and {shape[0] for shape in sent} == {7}
+    assert step.trace_count == 3 and {shape[0] for shape in sent if len(shape) == 3} == {7}

@@ -1,7 +1,7 @@
 """Gives each attention the kernel that suits its dtype, now that the dtype is known.
 
 1. Torch chooses among the kernels that the user allows. Chosen during the fp32 trace, flash
-   attention would never be picked on CUDA.
+   attention would never be picked on CUDA. A `flex_attention` has just one kernel.
 2. An attention that stays in fp32 may also use the kernels that take fp32, if none of those that
    are allowed is sure to.
 3. The backward node becomes the derivative of that kernel, from `ir.attention_kernels`.
@@ -35,8 +35,10 @@ def choose_attention_kernels(program: Program) -> None:
     masks: kernels.Masks = {}
 
     def forward(node: fx.Node, args: Any) -> kernels.Attention:
-        kind = _kernel_for(program, args, ir.notes(node).attention_backends)
-        return kind(program, kernels.Operands(*args[:7]), masks)
+        given = kernels.Operands(*args[:7])
+        if pattern := args[8:]:
+            return kernels.Flex(program, given, pattern)
+        return _kernel_for(program, args, ir.notes(node).attention_backends)(program, given, masks)
 
     for node in program.nodes:
         if node.target is ir.attention:

@@ -27,6 +27,7 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from amppass._torch import sharding
 from amppass._torch.cuda_graphs import release_last_graph_with
+from amppass._torch.flex import FlexCall
 from amppass._torch.inductor import (
     Boxed,
     has_cpp_compiler,

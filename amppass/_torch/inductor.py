@@ -74,7 +74,8 @@ def inductor_compile(
 @functools.cache
 def _hash_of_ops() -> str:
     here = Path(__file__).parent
-    files = (here / "lowerings.py", *(here.parent / "ir" / n for n in ("ops.py", "recurrent.py")))
+    ops = (here.parent / "ir" / name for name in ("ops.py", "recurrent.py", "flex.py"))
+    files = (here / "lowerings.py", here / "flex.py", *ops)
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

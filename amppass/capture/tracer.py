@@ -152,6 +152,7 @@ class Tracer:
             context, tensors, values, recorder, mode, ddp, fsdp, walker, anomalies, request.absent
         )
         self._accelerate = rules.Accelerate(context, walker, templates, effects)
+        attention = rules.Attention(context, values, draws, recorder, numbers)
         output = rules.Output(context, walker, host_calls)
         overrides = rules.BuiltinOverrides(context, numbers, walker, reader, output)
         self._profile_hook = rules.ProfileHook(context, walker, overrides, escalation)
@@ -166,8 +167,7 @@ class Tracer:
             *(escalation, calls, kernels, stand_ins, self._profile_hook, self._accelerate),
             rules.TensorState(context, tensors, values),
             rules.ValueReads(context, values, branches, numbers),
-            rules.Attention(context, values, draws, recorder, numbers),
-            rules.FlexAttention(context, walker),
+            *(attention, rules.FlexAttention(context, walker, values, numbers, attention)),
             rules.Lookups(context, reader, real_state),
             rules.Rnn(context, values, recorder, numbers),
             rules.Schedulers(context, numbers, walker, templates, effects, host_calls),

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from amppass import symbols
+from amppass.ir.flex import flex_attention, flex_attention_backward
 from amppass.ir.nodes import cast, dtype_of, val
 from amppass.ir.ops import HALF_DTYPES, aten
 from amppass.ir.program import Program
@@ -178,6 +179,22 @@ class CpuFlash(Attention):
         *_, dropout, causal, _ = self._given
         op = aten._scaled_dot_product_flash_attention_for_cpu_backward
         return self._call(op, grad, *qkv, *self._results, dropout, causal, **self._options)
+
+
+class Flex(Attention):
+    """`pattern` has the operands that an `attention` takes for `flex_attention` alone."""
+
+    def __init__(self, program: Program, given: Operands, pattern: Any) -> None:
+        self._settings = given.scale, *pattern
+        super().__init__(program, given)
+
+    def _forward(self, *operands: Any) -> None:
+        self._results = self._call(flex_attention.overloadpacket, *operands[:3], *self._settings)
+        self.out = self._results[0]
+
+    def backward(self, grad: Any, *qkv: Any) -> list[fx.Node]:
+        op = flex_attention_backward.overloadpacket
+        return self._call(op, grad, *qkv, *self._settings, *self._results)
 
 
 class ByMatmuls(Attention):

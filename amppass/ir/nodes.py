@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from amppass import _torch
+from amppass.ir.flex import flex_attention, flex_attention_backward
 from amppass.ir.notes import notes
 from amppass.ir.ops import (
     aten,
@@ -54,7 +55,8 @@ def is_heavy(node: fx.Node) -> bool:
 
 def is_attention_kernel(node: fx.Node) -> bool:
     """One of torch's fused kernels, which replace `attention` and its backward in the end."""
-    return _torch.op_name(node.target).startswith("_scaled_dot_product")
+    is_flex = node.target in (flex_attention, flex_attention_backward)
+    return is_flex or _torch.op_name(node.target).startswith("_scaled_dot_product")
 
 
 def factors(heavy: fx.Node) -> list[fx.Node]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from amppass import _torch
+from amppass.ir.flex import flex_attention
 
 aten, collectives = torch.ops.aten, getattr(torch.ops, _torch.COLLECTIVES_NAMESPACE)
 HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -75,20 +76,25 @@ for _acting in (average, bernoulli):
 # Attention stays one node each way until its dtype is known.
 
 FP32_ATTENTION_BACKENDS = (SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH)
-_ATTENTION = "Tensor q, Tensor k, Tensor v, Tensor? mask, float dropout, bool causal, float? scale"
+_ATTENTION = (
+    "Tensor q, Tensor k, Tensor v, Tensor? mask, float dropout, bool causal, float? scale, "
+    "bool gqa, str? pattern=None, Tensor?[]? blocks=None, Tensor[]? tables=None, SymInt[]? sizes=None"
+)
 
 
-@_op(f"({_ATTENTION}, bool gqa) -> Tensor")
+@_op(f"({_ATTENTION}) -> Tensor")
 def attention(*args: Any) -> Tensor:
     """Any kernel will do here: those that the user allows may not take fp32."""
-    q, k, v, mask, dropout, causal, scale, gqa = args
+    q, k, v, mask, dropout, causal, scale, gqa, *flex = args
+    if flex:
+        return flex_attention(q, k, v, scale, *flex)[0]
     with sdpa_kernel([*_torch.attention_backends(), *FP32_ATTENTION_BACKENDS]):
         return F.scaled_dot_product_attention(
             q, k, v, mask, dropout, causal, scale=scale, enable_gqa=gqa
         )
 
 
-@_op(f"(Tensor grad, Tensor out, {_ATTENTION}, bool gqa) -> Tensor[]", "CompositeExplicitAutograd")
+@_op(f"(Tensor grad, Tensor out, {_ATTENTION}) -> Tensor[]", "CompositeExplicitAutograd")
 def attention_backward(grad: Tensor, out: Tensor, *args: Any) -> list[Tensor]:
     """Draws its own dropout mask. The kernel that replaces it reuses the forward's."""
     with _torch.autograd_restored():

@@ -46,8 +46,12 @@ class Attention:
         fix = self._numbers.fix
         args = (query, key, value, attn_mask, fix(dropout_p), bool(is_causal))
         if _has_fused_kernel(*args[:5]):
-            return _Attention.apply(self, *args, fix(scale), enable_gqa)
+            return self.attend(*args, fix(scale), enable_gqa)
         return func(*args, scale=fix(scale), enable_gqa=enable_gqa)
+
+    def attend(self, *args: Any) -> Tensor:
+        """Takes the operands of `ir.attention`."""
+        return _Attention.apply(self, *args)
 
     def record(self, op: Any, *args: Any) -> Any:
         backends = _torch.attention_backends()
@@ -79,4 +83,4 @@ class _Attention(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grads = ctx.rule.record(ir.attention_backward, grad, *ctx.saved_tensors, *ctx.options)
-        return None, *grads, *[None] * 5
+        return None, *grads, *[None] * (1 + len(ctx.options))

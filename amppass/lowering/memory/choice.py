@@ -48,7 +48,7 @@ def can_repeat(node: fx.Node) -> bool:
     if ir.notes(node).phase != "forward" or not isinstance(op.target, _torch.OpOverload):
         return False
     if ir.is_attention_kernel(op):
-        return not arguments(op)["dropout_p"]
+        return not arguments(op).get("dropout_p")
     has_own_sizes = torch.Tag.dynamic_output_shape in op.target.tags
     is_pure = op.target in _PURE or (op.target.namespace == "aten" and not ir.is_random(op))
     return is_pure and (ir.packet(op) is aten.index or not has_own_sizes) and not ir.is_write(op)

@@ -54,7 +54,7 @@ def _run(op: Any, original: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any
     if getattr(_inside, "op", None):
         return launch()
     _inside.op = op
-    if op._opname.startswith("bitwise"):  # the CPU's kernel takes no number for a tensor either
+    if op._opname.startswith(("bitwise", "remainder")):  # their CPU kernels take no number either
         args = tuple(_numbers_wrapped(op, args))
     try:
         return _run_outermost(op, launch, args, kwargs)

@@ -1,6 +1,14 @@
 """The settings that Inductor gets on CUDA."""
 
-CUDA_SETTINGS = {
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from amppass import ir, symbols
+
+_ALWAYS = {
     # Kernels that share only a scalar are fused too.
     "score_fusion_memory_threshold": 1,
     # Inductor stores an expression once it is this long. That is in fp32, in front of the cast, and
@@ -11,3 +19,18 @@ CUDA_SETTINGS = {
     # to mend that brings what the backward pass computes again into the forward.
     "reorder_for_locality": False,
 }
+
+
+def cuda_settings(program: ir.Program) -> dict[str, Any]:
+    if program.device.type != "cuda":
+        return {}
+    # Inductor cannot split a loop of n * n into two of n if n is a quotient, as in a block mask of
+    # varying length. It sees that in time only if it merges loops before it fuses them.
+    is_square = any(map(_has_a_derived_size_twice, map(ir.val, program.nodes)))
+    return _ALWAYS | ({"loop_ordering_after_fusion": False} if is_square else {})
+
+
+def _has_a_derived_size_twice(value: Any) -> bool:
+    shape = value.shape if isinstance(value, torch.Tensor) else ()
+    sizes = [symbols.expression(size) for size in shape if isinstance(size, torch.SymInt)]
+    return any(sizes.count(size) > 1 for size in sizes if not size.is_polynomial())

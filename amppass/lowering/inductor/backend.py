@@ -21,7 +21,7 @@ from amppass.lowering.cuda import graphs
 from amppass.lowering.cuda.multi_tensor import convert_parameters_last, launch_together
 from amppass.lowering.cuda.padding import pad_matmuls
 from amppass.lowering.cuda.reductions import spell_out_reductions
-from amppass.lowering.cuda.settings import CUDA_SETTINGS
+from amppass.lowering.cuda.settings import cuda_settings
 from amppass.lowering.cuda.stacks import select_instead_of_stacking
 from amppass.lowering.inductor.compiler import Compiler
 from amppass.lowering.inductor.generators import thread_generator_states, with_generators
@@ -110,13 +110,12 @@ class Inductor:
 
     def _compile_body(self, body: Program) -> _torch.Boxed:
         """Its kernels are recorded in the CUDA graph of the step, if there is one."""
-        compiler = self._compiler(CUDA_SETTINGS if body.device.type == "cuda" else {})
+        compiler = self._compiler(cuda_settings(body))
         compiler.config["triton.cudagraphs"] = False
         return compiler.compile(body)
 
     def _compile(self, program: Program, is_trimmed: bool) -> _torch.Boxed:
-        config = watch_settings(program) | thread_settings(program)
-        config |= CUDA_SETTINGS if program.device.type == "cuda" else {}
+        config = watch_settings(program) | thread_settings(program) | cuda_settings(program)
         # It would move every all-reduce behind the last matmul, and an opaque call from its place.
         if program.exchanges or program.find(ir.opaque):
             config["reorder_for_peak_memory"] = False

@@ -24,6 +24,7 @@ TESTS = {
     "steps": "test_cuda.py",
     "kernels": "test_multi_tensor.py",
     "ops": "test_cuda_ops.py",
+    "flex": "test_flex_attention.py",
     "trainers": "test_trainers.py",
     "nccl": "test_nccl.py",
 }

@@ -1,7 +1,7 @@
 """Block-sparse attention as one op each way.
 
 An op cannot take a function, so the `score_mod` and the `mask_mod` travel as the source of their
-graphs. The tensors and the sizes that they read are operands of the op.
+graphs. The tensors that they read are operands of the op.
 """
 
 from __future__ import annotations
@@ -46,12 +46,11 @@ def _function_from(source: str) -> Any:
 
 
 def _call(*args: Any) -> _torch.FlexCall:
-    q, k, v, scale, text, blocks, tables, sizes = args
+    q, k, v, scale, text, blocks, tables = args
     score_mod, mask_mod, block_size, options = Pattern(*json.loads(text))
     functions = _function_from(score_mod), _function_from(mask_mod)
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
-    captured = (*tables, *sizes)
-    return _torch.FlexCall(q, k, v, *functions, captured, blocks, block_size, scale, options)
+    return _torch.FlexCall(q, k, v, *functions, tuple(tables), blocks, block_size, scale, options)
 
 
 def _forward(*args: Any) -> tuple[Tensor, Tensor]:
@@ -65,8 +64,7 @@ def _backward(grad: Tensor, *args: Any) -> list[Tensor]:
 
 _library = torch.library.Library("amppass", "FRAGMENT")
 _OPERANDS = (
-    "Tensor q, Tensor k, Tensor v, float? scale, "
-    "str pattern, Tensor?[] blocks, Tensor[] tables, SymInt[] sizes"
+    "Tensor q, Tensor k, Tensor v, float? scale, str pattern, Tensor?[] blocks, Tensor[] tables"
 )
 _library.define(f"flex_attention({_OPERANDS}) -> (Tensor, Tensor)")
 _library.define(

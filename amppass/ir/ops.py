@@ -78,7 +78,7 @@ for _acting in (average, bernoulli):
 FP32_ATTENTION_BACKENDS = (SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH)
 _ATTENTION = (
     "Tensor q, Tensor k, Tensor v, Tensor? mask, float dropout, bool causal, float? scale, "
-    "bool gqa, str? pattern=None, Tensor?[]? blocks=None, Tensor[]? tables=None, SymInt[]? sizes=None"
+    "bool gqa, str? pattern=None, Tensor?[]? blocks=None, Tensor[]? tables=None"
 )
 
 

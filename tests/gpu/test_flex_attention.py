@@ -39,8 +39,13 @@ def documents_of(length=LENGTH):
     return (torch.rand(2, length) < 0.02).cumsum(1).cuda()
 
 
-@pytest.mark.parametrize("backend", ["eager", "inductor"])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(FP32, 1e-4), (FP16, 0.01)])
+@pytest.mark.parametrize(
+    ("backend", "dtype", "tolerance"),
+    [
+        *(("eager", FP32, 1e-4), ("eager", FP16, 0.01), ("inductor", FP16, 0.01)),
+        pytest.param("inductor", FP32, 1e-4, marks=pytest.mark.slow),
+    ],
+)
 def test_masks_and_tables_change_between_calls(backend, dtype, tolerance):
     qkv, slopes = leaves(), torch.rand(2).cuda()
 
@@ -128,9 +133,9 @@ def test_lengths_that_vary_share_a_trace(backend):
         length, qkv = x.shape[2], [x * gain] * 3
 
         def is_near(b, h, i, j):
-            return (i - j).abs() < length // 4
+            return ((i - j).abs() < length // 4) & ((b == 0) | (i // 128 == j // 128))
 
-        mask = create_block_mask(is_near, None, None, length, length, device="cuda")
+        mask = create_block_mask(is_near, 2, None, length, length, device="cuda")
         return with_gradients(flex_attention(*qkv, None, mask), gain)
 
     step = amppass.compile(attend, dtype=FP32, backend=backend)

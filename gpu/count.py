@@ -24,6 +24,14 @@ import recipes
 import workloads
 
 MB = 10**6
+
+
+def flex_llama() -> workloads.Workload:
+    workload = workloads.llama(size=2, length=4096, layers=2)
+    workload.model.set_attn_implementation("flex_attention")
+    return workload
+
+
 MODELS = {
     "gpt2": partial(workloads.gpt2, dropout=0.1),
     "llama": partial(workloads.llama, size=8, length=1024),
@@ -31,6 +39,7 @@ MODELS = {
     "resnet50": workloads.large_resnet,
     "distilgpt2": partial(workloads.gpt2, layers=6, length=512),
     "deep-gpt": workloads.deep_gpt,
+    "llama-flex": flex_llama,
     "llama-1b": workloads.large_llama,
 }
 

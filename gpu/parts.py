@@ -101,6 +101,7 @@ def simulated(quick: bool, corpus: Path | None) -> dict[str, Part]:
     large = ["-m", "gpu.simulator", "benchmarks/sharding.py", "--simulate"]
     if not quick:
         counts["count-fsdp-llama-8b"] = Part(large, counted)
+        counts["count-flex"] = Part(["-m", "gpu.count", "llama-flex", "bfloat16"], counted)
         for name in TRAINERS:
             counts[f"count-{name.lower()}"] = Part(["-m", "gpu.count_trainers", name], counted)
     scripts = {n: ["-m", "gpu.simulator", *each] for n, each in _corpus(corpus, "cuda").items()}

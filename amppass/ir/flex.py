@@ -40,7 +40,7 @@ def source_of(result: fx.Node, arguments: Sequence[fx.Node], body: Sequence[fx.N
 
 @functools.cache
 def _function_from(source: str) -> Any:
-    names: dict[str, Any] = {"torch": torch, "device": torch.device, "inf": math.inf}
+    names = fx.Graph().python_code("self").globals  # such as `torch`, `inf` and `nan`
     exec(source, names)
     return functools.partial(names["forward"], None)
 

@@ -80,6 +80,10 @@ def with_statistics(q, k, v):
     return out * aux.lse[..., None].sigmoid()
 
 
+def with_a_literal_nan(q, k, v):
+    return flex_attention(q, k, v, lambda s, b, h, i, j: torch.where(j < 0, torch.nan, s), **GQA)
+
+
 def with_small_blocks(q, k, v):
     mask = create_block_mask(causal, None, None, LENGTH, LENGTH, device="cuda", BLOCK_SIZE=32)
     return flex_attention(q, k, v, None, mask, **GQA)
@@ -99,7 +103,7 @@ def with_a_sum_for_each_score(q, k, v):
     return flex_attention(q, k, v, lambda s, b, h, i, j: s + table[j].sum(), **GQA)
 
 
-HAVE_A_KERNEL = [without_a_mask, with_statistics]
+HAVE_A_KERNEL = [without_a_mask, with_statistics, with_a_literal_nan]
 HAVE_NONE = [with_small_blocks, with_narrow_heads, with_a_trained_bias, with_a_sum_for_each_score]
 
 

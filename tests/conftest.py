@@ -2,11 +2,18 @@ import pytest
 import torch
 
 from amppass import _torch
+from amppass.runtime import recheck
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_timed_rechecks(monkeypatch):
+    """Whether a trace is captured again after its 100th use would depend on the machine's speed."""
+    monkeypatch.setattr(recheck, "SHARE_OF_TIME", 0.0)
 
 
 @pytest.fixture

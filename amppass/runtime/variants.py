@@ -73,7 +73,9 @@ class Variants:
         self._stale_lines: set[str] = set()
         self.calls = self.trace_count = self.retrace_count = 0
 
-    def find(self, function: Any, request: Request) -> tuple[Variant, Sequence[Any]]:
+    def find(
+        self, function: Any, request: Request, *, is_checked: bool = False
+    ) -> tuple[Variant, Sequence[Any]]:
         """A variant that fits, and what its guards have fetched."""
         answers, misses = request.known, []
         for position, variant in enumerate(self._variants):
@@ -83,7 +85,7 @@ class Variants:
                 continue
             fetched = variant.trace.fetch(function, request)
             if not isinstance(fetched, Miss):
-                if variant.recheck.is_due():
+                if not is_checked and variant.recheck.is_due():
                     return self._find_after_recheck(variant, function, request)
                 if position:
                     self._put_first(self._variants.pop(position))
@@ -100,7 +102,7 @@ class Variants:
     ) -> tuple[Variant, Sequence[Any]]:
         line = variant.recheck.difference(variant.trace, function, request, self._options)
         if line is None:
-            return self.find(function, request)
+            return self.find(function, request, is_checked=True)
         self._variants.clear()  # the others hold the same value
         cause = f"it reads a value that has changed where amppass cannot see it ({line})"
         self.note_retrace(cause)

@@ -142,6 +142,8 @@ def test_memory_stays_flat_over_5000_calls():
         for call in range(calls):
             step(*batch(size=2 + call % 97))
         gc.collect()
+        # It holds on to up to 4096 of the names that torch's C++ makes for its lookups.
+        sys._clear_type_cache()
         return tracemalloc.get_traced_memory()[0], sum(
             type(x) is torch.Tensor for x in gc.get_objects()
         )

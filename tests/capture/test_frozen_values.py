@@ -5,7 +5,6 @@ import collections
 import contextvars
 import enum
 import functools
-import gc
 import importlib
 import logging
 import mmap
@@ -170,25 +169,3 @@ def test_a_container_that_is_written_in_c():
     memory, element = mmap.mmap(-1, 1), ElementTree.Element("gain")
     assert_follows(lambda: memory[0], lambda value: memory.__setitem__(0, int(value)))
     assert_follows(lambda: float(element.text), lambda value: setattr(element, "text", str(value)))
-
-
-@pytest.mark.parametrize(
-    "use", [lambda x, n: x * n, lambda x, n: x * torch.tensor([n])[0], lambda x, n: n]
-)
-def test_a_later_capture_finds_a_value_that_no_guard_covers(use):
-    before = gc.get_threshold()
-
-    def train(x):
-        return use(x, gc.get_threshold()[2])
-
-    step = eager(train)
-    try:
-        for _ in range(20):
-            step(torch.ones(()))
-        assert step.trace_count == 1
-        gc.set_threshold(*before[:2], 77)
-        with pytest.warns(RuntimeWarning, match="cannot see it.*test_frozen_values.py") as caught:
-            results = [step(torch.ones(())) for _ in range(100)]
-    finally:
-        gc.set_threshold(*before)
-    assert (len(caught), results[-1], step.trace_count) == (1, 77, 2)

@@ -1,0 +1,79 @@
+"""The captures that look for a value that no guard covers."""
+
+import gc
+import types
+
+import pytest
+import torch
+from support import batch, eager, sgd, textbook
+from torch import nn
+
+from amppass.runtime import recheck, variants
+
+
+@pytest.fixture
+def no_timed_rechecks():
+    """These tests keep the real share of time."""
+
+
+@pytest.mark.parametrize(
+    "use", [lambda x, n: x * n, lambda x, n: x * torch.tensor([n])[0], lambda x, n: n]
+)
+def test_a_later_capture_finds_a_value_that_no_guard_covers(use):
+    before = gc.get_threshold()
+
+    def train(x):
+        return use(x, gc.get_threshold()[2])
+
+    step = eager(train)
+    try:
+        for _ in range(20):
+            step(torch.ones(()))
+        assert step.trace_count == 1
+        gc.set_threshold(*before[:2], 77)
+        with pytest.warns(RuntimeWarning, match="cannot see it.*test_recheck.py") as caught:
+            results = [step(torch.ones(())) for _ in range(100)]
+    finally:
+        gc.set_threshold(*before)
+    assert (len(caught), results[-1], step.trace_count) == (1, 77, 2)
+
+
+@pytest.mark.parametrize(
+    ("capture_seconds", "checked_uses"),
+    [
+        (0.1, [10, 100, 200, 400, 800, 1600, 3200]),
+        # 0.5% of 800 s pays for a third check of 1.1 s, and 0.5% of 400 s does not.
+        (1.1, [10, 100, 800, 1600, 3200]),
+        (100.0, [10, 100]),
+    ],
+)
+def test_the_checks_keep_to_their_share_of_time(capture_seconds, checked_uses, monkeypatch):
+    now, uses, checked = 0.0, 0, []
+
+    def taking_time(*args, capture=recheck.capture):
+        nonlocal now
+        now += capture_seconds
+        checked.append(uses)
+        return capture(*args)
+
+    for module in (recheck, variants):
+        monkeypatch.setattr(module, "time", types.SimpleNamespace(monotonic=lambda: now))
+        monkeypatch.setattr(module, "capture", taking_time)
+    step = eager(lambda x: x + 1)
+    for uses in range(4000):  # noqa: B007
+        step(torch.ones(()))
+        now += 1
+    assert checked == [0, *checked_uses]
+
+
+def test_a_check_keeps_no_tensor_and_no_graph(monkeypatch):
+    monkeypatch.setattr(recheck, "FIRST_CHECKS", (3, 10, 11, 12))
+    step = eager(textbook(*sgd(nn.Linear(8, 4))))
+
+    def alive_after(calls):
+        for call in range(calls):
+            step(*batch(size=2 + call))
+        gc.collect()
+        return sum(issubclass(type(x), (torch.Tensor, torch.fx.Graph)) for x in gc.get_objects())
+
+    assert alive_after(8) == alive_after(8)

@@ -1,25 +1,34 @@
 """However the step reaches a number, it sees each change."""
 
+import array
 import builtins
 import collections
+import contextlib
 import contextvars
+import decimal
 import enum
 import functools
 import importlib
+import inspect
 import logging
 import mmap
 import operator
 import os
 import random
+import sqlite3
 import sys
 import threading
 import types
 import weakref
 from xml.etree import ElementTree
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
+import torch.nn.functional as F
 from support import eager
+from torch import nn
 
 GAIN = 1.0
 
@@ -42,6 +51,21 @@ def in_context(held):
 
 def of_metaclass(held):
     return type("Meta", (type,), {"held": staticmethod(held)})("Class", (), {})
+
+
+def with_field(instance, name, held):
+    setattr(instance, name, held)
+    return instance
+
+
+def in_module(held):
+    module = types.ModuleType("lazy")
+    module.__getattr__ = lambda name: held if name == "lazy" else getattr(object(), name)
+    return module
+
+
+def in_globals(held):
+    return types.FunctionType(in_globals.__code__, {"HELD": held})
 
 
 def weakly(make):
@@ -76,6 +100,16 @@ HOLDERS = {
     "closure": (lambda v: lambda: v, lambda x: x.__closure__[0].cell_contents),
     "singledispatch": (lambda v: functools.singledispatch(lambda _: v), lambda x: x(0)),
     "getattr": (lambda v: functools.partial(getattr, Box(v), "held"), lambda x: x()),
+    "module's __getattr__": (in_module, lambda x: x.lazy),
+    "function's globals": (in_globals, lambda x: x.__globals__["HELD"]),
+    "annotation": (
+        lambda v: with_field(lambda: 0, "__annotations__", {"a": v}),
+        lambda x: x.__annotations__["a"],
+    ),
+    "field of an error": (StopIteration, lambda x: x.value),
+    "sort key": (functools.cmp_to_key(operator.sub), lambda x: x.obj),
+    "generic alias": (lambda v: list[v,], lambda x: x.__args__[0]),
+    "super": (lambda v: super(Box, Box(v)), lambda x: x.__self__.held),
 }
 
 
@@ -169,3 +203,96 @@ def test_a_container_that_is_written_in_c():
     memory, element = mmap.mmap(-1, 1), ElementTree.Element("gain")
     assert_follows(lambda: memory[0], lambda value: memory.__setitem__(0, int(value)))
     assert_follows(lambda: float(element.text), lambda value: setattr(element, "text", str(value)))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda boxes, i: operator.attrgetter(f"gain{i}")(boxes[0]),
+        lambda boxes, i: object.__getattribute__(boxes[0], f"gain{i}"),
+        lambda boxes, i: boxes[0].__dict__[f"gain{i}"],
+        lambda boxes, i: sum(sum(box.__dict__.values()) for box in boxes),
+        lambda boxes, i: inspect.getmembers(boxes[0])[-2][1],
+    ],
+)
+def test_an_attribute_whose_name_is_built_or_never_spelled(read):
+    boxes = [Box(0.0)]
+    assert_follows(lambda: read(boxes, 1), functools.partial(setattr, boxes[0], "gain1"))
+
+
+def test_a_global_whose_name_is_built(monkeypatch):
+    assert_follows(
+        lambda: globals()["gain".upper()], functools.partial(monkeypatch.setitem, globals(), "GAIN")
+    )
+
+
+def test_one_method_that_opens_several_objects():
+    class Settings:
+        def first(self):
+            return next(iter(self.__dict__.values()))[0]
+
+    one, other = Settings(), Settings()
+    one.a, other.b = [0.0], [1.0]
+    assert_follows(lambda: one.first() + other.first(), functools.partial(other.b.__setitem__, 0))
+
+
+@pytest.mark.parametrize("holder", [lambda: 0, type("Kind", (), {})])
+def test_the_name_and_the_doc_of_a_function_or_a_class(holder):
+    assert_follows(lambda: float(holder.__doc__), lambda v: setattr(holder, "__doc__", str(v)))
+    assert_follows(lambda: float(holder.__name__), lambda v: setattr(holder, "__name__", str(v)))
+
+
+def test_the_decimal_context():
+    with decimal.localcontext() as context:
+        assert_follows(
+            lambda: decimal.getcontext().prec, lambda v: setattr(context, "prec", int(v))
+        )
+
+
+def test_a_bound_method_of_an_array():
+    numbers, raw = np.zeros(1), array.array("d", [0])
+    total, listed = numbers.sum, raw.tolist
+    assert_follows(lambda: float(total()), numbers.fill)
+    assert_follows(lambda: listed()[0], functools.partial(raw.__setitem__, 0))
+
+
+def test_a_part_of_torch_that_is_replaced_between_calls(monkeypatch):
+    layer, one, box = nn.Softsign(), torch.ones(()), Box(1.0)
+    patch = functools.partial(monkeypatch.setattr, raising=False)
+
+    def replace_later(holder, name, value):
+        if value > 2:
+            patch(holder, name, lambda *args: args[-1] * value)
+
+    for read, slot in (
+        (lambda: torch.nn.functional.softsign(one), (F, "softsign")),
+        (lambda: layer(one), (nn.Softsign, "forward")),
+    ):
+        step = eager(lambda x, read=read: x * read())
+        for value, expected in ((2.0, 0.5), (3.0, 3.0), (4.0, 4.0)):
+            replace_later(*slot, value)
+            assert step(one) == expected
+        monkeypatch.undo()
+    assert_follows(lambda: layer.gain, functools.partial(patch, nn.Softsign, "gain"))
+    # Only torch's own code names this one.
+    patch(F, "softsign", lambda x: x * box.held)
+    assert_follows(lambda: layer(one), functools.partial(setattr, box, "held"))
+
+
+def test_a_data_frame_costs_no_trace_for_a_new_value():
+    table = pd.DataFrame({"gain": [1.0]})
+    step = eager(lambda x: x * table["gain"].iloc[0])
+    for value in range(2, 12):
+        table.loc[0, "gain"] = value
+        assert step(torch.ones(())) == value
+    assert step.trace_count <= 2
+
+
+def test_a_database(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "gains")) as database:
+
+        def read():
+            with contextlib.closing(sqlite3.connect(tmp_path / "gains")) as other:
+                return other.execute("pragma user_version").fetchone()[0]
+
+        assert_follows(read, lambda value: database.execute(f"pragma user_version = {value:.0f}"))

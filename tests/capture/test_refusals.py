@@ -52,6 +52,10 @@ def seeding(world, loss):
     torch.manual_seed(1)  # here
 
 
+def generator_state(world, loss):
+    return loss * torch.get_rng_state().sum()  # here
+
+
 def scaler(world, loss):
     return world.scaler.scale(loss)  # here
 
@@ -82,6 +86,7 @@ REFUSED = {
     host_with_gradient: "needs a gradient",
     host_with_new_gradients: "works with gradients",
     seeding: "seeds torch's random generator",
+    generator_state: "reads the state of torch's random generator",
     scaler: r"(?s)GradScaler.*scaler.update\(\) +->  \(delete\)",
     lbfgs: "(?s)LBFGS.*another optimizer",
     lasting_hook: "changes the hooks",

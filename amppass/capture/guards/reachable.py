@@ -15,6 +15,8 @@ from amppass.capture.guards.proxy import Proxy
 class Reachable:
     # Guards a slot, and returns what the step should find in it. `Visitor` registers this.
     visit: Callable[[Any, Source], Any]
+    # Holds the trace to the real values of stand-ins that cannot be put into their slots.
+    do_without: Callable[[list[Any]], None]
 
     def __init__(self, guards: Guards, history: History) -> None:
         self._guards, self._history = guards, history

@@ -11,7 +11,16 @@ import torch
 from torch import Tensor
 
 from amppass import _torch
-from amppass.capture.base import PROGRAM, Owner, Rules, file_owner, is_discarded, owner, stack
+from amppass.capture.base import (
+    PROGRAM,
+    Owner,
+    Rules,
+    file_owner,
+    is_discarded,
+    module_owner,
+    owner,
+    stack,
+)
 from amppass.capture.guards import Source
 from amppass.capture.opaque import generators
 from amppass.capture.opaque.calls import OpaqueCalls
@@ -183,9 +192,13 @@ def _draws(value: Any) -> bool:
 
 
 def _has_hidden_state(kind: type) -> bool:
-    """An iterator, a file, or a container that is written in C and that the walk cannot enter."""
+    """An iterator, a file, or a container that the walk cannot enter.
+
+    That is one written in C, or a library's own kind of array, such as a data frame.
+    """
     is_in_c = isinstance(getattr(kind, "__setitem__", None), types.WrapperDescriptorType)
-    is_sealed = is_in_c and not issubclass(kind, OPEN_CONTAINERS) and not is_array(kind)
+    is_table = hasattr(kind, "__array__") and module_owner(kind.__module__) is Owner.PACKAGE
+    is_sealed = (is_in_c or is_table) and not (issubclass(kind, OPEN_CONTAINERS) or is_array(kind))
     return is_sealed or hasattr(kind, "__next__")
 
 

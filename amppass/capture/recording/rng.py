@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import fx
@@ -23,6 +23,14 @@ class _GeneratorState:
 
     device_type: str
     draws: int
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self.__getitem__(name)
+
+    def __getitem__(self, _: Any) -> NoReturn:
+        refuse("The step reads the state of torch's random generator.", "Do that before the call.")
 
 
 class Draws:

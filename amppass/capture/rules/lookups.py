@@ -6,6 +6,7 @@ The guard code makes the same call, so the result is followed like the value of 
 
 from __future__ import annotations
 
+import decimal
 import functools
 import logging
 import multiprocessing
@@ -24,8 +25,9 @@ from amppass.capture.state import CONSTANTS, Known, Reader
 
 _GETTERS = [
     *((logging, "getLogger"), (threading, "current_thread"), (multiprocessing, "current_process")),
-    (logging.Logger, "getEffectiveLevel"),
+    *((logging.Logger, "getEffectiveLevel"), (threading, "main_thread"), (decimal, "getcontext")),
     *((sys, "getrecursionlimit"), (torch, "initial_seed"), (torch, "get_num_threads")),
+    *((torch, "get_float32_matmul_precision"), (torch, "are_deterministic_algorithms_enabled")),
 ]
 
 

@@ -37,7 +37,9 @@ _OUTSIDE = "Do that outside the step, or in an amppass.host function if the step
 # Modules written in C whose functions reach outside the process's Python state.
 _IMPURE_MODULES = {
     "time": ("reads the clock or sleeps", _OUTSIDE),
-    **dict.fromkeys(("posix", "nt", "io", "_io", "_csv"), ("uses files or the system", _OUTSIDE)),
+    **dict.fromkeys(
+        ("posix", "nt", "io", "_io", "_csv", "_sqlite3"), ("uses files or the system", _OUTSIDE)
+    ),
     **dict.fromkeys(
         ("_socket", "select", "_posixsubprocess"), ("talks to another process", _AFTER)
     ),
@@ -149,6 +151,9 @@ class ProfileHook:
         if code is _READS_ENVIRONMENT and not self._reachable.source_of(os.environ):
             self._guard_variable(frame)
         if id(code) in self._seen:
+            if "__dict__" in code.co_names and owner(frame) is Owner.USER:  # of another object
+                with self._context.without_modes():
+                    self._walker.open_by_name(frame, names_in(code).opened)
             return
         kind, module = owner(frame), frame.f_globals.get("__name__", "")
         if code.co_name == "_find_and_load" and kind is Owner.STDLIB:

@@ -23,7 +23,7 @@ from typing import Any
 
 import torch
 
-from amppass.capture.base import PROGRAM, fields_in, module_owner
+from amppass.capture.base import PROGRAM, Owner, fields_in, module_owner
 from amppass.capture.guards import Proxy, Source, show
 from amppass.capture.recording import RealTensors, TraceContext
 from amppass.capture.state.containers import Containers
@@ -49,6 +49,7 @@ _HOLDERS = (
     *(*_GETTERS, operator.itemgetter, types.MethodWrapperType, types.MappingProxyType),
     *(types.CellType, contextvars.ContextVar, *map(type, ({}.keys(), {}.values(), {}.items()))),
 )
+_OF_THE_INTERPRETER = (types.FrameType, types.TracebackType, types.CodeType)
 _SCHEDULERS = torch.optim.lr_scheduler.LRScheduler
 _CTYPES = ctypes.c_int.__mro__[-2]  # the base of them all
 _RAW_MEMORY = (bytearray, array.array, memoryview, _CTYPES)
@@ -68,6 +69,13 @@ def is_array(kind: type) -> bool:
     return kind.__module__ == "numpy" and hasattr(kind, "tobytes")
 
 
+def _shows_what_it_holds(value: Any) -> bool:
+    """Whether the collector can lead on from this object of Python's own, as from a `super`."""
+    kind = type(value)
+    is_pythons = module_owner(kind.__module__) is Owner.STDLIB and kind not in _OF_THE_INTERPRETER
+    return is_pythons and not callable(value) and bool(gc.get_referents(value))
+
+
 def _replaced(path: str, now: Any) -> str:
     return f"{path} has been replaced by {show(now)}"
 
@@ -85,7 +93,7 @@ class Visitor:
         self._context, self._reachable, self._tensors = context, context.reachable, tensors
         self._sizes, self._numbers, self._walker = sizes, numbers, walker
         self._containers, self._rules, self._guards = containers, context.rules, context.guards
-        context.reachable.visit = self.visit
+        context.reachable.visit, context.reachable.do_without = self.visit, self._do_without
 
     def visit(self, value: Any, source: Source) -> Any:
         """Guard a slot, and return what the step should find in it."""
@@ -183,6 +191,7 @@ class Visitor:
                 walker.add_module(value)
             else:
                 walker.add_settings(value, source)
+                walker.fixed_slots.add_members(value, source)
             return self._substitute(value.__name__, value)
         elif kind is types.BuiltinFunctionType:
             return self._builtin(value, source)
@@ -216,8 +225,6 @@ class Visitor:
             parts[".get(None)"] = value.get(None)
         elif issubclass(kind, torch.jit.ScriptModule):
             parts[".training"] = value.training
-        elif issubclass(kind, BaseException):
-            parts[".args"] = value.args
         if kind in _HOLDERS:
             self._held_by(value, source)
         seen = []
@@ -234,6 +241,10 @@ class Visitor:
         if not (self._walker.add_instance(value, source) or parts or kind in _HOLDERS):
             self._require_identity(value, source)
             self._reachable.sealed[id(value)] = source
+            if _shows_what_it_holds(value):
+                self._held_by(value, source)
+        if not parts:
+            self._walker.fixed_slots.add_fields(value, source)
         # A wrapper, such as Lightning's, has no groups of its own, and is an object like any other.
         if issubclass(kind, torch.optim.Optimizer) and "param_groups" in vars(value):
             self._optimizer(value, source)
@@ -282,11 +293,15 @@ class Visitor:
 
     def _builtin(self, function: Any, source: Source) -> Any:
         holder = function.__self__
-        if isinstance(holder, (list, dict, set, collections.deque)):
+        if isinstance(holder, (list, dict, set, collections.deque, *_RAW_MEMORY)) or is_array(
+            type(holder)
+        ):
             name = function.__name__
             self._guards.require_value(source, function, f"{source}.__name__ == {name!r}")
             seen = self.visit(holder, self._guards.attribute(source, "__self__"))
-            return function if seen is holder else lambda *args: getattr(seen, name)(*args)
+            if seen is holder:
+                return function
+            return lambda *args, **kwargs: getattr(seen, name)(*args, **kwargs)
         is_same = f"{source} == {self._guards.constant(function)}"
         self._guards.require_value(source, function, is_same)
         if isinstance(holder, _HOLDERS):

@@ -10,6 +10,7 @@ from __future__ import annotations
 import builtins
 import collections
 import functools
+import gc
 import inspect
 import math
 import sys
@@ -31,6 +32,7 @@ from amppass.capture.base import (
 )
 from amppass.capture.guards import Source
 from amppass.capture.recording import TraceContext
+from amppass.capture.state.fixed_slots import PLAIN, FixedSlots
 from amppass.capture.state.snapshots import (
     MISSING,
     ClassSnapshot,
@@ -43,6 +45,11 @@ from amppass.capture.symbolic import with_formats
 
 # `getattr` is not among these, since it is watched at each call.
 _LOOKUPS_BY_TEXT = {"attrgetter", "methodcaller", "__getattribute__", "getattr_static", "globals"}
+# With these the user's code can read a slot whose name it builds, or never has.
+_BLIND_READS = {
+    *_LOOKUPS_BY_TEXT,
+    *("__dict__", "__globals__", "f_globals", "__getstate__", "__reduce_ex__", "getmembers"),
+}
 _IMPORTERS = ("sys", "importlib", "import_module", "__import__")
 _IMMUTABLE_TYPE = 1 << 8  # among the flags of a class
 
@@ -78,13 +85,21 @@ class Walker:
         self._listed: set[int] = set()
         self.program_code: list[types.CodeType] = []
         self._closures: dict[int, list[tuple[Any, Source]]] = collections.defaultdict(list)
+        # The code of each function that has been reached, or that running code can define.
+        self._known_code: set[int] = set()
+        self.fixed_slots = FixedSlots(context)
+        # The snapshots of the user's own objects, until a blind read opens their plain values.
+        self._own: list[Snapshot] | None = []
 
     def mention(self, frame: types.FrameType, names: Names, owner: Owner) -> None:
         """Reach all that the code of this frame may use."""
         code, in_program = frame.f_code, owner in PROGRAM
         self._stored[in_program].update(names.stored)
         self._ran.add(id(code))
+        self._known_code.update(map(id, code.co_consts))
         self.program_code += [code] if in_program else []
+        if owner is Owner.USER:
+            self._mention_by_user(frame, names)
         self._reads_closures |= owner is Owner.USER and "__closure__" in names.attributes
         for key in list(self._closures) if self._reads_closures else [id(code)]:
             for function, source in self._closures.pop(key, ()):
@@ -92,16 +107,12 @@ class Walker:
         self.mention_attributes(names.attributes, in_program)
         if in_program:
             self._mention_stores(names.stored)
-        if owner is Owner.USER and _LOOKUPS_BY_TEXT & (names.attributes | names.globals):
-            self.take_texts_for_names()
         hooks = {name for name in names.globals if name.startswith(_torch.GLOBAL_HOOK_PREFIX)}
         used = names.globals | names.stored if in_program else hooks
         self._global_names.update(used)
         if used:
             snapshot = self._globals(frame.f_globals, "")
             by_string = names.attributes if in_program and "globals" in names.globals else set()
-            if owner is Owner.USER and "globals" in names.globals:
-                by_string = self._program_names
             for name in sorted(used | by_string):
                 self._enter(snapshot, name)
         if owner is Owner.TORCH and frame.f_globals.get("math") is math and "math" in names.globals:
@@ -117,7 +128,33 @@ class Walker:
                 imports |= {*names.attributes, frame.f_globals.get("__name__", "")}
             for module in filter(None, map(sys.modules.get, sorted(imports))):
                 self._reachable.visit(module, self.pinned(module, module.__name__))
-            self._open_by_name(frame, names.opened)
+            self.open_by_name(frame, names.opened)
+
+    def _mention_by_user(self, frame: types.FrameType, names: Names) -> None:
+        code, used = frame.f_code, names.attributes | names.globals
+        self.fixed_slots.mention(names.attributes)
+        if set(code.co_freevars) - {"__class__"} and id(code) not in self._known_code:
+            # Torch or Python has called it, and only the collector knows of its function.
+            for found in gc.get_referrers(code):
+                if type(found) is types.FunctionType:
+                    self._reachable.visit(found, self.pinned(found, code.co_name))
+        if _LOOKUPS_BY_TEXT & used:
+            self.take_texts_for_names()
+        if {"globals", "f_globals"} & used:
+            self._add_globals(frame.f_globals)
+        if _BLIND_READS & used:
+            own, self._own = self._own, None
+            for snapshot in own or ():
+                self._note_own(snapshot)
+
+    def _note_own(self, snapshot: Snapshot) -> None:
+        """After a blind read, any number or string that the user's objects hold may be read."""
+        if self._own is not None:
+            self._own.append(snapshot)
+            return
+        for name, value in snapshot.original.items():
+            if type(value) in PLAIN and type(name) is str and not name.startswith("__"):
+                self._enter(snapshot, name)
 
     def mention_attributes(self, names: Iterable[str], in_program: bool = True) -> None:
         for name in sorted(set(names) - (self._program_names if in_program else self._all_names)):
@@ -182,7 +219,7 @@ class Walker:
             with self._context.paused():
                 self.mention_on(instance, name)
 
-    def _open_by_name(self, frame: types.FrameType, names: set[str]) -> None:
+    def open_by_name(self, frame: types.FrameType, names: set[str]) -> None:
         self._opened |= names
         for name in names:
             holders = [frame.f_locals, *(snapshot.original for snapshot in self.snapshots.values())]
@@ -208,8 +245,17 @@ class Walker:
             self._named.append((self.add(snapshot), False))
         return self.snapshots[id(namespace)]
 
+    def _add_globals(self, namespace: dict[str, Any]) -> None:
+        """The step can get at this dict itself."""
+        if id(namespace) not in self._attributes:
+            self._wait_for_names(namespace, self._globals(namespace, ""), library=False)
+            self._note_own(self.snapshots[id(namespace)])
+
     def add_module(self, module: types.ModuleType) -> None:
-        self._wait_for_names(module, self._globals(vars(module), module.__name__), library=False)
+        snapshot = self._globals(vars(module), module.__name__)
+        self._wait_for_names(module, snapshot, library=False)
+        if module_owner(module.__name__) is Owner.USER:
+            self._enter(snapshot, "__getattr__")
 
     def add_settings(self, holder: Any, source: Source) -> None:
         """For a part of Python or torch: follow only what a user may set, such as `sys.argv`."""
@@ -220,16 +266,17 @@ class Walker:
     def add_class(self, kind: type) -> None:
         for base in (*kind.__mro__, *inspect.getmro(type(kind))):
             is_mutable = not base.__flags__ & _IMMUTABLE_TYPE
-            if (
-                is_mutable
-                and id(base) not in self.snapshots
-                and module_owner(base.__module__) in PROGRAM
-            ):
+            if not is_mutable or id(base) in self.snapshots:
+                continue
+            if module_owner(base.__module__) not in PROGRAM:
+                self.fixed_slots.add_members(base, self.pinned(base, base.__qualname__))
+            else:
                 snapshot = self.add(ClassSnapshot(base, self.pinned(base, base.__qualname__)))
                 self._wait_for_names(base, snapshot, library=_has_library_base(base))
                 self.mention_attributes(vars(base).get("__match_args__", ()))
                 if module_owner(base.__module__) is Owner.USER:
                     self._instances.append((snapshot, True))
+                    self.fixed_slots.add_fields(base, snapshot.source)
 
     def add_instance(self, instance: Any, source: Source, fetch: bool = True) -> bool:
         """Follow an object's attributes by name. False if it has no attributes to follow."""
@@ -249,6 +296,8 @@ class Walker:
             snapshot = self.add(DictSnapshot(attributes, held))
             self._instances.append((snapshot, fetch))
             self._wait_for_names(instance, snapshot, library)
+            if module_owner(kind.__module__) is Owner.USER or kind.__name__.endswith("Namespace"):
+                self._note_own(snapshot)
             if source.name in self._opened:
                 self.mention_on(instance, None)
         return attributes is not None
@@ -265,6 +314,11 @@ class Walker:
                 # Python takes only a real tuple or dict here, however long it is.
                 self._context.history.concrete.add(f"{source.path}.{key}".lstrip("."))
                 self._enter(snapshot, key)
+        self._known_code.add(id(function.__code__))
+        if file_owner(function.__code__.co_filename) is Owner.USER:
+            self.fixed_slots.add_fields(function, source)
+            scope = function.__globals__
+            self.fixed_slots.when_named(["__globals__"], lambda _: self._add_globals(scope))
         if self._reads_closures or id(function.__code__) in self._ran:
             self._enter_closure(function, source)
         else:

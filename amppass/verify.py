@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import torch
 from torch import fx
 
-from amppass import _torch, ir
+from amppass import _torch, ir, symbols
 from amppass.errors import AmpError
 from amppass.ir import Program
 from amppass.passes.analysis.scale_degrees import Degrees
@@ -25,7 +25,10 @@ from amppass.passes.analysis.scale_degrees import Degrees
 def _type(value: Any) -> Any:
     if isinstance(value, (tuple, list)):
         return tuple(map(_type, value))
-    return (value.dtype, tuple(map(str, value.shape))) if isinstance(value, torch.Tensor) else None
+    if not isinstance(value, torch.Tensor):
+        return None
+    sizes = (n if type(n) is int else symbols.expression(n) for n in value.shape)
+    return value.dtype, tuple(sizes)
 
 
 def _parts(node: fx.Node) -> tuple[Any, ...]:

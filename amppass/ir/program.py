@@ -18,6 +18,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from amppass import _torch, symbols
+from amppass.ir.fake_results import FakeResults
 from amppass.ir.nodes import (
     ancestors,
     descendants_before,
@@ -89,7 +90,7 @@ class Program:
         # The dtype that such a library's own mixed precision is set to.
         self.library_dtype: torch.dtype | None = None
         self._roles: tuple[Output, ...] = ()
-        self._results: dict[Any, Any] = {}
+        self._results = FakeResults()
         graph = fx.Graph()
         graph.output(()).meta["val"] = None
         self.use_graph(graph)
@@ -196,20 +197,12 @@ class Program:
 
     def evaluate(self, op: Any, args: Any, kwargs: Any) -> Any:
         """The fake result of an op on nodes. Equal calls share one, so it must not be changed."""
-        symbols_known = self.shape_env.var_to_range
-        key = (
-            None
-            if symbols_known
-            else (op, torch.get_default_dtype(), _kind((args, *kwargs.items())))
-        )
-        if key in self._results:
-            return self._results[key]
-        fake_args, fake_kwargs = fx.map_arg((args, kwargs), val)
-        with self.faking(), torch.no_grad(), self.shape_env.ignore_fresh_unbacked_symbols():
-            result = op(*fake_args, **fake_kwargs)
-        if not symbols_known:
-            self._results[key] = result
-        return result
+
+        def compute(fake_args: Any, fake_kwargs: Any) -> Any:
+            with self.faking(), torch.no_grad(), self.shape_env.ignore_fresh_unbacked_symbols():
+                return op(*fake_args, **fake_kwargs)
+
+        return self._results.of(op, args, kwargs, compute)
 
     def emit(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
         return self.add(op, args, kwargs, self.evaluate(op, args, kwargs))
@@ -429,15 +422,3 @@ class Program:
     def module(self) -> fx.GraphModule:
         """A `GraphModule` around this very graph."""
         return fx.GraphModule(self.constants, self.graph, "TrainStep")
-
-
-def _kind(arg: Any) -> Any:
-    """All of an argument that a fake result can depend on."""
-    if isinstance(arg, fx.Node):
-        arg = val(arg)
-    if isinstance(arg, (list, tuple)):
-        return tuple(map(_kind, arg))
-    if isinstance(arg, Tensor):
-        place = (arg.stride(), arg.storage_offset()) if arg.layout == torch.strided else id(arg)
-        return arg.dtype, arg.fake_device, arg.shape, place, arg.is_conj(), arg.is_neg()  # type: ignore[attr-defined]
-    return type(arg), arg

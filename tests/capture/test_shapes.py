@@ -145,3 +145,25 @@ def test_noise_whose_size_follows_from_a_length():
         return [step(torch.randn(n)) for n in LENGTHS]
 
     assert both_ways(scenario).trace_count == 2
+
+
+TWO_COUNTS = {
+    "masks": lambda h, a, b: h[a].mean() - h[b].mean(),
+    "nonzero": lambda h, a, b: h[a.nonzero()].mean() * len(b.nonzero()),
+    "unique": lambda h, a, b: h.mean() * len(a.unique()) / len(b.unique()),
+}
+
+
+@pytest.mark.parametrize("use", TWO_COUNTS)
+@pytest.mark.parametrize("lengths", [(8, 8, 8), LENGTHS])
+def test_two_masks_of_one_shape_have_counts_of_their_own(use, lengths):
+    def scenario(wrap):
+        def step(x, rank):
+            h = x * weight
+            loss = TWO_COUNTS[use](h, rank < 2, -rank < 2)
+            return loss.detach(), torch.autograd.grad(loss, weight)
+
+        weight, step = torch.randn(3, requires_grad=True), wrap(step)
+        return [step(torch.randn(n, 3), torch.randperm(n)) for n in lengths]
+
+    both_ways(scenario)

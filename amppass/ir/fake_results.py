@@ -1,0 +1,78 @@
+"""What an op gives for the fake values of its operands. The layers of a model ask alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from amppass import _torch, symbols
+from amppass.ir.nodes import val
+
+_READS_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+
+
+class _Unrepeatable(Exception):
+    """What is known of a size that depends on data can grow from one call to the next."""
+
+
+class FakeResults:
+    """Equal calls share one result, so it must not be changed."""
+
+    def __init__(self) -> None:
+        self._results: dict[Any, Any] = {}
+        self._shared: set[int] = set()
+
+    def of(self, op: Any, args: Any, kwargs: Any, compute: Callable[..., Any]) -> Any:
+        """`compute` is given the fake arguments and keywords."""
+        try:
+            key = op, torch.get_default_dtype(), _kind((args, *kwargs.items()))
+        except _Unrepeatable:
+            key = None
+        if key in self._results:
+            return self._results[key]
+        if _may_read_data(op):
+            fx.map_arg((args, kwargs), self._stop_sharing)
+        result = compute(*fx.map_arg((args, kwargs), val))
+        leaves = _torch.pytree.tree_leaves(result)
+        if key and not any(map(_depends_on_data, leaves)):
+            self._results[key] = result
+            self._shared.update(map(id, leaves))
+        return result
+
+    def _stop_sharing(self, node: fx.Node) -> fx.Node:
+        """Torch notes a count on the fake tensor itself, which would give two masks one count."""
+        if isinstance(value := val(node), Tensor) and id(value) in self._shared:
+            with _torch.DisableTorchFunction():
+                node.meta["val"] = value.detach()
+        return node
+
+
+def _may_read_data(op: Any) -> bool:
+    """A custom op need not say so."""
+    tags = getattr(op, "tags", ())
+    return getattr(op, "namespace", "aten") != "aten" or not _READS_DATA.isdisjoint(tags)
+
+
+def _depends_on_data(value: Any) -> bool:
+    return isinstance(value, (Tensor, *symbols.SYMBOLIC)) and _torch.depends_on_data(value)
+
+
+def _kind(arg: Any) -> Any:
+    """All of an argument that a fake result can depend on."""
+    if isinstance(arg, fx.Node):
+        arg = val(arg)
+    if isinstance(arg, (list, tuple)):
+        return tuple(map(_kind, arg))
+    if isinstance(arg, Tensor):
+        is_strided = arg.layout == torch.strided
+        sizes = (*arg.shape, *((*arg.stride(), arg.storage_offset()) if is_strided else [id(arg)]))
+        sizes = tuple(n if type(n) is int else _kind(n) for n in sizes)
+        return arg.dtype, arg.fake_device, sizes, arg.is_conj(), arg.is_neg()  # type: ignore[attr-defined]
+    if isinstance(arg, symbols.SYMBOLIC):
+        if arg.node.hint is None:
+            raise _Unrepeatable
+        return type(arg), symbols.expression(arg)
+    return type(arg), arg

@@ -47,6 +47,8 @@ class History:
 
     # The functions and the slots whose uses are opaque calls, and whether those have effects.
     opaque: dict[str, bool] = dataclasses.field(default_factory=dict)
+    # The modules of libraries whose objects cannot be rebuilt, so that a call into them is opaque.
+    opaque_modules: set[str] = dataclasses.field(default_factory=set)
     # The functions that have been tried as opaque calls, and cannot be.
     transparent: set[str] = dataclasses.field(default_factory=set)
     # By module or class, and name there: an opaque function that the walk does not reach.
@@ -101,6 +103,13 @@ class History:
         self._require_thawed()
         self.opaque[name] = has_effect
         raise Restart
+
+    def avoid_modules(self, modules: set[str]) -> None:
+        """Returns if that has been tried."""
+        if not modules <= self.opaque_modules:
+            self._require_thawed()
+            self.opaque_modules |= modules
+            raise Restart
 
     def make_transparent(self, name: str) -> NoReturn:
         del self.opaque[name]

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, fx
 
 from amppass import _torch
-from amppass.capture.base import refuse
+from amppass.capture.base import Owner, module_owner, refuse
 from amppass.capture.guards import Source
 from amppass.capture.recording import TraceContext, Values, is_fake, overrides_functions
 from amppass.capture.state import CONSTANTS, MISSING, Walker, read_field
@@ -321,6 +321,12 @@ class Templates:
         return lambda call: _reconstruct(create(*parts(call)), *contents(call))
 
     def _refuse(self, value: Any, reason: str) -> Template:
+        """It may be part of a library's own state, such as the parser that it keeps."""
+        holders = (type(each) for each, template in self._planned.values() if template is None)
+        modules = {kind.__module__ for kind in holders}
+        self._context.history.avoid_modules(
+            {module for module in modules if module_owner(module) is Owner.PACKAGE}
+        )
         refuse(
             f"The step hands out a {type(value).__name__} that cannot be rebuilt: {reason}.",
             "Return or store tensors, numbers, and containers or plain objects that hold them.",

@@ -168,6 +168,8 @@ class ProfileHook:
             refuse(*_REFUSED_FUNCTIONS[module, code.co_name])
         if (module, code.co_name) in _OPAQUE_FUNCTIONS:
             cannot_follow(_OPAQUE_FUNCTIONS[module, code.co_name], _OUTSIDE, has_effect=True)
+        if module in self._context.history.opaque_modules:
+            self._escalation.into_library(has_effect=False)
         if module == "torch.amp.grad_scaler" and code.co_name in _SCALER_METHODS:
             if frame.f_locals["self"].is_enabled():
                 refuse("The step uses an enabled GradScaler.", _SCALER_CURE)

@@ -12,11 +12,16 @@ import torch
 from torch import fx
 
 from amppass import _torch, ir, symbols
+from amppass.errors import AmpError
 from amppass.ir import Program
 from amppass.lowering.cuda.launch import compile_kernels
 from amppass.lowering.inductor.aliases import with_separate_outputs
-from amppass.lowering.inductor.failures import explaining_failure
-from amppass.lowering.inductor.sizes import state_known_sizes
+from amppass.lowering.inductor.failures import NOTHING_RUNS, RUNS_BY_OPS, describe_failure
+from amppass.lowering.inductor.sizes import (
+    divide_means_by_count,
+    has_sizes_from_data,
+    state_known_sizes,
+)
 from amppass.lowering.rewrites.scalars import compute_scalars_once
 from amppass.pass_manager import PassManager
 
@@ -82,16 +87,31 @@ class Compiler:
             logger.log(level, "amppass: compiling %s (%d nodes) with Inductor ...", self.name, size)
             started.append(time.perf_counter())
 
-        PassManager(program, is_lowering=True).run(compute_scalars_once, state_known_sizes)
+        PassManager(program, is_lowering=True).run(
+            divide_means_by_count, compute_scalars_once, state_known_sizes
+        )
         inputs, assumed, places = _example_inputs(program, real)
-        with explaining_failure(self.name), torch.no_grad(), _torch.DisableAutocast():
-            compile_kernels(program)
-            module = _labelled_module(program)
-            run = _torch.inductor_compile(module, inputs, self.config, static, announce)
+        try:
+            with torch.no_grad(), _torch.DisableAutocast():
+                compile_kernels(program)
+                module = _labelled_module(program)
+                run = _torch.inductor_compile(module, inputs, self.config, static, announce)
+        except Exception as error:
+            # Many of Inductor's lowerings ask for the value of a size.
+            if program is given or not has_sizes_from_data(given):
+                raise AmpError(describe_failure(self.name, error, NOTHING_RUNS)) from None
+            logger.warning("amppass: %s", describe_failure(self.name, error, RUNS_BY_OPS))
+            return _by_ops(given.copy())
         for start in started:
             seconds = time.perf_counter() - start
             logger.log(level, "amppass: compiled %s in %.0f s", self.name, seconds)
         return _Version(with_separate_outputs(run, bases) if bases else run, assumed, places)
+
+
+def _by_ops(program: Program) -> _Version:
+    """A version for any sizes."""
+    forward, nothing = program.module().forward, symbols.Symbols(Program().shape_env)
+    return _Version(lambda inputs: forward(*inputs), nothing, [])
 
 
 def _new_sizes(program: Program, version: _Version, inputs: Sequence[Any]) -> str:

@@ -27,14 +27,15 @@ class FakeResults:
 
     def of(self, op: Any, args: Any, kwargs: Any, compute: Callable[..., Any]) -> Any:
         """`compute` is given the fake arguments and keywords."""
+        if _may_read_data(op):
+            fx.map_arg((args, kwargs), self._stop_sharing)
+            return compute(*fx.map_arg((args, kwargs), val))
         try:
             key = op, torch.get_default_dtype(), _kind((args, *kwargs.items()))
         except _Unrepeatable:
             key = None
         if key in self._results:
             return self._results[key]
-        if _may_read_data(op):
-            fx.map_arg((args, kwargs), self._stop_sharing)
         result = compute(*fx.map_arg((args, kwargs), val))
         leaves = _torch.pytree.tree_leaves(result)
         if key and not any(map(_depends_on_data, leaves)):
@@ -52,8 +53,8 @@ class FakeResults:
 
 def _may_read_data(op: Any) -> bool:
     """A custom op need not say so."""
-    tags = getattr(op, "tags", ())
-    return getattr(op, "namespace", "aten") != "aten" or not _READS_DATA.isdisjoint(tags)
+    is_custom = getattr(op, "namespace", "aten") not in ("aten", "prims", "amppass")
+    return is_custom or not _READS_DATA.isdisjoint(getattr(op, "tags", ()))
 
 
 def _depends_on_data(value: Any) -> bool:

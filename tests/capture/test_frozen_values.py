@@ -27,6 +27,7 @@ import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
+from omegaconf import OmegaConf
 from support import eager
 from torch import nn
 
@@ -296,3 +297,8 @@ def test_a_database(tmp_path):
                 return other.execute("pragma user_version").fetchone()[0]
 
         assert_follows(read, lambda value: database.execute(f"pragma user_version = {value:.0f}"))
+
+
+def test_an_interpolated_value_of_a_hydra_config():
+    config = OmegaConf.create({"base": 1.0, "loss": {"gain": "${base}"}})
+    assert_follows(lambda: config.loss.gain, functools.partial(setattr, config, "base"))

@@ -1,12 +1,15 @@
 """Sizes that change between calls, or depend on data."""
 
 import math
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support import BF16, FP16, backends, both_ways, changes, mlp, sgd, textbook, weights
 from torch import nn
+
+from amppass import _torch
 
 LENGTHS = (5, 9, 6, 13, 8, 11)
 USES = {
@@ -167,3 +170,43 @@ def test_two_masks_of_one_shape_have_counts_of_their_own(use, lengths):
         return [step(torch.randn(n, 3), torch.randperm(n)) for n in lengths]
 
     both_ways(scenario)
+
+
+ON_MASKED_ROWS = {
+    "smooth_l1": lambda a, b: F.smooth_l1_loss(a, 2 * a.detach()) + F.huber_loss(b, b.detach() + 1),
+    "attention": lambda a, b: F.scaled_dot_product_attention(
+        *(x[None, None] for x in (a, b, b))
+    ).sum(),
+    "cdist": lambda a, b: torch.cdist(a, b).sum(),
+}
+
+
+def on_masked_rows(name):
+    def scenario(wrap):
+        def step(x, score):
+            h = x @ weight
+            loss = ON_MASKED_ROWS[name](h[score > 0], h[-score > 0])
+            return loss.detach(), torch.autograd.grad(loss, weight)
+
+        weight, step = torch.eye(4, requires_grad=True), wrap(step)
+        return [step(torch.randn(16, 4), torch.arange(16) - n) for n in (4.5, 9.5)]
+
+    return scenario
+
+
+def test_a_mean_loss_over_masked_rows_compiles(caplog):
+    both_ways(on_masked_rows("smooth_l1"), backend="inductor")
+    assert "op by op" not in caplog.text
+
+
+def test_two_counts_stay_apart_after_a_branch_has_fixed_them(graphs):
+    both_ways(on_masked_rows("attention"), 0.03, dtype=BF16, backend="inductor")
+
+
+def test_masked_rows_that_inductor_cannot_compile_run_op_by_op(caplog, monkeypatch):
+    def fail(*_):
+        raise ValueError("the cause")
+
+    monkeypatch.setattr(_torch, "inductor_compile", fail)
+    both_ways(on_masked_rows("cdist"), backend="inductor")
+    assert re.search("(?s)the cause.*op by op", caplog.text)

@@ -302,3 +302,22 @@ def test_a_database(tmp_path):
 def test_an_interpolated_value_of_a_hydra_config():
     config = OmegaConf.create({"base": 1.0, "loss": {"gain": "${base}"}})
     assert_follows(lambda: config.loss.gain, functools.partial(setattr, config, "base"))
+
+
+@pytest.mark.parametrize("other", [torch.cos, lambda x: x.cos()])
+def test_a_part_of_torch_that_the_step_replaces_for_a_while_costs_no_trace(other):
+    name = "softsign"
+
+    def forward(x):
+        return F.softsign(x)
+
+    @eager
+    def step(x):
+        original = vars(F)[name]
+        vars(F)[name] = other
+        result = forward(x)
+        vars(F)[name] = original
+        return result
+
+    assert [step(torch.zeros(())) for _ in range(3)] == [1, 1, 1]
+    assert step.trace_count == 1

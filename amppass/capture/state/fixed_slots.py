@@ -9,7 +9,7 @@ import collections
 import functools
 import logging
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from amppass.capture.base import Owner, file_owner, module_owner
@@ -34,6 +34,9 @@ class FixedSlots:
         self._named = {"forward"}
         self._waiting: dict[str, list[Callable[[str], None]]] = collections.defaultdict(list)
         self._namespaces: set[int] = set()
+        # Each with its namespace and its name there, then its guard's code or value, and its path.
+        self._routines: list[tuple[Mapping[str, Any], str, str, str]] = []
+        self._followed: list[tuple[Mapping[str, Any], str, Any, str]] = []
 
     def mention(self, names: Iterable[str]) -> None:
         for name in sorted(set(names) - self._named):
@@ -66,15 +69,25 @@ class FixedSlots:
             self.when_named(list(vars(holder)), functools.partial(self._member, holder, source))
 
     def _member(self, holder: Any, source: Source, name: str) -> None:
-        value, path = vars(holder).get(name), f"{source.path}.{name}"
-        if name.startswith("_") or (holder, name) in self._context.rules.patches:
+        members, path = vars(holder), f"{source.path}.{name}"
+        if name.startswith("_") or name not in members:
             return
-        slot = f"{self._guards.constant(vars(holder))}[{name!r}]"
+        slot, value = f"{self._guards.constant(members)}[{name!r}]", members[name]
         if type(value) in _ROUTINES and not _is_users(value):
-            is_same = f"{slot} is {self._guards.constant(value)}"
-            self._guards.require(is_same, f"{path} has been replaced")
-        elif _leads_on(holder, value):
+            self._routines.append((members, name, slot, path))
+        elif _leads_on(holder, value) and path not in self._context.history.concrete:
+            self._followed.append((members, name, value, path))
             self._follow(value, self._guards.fetch(slot, path, source, name))
+
+    def finish(self) -> None:
+        """The step may have replaced a part for a while, so the guards go by what it has left."""
+        for members, name, value, path in self._followed:
+            if members.get(name) is not value:
+                self._context.history.restart_without(path)
+        for members, name, slot, path in self._routines:
+            if name in members:
+                is_same = f"{slot} is {self._guards.constant(members[name])}"
+                self._guards.require(is_same, f"{path} has been replaced")
 
     def _follow(self, value: Any, source: Source) -> None:
         reachable = self._context.reachable

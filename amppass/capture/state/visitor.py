@@ -293,9 +293,8 @@ class Visitor:
 
     def _builtin(self, function: Any, source: Source) -> Any:
         holder = function.__self__
-        if isinstance(holder, (list, dict, set, collections.deque, *_RAW_MEMORY)) or is_array(
-            type(holder)
-        ):
+        is_container = isinstance(holder, (list, dict, set, collections.deque, *_RAW_MEMORY))
+        if is_container or is_array(type(holder)):
             name = function.__name__
             self._guards.require_value(source, function, f"{source}.__name__ == {name!r}")
             seen = self.visit(holder, self._guards.attribute(source, "__self__"))

@@ -45,7 +45,7 @@ from amppass.capture.symbolic import with_formats
 
 # `getattr` is not among these, since it is watched at each call.
 _LOOKUPS_BY_TEXT = {"attrgetter", "methodcaller", "__getattribute__", "getattr_static", "globals"}
-# With these the user's code can read a slot whose name it builds, or never has.
+# With these the user's code can read a slot whose name it builds, or never spells.
 _BLIND_READS = {
     *_LOOKUPS_BY_TEXT,
     *("__dict__", "__globals__", "f_globals", "__getstate__", "__reduce_ex__", "getmembers"),
@@ -380,6 +380,7 @@ class Walker:
 
     def finish(self) -> None:
         """Add the guards that depend on all that the step did."""
+        self.fixed_slots.finish()
         absent: dict[frozenset[str], frozenset[str]] = {}
         stored = {False: self._stored[True], True: self._stored[True] | self._stored[False]}
         for snapshot, library in list(self._named):

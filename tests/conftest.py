@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -42,3 +44,8 @@ def fresh_accelerate(monkeypatch):
     yield
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
+
+
+def pytest_collection_finish():
+    """Each full collection would walk all that torch and the libraries have imported."""
+    gc.freeze()

@@ -148,7 +148,8 @@ def test_a_number_that_is_replaced_inside_an_object_written_in_c():
     proxy = types.MappingProxyType(table)
     assert_follows(lambda: proxy["gain"], lambda value: table.update({"gain": value, value: 0}))
     assert_follows(lambda: cell.cell_contents, functools.partial(setattr, cell, "cell_contents"))
-    assert_follows(lambda: error.args[0], lambda value: setattr(error, "args", (value,)))
+    for read in (lambda: error.args[0], lambda: float(str(error))):
+        assert_follows(read, lambda value: setattr(error, "args", (value,)))
 
 
 @pytest.mark.parametrize("read", [lambda: os.getenv("GAIN"), lambda: os.path.expandvars("$GAIN")])

@@ -225,6 +225,8 @@ class Visitor:
             parts[".get(None)"] = value.get(None)
         elif issubclass(kind, torch.jit.ScriptModule):
             parts[".training"] = value.training
+        elif issubclass(kind, BaseException):  # `str` reads these without naming them
+            parts[".args"] = value.args
         if kind in _HOLDERS:
             self._held_by(value, source)
         seen = []
@@ -243,7 +245,7 @@ class Visitor:
             self._reachable.sealed[id(value)] = source
             if _shows_what_it_holds(value):
                 self._held_by(value, source)
-        if not parts:
+        if kind not in _PARTS:
             self._walker.fixed_slots.add_fields(value, source)
         # A wrapper, such as Lightning's, has no groups of its own, and is an object like any other.
         if issubclass(kind, torch.optim.Optimizer) and "param_groups" in vars(value):

@@ -34,8 +34,8 @@ class FixedSlots:
         self._named = {"forward"}
         self._waiting: dict[str, list[Callable[[str], None]]] = collections.defaultdict(list)
         self._namespaces: set[int] = set()
-        # Each with its namespace and its name there, then its guard's code or value, and its path.
-        self._routines: list[tuple[Mapping[str, Any], str, str, str]] = []
+        # Each with its namespace and its name there, any value that was followed, and its path.
+        self._routines: list[tuple[Mapping[str, Any], str, str]] = []
         self._followed: list[tuple[Mapping[str, Any], str, Any, str]] = []
 
     def mention(self, names: Iterable[str]) -> None:
@@ -72,22 +72,25 @@ class FixedSlots:
         members, path = vars(holder), f"{source.path}.{name}"
         if name.startswith("_") or name not in members:
             return
-        slot, value = f"{self._guards.constant(members)}[{name!r}]", members[name]
+        value = members[name]
         if type(value) in _ROUTINES and not _is_users(value):
-            self._routines.append((members, name, slot, path))
+            self._routines.append((members, name, path))
         elif _leads_on(holder, value) and path not in self._context.history.concrete:
             self._followed.append((members, name, value, path))
-            self._follow(value, self._guards.fetch(slot, path, source, name))
+            self._follow(value, self._guards.fetch(self._slot(members, name), path, source, name))
 
     def finish(self) -> None:
         """The step may have replaced a part for a while, so the guards go by what it has left."""
         for members, name, value, path in self._followed:
             if members.get(name) is not value:
                 self._context.history.restart_without(path)
-        for members, name, slot, path in self._routines:
+        for members, name, path in self._routines:
             if name in members:
-                is_same = f"{slot} is {self._guards.constant(members[name])}"
+                is_same = f"{self._slot(members, name)} is {self._guards.constant(members[name])}"
                 self._guards.require(is_same, f"{path} has been replaced")
+
+    def _slot(self, members: Mapping[str, Any], name: str) -> str:
+        return f"{self._guards.constant(members)}[{name!r}]"
 
     def _follow(self, value: Any, source: Source) -> None:
         reachable = self._context.reachable

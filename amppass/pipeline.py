@@ -20,13 +20,14 @@ from amppass.passes.bucket_shards import bucket_gathers, bucket_scatters
 from amppass.passes.check_branches import check_branches
 from amppass.passes.check_forward_overflow import check_forward_overflow
 from amppass.passes.check_gradients import check_gradients
+from amppass.passes.check_operands import check_operands_of_gradients, check_other_operands
 from amppass.passes.check_updates import check_updates
 from amppass.passes.choose_attention_kernels import choose_attention_kernels
 from amppass.passes.choose_fp8 import choose_fp8
 from amppass.passes.clean_up import clean_up
 from amppass.passes.decide_skip import decide_skip
 from amppass.passes.find_skip_cause import find_skip_cause
-from amppass.passes.gate_writes import gate_writes
+from amppass.passes.gate_writes import gate_writes, stop_on_offense
 from amppass.passes.gather_again import gather_again
 from amppass.passes.insert_all_reduces import insert_all_reduces
 from amppass.passes.insert_casts import insert_casts
@@ -97,11 +98,14 @@ def stages_for(
         "watch": [check_forward_overflow] if checks and is_fp16 else [],
         "blame": [find_skip_cause] if checks else [],
         "window": [split] if steps > 1 else [],
-        "verdict": [verdict],
+        "verdict": [check_operands_of_gradients, verdict],
         "check_update": [check_updates] if checks else [],
-        "gate": [gate_writes] if checks else [],
+        "gate": [check_other_operands, gate_writes],
         "update_scale": [update_loss_scale] if isinstance(scale, DynamicScale) else [],
-        "assumptions": [check_branches] if program.assumptions else [],
+        "assumptions": [
+            partial(stop_on_offense, has_retries=options.retries > 0),
+            *[check_branches] * bool(program.assumptions),
+        ],
         "all_reduce": [*_SHARDING * program.is_sharded, insert_all_reduces]
         if group or program.groups
         else [],

@@ -43,6 +43,4 @@ def check_branches(program: Program) -> None:
         program.report(
             "branches", emit(aten.stack.default, [*seen, program.convert(holds, dtype=torch.int64)])
         )
-        for write in program.writes:
-            target, value = write.args
-            write.update_arg(1, emit(ir.commit, holds, value, target))
+    ir.hold_writes(program, holds)

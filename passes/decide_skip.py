@@ -6,9 +6,7 @@
 3. It counts the skips in a row, and keeps the longest run for the host to look at now and then.
 4. An overflow in the forward skips too. It travels as a flag of its own, since it must not back
    off the loss scale.
-5. The loss, whether the call was skipped, and the findings become the last outputs. Those are this
-   call's first cause for a skip, whether the update goes ahead, whether the loss scale can go no
-   lower, and whether all forwards were free of overflow.
+5. The loss, whether the call was skipped, and the `ir.Findings` become the last outputs.
 
     finite      ->      finite = all_reduce(~(finite & carried)) == 0; copy_(carried, True)
 """
@@ -34,7 +32,8 @@ def decide_skip(program: Program, in_window: bool, watches: bool, in_grad: bool 
     emit, flags = program.emit, {"carried": program.finite}
     is_carried = in_window or in_grad or bool(program.groups)
     # After the gradients are sent, so that all ranks send in one order whatever their graphs.
-    with program.after(max([program.first_cause or program.finite, *program.find(ir.average)])):
+    known = filter(None, (program.finite, program.first_cause, *program.find(ir.average)))
+    with program.after(max(known)):
         if watches:  # also where nothing is watched, since another call or rank may have overflowed
             flags["carried_fit"] = program.fits or program.scalar(True, torch.bool, program.device)
         carried = {name: program.state_input(name, torch.bool) for name in flags if is_carried}
@@ -48,9 +47,14 @@ def decide_skip(program: Program, in_window: bool, watches: bool, in_grad: bool 
         finite, program.fits = flags["carried"], flags.get("carried_fit")
         finite = emit(aten.logical_and.default, finite, program.fits) if program.fits else finite
         program.report("skipped", emit(aten.logical_not.default, finite))
-        found = [program.first_cause, finite, _is_at_floor(program), program.fits or fresh]
-        found = [program.convert(node, dtype=torch.int64) for node in filter(None, found)]
-        program.report("findings", emit(aten.stack.default, found))
+        is_at_floor = _is_at_floor(program)
+    ir.report_findings(
+        program,
+        first_cause=program.first_cause,
+        is_clean=finite,
+        is_at_floor=is_at_floor,
+        fits=program.fits,
+    )
     for name, state in carried.items():
         program.write(state, flags[name] if program.defers_skip else fresh)
     if not program.defers_skip:
@@ -59,9 +63,9 @@ def decide_skip(program: Program, in_window: bool, watches: bool, in_grad: bool 
     program.rename(program.finite, "finite")
 
 
-def _is_at_floor(program: Program) -> fx.Node:
+def _is_at_floor(program: Program) -> fx.Node | None:
     if not (scale := program.control("loss_scale")):
-        return program.scalar(True, torch.bool, program.device)
+        return None
     schedule = program.state_input("schedule", torch.float64, 6)
     lowest = program.convert(program.emit(aten.select.int, schedule, 0, 3), dtype=torch.float32)
     return program.emit(aten.le.Tensor, scale, lowest)

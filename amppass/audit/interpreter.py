@@ -69,7 +69,7 @@ def interpret(program: ir.Program, inputs: Sequence[Any], visit: Visitor) -> Non
 
 def _call(node: Any, args: Any, kwargs: Any) -> Any:
     try:
-        return node.target(*args, **kwargs)
+        return ir.call_checked(node.target, ir.line_of(node), *args, **kwargs)
     except ir.Strayed as strayed:
         raise WrongGuess(node, strayed.answers) from None
     except (RuntimeError, IndexError) as error:

@@ -1,6 +1,8 @@
 """The graph, with the role of each input and output, and the amppass ops."""
 
-from amppass.ir.flags import agree, first_true
+from amppass.ir.findings import Findings, report_findings
+from amppass.ir.flags import agree, first_true, hold_writes
+from amppass.ir.limits import Limit, OperandCheck, call_checked, has_limits, limits_of
 from amppass.ir.nodes import (
     CONVOLUTIONS,
     MASK_POSITIONS,

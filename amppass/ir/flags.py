@@ -1,13 +1,15 @@
-"""Builds the nodes that combine bool flags."""
+"""Builds the nodes that combine bool flags, and that act on them."""
 
 from __future__ import annotations
+
+import functools
 
 import torch
 from torch import fx
 
 from amppass.ir.nodes import val
 from amppass.ir.notes import notes
-from amppass.ir.ops import aten, collectives
+from amppass.ir.ops import aten, collectives, commit
 from amppass.ir.program import Program
 
 
@@ -31,3 +33,17 @@ def first_true(program: Program, flags: fx.Node) -> fx.Node:
     return program.emit(
         aten.min.default, program.emit(aten.masked_fill.Scalar, places, unset, count)
     )
+
+
+def hold_writes(program: Program, flag: fx.Node) -> None:
+    """Every write keeps its old value unless the flag is set."""
+    both = functools.cache(functools.partial(program.emit, aten.logical_and.default, flag))
+    with program.epilogue():
+        for write in program.writes:
+            target, value = write.all_input_nodes[0], write.all_input_nodes[-1]
+            gate, new = flag, value
+            # Op by op, a second select would hold one more copy of all the state.
+            if value.target is commit and value.args[2] is target:
+                gate, new = both(value.args[0]), value.args[1]  # type: ignore[assignment]
+            write.update_arg(1, program.emit(commit, gate, new, target))
+    program.remove_dead_code()

@@ -95,6 +95,11 @@ class Notes:
     site: str = ""
     sites: tuple[str, ...] = ()
 
+    # Of an op that checks its operands: they are within its limits by now. Of the value that says
+    # whether one was not: the `OperandCheck`.
+    has_safe_operands: bool = False
+    check: Any = None
+
     # In a probe: it carries a gradient.
     in_flow: bool = False
     # In the lowering: its part of a kernel's name, in place of its op's name.

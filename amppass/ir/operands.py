@@ -42,10 +42,14 @@ def _defaults(op: _torch.OpOverload) -> dict[str, Any]:
     return {argument.name: argument.default_value for argument in _torch.schema(op).arguments}
 
 
-def arguments(node: fx.Node) -> dict[str, Any]:
+def by_name(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     """All the arguments of a call to an operator, in the order of its schema."""
-    defaults = _defaults(node.target)
-    return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
+    defaults = _defaults(op)
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    return by_name(node.target, node.args, node.kwargs)
 
 
 def multiplicands(matmul: fx.Node) -> tuple[Any, ...]:

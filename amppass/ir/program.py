@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from amppass import _torch, symbols
 from amppass.ir.fake_results import FakeResults
+from amppass.ir.limits import OperandCheck
 from amppass.ir.nodes import (
     ancestors,
     descendants_before,
@@ -67,6 +68,8 @@ class Program:
     fits = _Held()
     # The place among `skip_causes` of the first that is not finite in this call, or -1.
     first_cause = _Held()
+    # The 0-d bool node that says that none of `checks` has failed.
+    accepted = _Held()
 
     def __init__(self, fake_mode: _torch.FakeTensorMode | None = None) -> None:
         self.fake_mode = fake_mode or _torch.FakeTensorMode(
@@ -75,6 +78,9 @@ class Program:
         self.device = torch.device("cpu")
         self.constants: dict[str, Any] = {}
         self.skip_causes: list[SkipCause] = []
+        self.checks: list[OperandCheck] = []
+        # If one of them fails, the graph writes nothing at all, and the host looks at once.
+        self.stops_on_offense = False
         # The names of the parameters in the report "spoiled".
         self.checked_weights: list[str] = []
         # The process groups that gradients are averaged over, by name, with their sizes.

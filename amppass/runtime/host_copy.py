@@ -20,10 +20,14 @@ class HostCopy:
         )
         self._read: dict[int, Any] = {}
 
+    @property
+    def has_arrived(self) -> bool:
+        return not self._arrival or self._arrival.query()
+
     def __getitem__(self, index: int) -> Any:
         """One of the tensors, as Python numbers."""
         if index not in self._read:
-            if self._arrival and not self._arrival.query():
+            if self._arrival and not self.has_arrived:
                 self._arrival.synchronize()
             self._read[index] = self._copies[index].tolist()
         return self._read[index]

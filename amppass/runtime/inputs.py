@@ -10,6 +10,7 @@ from torch import Tensor
 
 from amppass import ir
 from amppass.capture import Trace
+from amppass.runtime.kept_inputs import InputsGone
 from amppass.runtime.state import State, send
 
 
@@ -25,6 +26,7 @@ class Inputs:
         masters = (name for role, name, _ in self._owned if role == "master")
         self._grads = {name for name in masters if ir.Input("grad", name) in described}
         self.sums = frozenset(name for role, name, _ in self._owned if role == "sum")
+        self._read = {position for position, node in enumerate(program.inputs) if node.users}
         self._numbers: tuple[list[Any], list[Tensor]] = [], []
 
     def for_call(self, fetched: Sequence[Any], state: State, trusted: int = 0) -> list[Any]:
@@ -51,14 +53,21 @@ class Inputs:
         return inputs
 
     def for_dry_run(self, fetched: Sequence[Any], state: State, scale: float) -> list[Any]:
-        """For a graph whose only control is the loss scale. The state stays as it is."""
+        """For a graph whose only control is the loss scale. The state stays as it is.
+
+        An input that the graph does not read may be None.
+        """
         inputs = self._of_user(fetched)
-        return inputs + [
-            state.owned.peek(name, inputs[self._places[name]])
-            if role == "master"
-            else torch.full((), scale, dtype=torch.float32, device=self._device)
-            for role, name, _ in self._owned
-        ]
+        for role, name, _ in self._owned:
+            if role != "master":
+                inputs.append(torch.full((), scale, dtype=torch.float32, device=self._device))
+            elif (stored := inputs[self._places[name]]) is None or len(inputs) not in self._read:
+                inputs.append(None)
+            else:
+                inputs.append(state.owned.peek(name, stored))
+        if any(inputs[position] is None for position in self._read):
+            raise InputsGone
+        return inputs
 
     def note_written(self, inputs: list[Any], state: State) -> None:
         """After a call, since a `.grad` that anyone else writes loses its master."""

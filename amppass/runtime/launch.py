@@ -21,9 +21,11 @@ from amppass.lowering.eager import Eager
 from amppass.lowering.memory.budget import Budget
 from amppass.lowering.versions import Versions
 from amppass.options import Options
+from amppass.passes.check_operands import make_operands_safe
 from amppass.randomness import RandomState
 from amppass.runtime import probes
 from amppass.runtime.inputs import Inputs
+from amppass.runtime.kept_inputs import Keeper
 from amppass.runtime.state import State
 
 T = TypeVar("T")
@@ -60,13 +62,24 @@ class Launcher:
         self._effects = [(effect, self._leaves_out(effect)) for effect in trace.effects]
         if update is not None:
             self._effects = [(effect, False) for effect in update]
+        self.keeper = Keeper(trace)
+        self._may_be_repaired = program.stops_on_offense and any(
+            check.is_rounded for check in program.checks
+        )
         self._draws: list[Tensor] = []
         self._module: fx.GraphModule | None = None
-        self._parts: dict[Any, tuple[Any, _torch.Boxed, int]] = {}
+        self._parts: dict[Any, tuple[Any, _torch.Boxed, Inputs]] = {}
 
     @functools.cached_property
     def program(self) -> ir.Program:
         return pipeline.rewrite(self.trace.program, self._stages)
+
+    @functools.cached_property
+    def raises_on_host(self) -> bool:
+        """It has a size from the data or another library's op, whose checks no flag stands for."""
+        captured = self.trace.program
+        sizes = list(captured.shape_env.var_to_range)
+        return _torch.depends_on_data(sizes) or any(map(_is_foreign, captured.nodes))
 
     @functools.cached_property
     def remainder(self) -> Launcher:
@@ -147,9 +160,10 @@ class Launcher:
     def launch(self, fetched: Sequence[Any], state: State, trusted: int, may_repeat: bool) -> Call:
         assert self._runner
         call, inputs = Call(fetched, ()), self._inputs.for_call(fetched, state, trusted)
-        if self.trace.assumed or may_repeat:
+        is_repeatable = self.trace.assumed or may_repeat
+        if is_repeatable or self._may_be_repaired or self.raises_on_host:
             self._draws = self._random_state.save()
-        else:  # freed now, their memory serves for the new ones
+        if not is_repeatable:  # freed now, their memory serves for the new ones
             for tensor in self.trace.stale_grads:
                 tensor(call).grad = None
         with torch.no_grad(), _torch.DisableAutocast():
@@ -167,9 +181,11 @@ class Launcher:
         """Run a part of a call again in fp32. Returns what `cut` does, and the part's outputs."""
         if cut not in self._parts:
             part = pipeline.rewrite(self.trace.program, pipeline.up_to(self._stages, "cast"))
-            self._parts[cut] = cut(part), finished(Eager().prepare(part)), len(part.inputs)
-        found, run, count = self._parts[cut] if keep else self._parts.pop(cut)
-        inputs = self._inputs.for_call(fetched, state)[:count]
+            found = cut(part)
+            make_operands_safe(part)
+            self._parts[cut] = found, finished(Eager().prepare(part)), Inputs(self.trace, part)
+        found, run, convention = self._parts[cut] if keep else self._parts.pop(cut)
+        inputs = convention.for_dry_run(fetched, state, 1.0)
         with torch.no_grad(), _torch.DisableAutocast(), self._random_state.preserved():
             return found, [output.tolist() for output in run(inputs)]
 
@@ -180,12 +196,10 @@ class Launcher:
         index = self.signature.reports.get(name)
         return None if index is None else call.outputs[index]
 
-    def has_overflowed(self, call: Call) -> bool:
-        """In a graph that can be repeated alone. This waits for the device."""
-        findings = self.report(call, "findings")
-        if findings is None or self.program.groups:
-            return False
-        return not findings[-1]
+    def findings(self, call: Call) -> ir.Findings:
+        """This waits for the device."""
+        report = self.report(call, "findings")
+        return ir.Findings() if report is None else ir.Findings.read(report.tolist())
 
     def wrong_guess(self, call: Call, trusted: int) -> list[int] | None:
         """If a branch went another way: the true answers, up to and including that one."""
@@ -227,3 +241,8 @@ def _survives_a_skip(effect: Effect, call: Call) -> bool:
     if effect.when is When.UNSPOILED:
         return all(call.outputs[index].isfinite().all() for index in effect.outputs)
     return effect.when is When.ALWAYS
+
+
+def _is_foreign(node: fx.Node) -> bool:
+    is_known = getattr(node.target, "namespace", "aten") in ("aten", "amppass")
+    return node.target is ir.opaque or not (is_known or ir.is_collective(node))

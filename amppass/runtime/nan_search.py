@@ -13,6 +13,7 @@ from amppass import _torch, ir
 from amppass.errors import AmpError
 from amppass.ir import SkipCause
 from amppass.runtime import probes
+from amppass.runtime.kept_inputs import InputsGone
 from amppass.runtime.launch import Launcher
 from amppass.runtime.state import State
 
@@ -30,6 +31,8 @@ def describe(cause: SkipCause, launcher: Launcher, fetched: Sequence[Any], state
         with torch.autograd.set_detect_anomaly(False):
             probe = probes.forward_probe if is_loss else probes.backward_probe
             nodes, sizes = launcher.replay(probe, fetched, state)
+    except InputsGone:
+        return f"{plainly}, and its batch is gone, so the call was not rerun ({cause.where})"
     except (RuntimeError, IndexError) as error:  # such as a lack of memory
         return f"{plainly}, and the call could not be rerun: {type(error).__name__} ({cause.where})"
     captured, found = launcher.trace.program, dict(zip(nodes, sizes, strict=True))

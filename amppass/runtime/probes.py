@@ -17,6 +17,7 @@ from amppass import ir
 from amppass.ir import Program, aten
 from amppass.passes.analysis.gradient_flow import gradient_flow, value_inputs
 from amppass.passes.analysis.own_branches import own_branches
+from amppass.passes.check_operands import check_other_operands
 
 # What would overflow if it grew by this much is likely to soon, and each repair costs a compile.
 HEADROOM = 1.1
@@ -57,6 +58,15 @@ def overflow_probe(program: Program, sites: set[str], branch: int | None) -> lis
                 ops.append(op)
     program.reduce_to(checks)
     return ops
+
+
+def operand_probe(program: Program) -> None:
+    """The output says whether every operand of this rank's own is within its op's limits."""
+    excluded = _out_of_reach(program)
+    program.reduce_to([], [n for n in program.nodes if ir.limits_of(n) and n not in excluded])
+    check_other_operands(program)
+    with program.epilogue():
+        program.reduce_to([program.accepted or program.scalar(True, torch.bool, program.device)])
 
 
 def _size(x: torch.Tensor) -> torch.Tensor:

@@ -20,7 +20,9 @@ from amppass.lowering.memory.budget import Budget
 from amppass.options import Options
 from amppass.runtime import checkpoint, checkpoint_matching, nan_search
 from amppass.runtime.auditor import Auditor
+from amppass.runtime.call_report import CallReport
 from amppass.runtime.flush import KeptCall
+from amppass.runtime.late_offenses import LateOffenses
 from amppass.runtime.launch import Launcher
 from amppass.runtime.skips import Skips
 from amppass.runtime.stalled_training import SkipLimit
@@ -54,6 +56,7 @@ class Runner:
         self._skip_limit = SkipLimit(options.max_consecutive_skips)
         self.skips = Skips(name, self._state)
         self.auditor = Auditor(name, options, self._state)
+        self._late_offenses = LateOffenses(name, self._state, self.auditor)
         self._scale_chosen = False
         # What was loaded, in case the first trace shows that the step has another kind of scale.
         self._loaded_scale: Mapping[str, Any] | None = None
@@ -82,6 +85,7 @@ class Runner:
     def call(self, function: Any, request: Request) -> Any:
         if self.refusal:
             return function(*request.args, **request.kwargs)
+        self._late_offenses.raise_for_arrived()
         self._skip_limit.before_call(self._state, self.name, self.skips.last_cause)
         self.variants.calls += 1
         attempt = self._attempt_with_retries if self.options.retries else self._attempt
@@ -103,6 +107,7 @@ class Runner:
 
     def flush(self, function: Any, request: Request | None) -> None:
         """`request` stands in for the last call, if it is given."""
+        self._late_offenses.raise_for_arrived()
         if not self._state.position:
             return
         request = request or (self.kept_call.request() if self.kept_call else None)
@@ -133,6 +138,8 @@ class Runner:
             state.owned.note_training()
         self.skips.warn_of_trouble()
         self.auditor.warn()
+        if program.device.type == "cpu":
+            self._late_offenses.raise_for_arrived()
 
     def _attempt_with_retries(self, function: Any, request: Request) -> tuple[Launcher, Call]:
         state = self._state
@@ -190,38 +197,58 @@ class Runner:
                     del journal.entries[stop.failed]
                     continue
             except (RuntimeError, IndexError) as error:
-                # An op that checks its operands may have met an overflow, or too much rounding.
-                if not launcher.program.groups and self.skips.repair(launcher, fetched):
-                    continue
-                if not is_out_of_memory(error) and self.auditor.after_failure(
-                    launcher, fetched, trusted
-                ):
+                if not launcher.raises_on_host or launcher.program.groups:
+                    raise
+                launcher.rewind_draws()
+                if not is_out_of_memory(error) and self._mend(launcher, fetched, trusted):
                     continue
                 # The branch that was guessed wrong may have been there to prevent just this.
-                if (answers := self._answers_after_failure(function, request, launcher)) is None:
+                if (answers := self._other_answers(function, request, launcher)) is None:
                     raise
             else:
                 if (answers := launcher.wrong_guess(call, trusted)) is None:
-                    self.skips.after_call(self.variants.calls, launcher, call)
-                    return launcher, call
+                    if self._stands(launcher, call, trusted):
+                        return launcher, call
+                    continue
                 launcher.rewind_draws()
                 # An overflow must not choose the branch, as it would in `if loss.isnan()`.
-                last = len(answers) - 1
-                if launcher.has_overflowed(call) and self.skips.repair(
-                    launcher, fetched, branch=last
-                ):
+                has_overflowed = not (launcher.program.groups or launcher.findings(call).fits)
+                if has_overflowed and self.skips.repair(launcher, fetched, branch=len(answers) - 1):
                     continue
                 strayed = launcher, fetched, trusted, request
             trusted, request = len(answers) or trusted, _answered(request, answers)
 
-    def _answers_after_failure(
+    def _stands(self, launcher: Launcher, call: Call, trusted: int) -> bool:
+        """Take in what a launch has found. False if it has been repaired, and is to be repeated."""
+        if "findings" not in launcher.signature.reports:
+            return True
+        state, program = self._state, launcher.program
+        scaling = "fixed" if state.is_overridden else state.scaling
+        report = CallReport(self.variants.calls, launcher, call, scaling)
+        if program.stops_on_offense and report.findings.offense:
+            check = program.checks[report.findings.offense - 1]
+            if check.is_rounded:
+                launcher.rewind_draws()
+                if self._mend(launcher, call.fetched, trusted):
+                    return False
+            raise check.error(report.findings.offender)
+        self._late_offenses.add(report)
+        self.skips.after_call(report, call.fetched)
+        return True
+
+    def _mend(self, launcher: Launcher, fetched: Sequence[Any], trusted: int) -> bool:
+        """An op may have failed for an overflow, or for too much rounding."""
+        return self.skips.repair(launcher, fetched) or self.auditor.after_failure(
+            launcher, fetched, trusted
+        )
+
+    def _other_answers(
         self, function: Any, request: Request, launcher: Launcher
     ) -> list[int] | None:
-        if len(launcher.trace.assumed) <= len(request.known) or launcher.program.groups:
+        if len(launcher.trace.assumed) <= len(request.known):
             return None
-        launcher.rewind_draws()
         answers = self.variants.trace(function, request)[0].trace.assumed
-        return None if answers == launcher.trace.assumed else answers
+        return answers if answers != launcher.trace.assumed[: len(answers)] else None
 
     def prepare(
         self, function: Any, request: Request, flushes: bool = False
@@ -278,6 +305,7 @@ class Runner:
         self._restore(saved)
         self._skip_limit.forget()
         self.skips.forget()
+        self._late_offenses.forget()
         if "masters" in saved:
             self._unconfirmed = saved, before
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import dataclasses
 import functools
 import itertools
 import logging
@@ -13,10 +12,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from amppass import ir
-from amppass.capture import Call
 from amppass.ir import SkipCause
 from amppass.runtime import nan_search, probes
-from amppass.runtime.host_copy import HostCopy
+from amppass.runtime.call_report import CallReport
 from amppass.runtime.launch import Launcher
 from amppass.runtime.ranks import shared_plan
 from amppass.runtime.stalled_training import StallWarning
@@ -28,57 +26,34 @@ logger = logging.getLogger(__name__)
 # A GPU's findings are read this many calls later, when it has long moved on. The number is fixed,
 # so that all ranks act in the same call and a run can be repeated.
 GPU_LAG = 3
-
-
-@dataclasses.dataclass
-class _Report:
-    """What one call has found, on its way to the host, and what it takes to repeat the call."""
-
-    sent: HostCopy
-    number: int
-    launcher: Launcher
-    fetched: Sequence[Any]
-    scaling: str
-
-    @property
-    def findings(self) -> list[int]:
-        return self.sent[0]
-
-    @property
-    def spoiled(self) -> list[float]:
-        """For each checked weight, whether the update has made it not finite."""
-        return self.sent[1] if self.launcher.program.checked_weights else []
+# What it takes to run a part of a call again.
+Rerun = tuple[Launcher, Sequence[Any]]
 
 
 class Skips:
     def __init__(self, name: str, state: State) -> None:
         self._name, self._state = name, state
-        self._under_way: collections.deque[_Report] = collections.deque()
+        self._under_way: collections.deque[CallReport] = collections.deque()
         self._count, self._stall = 0, StallWarning()
         self._last: Callable[[], str | None] = lambda: None
         # The parameters that an update has spoiled, and with their calls those not yet warned of.
         self._spoiled: set[str] = set()
         self._unreported: list[tuple[int, str]] = []
 
-    def after_call(self, number: int, launcher: Launcher, call: Call) -> None:
-        findings, spoiled = launcher.report(call, "findings"), launcher.report(call, "spoiled")
-        if findings is None:
-            return
-        sent = HostCopy(findings) if spoiled is None else HostCopy(findings, spoiled)
-        scaling = "fixed" if self._state.is_overridden else self._state.scaling
-        self._under_way.append(_Report(sent, number, launcher, call.fetched, scaling))
-        self._catch_up(GPU_LAG if sent.is_asynchronous else 0)
+    def after_call(self, report: CallReport, fetched: Sequence[Any]) -> None:
+        self._under_way.append(report)
+        self._catch_up(GPU_LAG if report.sent.is_asynchronous else 0, (report.launcher, fetched))
 
     def note_retry(self) -> None:
         """The last attempt is about to be repeated, so it is no skipped update."""
         self._catch_up()
         self._count -= 1
 
-    def _catch_up(self, lag: int = 0) -> None:
+    def _catch_up(self, lag: int = 0, newest: Rerun | None = None) -> None:
         """Every rank must call this at the same point."""
         while len(self._under_way) > lag:
             report = self._under_way.popleft()
-            first_cause, is_clean, is_at_floor, fits = report.findings
+            first_cause, is_clean, is_at_floor, fits, *_ = report.findings
             decides = not report.launcher.program.defers_skip
             if is_clean:
                 if decides:
@@ -92,20 +67,20 @@ class Skips:
                 first_cause >= 0
                 and (cause := report.launcher.program.skip_causes[first_cause]).sites
             ):
-                self.repair(report.launcher, report.fetched, cause)
+                self.repair(report.launcher, report.inputs.fetched(), cause, instead=newest)
             if decides and not fits:
                 program = report.launcher.program
                 self._state.plan = shared_plan(self._state.plan, program.groups, program.device)
             if decides:
-                self._note_skip(report, bool(is_at_floor), bool(fits))
+                self._note_skip(report, is_at_floor, fits)
 
-    def _note_spoiled(self, report: _Report) -> None:
+    def _note_spoiled(self, report: CallReport) -> None:
         for name in itertools.compress(report.launcher.program.checked_weights, report.spoiled):
             if name not in self._spoiled:
                 self._spoiled.add(name)
                 self._unreported.append((report.number, name))
 
-    def _note_skip(self, report: _Report, is_at_floor: bool, fits: bool) -> None:
+    def _note_skip(self, report: CallReport, is_at_floor: bool, fits: bool) -> None:
         if not fits and report.launcher.plan.overflowed != self._state.plan.overflowed:
             return  # the next graph is another
         if report.scaling != "dynamic":
@@ -123,7 +98,7 @@ class Skips:
                 f"every gradient was finite.{others} Look at the optimizer's settings, such as "
                 "eps and lr, and go back to an earlier checkpoint."
             )
-        self._stall.warn(self._name, self._last)
+        self._stall.warn(self._name, self.last_cause)
 
     def forget(self) -> None:
         self._under_way.clear()
@@ -134,14 +109,14 @@ class Skips:
         """How many updates were skipped, and why the last was. This waits for the device."""
         count, describe = self._count, self._last
         for report in self._under_way:
-            count += not (report.launcher.program.defers_skip or report.findings[1])
+            count += not (report.launcher.program.defers_skip or report.findings.is_clean)
             describe = self._describer(report) or describe
         return count, describe()
 
     def last_cause(self) -> str | None:
         return self.summary()[1]
 
-    def _describer(self, report: _Report) -> Callable[[], str] | None:
+    def _describer(self, report: CallReport) -> Callable[[], str] | None:
         first_cause, is_clean, *_ = report.findings
         program, start = report.launcher.program, f"call {report.number}: "
         if first_cause < 0:
@@ -152,10 +127,12 @@ class Skips:
                 else None
             )
         cause = program.skip_causes[first_cause]
-        call = report.launcher, report.fetched, self._state
+        launcher, inputs = report.launcher, report.inputs
         if cause.kind in ("loss", "gradient"):  # these take a rerun, which can wait
-            return functools.cache(lambda: start + nan_search.describe(cause, *call))
-        return functools.partial(str, start + nan_search.describe(cause, *call))
+            return functools.cache(
+                lambda: start + nan_search.describe(cause, launcher, inputs.fetched(), self._state)
+            )
+        return functools.partial(str, start + nan_search.describe(cause, launcher, (), self._state))
 
     def repair(
         self,
@@ -163,21 +140,25 @@ class Skips:
         fetched: Sequence[Any],
         first: SkipCause | None = None,
         branch: int | None = None,
+        instead: Rerun | None = None,
     ) -> bool:
         """Widen what overflows in this call, up to a branch. False if there is nothing new.
 
-        The first overflow hides those behind it. A forward in fp32 shows them all.
+        The first overflow hides those behind it. A forward in fp32 shows them all. If the batch
+        is gone by now, that forward runs on the call that is given `instead`.
         """
         state, found = self._state, [first] if first else []
         watched = {site for cause in launcher.program.skip_causes for site in cause.sites}
         if not watched or (first and state.plan.overflowed.issuperset(first.sites)):
             return False
         probe = functools.partial(probes.overflow_probe, sites=watched, branch=branch)
-        # If memory runs out or the step fails in fp32 too, overflows show themselves one by one.
-        with contextlib.suppress(RuntimeError, IndexError, ir.Strayed):
-            for op, excess in zip(*launcher.replay(probe, fetched, state), strict=True):
-                if 0 < excess < math.inf:
-                    found.append(SkipCause.at(op, "overflow", sites=(ir.notes(op).site,)))
+        for each, inputs in filter(None, [(launcher, fetched), instead]):
+            # Without a rerun, overflows show themselves one by one.
+            with contextlib.suppress(RuntimeError, IndexError, ir.Strayed):
+                for op, excess in zip(*each.replay(probe, inputs, state), strict=True):
+                    if 0 < excess < math.inf:
+                        found.append(SkipCause.at(op, "overflow", sites=(ir.notes(op).site,)))
+                break
         fresh = [cause for cause in found if not state.plan.overflowed.issuperset(cause.sites)]
         for name, where in dict.fromkeys((cause.name, cause.where) for cause in fresh):
             logger.warning(

@@ -274,8 +274,7 @@ class OpaqueCalls:
         )
         ir.notes(node).may_choose = site.kind is not Kind.KERNEL
         items = iter([program.item(node, index) for index in range(len(ir.val(node)))])
-        if site.kind is not Kind.KERNEL:  # that looks at them only if something has gone wrong
-            self._checked = len(earlier)
+        self._checked = len(earlier)
         self._branches.add(next(items), number, functools.partial(_change, site, name))
         journal = templates.source(Guards.JOURNAL)
 

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amppass.capture.base import Journal, Key, Rules, refuse
+from amppass import ir
+from amppass.capture.base import Journal, Key, Rules, refuse, running_line
 from amppass.capture.guards import Guards
 from amppass.capture.opaque.calls import OpaqueCalls
 from amppass.capture.opaque.objects import Opaque
@@ -41,9 +42,10 @@ class RealKernels:
                     f"{op} returns a kind of tensor that a graph cannot hold.", "Use a dense one."
                 )
 
+        run = functools.partial(ir.call_checked, op, running_line()) if ir.has_limits(op) else op
         with torch.no_grad():
             return self._calls.record(
-                Kind.KERNEL, str(op), op, args, kwargs, on_results=require_dense
+                Kind.KERNEL, str(op), run, args, kwargs, on_results=require_dense
             )
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -136,15 +136,11 @@ class Site:
     ) -> list[Tensor]:
         *answers, number = self.answers
         is_new = self.kind is not Kind.KERNEL and self.key not in journal.entries
-        if is_new:  # it must not be made on a path that the step does not take
+        if is_new or self.kind is Kind.KERNEL:  # it must not run on a path that is not taken
             self._require_answers(journal, seen)
         # Inductor reuses the memory of the operands, and writes to that of the results.
         given: Any = {index: x.clone() for index, x in zip(self.outputs, operands, strict=True)}
-        try:
-            outcome = self.outcome(journal, Call(fetched, given))
-        except Exception:
-            self._require_answers(journal, seen)
-            raise
+        outcome = self.outcome(journal, Call(fetched, given))
         if is_new:
             journal.settle(answers)
         if not self.forms[number].admits(outcome.form):

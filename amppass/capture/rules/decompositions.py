@@ -48,6 +48,15 @@ def _grouped_mm(a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, dtype:
     return aten.bmm(a, b) if offs is None else grouped_mm(a, b, offs)
 
 
+def _one_hot(func: Any, tensor: Tensor, num_classes: Any = -1) -> Tensor:
+    """On a fake tensor it does not check the range of the labels, so a lookup does."""
+    labels = tensor.detach()
+    if labels.dtype == torch.int64 and num_classes > 0:
+        classes = torch.arange(num_classes, device=labels.device)
+        labels = classes.index_select(0, labels.flatten()).view(labels.shape)
+    return func(labels, num_classes)
+
+
 def _branch(_: Any, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
     return true_fn(*operands) if pred else false_fn(*operands)
 
@@ -95,8 +104,7 @@ OPS: dict[Any, Handler] = {
 }
 # By torch function. A handler gets the function itself before its arguments.
 FUNCTIONS: dict[Any, Handler] = {
-    # On a real tensor it checks the range of the values; on a fake one it does not.
-    F.one_hot: lambda func, tensor, *args, **kwargs: func(tensor.detach(), *args, **kwargs),
+    F.one_hot: _one_hot,
     Tensor.__deepcopy__: lambda _, x, memo: x.detach().clone().requires_grad_(x.requires_grad),
 }
 FUNCTIONS |= dict.fromkeys((Tensor.__array__, Tensor.__dlpack__), _leaves_torch)

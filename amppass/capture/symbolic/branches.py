@@ -109,6 +109,9 @@ class Branches:
         inputs = [each for each in needed if each.op == "placeholder"]
         if any(map(_needs_the_graph, needed)) or not sources.keys() >= set(inputs):
             return None
+        # The guards run before any branch is checked, and one may be there to protect such an op.
+        if self._program.assumptions and any(map(ir.limits_of, needed)):
+            return None
         graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
         for each in needed:
             copies[each] = graph.node_copy(each, copies.__getitem__)
@@ -158,7 +161,7 @@ class Branches:
                     found[node] = self._scalars[node]
                 elif node not in found:
                     args, kwargs = fx.map_arg((node.args, node.kwargs), found.__getitem__)
-                    found[node] = _alone(node)(*args, **kwargs)
+                    found[node] = ir.call_checked(_alone(node), ir.line_of(node), *args, **kwargs)
                     if isinstance(found[node], torch.Tensor) and found[node].numel() == 1:
                         self._scalars[node] = found[node].clone()
                 for arg in node.all_input_nodes:

@@ -4,7 +4,8 @@
    still computes in fp32, which costs nothing inside a fused kernel.
 2. A value is cast once, under its views, so that forward and backward share the cast. A value that
    was just cast up is not cast down again.
-3. An added mask is not narrowed, or is narrowed with saturation: -1e9 must not become -inf.
+3. An added mask is not narrowed, or is narrowed with saturation: -1e9 must not become -inf. In fp32
+   a row of such numbers drowns its scores. In fp16 it cannot, so that row gets a query of zeros.
 4. In fp16, a product of two gradients stays in fp32, since it carries the loss scale twice.
 5. Left alone: ops that capture marked `keep_fp32`, and those in float64, complex or 16 bits.
 
@@ -28,6 +29,8 @@ from amppass.passes.analysis.gradient_flow import gradient_flow
 # Views that keep every element, so that casting under them costs nothing extra.
 _WHOLE_VIEWS = {aten.t, aten.transpose, aten.permute, aten.reshape, aten.expand}
 _WHOLE_VIEWS |= {aten.squeeze, aten.unsqueeze}
+# Beside a number of this size, fp32 cannot tell scores apart that differ by less than 8.
+_DROWNING = 2.0**26
 _SCALED = "it would underflow, so its operands are scaled by powers of two"
 _REARRANGEMENTS = _WHOLE_VIEWS | {aten.slice, aten.select, aten.clone}
 
@@ -77,12 +80,15 @@ class _Caster:
             flow.update([node, total] if is_gradient else [])
         mask, ir.notes(node).narrowed = ir.MASK_POSITIONS.get(node.target), True
         with program.before(node):
+            given: Any = node.args
             node.args = tuple(
                 (self._narrow_mask if position == mask else self._narrow)(arg)
                 if ir.dtype_of(arg) == torch.float32
                 else arg
-                for position, arg in enumerate(node.args)
+                for position, arg in enumerate(given)
             )
+            if mask and node.args[mask] is not given[mask] and self._dtype == torch.float16:
+                node.update_arg(mask - 3, self._silenced(node.args[mask - 3], given[mask]))
         for result, dtype in program.retype(node):
             with program.after(result):
                 wide = program.replace_uses(result, ir.cast, result, dtype)
@@ -118,7 +124,26 @@ class _Caster:
             return mask
         if (mask, "mask") not in self._narrowed:
             emit, limit = self._program.emit, torch.finfo(self._dtype).max / 2
-            clamped = emit(aten.clamp.default, mask, -limit, limit)
+            # A softmax ignores a shift, and what counts in a row is then small.
+            shifted = mask
+            if self._dtype == torch.float16:
+                shift = emit(aten.nan_to_num.default, self._row_maxima(mask), 0.0, 0.0, 0.0)
+                shifted = emit(aten.sub.Tensor, mask, shift)
+            clamped = emit(aten.clamp.default, shifted, -limit, limit)
             saturated = emit(aten.where.self, emit(aten.isinf.default, mask), mask, clamped)
             self._narrowed[mask, "mask"] = emit(ir.cast, saturated, self._dtype)
         return self._narrowed[mask, "mask"]
+
+    def _row_maxima(self, mask: fx.Node) -> fx.Node:
+        if (mask, "maxima") not in self._narrowed:
+            self._narrowed[mask, "maxima"] = self._program.emit(aten.amax.default, mask, [-1], True)
+        return self._narrowed[mask, "maxima"]
+
+    def _silenced(self, queries: Any, mask: fx.Node) -> fx.Node:
+        if (queries, mask) not in self._narrowed:
+            emit, like = self._program.emit, ir.val(queries)
+            drowns = emit(aten.lt.Scalar, self._row_maxima(mask), -_DROWNING)
+            zero = self._program.scalar(0, like.dtype, like.device)
+            silenced = emit(aten.where.self, drowns, zero, queries)
+            self._narrowed[queries, mask] = self._program.laid_out_like(silenced, like)
+        return self._narrowed[queries, mask]

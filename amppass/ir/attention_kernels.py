@@ -57,12 +57,15 @@ class Attention:
             for index, value in enumerate(val(node))
         ]
 
-    def _added(self, mask: Any, hidden: float = -math.inf) -> fx.Node | None:
+    def _added(self, mask: Any) -> fx.Node | None:
+        """Only minus infinity will do: any finite number leaves a row that is masked out whole to
+        attend to everything, where torch gives zeros.
+        """
         if dtype_of(mask) != torch.bool:
             return mask
         like = val(self._given.q)
-        if (key := (mask, like.dtype, hidden)) not in self._masks:
-            numbers = (self._program.scalar(n, like.dtype, like.device) for n in (0.0, hidden))
+        if (key := (mask, like.dtype)) not in self._masks:
+            numbers = (self._program.scalar(n, like.dtype, like.device) for n in (0.0, -math.inf))
             self._masks[key] = self._emit(aten.where.self, mask, *numbers)
         return self._masks[key]
 
@@ -75,10 +78,10 @@ class Attention:
         is_whole = symbols.known_equal(extra, 0)
         return node if is_whole else self._emit(aten.constant_pad_nd.default, node, [0, extra])
 
-    def _cut(self, node: fx.Node, like: fx.Node) -> fx.Node:
-        width = val(like).shape[-1]
-        is_whole = symbols.known_equal(val(node).shape[-1], width)
-        return node if is_whole else self._emit(aten.slice.Tensor, node, -1, 0, width)
+    def _cut(self, node: fx.Node, like: fx.Node, dim: int = -1) -> fx.Node:
+        size = val(like).shape[dim]
+        is_whole = symbols.known_equal(val(node).shape[dim], size)
+        return node if is_whole else self._emit(aten.slice.Tensor, node, dim, 0, size)
 
     def _for_each_head(self, node: fx.Node) -> fx.Node:
         """Keys or values, repeated for the heads of the queries that share them."""
@@ -123,21 +126,46 @@ class Flash(Attention):
 
 
 class Cudnn(Attention):
+    """With a mask and 64 keys beyond a multiple of 128, its backward scores 64 more as zero. That
+    makes NaN of a row whose true scores are very low (pytorch#196678), so it gets other lengths.
+    """
+
     def _forward(self, *operands: Any) -> None:
-        *qkv, mask, dropout, causal, scale = operands
-        self._bias = self._added(mask, -torch.finfo(torch.float16).max)  # it mishandles -inf
-        op = aten._scaled_dot_product_cudnn_attention
+        q, k, v, mask, dropout, causal, scale = operands
+        length = val(k).shape[2]
+        is_safe = mask is None or (type(length) is int and length % 128 != 64)
+        self._extra_keys = None if is_safe else (VECTOR - length) % (2 * VECTOR)
+        self._bias = None if mask is None else self._bias_from(mask, length)
+        op, qkv = aten._scaled_dot_product_cudnn_attention, (q, *map(self._lengthened, (k, v)))
         self._results = self._call(op, *qkv, self._bias, True, dropout, causal, scale=scale)
         self.out = self._results[0]
 
+    def _bias_from(self, mask: Any, length: Any) -> fx.Node:
+        if (key := (mask, dtype_of(self._given.q), str(length))) not in self._masks:
+            # The kernel would read a mask of another dtype as if it had that of the queries.
+            bias = self._program.convert(self._added(mask) or mask, dtype=key[1])
+            if self._extra_keys is not None:
+                bias = self._emit(aten.expand.default, bias, [*val(bias).shape[:-1], length])
+                padding = [0, self._extra_keys]
+                bias = self._emit(aten.constant_pad_nd.default, bias, padding, -math.inf)
+            self._masks[key] = bias
+        return self._masks[key]
+
+    def _lengthened(self, node: fx.Node) -> fx.Node:
+        if self._extra_keys is None:
+            return node
+        return self._emit(aten.constant_pad_nd.default, node, [0, 0, 0, self._extra_keys])
+
     def backward(self, grad: Any, *qkv: Any) -> list[fx.Node]:
-        *_, dropout, causal, scale = self._given
+        (q, k, v), (*_, dropout, causal, scale) = qkv, self._given
         out, logsumexp, *lengths, seed, offset, _ = self._results
-        return self._call(
+        of_q, of_k, of_v = self._call(
             aten._scaled_dot_product_cudnn_attention_backward,
-            *(grad, *qkv, out, logsumexp, seed, offset, self._bias, *lengths, dropout, causal),
+            *(grad, q, *map(self._lengthened, (k, v)), out, logsumexp, seed, offset, self._bias),
+            *(*lengths, dropout, causal),
             scale=scale,
         )
+        return [of_q, self._cut(of_k, k, 2), self._cut(of_v, v, 2)]
 
 
 class Efficient(Attention):

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.nn.attention import SDPBackend
 
 from amppass import ir, pipeline
 from amppass.audit.interpreter import OpFailed, Visitor, WrongGuess, interpret
@@ -18,19 +17,14 @@ from amppass.audit.lockstep import anyone_runs, finishing_exchanges
 from amppass.ir import PrecisionPlan, Program
 from amppass.ir.shards import shard_bounds
 from amppass.lowering.cpu.emulation import emulate_half_ops
-from amppass.lowering.eager import Eager
 from amppass.lowering.inductor.backend import ROUNDING_REWRITES
-from amppass.lowering.memory.timeline import Footprint, peak_of
-from amppass.lowering.memory.trimming import trimmed
+from amppass.lowering.one_run import Goal, a_third, fitted
 from amppass.options import Options
 from amppass.pass_manager import PassManager
 from amppass.passes.analysis.scale_degrees import ZEROS, Degrees
 from amppass.passes.gather_again import gather_again
 from amppass.passes.multiply_in_fp8 import multiply_in_fp8
 from amppass.randomness import RandomState
-
-# The rest is for the sketches, and for what the prediction misses.
-SHARE_OF_BUDGET = 0.9
 
 
 @dataclasses.dataclass
@@ -72,16 +66,18 @@ class GradientGraph:
 class GradientGraphs:
     """The graphs of one trace. All draw the same random numbers, and share their values' ids."""
 
-    def __init__(self, captured: Program, options: Options, limit: int | None = None) -> None:
-        """Each graph keeps to `limit` bytes, as far as it can."""
-        self._limit = limit and SHARE_OF_BUDGET * limit
+    def __init__(self, captured: Program, options: Options, goal: Goal = a_third) -> None:
+        """Each graph keeps to the `goal` for its memory, as far as it can."""
+        self._goal = goal
         self.options = dataclasses.replace(options, accumulation_steps=1, process_group=None)
         self.dtype = options.dtype or captured.default_dtype
         program = captured.copy()
         _keep_to_this_rank(program)
-        for node in filter(ir.is_random, program.find(ir.attention)):
-            # Each dtype would get another fused kernel, and each of those draws its own way.
-            ir.notes(node).attention_backends = [SDPBackend.MATH]
+        # Each dtype gets another fused kernel, and each of those draws its own way. Plain matmuls
+        # would draw alike, but hold every score. So both graphs attend without dropout.
+        for op, mask in ir.MASK_POSITIONS.items():
+            for node in program.find(op):
+                node.update_arg(mask + 1, 0.0)
         stages = pipeline.stages_for(program, self.options)
         # In fp32, with all that is known before the casts are made.
         self.base = pipeline.rewrite(program, pipeline.up_to(stages, "cast"))
@@ -132,10 +128,8 @@ class GradientGraphs:
         manager.run(gather_again, *stages["attention"], *[multiply_in_fp8] * in_fp8)
         manager.run(*ROUNDING_REWRITES * (options.backend == "inductor"))
         manager.run(functools.partial(emulate_half_ops, fused=False))
-        if self._limit and peak_of(Footprint(program, fused=False).timeline({})) > self._limit:
-            chunked = Eager().prepare(program, smallest_chunks=True).program
-            program = trimmed(chunked, False, self._limit, {}).program
-        return GradientGraph(program, by_id, narrowed)
+        manager.run(_let_go_of_gradients)
+        return GradientGraph(fitted(program, self._goal)[0], by_id, narrowed)
 
 
 def parameter_gradients(program: Program) -> list[fx.Node]:
@@ -178,6 +172,13 @@ def _cut_to_gradients(program: Program) -> None:
     program.reduce_to(gradients, [*acting, *(node for node, _ in branches)])
     for branch in branches:
         program.assume(*branch)
+
+
+def _let_go_of_gradients(program: Program) -> None:
+    """A visitor takes what it needs of each, so none is held until the end."""
+    for index, gradient in enumerate(program.outputs):
+        with program.after(gradient):
+            program.set_output(index, program.emit(ir.aten.sum.default, gradient))
 
 
 def _only_checks(node: fx.Node) -> bool:

@@ -293,7 +293,7 @@ class Tracer:
         if self._has_window:
             keepers = replay.mark_update(program, self._values.inputs)
             effects.count_updates(context.provenance.counters_of(keepers))
-        program.device = _main_device(program)
+        program.device = ir.main_device(program.graph)
         numbers = branches.number_inputs
         sources: dict[Any, Any] = {buffer.input: buffer.source for buffer in self._values.inputs}
         sources |= {node: expr.source for node, expr in (numbers | branches.size_inputs).items()}
@@ -320,13 +320,6 @@ class Tracer:
 
 def _is_from_outside(record: logging.LogRecord) -> bool:
     return not is_capturing()
-
-
-def _main_device(program: ir.Program) -> torch.device:
-    """Where the loss scale and the flag live: with the gradients, or else on any accelerator."""
-    nodes = program.find(ir.gradient) + program.nodes
-    devices = (getattr(ir.val(node), "device", None) for node in nodes)
-    return next((d for d in devices if d and d.type != "cpu"), torch.device("cpu"))
 
 
 def _definition(function: Any) -> str:

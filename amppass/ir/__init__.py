@@ -25,6 +25,7 @@ from amppass.ir.nodes import (
     is_view,
     is_write,
     line_of,
+    main_device,
     module_of,
     op_behind,
     packet,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 from torch import fx
@@ -40,10 +41,10 @@ def hold_writes(program: Program, flag: fx.Node) -> None:
     both = functools.cache(functools.partial(program.emit, aten.logical_and.default, flag))
     with program.epilogue():
         for write in program.writes:
-            target, value = write.all_input_nodes[0], write.all_input_nodes[-1]
-            gate, new = flag, value
+            given: Any = write.args
+            (target, new), gate = given, flag
             # Op by op, a second select would hold one more copy of all the state.
-            if value.target is commit and value.args[2] is target:
-                gate, new = both(value.args[0]), value.args[1]  # type: ignore[assignment]
+            if new.target is commit and new.args[2] is target:
+                gate, new = both(new.args[0]), new.args[1]
             write.update_arg(1, program.emit(commit, gate, new, target))
     program.remove_dead_code()

@@ -19,6 +19,7 @@ from amppass.ir.ops import (
     average,
     bernoulli,
     cast,
+    gradient,
     grouped_mm,
     scaled_mm,
 )
@@ -152,6 +153,13 @@ def forward_of(backward: fx.Node) -> fx.Node | None:
     while node.target in copies:
         node = node.all_input_nodes[-1]
     return node if node.target is forward else None
+
+
+def main_device(graph: fx.Graph) -> torch.device:
+    """Where the loss scale and the flag live: with the gradients, or else on any accelerator."""
+    nodes = [*graph.find_nodes(op="call_function", target=gradient), *graph.nodes]
+    devices = (getattr(val(node), "device", None) for node in nodes)
+    return next((d for d in devices if d and d.type != "cpu"), torch.device("cpu"))
 
 
 def ancestors(*nodes: fx.Node, stop: Callable[[fx.Node], bool] = lambda _: False) -> set[fx.Node]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from amppass import _torch, ir, symbols
@@ -14,6 +14,7 @@ from amppass.lowering.eager import Eager
 from amppass.lowering.memory.budget import Budget
 from amppass.lowering.memory.timeline import STATE, Footprint, Timeline, peak_of, resident_in
 from amppass.lowering.memory.trimming import trimmed
+from amppass.lowering.one_run import fitted
 from amppass.lowering.rewrites.costs import seconds_of
 from amppass.symbols import Sizes
 
@@ -41,20 +42,21 @@ class _Version:
 
 
 class Versions:
-    """`created` are the places of the outputs that are new optimizer state."""
+    """`created` has the bytes of the outputs that are new optimizer state, by their places."""
 
     def __init__(
         self,
         rewritten: Program,
         backend: Backend,
         budget: Budget | None,
-        created: Sequence[int],
+        created: Mapping[int, int],
         runs_once: bool,
     ) -> None:
         # A graph that runs once is not worth a compile, unless that is to save memory.
         self.backend = Eager(runs_once=True) if runs_once and not budget else backend
         self._rewritten, self._steady, self._budget = rewritten, backend, budget
-        self._created, self._places = created, symbols.places_of(map(ir.val, rewritten.inputs))
+        self._created, self._created_bytes = list(created), sum(created.values())
+        self._places = symbols.places_of(map(ir.val, rewritten.inputs))
         self._lengths: tuple[int, ...] | None = None
         self._versions: list[_Version] = []
         self._chosen: dict[Any, _Version] = {}
@@ -70,9 +72,12 @@ class Versions:
                 self._chosen[key] = self._fitting(budget, self._sizes)
             self._current = self._chosen[key]
 
-    @property
-    def limit(self) -> int | None:
-        return self._budget.limit if self._budget else None
+    def goal(self, resident: int, _: int) -> float:
+        """The peak for another graph of the same call, whose inputs take `resident` bytes."""
+        if self._budget:
+            return self._budget.limit
+        timeline = self._plain.footprint.timeline({})
+        return resident + self._created_bytes + peak_of(timeline) - resident_in(timeline)
 
     @property
     def run(self) -> _torch.Boxed:
@@ -88,7 +93,14 @@ class Versions:
 
     @functools.cached_property
     def _run_without_budget(self) -> _torch.Boxed:
-        return finished(self.backend.prepare(self._rewritten))
+        prepared = self.backend.prepare(self._rewritten)
+        if self._steady.fuses and not self.backend.fuses:
+            program, fits = fitted(prepared.program, self.goal)
+            # A CPU has memory to spare more often than time, and a GPU the other way round.
+            if not fits and program.device.type != "cpu":
+                return self._plain.run
+            prepared = prepared._replace(program=program)
+        return finished(prepared)
 
     @functools.cached_property
     def _plain(self) -> _Version:

@@ -20,6 +20,7 @@ from amppass.audit.graphs import GradientGraph, GradientGraphs, parameter_gradie
 from amppass.audit.interpreter import OpFailed, WrongGuess
 from amppass.capture import History, Miss, Request, Trace, capture
 from amppass.errors import AmpError
+from amppass.lowering.one_run import a_third
 from amppass.report import Audit, Comparison, Row
 from amppass.runtime.inputs import Inputs
 from amppass.runtime.ranks import shared_plan
@@ -48,8 +49,11 @@ class _DryRun:
         if isinstance(fetched, Miss):
             name = self._runner.name
             raise AmpError(f"Something changed while {name} was being traced: {fetched}.")
-        limit = self._runner.budget.limit if self._runner.budget else None
-        return GradientGraphs(trace.program, options, limit), trace, fetched
+        budget, last = self._runner.budget, self._runner.last
+        goal = last.launcher.goal if last else a_third
+        if budget and budget.limit:
+            goal = lambda *_: budget.limit  # noqa: E731
+        return GradientGraphs(trace.program, options, goal), trace, fetched
 
     def following_branches(
         self, run: Callable[[GradientGraphs, Trace, Sequence[Any], int], T]

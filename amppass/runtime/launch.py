@@ -19,6 +19,8 @@ from amppass.lowering.backend import Backend, finished
 from amppass.lowering.cpu.emulation import warn_if_emulated
 from amppass.lowering.eager import Eager
 from amppass.lowering.memory.budget import Budget
+from amppass.lowering.one_run import Goal, a_third, fitted
+from amppass.lowering.rewrites.costs import bytes_of
 from amppass.lowering.versions import Versions
 from amppass.options import Options
 from amppass.passes.check_operands import make_operands_safe
@@ -89,8 +91,12 @@ class Launcher:
 
     @functools.cached_property
     def gradient_graphs(self) -> GradientGraphs:
-        limit = self.versions.limit if self.versions else None
-        return GradientGraphs(self.trace.program, self._options, limit)
+        return GradientGraphs(self.trace.program, self._options, self.goal)
+
+    @property
+    def goal(self) -> Goal:
+        """How much memory a graph may take that looks into a call of this one."""
+        return self.versions.goal if self.versions else a_third
 
     def module(self, function: Any, state: State) -> fx.GraphModule:
         """The graph for a person to read or call."""
@@ -119,7 +125,7 @@ class Launcher:
                 self.program,
                 backend,
                 None if is_exempt or trace.raises else budget,
-                created=[index for index, node in outputs if ir.notes(node).optimizer_state],
+                created={i: bytes_of(ir.val(n)) for i, n in outputs if ir.notes(n).optimizer_state},
                 runs_once=bool(trace.raises or trace.creates_optimizer_state or self._is_flush),
             )
         self.versions.choose(lambda position: fetched[trace.inputs[position]])
@@ -183,7 +189,8 @@ class Launcher:
             part = pipeline.rewrite(self.trace.program, pipeline.up_to(self._stages, "cast"))
             found = cut(part)
             make_operands_safe(part)
-            self._parts[cut] = found, finished(Eager().prepare(part)), Inputs(self.trace, part)
+            run = finished(Eager().prepare(fitted(part, self.goal)[0]))
+            self._parts[cut] = found, run, Inputs(self.trace, part)
         found, run, convention = self._parts[cut] if keep else self._parts.pop(cut)
         inputs = convention.for_dry_run(fetched, state, 1.0)
         with torch.no_grad(), _torch.DisableAutocast(), self._random_state.preserved():

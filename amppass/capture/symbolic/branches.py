@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from amppass import ir
+from amppass import ir, symbols
 from amppass.capture.base import (
     Position,
     innermost_line,
@@ -27,9 +27,13 @@ from amppass.capture.guards import Source
 from amppass.capture.recording import TraceContext, Values, is_fake
 from amppass.capture.symbolic.expressions import Expr, HasExpr
 from amppass.ir import aten
+from amppass.lowering.one_run import a_third, fitted
+from amppass.lowering.rewrites.costs import bytes_of
 from amppass.randomness import RandomState
 
 _MOST_PATHS = 4
+# If the values on the way to an answer add up to less, they cannot be what runs out of memory.
+_LARGE_BYTES = 2**24
 
 
 class Question(NamedTuple):
@@ -153,21 +157,35 @@ class Branches:
         if with_draws or any(map(ir.is_random, needed)):  # each draw depends on those before it
             needed |= ir.ancestors(*filter(ir.is_random, program.nodes))
         order = [node for node in program.nodes if node in needed]
-        last_use = {arg: node for node in order for arg in node.all_input_nodes}
-        found, kept = self._real_inputs(), set(wanted)
+        scalars = [n for n in order if n.op == "call_function" and _is_scalar(ir.val(n))]
+        inputs, results = self._real_inputs(), [*wanted, *scalars]
+        given = inputs | {n: x for n, x in self._scalars.items() if not ir.is_random(n)}
+        if sum(bytes_of(ir.val(n)) for n in order if n not in given) > _LARGE_BYTES:
+            order, given, results = self._fitted(order, given, results)
         with RandomState(program, with_draws).preserved(), torch.no_grad():
-            for node in order:
-                if node in self._scalars and not ir.is_random(node):
-                    found[node] = self._scalars[node]
-                elif node not in found:
-                    args, kwargs = fx.map_arg((node.args, node.kwargs), found.__getitem__)
-                    found[node] = ir.call_checked(_alone(node), ir.line_of(node), *args, **kwargs)
-                    if isinstance(found[node], torch.Tensor) and found[node].numel() == 1:
-                        self._scalars[node] = found[node].clone()
-                for arg in node.all_input_nodes:
-                    if last_use[arg] is node and arg not in kept:
-                        found.pop(arg, None)
-            yield [found[node] for node in wanted]
+            found = _run(order, given, results)
+            self._scalars |= {
+                n: x.clone() for n, x in zip(scalars, found[len(wanted) :], strict=True)
+            }
+            yield found[: len(wanted)]
+
+    def _fitted(
+        self, order: list[fx.Node], given: dict[fx.Node, Any], results: list[fx.Node]
+    ) -> tuple[list[fx.Node], dict[fx.Node, Any], list[fx.Node]]:
+        """The same three for a graph that takes less memory. What is given are its inputs."""
+        part = self._program.copy()
+        twins = dict(zip(self._program.nodes, part.nodes, strict=True))
+        part.device = ir.main_device(part.graph)
+        part.output.meta.update(self._program.origin)
+        part.return_only([twins[node] for node in results])
+        values = [given[node] for node in self._program.inputs]
+        for node in (n for n in order if n in given and n.op != "placeholder"):
+            with part.before(twins[node]):
+                twins[node].replace_all_uses_with(part.add_input("known", ir.val(node)))
+            values.append(given[node])
+        part.reduce_to(part.outputs, [twins[node] for node in order if node not in given])
+        part, _ = fitted(part, a_third)
+        return part.nodes[:-1], dict(zip(part.inputs, values, strict=True)), part.outputs
 
     def _real_inputs(self) -> dict[fx.Node, Any]:
         program = self._program
@@ -182,6 +200,24 @@ class Branches:
         for node in program.graph.find_nodes(op="get_attr"):
             found[node] = program.constants[node.target]
         return found
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and symbols.known_equal(value.numel(), 1)
+
+
+def _run(order: list[fx.Node], given: dict[fx.Node, Any], results: list[fx.Node]) -> list[Any]:
+    found, kept = dict(given), set(results)
+    last_use = {arg: node for node in order for arg in node.all_input_nodes}
+    for node in order:
+        if node not in found:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), found.__getitem__)
+            found[node] = ir.call_checked(_alone(node), ir.line_of(node), *args, **kwargs)
+            del args, kwargs
+        for arg in node.all_input_nodes:
+            if last_use[arg] is node and arg not in kept:
+                found.pop(arg, None)
+    return [found[node] for node in results]
 
 
 def _needs_the_graph(node: fx.Node) -> bool:

@@ -96,6 +96,15 @@ class Chooser:
                 choices.append(self._evaluate(frozenset(order[:count])))
         return min(choices, key=lambda each: (max(each.peak, goal), each.seconds))
 
+    def first_within(self, goal: float) -> Choice:
+        """The same, but it drops all that it can, and stops at the first choice that is enough."""
+        best = self._evaluate(frozenset())
+        for order in self._orders():
+            if best.peak <= goal:
+                break
+            best = min(best, self._evaluate(frozenset(order)), key=lambda each: each.peak)
+        return best
+
     def _by_price(self) -> list[fx.Node]:
         held, blocks, prices = set(self._held), self._blocks, {}
         outlasting = set(self._kernels[self._program.output])

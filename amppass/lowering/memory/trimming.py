@@ -16,15 +16,23 @@ _ROUNDS = 3
 
 
 def trimmed(
-    program: Program, fused: bool, goal: float, sizes: Sizes, created: Sequence[int] = ()
+    program: Program,
+    fused: bool,
+    goal: float,
+    sizes: Sizes,
+    created: Sequence[int] = (),
+    is_hasty: bool = False,
 ) -> Footprint:
-    """Of the fastest copy that peaks at `goal` or less, or else of the one that peaks lowest."""
+    """Of the fastest copy that peaks at `goal` or less, or else of the one that peaks lowest.
+
+    A hasty search takes the first copy that does, which is quicker to find and slower to run.
+    """
     base = PassManager(program.copy(), is_lowering=True)
     base.run(apply_masks_separately)
     chooser = Chooser(Footprint(base.program, fused, created), sizes)
     places, aim = {node: place for place, node in enumerate(base.program.nodes)}, goal
     for attempt in range(_ROUNDS + 1):
-        choice = chooser.within(aim if attempt < _ROUNDS else 0)
+        choice = (chooser.first_within if is_hasty else chooser.within)(aim * (attempt < _ROUNDS))
         manager = PassManager(base.program.copy(), is_lowering=True)
         dropped = [places[node] for node in choice.dropped]
         manager.run(functools.partial(recompute, fused=fused, dropped=dropped))

@@ -1,0 +1,44 @@
+"""Fits a graph that runs only once into the memory of the compiled step.
+
+The call that creates an optimizer's state, an audit and a look at a branch are not worth a compile.
+Op by op, each would hold two or three times the activations that the compiled step does. So its
+logits come in chunks, and its backward pass computes the forward again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from amppass.ir import Program
+from amppass.lowering.eager import Eager
+from amppass.lowering.memory.timeline import Footprint, peak_of, resident_in
+from amppass.lowering.memory.trimming import trimmed
+
+# Is given the bytes of a graph's inputs and its peak as it is, and returns the peak to keep to.
+Goal = Callable[[int, int], float]
+# A graph that adds less than this to its inputs is left alone.
+NEGLIGIBLE_BYTES = 2**22
+# Of what a graph adds to its inputs, this share is left for what ATen and an audit hold besides.
+MARGIN = 0.2
+# A graph that cannot do with less may miss its goal by this factor.
+NEAR_ENOUGH = 1.05
+
+
+def a_third(resident: int, peak: int) -> float:
+    """For a graph in fp32 whose compiled step is not known."""
+    return resident + (peak - resident) / 3
+
+
+def fitted(program: Program, goal: Goal) -> tuple[Program, bool]:
+    """The graph to run op by op, and whether it meets the goal. Its sizes are the trace's."""
+    timeline = Footprint(program, fused=False).timeline({})
+    resident, peak = resident_in(timeline), peak_of(timeline)
+    if peak - resident < NEGLIGIBLE_BYTES:
+        return program, True
+    limit = goal(resident, peak)
+    aim = resident + (1 - MARGIN) * (limit - resident)
+    if peak <= aim:
+        return program, True
+    chunked = Eager().prepare(program, smallest_chunks=True).program
+    footprint = trimmed(chunked, False, aim, {}, is_hasty=True)
+    return footprint.program, peak_of(footprint.timeline({})) <= NEAR_ENOUGH * limit

@@ -56,7 +56,7 @@ class FlexCall(NamedTuple):
         return [_joined(of_q, self.q), *(total.to(self.q.dtype) for total in sums)]
 
     def _parts(self) -> list[tuple[slice, FlexCall]]:
-        """Outside Inductor, torch holds every score several times. So it gets a few rows at once."""
+        """Outside Inductor, torch holds every score several times. So it gets them in parts."""
         q, keys = self.q, self.k.shape[2]
         if type(q) is not Tensor:
             return [(slice(None), self)]

@@ -5,6 +5,7 @@
    operand. Matmuls that read a tensor along the same dimension share its conversion.
 2. An operand is converted from fp32, so it is rounded once and a weight needs no 16-bit copy.
 3. The loss scale passes through those scales, and so does an infinity.
+4. The forward uses fast accumulation and the two gradients do not, as in torchao's rowwise recipe.
 
     y = mm(x, t(w))      ->      a = fp8_scale(x); b = fp8_scale(w)
                                  y = scaled_mm(to_fp8(x, a), t(to_fp8(w, b)), a, t(b))
@@ -37,7 +38,7 @@ def multiply_in_fp8(program: Program) -> None:
             right, scales = (
                 emit(aten.t.default, x) for x in by_rows(emit(aten.t.default, given[1]))
             )
-            product = emit(ir.scaled_mm, left, right, left_scales, scales)
+            product = emit(ir.scaled_mm, left, right, left_scales, scales, fast=is_fast(node))
             dtype = ir.dtype_of(node)
             result = product if dtype == ir.dtype_of(product) else emit(ir.cast, product, dtype)
         product.meta = node.meta | {"val": ir.val(product), "precision": "it is a large matmul"}
@@ -49,6 +50,11 @@ def is_marked(node: fx.Node) -> bool:
     """In fp16, `insert_casts` may have had a reason of its own to keep one in fp32."""
     said = ir.notes(node)
     return said.fp8 and node.target is aten.mm.default and (said.narrowed or not said.precision)
+
+
+def is_fast(node: fx.Node) -> bool:
+    """A checkpoint's second forward must give what its first gave."""
+    return ir.notes(node).phase == "forward" or ir.notes(node).recomputed
 
 
 def _before_narrowing(program: Program, node: Any) -> fx.Node:

@@ -183,11 +183,18 @@ def to_fp8(x: Tensor, scales: Tensor) -> Tensor:
     return (x.float() / scales).to(FP8, memory_format=torch.contiguous_format)
 
 
-@_op("(Tensor a, Tensor b, Tensor a_scales, Tensor b_scales) -> Tensor")
-def scaled_mm(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor) -> Tensor:
-    """Of fp8 matrices, with a scale for each row of `a` and each column of `b`. It gives bf16."""
+@_op("(Tensor a, Tensor b, Tensor a_scales, Tensor b_scales, *, bool fast=False) -> Tensor")
+def scaled_mm(
+    a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, fast: bool = False
+) -> Tensor:
+    """Of fp8 matrices, with a scale for each row of `a` and each column of `b`. It gives bf16.
+
+    With `fast`, the kernel may add up the products in less than fp32.
+    """
     if _torch.multiplies_fp8(a.device):
-        return aten._scaled_mm(a, b, a_scales, b_scales, out_dtype=torch.bfloat16)
+        return aten._scaled_mm(
+            a, b, a_scales, b_scales, out_dtype=torch.bfloat16, use_fast_accum=fast
+        )
     return (a.float() @ b.float() * (a_scales * b_scales)).bfloat16()
 
 

@@ -6,8 +6,11 @@ import pytest
 import torch
 from support import BF16, FP16, FP32, assert_same, backends, eager, nodes, state_of, textbook
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import amppass
+from amppass import _torch
+from amppass.ir import ops
 from amppass.lowering.cpu import emulation
 
 E4M3 = torch.float8_e4m3fn
@@ -73,6 +76,26 @@ def test_forward_and_backward_run_in_fp8_but_for_the_output_layer(dtype):
     assert "the output layer does not run in fp8" in str(step.explain())
     assert not step.state_dict()["repairs"]
     assert 0.02 < amppass.compare(step, *data)[0].relative_error < 0.1
+
+
+def test_the_forward_alone_accumulates_fast_also_when_it_is_repeated(monkeypatch):
+    """Each of the three matmuls is known by its sizes."""
+    x, w, head, calls = torch.randn(160, 128), torch.randn(128, 144), torch.randn(144, 8), []
+
+    def kernel(a, b, a_scales, b_scales, out_dtype, use_fast_accum=False):
+        calls.append((*a.shape, use_fast_accum))
+        return (a.float() @ b.float() * a_scales * b_scales).to(out_dtype)
+
+    def gradients(x, w):
+        y = checkpoint(lambda: (x @ w).sin(), use_reentrant=False)
+        return torch.autograd.grad((y @ head).sum(), (x, w))
+
+    step = eager(gradients, dtype=BF16, fp8=True, audit=False)
+    step(x.requires_grad_(), w.requires_grad_())
+    monkeypatch.setattr(_torch, "multiplies_fp8", lambda _: True)
+    monkeypatch.setattr(ops.aten, "_scaled_mm", kernel)
+    step(x, w)
+    assert sorted(calls) == [(128, 160, False), *[(160, 128, True)] * 2, (160, 144, False)]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from amppass import ir
 from amppass.audit.graphs import GradientGraph
 from amppass.ir import Repair
-from amppass.passes.multiply_in_fp8 import is_marked
+from amppass.passes.multiply_in_fp8 import is_fast, is_marked
 
 # Rounding both operands to three bits gives a product about this relative error. An outlier that
 # flushes the rest of its row, or terms that cancel, give more.
@@ -33,7 +33,8 @@ def errors_in_fp8(graph: GradientGraph, inputs: Sequence[Any]) -> dict[fx.Node, 
             operands[node] = value
         if node in marked:
             exact = value.float()
-            distance = (_in_fp8(*(operands[each] for each in node.args)) - exact).double().norm()
+            left, right = (operands[each] for each in node.args)
+            distance = (_in_fp8(left, right, is_fast(node)) - exact).double().norm()
             errors[node] = (distance / exact.double().norm()).nan_to_num(0, 0).item()
             readers.subtract(node.args)
             for each in (each for each in set(node.args) if not readers[each]):
@@ -45,9 +46,10 @@ def errors_in_fp8(graph: GradientGraph, inputs: Sequence[Any]) -> dict[fx.Node, 
     return errors
 
 
-def _in_fp8(left: Tensor, right: Tensor) -> Tensor:
+def _in_fp8(left: Tensor, right: Tensor, fast: bool) -> Tensor:
     rows, columns = ir.fp8_scale(left), ir.fp8_scale(right.T)
-    return ir.scaled_mm(ir.to_fp8(left, rows), ir.to_fp8(right.T, columns).T, rows, columns.T)
+    left, right = ir.to_fp8(left, rows), ir.to_fp8(right.T, columns).T
+    return ir.scaled_mm(left, right, rows, columns.T, fast=fast)
 
 
 def repairs_for(errors: dict[fx.Node, float]) -> list[Repair]:

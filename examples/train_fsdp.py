@@ -23,6 +23,8 @@ LENGTH, SIZE, FOLDER = 64, 8, "build/fsdp_checkpoint"
 def main() -> None:
     steps, has_gpu = parse_steps(__doc__, default=100), torch.cuda.is_available()
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if has_gpu else torch.device("cpu")
+    if has_gpu:
+        torch.cuda.set_device(device)
     dist.init_process_group("nccl" if has_gpu else "gloo", device_id=device if has_gpu else None)
     rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)

@@ -3,13 +3,15 @@
     torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/sharding.py
 
 All contenders live in the same processes and take turns. With `--simulate`, one process stands for
-64 ranks of a Llama with 8B parameters, whose step is captured and rewritten, and never run.
+64 ranks of a Llama with 8B parameters, whose step is captured and rewritten, and never run. That
+fails if the step has more than twice the collectives that FSDP2 issues by itself.
 """
 
 import argparse
 import collections
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +28,7 @@ from amppass import ir
 from amppass._torch import cpu_is_native
 
 CONTENDERS = STOCK, COMPILED, OURS = "FSDP2", "FSDP2, blocks compiled", "amppass"
+LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
 
 
 def shard(model: Any, **settings: Any) -> None:
@@ -50,6 +53,8 @@ def contender(
 def race(workload: str, rounds: int) -> None:
     has_gpu = torch.cuda.is_available()
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if has_gpu else torch.device("cpu")
+    if has_gpu:  # or else `fully_shard` puts every rank's shards on the first GPU
+        torch.cuda.set_device(device)
     dist.init_process_group("nccl" if has_gpu else "gloo", device_id=device if has_gpu else None)
     dtype = torch.bfloat16 if has_gpu or cpu_is_native(torch.bfloat16) else torch.float32
     steps = {name: contender(name, workload, device, dtype) for name in CONTENDERS}
@@ -71,26 +76,39 @@ def race(workload: str, rounds: int) -> None:
     dist.destroy_process_group()
 
 
-def simulate(ranks: int = 64, length: int = 8192) -> None:
+def sharded_llama(
+    layers: int, sizes: dict[str, int], device: str
+) -> tuple[torch.nn.Module, Callable[..., Any]]:
+    """A model whose weights have no values, and its plain step."""
     import transformers
+
+    with torch.device("meta"):
+        config = transformers.LlamaConfig(**sizes, num_hidden_layers=layers, num_key_value_heads=8)
+        model = transformers.LlamaForCausalLM(config)
+    shard(model, mesh=dist.init_device_mesh(device, (dist.get_world_size(),)))
+    model.to_empty(device=device)
+    loss = workloads.language_loss
+    return model, plain_step(
+        workloads.Workload(model, [], torch.optim.AdamW, loss=loss, clips=True)
+    )
+
+
+def stock_collectives(layers: int) -> int:
+    """How many a plain step issues. No size changes that, so the model is narrow."""
+    _, step = sharded_llama(layers, dict.fromkeys(LLAMA_8B, 64), "cpu")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step(torch.zeros(1, 2, dtype=torch.long))
+    return sum(event.name.startswith("c10d::") for event in profile.events())
+
+
+def simulate(layers: int = 32, ranks: int = 64, length: int = 8192) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
-    config = transformers.LlamaConfig(**sizes, num_hidden_layers=32, num_key_value_heads=8)
-    with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(config)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    shard(model, mesh=dist.init_device_mesh(device, (ranks,)))
-    model.to_empty(device=device)
-    count, tokens = (
-        sum(p.numel() for p in model.parameters()),
-        torch.zeros(1, length, dtype=torch.long, device=device),
-    )
-    step = plain_step(
-        workloads.Workload(model, [], torch.optim.AdamW, loss=workloads.language_loss, clips=True)
-    )
-    start = time.perf_counter()
+    model, step = sharded_llama(layers, LLAMA_8B, device)
+    count = sum(p.numel() for p in model.parameters())
+    tokens, start = torch.zeros(1, length, dtype=torch.long, device=device), time.perf_counter()
     graph, peak = predicted(amppass.compile(step, dtype=torch.bfloat16), tokens)
     print(f"{count / 1e9:.2f}B parameters on {ranks} ranks, 1 x {length} tokens on each")
     print(
@@ -107,6 +125,11 @@ def simulate(ranks: int = 64, length: int = 8192) -> None:
     print(
         "predicted peak:", ", ".join(f"{kind} {size / 1e9:.2f} GB" for kind, size in peak.items())
     )
+    ours, stock = sum(map(len, found.values())), stock_collectives(layers)
+    dist.destroy_process_group()
+    print(f"collectives in a step: {ours}, and {stock} under FSDP2 alone")
+    if ours > 2 * stock:
+        sys.exit("Missed: at most twice as many collectives as FSDP2")
 
 
 def predicted(step: Any, tokens: torch.Tensor) -> tuple[torch.fx.Graph, dict[str, int]]:

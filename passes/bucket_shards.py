@@ -1,10 +1,11 @@
 """Turns the gathers and scatters of sharded parameters into collectives that overlap with compute.
 
-1. The parameters of one `fully_shard` call travel together, in one collective for each dtype. A
-   large one travels alone, which saves packing it. So the buckets follow from the model alone, and
-   are the same on every rank.
-2. The gathers of one such call start when those of the call before it have arrived.
-3. A bucket of gradients is sent when its last one is made, and is waited for when the next is sent.
+1. The parameters of one `fully_shard` call travel together, in one collective for each dtype.
+2. One that is larger than the average call, such as an embedding, travels alone. Packed, it would
+   be copied, and would live as long as its neighbours. There are fewer of these than calls.
+3. So the buckets follow from the model alone, and are the same on every rank.
+4. The gathers of one call start when those of the call before it have arrived.
+5. A bucket of gradients is sent when its last one is made, and is waited for when the next is sent.
 
     a = gather(s); b = gather(t)      ->      a, b = split(wait(all_gather(cat(s, t))))
 """
@@ -22,21 +23,22 @@ from amppass import ir
 from amppass.ir import Program, aten, collectives
 from amppass.ir.shards import chunk_length, padding_for
 
-LARGE_BYTES = 8 * 2**20
+# The nodes of one collective.
+_Bucket = list[fx.Node]
 
 
 def bucket_gathers(program: Program) -> None:
     previous: fx.Node | None = None
-    for unit in _buckets(program, ir.gather):
-        first = unit[0]
+    for buckets in _buckets_by_unit(program, ir.gather):
+        unit = list(itertools.chain(*buckets))
+        first = min(unit)
         for node in sorted(_made_for(unit, first)):
             first.prepend(node)
-        kinds = _by_kind(unit)
         with program.before(first):
-            starts = [_start_gather(program, members) for members in kinds]
+            starts = [_start_gather(program, members) for members in buckets]
             arrivals = [program.emit(collectives.wait_tensor.default, each) for each in starts]
-            wholes = [_unpacked(program, *pair) for pair in zip(arrivals, kinds, strict=True)]
-        for member, whole in zip(itertools.chain(*kinds), itertools.chain(*wholes), strict=True):
+            wholes = [_unpacked(program, *pair) for pair in zip(arrivals, buckets, strict=True)]
+        for member, whole in zip(unit, itertools.chain(*wholes), strict=True):
             program.hand_over(member, whole)
             program.graph.erase_node(member)
         if previous and _can_move_up(
@@ -51,7 +53,7 @@ def bucket_scatters(program: Program) -> None:
     # Autograd gets to them when their whole module is done, which for the root is at the very end.
     for node in program.find(ir.scatter_sum):
         node.all_input_nodes[0].append(node)
-    buckets = [each for unit in _buckets(program, ir.scatter_sum) for each in _by_kind(unit)]
+    buckets = itertools.chain(*_buckets_by_unit(program, ir.scatter_sum))
     under_way: list[fx.Node] = []
     for members in sorted(buckets, key=max):
         last = max(members)
@@ -69,20 +71,25 @@ def bucket_scatters(program: Program) -> None:
             program.graph.erase_node(member)
 
 
-def _buckets(program: Program, op: Any) -> list[list[fx.Node]]:
-    found = collections.defaultdict(list)
+def _buckets_by_unit(program: Program, op: Any) -> list[list[_Bucket]]:
+    """A unit is what one `fully_shard` call sends in one forward or backward pass."""
+    units = collections.defaultdict(list)
     for node in sorted(program.find(op)):
-        found[ir.notes(node).bucket, ir.notes(node).phase].append(node)
-    return list(found.values())
+        units[ir.notes(node).bucket, ir.notes(node).phase].append(node)
+    average = sum(map(_whole_size, program.find(op))) / max(len(units), 1)
+    return [_split(unit, average) for unit in units.values()]
 
 
-def _by_kind(unit: list[fx.Node]) -> list[list[fx.Node]]:
+def _split(unit: list[fx.Node], largest_packed: float) -> list[_Bucket]:
     kinds = collections.defaultdict(list)
     for node in unit:
-        whole = ir.val(node if node.target is ir.gather else node.args[0])
-        is_large = whole.numel() * whole.itemsize >= LARGE_BYTES
-        kinds[node if is_large else (ir.dtype_of(node), node.args[1], node.args[5:])].append(node)
+        is_alone = _whole_size(node) > largest_packed
+        kinds[node if is_alone else (ir.dtype_of(node), node.args[1], node.args[5:])].append(node)
     return list(kinds.values())
+
+
+def _whole_size(node: fx.Node) -> int:
+    return ir.val(node if node.target is ir.gather else node.args[0]).numel()
 
 
 def _joined(program: Program, parts: list[fx.Node], dim: int) -> fx.Node:

@@ -4,7 +4,6 @@ import copy
 import functools
 import sys
 import warnings
-from unittest import mock
 
 import pytest
 import ranks
@@ -37,7 +36,6 @@ from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import checkpoint
 
 import amppass
-from amppass.passes import bucket_shards
 
 SCENARIOS = {}
 scenario = ranks.registering(SCENARIOS)
@@ -79,10 +77,9 @@ def modules_in_one_group_and_other_dimensions(rank):
 
 @scenario
 def large_weights_travel_alone(rank):
-    with mock.patch.object(bucket_shards, "LARGE_BYTES", 8 * 11 * 4):
-        step = assert_follows(training(sharded, calls=2))
-    # The tied weight and the two of each block, beside the three buckets of what is small.
-    assert len(nodes(step.graph, "reduce_scatter_tensor")) == 5 + 3
+    step = assert_follows(training(lambda: sharded(Model(hidden=1)), calls=2))
+    # The tied weight has 88 elements, and the three calls have 97, 41 and 41.
+    assert len(nodes(step.graph, "reduce_scatter_tensor")) == 3 + 1
 
 
 @scenario

@@ -1,7 +1,8 @@
 """Draws from a `torch.Generator` of the user's, which Inductor's graphs cannot hold.
 
 The generator's state goes through the graph as a tensor, and each draw is an opaque op from one
-state to the next. So the draws are the ones that eager mode makes.
+state to the next. So the draws are the ones that eager mode makes. The state is on the host, so a
+CUDA graph is split at each of them.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ class _Hole(NamedTuple):
 _calls: dict[str, tuple[Any, Any]] = {}
 
 
-@torch.library.custom_op("amppass::draw", mutates_args=())
+@torch.library.custom_op("amppass::draw", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def draw(
     call: str, state: Tensor, like: Tensor, tensors: list[Tensor], sizes: list[int]
 ) -> tuple[Tensor, Tensor]:

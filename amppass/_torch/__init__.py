@@ -238,6 +238,20 @@ def multiplies_fp8(device: torch.device) -> bool:
     return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
+def are_at_addresses(tensors: list[Any], addresses: list[int | None], which: list[int]) -> bool:
+    """Compares the two lists at these positions, in C++. Only a build for GPUs has this."""
+    return torch._C._tensors_data_ptrs_at_indices_equal(tensors, addresses, which)
+
+
+def has_grouped_kernel(x: torch.Tensor) -> bool:
+    """Whether `_grouped_mm` has one kernel for such CUDA operands in every build of torch.
+
+    Without one, it reads the offsets on the host and loops over the groups.
+    """
+    is_nvidia_bf16 = x.dtype == torch.bfloat16 and not torch.version.hip
+    return is_nvidia_bf16 and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
+
+
 def path_in_torch(value: Any) -> str | None:
     """For an operator or a memory format, its dotted path from `torch`."""
     if isinstance(value, torch._ops.HigherOrderOperator):

@@ -10,14 +10,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from amppass import _torch, ir
 from amppass.ir import Program
 
 
 def static_inputs(program: Program) -> list[int]:
-    """The inputs that the graph uses where they lie. Any other is copied in on each call."""
+    """The inputs that the graph uses where they lie. Any other is copied in on each call.
+
+    They are likely to keep their address, and `addresses` deals with those that do not.
+    """
     written = {write.args[0] for write in program.writes}
 
     def stays(node: fx.Node) -> bool:
@@ -27,6 +30,25 @@ def static_inputs(program: Program) -> list[int]:
         return role in ("parameter", "constant") or (node in written and role != "argument")
 
     return [position for position, node in enumerate(program.inputs) if stays(node)]
+
+
+@torch.library.custom_op(
+    "amppass::grouped_mm_on_host", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
+def _grouped_mm_on_host(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    return ir.grouped_mm(a, b, offsets)
+
+
+_grouped_mm_on_host.register_fake(lambda *args: ir.grouped_mm(*args))
+
+
+def split_at_grouped_loops(program: Program) -> None:
+    """A grouped matmul that waits for its offsets runs between two CUDA graphs."""
+    for node in program.find(ir.grouped_mm):
+        if ir.val(node).is_cuda and not _torch.has_grouped_kernel(ir.val(node)):
+            with program.before(node):
+                program.replace_uses(node, torch.ops.amppass.grouped_mm_on_host.default, *node.args)
+            program.graph.erase_node(node)
 
 
 def with_own_outputs(run: _torch.Boxed, program: Program) -> _torch.Boxed:

@@ -18,6 +18,7 @@ from amppass.lowering.cpu.short_attention import unfuse_short_attention
 from amppass.lowering.cpu.threads import thread_settings
 from amppass.lowering.cpu.update_loops import split_off_update_loops, with_update_loops
 from amppass.lowering.cuda import graphs
+from amppass.lowering.cuda.addresses import Addresses
 from amppass.lowering.cuda.multi_tensor import convert_parameters_last, launch_together
 from amppass.lowering.cuda.padding import pad_matmuls
 from amppass.lowering.cuda.reductions import spell_out_reductions
@@ -135,13 +136,15 @@ def _compile_with_loops(manager: PassManager, compiler: Compiler) -> _torch.Boxe
 
 def _compile_for_cuda(manager: PassManager, compiler: Compiler) -> _torch.Boxed:
     program, static = manager.program, graphs.static_inputs(manager.program)
+    addresses = Addresses(program, static)
     manager.run(
         spell_out_reductions, convert_parameters_last, launch_together, select_instead_of_stacking
     )
     if not compiler.config.get("triton.cudagraphs"):
         return compiler.compile(program)
+    manager.run(graphs.split_at_grouped_loops)
     run = graphs.released_with_groups(compiler.compile(program, static), program)
-    return graphs.with_own_outputs(run, program)
+    return addresses.keeping(graphs.with_own_outputs(run, program))
 
 
 def _constants_to_inputs(program: Program) -> list[Any]:

@@ -1,7 +1,7 @@
 """Logs each call of one of ATen's CUDA kernels, and computes its values on the CPU.
 
 Torch's own kernel runs first, so it checks its arguments and chooses its results' layout, and its
-launches are counted. An op that needs a vendor's library gets its results from the fake kernel.
+launches are counted. Without values, the host reads 1 for each float and 0 for anything else.
 """
 
 import functools
@@ -12,10 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from gpu.simulator import libraries, stream
+from gpu.simulator import faults, libraries, stream, vendors
 
 # These only deal with memory, which works as it is.
 _UNTOUCHED = re.compile(
@@ -23,11 +22,9 @@ _UNTOUCHED = re.compile(
     r"|_efficientzero|_use_cudnn|_sparse_coo|_nested"
 )
 _COMPOSITE_BUT_LAUNCHING = ("aten::copy_", "aten::convolution", "aten::_convolution")
-_HEAVY = re.compile(r"(add|badd)?b?m[mv]_?$|_addmm_act|_?convolution|_scaled_(dot|mm)")
-_VENDOR = re.compile(
-    r"(add|badd)?b?m[mv]_?$|_addmm_act|v?dot$|_?convolution|.*cudnn|_?linalg_(?!vector|cross)|_fft"
-    r"|_scaled_mm"
-)
+_HEAVY = re.compile(r"(add|badd)?b?m[mv]_?$|_addmm_act|_?convolution|_scaled_(dot|mm)|_grouped_mm")
+# The host looks at no more elements than this. A larger copy only parks a tensor there.
+_MOST_READ = 2**16
 _library = torch.library.Library("aten", "IMPL")
 _inside = threading.local()
 
@@ -47,6 +44,20 @@ def install() -> None:
         for op in libraries.RNNS:
             _library.impl(op, functools.partial(libraries.rnn, op), "AutogradCUDA")
             _library.impl(op, functools.partial(libraries.rnn, op), "CUDA")
+        if not stream.HAS_VALUES:
+            op = torch.ops.aten._local_scalar_dense.default
+            kernel = functools.partial(_read_unwritten, torch.library.get_kernel(op, "CUDA"))
+            _library.impl(op, kernel, "CUDA", with_keyset=True, allow_override=True)
+
+
+def _computes() -> bool:
+    is_folding_constants = torch._guards.TracingContext.try_get() is not None
+    return stream.HAS_VALUES or is_folding_constants
+
+
+def _read_unwritten(original: Any, keys: Any, x: Tensor) -> Any:
+    number = original.call_boxed(keys, x)
+    return number if _computes() else type(number)(x.is_floating_point())
 
 
 def _run(op: Any, original: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -76,18 +87,17 @@ def _numbers_wrapped(op: Any, args: Any) -> list[Any]:
 
 
 def _run_outermost(op: Any, launch: Any, args: Any, kwargs: Any) -> Any:
+    faults.raise_if_failed()
     name, before = op._opname, stream.launches.value
     if (name != "index" and torch.Tag.dynamic_output_shape in op.tags) or name == "equal":
         stream.waits.value += 1
         host_args, host_kwargs = tree_map(stream.on_host, (args, kwargs))
-        return tree_map_only(Tensor, Tensor.cuda, op(*host_args, **host_kwargs))
-    written = _tensors(_written(op, args, kwargs))
-    is_built_at_run_time = name == "exp2" or any(x.is_complex() for x in _tensors(args))
-    if _VENDOR.match(name) or is_built_at_run_time:
-        result = _results_without_kernel(op, args, kwargs)
-        stream.launches.value += sum(args[-1]) if name == "convolution_backward" else 1
-    else:
-        result = launch()
+        with faults.as_device_asserts(op):
+            return tree_map_only(Tensor, Tensor.cuda, op(*host_args, **host_kwargs))
+        faults.raise_if_failed()
+    named = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
+    written = _tensors([named.get(a.name) for a in op._schema.arguments if a.is_write])
+    result = vendors.call(op, launch, named)
     given = _tensors((args, [x for key, x in kwargs.items() if key != "out"]))
     fresh = [x for x in _tensors(result) if not any(x is each for each in written)]
     overwrites = name in ("copy_", "fill_", "zero_")
@@ -95,8 +105,10 @@ def _run_outermost(op: Any, launch: Any, args: Any, kwargs: Any) -> Any:
     if count := stream.launches.value - before:
         dtype = given[name == "addmm"].dtype if _HEAVY.match(name) else None
         stream.log.append(stream.Launch(f"aten.{name}", count, reads, writes, dtype))
-    if stream.HAS_VALUES or torch._guards.TracingContext.try_get():  # Inductor folds constants
+    if _computes():
         stream.enqueue(functools.partial(_compute, op, *tree_map(_alias, (args, kwargs, result))))
+    elif name == "copy_" and result.is_cpu and result.numel() <= _MOST_READ:
+        result.fill_(result.is_floating_point())
     return result
 
 
@@ -109,28 +121,8 @@ def _tensors(values: Any) -> list[Tensor]:
     return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
 
 
-def _written(op: Any, args: Any, kwargs: Any) -> list[Any]:
-    given = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
-    return [given.get(a.name) for a in op._schema.arguments if a.is_write]
-
-
-def _results_without_kernel(op: Any, args: Any, kwargs: Any) -> Any:
-    if written := _written(op, args, kwargs):
-        return written[0] if len(written) == 1 else tuple(written)
-    if op._opname == "_cudnn_rnn_flatten_weight":
-        return args[0][0].new_empty(0)
-    with FakeTensorMode():
-        fake_args, fake_kwargs = tree_map_only(Tensor, _fake_like, (args, kwargs))
-        like = op(*fake_args, **fake_kwargs)
-    return tree_map_only(Tensor, functools.partial(_fake_like, device="cuda"), like)
-
-
-def _fake_like(x: Tensor, device: Any = None) -> Tensor:
-    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device or x.device)
-
-
 def _compute(op: Any, args: Any, kwargs: Any, result: Any) -> None:
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with torch.no_grad(), torch._C._DisableAutocast(), faults.as_device_asserts(op):
         values = libraries.host_kernel(op)(*args, **kwargs)
         for place, value in zip(tree_leaves(result), tree_leaves(values), strict=False):
             is_new = isinstance(value, Tensor) and value is not place

@@ -1,8 +1,8 @@
-"""Logs each launch of a Triton kernel, and compiles it for sm_90 or hands it to the interpreter."""
+"""Logs each launch of a Triton kernel, and compiles it for the card or has it interpreted."""
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,11 @@ from torch._inductor.runtime.hints import TRITON_MAX_BLOCK
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from triton.backends.driver import GPUDriver
 from triton.language.extra import libdevice
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
+from triton.runtime.errors import InterpreterError, OutOfResources
 
-from gpu.simulator import stream
+from gpu.simulator import faults, running_card, stream
 
 # The PTX of each kernel that has been launched.
 ptx: set[str] = set()
@@ -47,6 +49,7 @@ def install() -> None:
 
 
 def _log(function: Any, args: Any) -> None:
+    faults.raise_if_failed()
     pointers = [
         (n, x) for n, x in zip(function.arg_names, args, strict=False) if torch.is_tensor(x)
     ]
@@ -68,8 +71,17 @@ def _run_generated(self: Any, *args: Any, stream: Any, **kwargs: Any) -> None:
         return
     _log(self.fn, args)
     if compiles and not hasattr(self, "binary"):
-        self.binary = self._precompile_config(choice).kernel
-        ptx.add(self.binary.asm["ptx"])
+        self.binary = _first_that_fits(self._precompile_config(c).kernel for c in self.configs)
+
+
+def _first_that_fits(binaries: Iterable[Any]) -> Any:
+    """Triton finds out when it loads a kernel, and Inductor then drops that configuration."""
+    limit = running_card().shared_per_block
+    for binary in binaries:
+        if binary.metadata.shared <= limit:
+            ptx.add(binary.asm["ptx"])
+            return binary
+    raise OutOfResources(binary.metadata.shared, limit, "shared memory")
 
 
 def _with_large_blocks(choice: Any, sizes: dict[str, int]) -> Any:
@@ -87,10 +99,28 @@ def _run_handwritten(self: Any, run: Any, *args: Any, warmup: bool, **kwargs: An
     _log(self, args)
     if stream.HAS_VALUES:
         aliases = [stream.on_host(arg) for arg in args]
-        return stream.enqueue(lambda: run(self, *aliases, warmup=False, **kwargs))
-    binary = run(self, *args, warmup=True, **kwargs)
-    ptx.add(binary.asm["ptx"])
-    return binary
+        return stream.enqueue(functools.partial(_interpret, run, self, aliases, kwargs))
+    return _first_that_fits([run(self, *args, warmup=True, **kwargs)])
+
+
+class _Asserted(Exception):
+    pass
+
+
+def _interpret(run: Any, kernel: Any, args: Any, kwargs: Any) -> None:
+    try:
+        run(kernel, *args, warmup=False, **kwargs)
+    except InterpreterError as error:
+        if not isinstance(error.__cause__, _Asserted):
+            raise
+        faults.fail(f"{kernel.__name__}: {error.__cause__}")
+
+
+def _device_assert(self: Any, condition: Any, message: str, mask: Any) -> None:
+    """Inductor compiles its kernels with their asserts, and the interpreter would skip them."""
+    fails = np.logical_not(condition.handle.data)
+    if np.any(fails if mask is None else fails & mask.handle.data):
+        raise _Asserted(message)
 
 
 def _complete_interpreter() -> None:
@@ -102,6 +132,7 @@ def _complete_interpreter() -> None:
     interpreter._patch_lang_tensor = functools.partial(
         _patch_tensor, interpreter._patch_lang_tensor
     )
+    TritonSemantic.device_assert = _device_assert
     interpreter.ReduceOps.generic_reduce = _reduce_by_halves
     builder = interpreter.InterpreterBuilder
     builder.cast_impl = functools.partialmethod(_cast, builder.cast_impl)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from amppass import _torch
+from gpu.simulator import running_card
 
 aten = torch.ops.aten
 RNNS = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
@@ -23,9 +24,11 @@ def host_kernel(op: Any) -> Callable[..., Any]:
         )
     if name == "_scaled_mm":
         return _scaled_mm
+    if name == "embedding_dense_backward":
+        return _embedding_backward
     if name in _BY_NAME:
         return functools.partial(_by_name, _BY_NAME[name], op)
-    if name in ("mm", "addmm", "bmm", "baddbmm") or "convolution" in name:
+    if name in ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm") or "convolution" in name:
         return functools.partial(_in_fp32, op)
     return op
 
@@ -43,10 +46,14 @@ def _in_fp32(op: Any, *args: Any, **kwargs: Any) -> Any:
 def _scaled_mm(
     a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, *_: Any, **__: Any
 ) -> Tensor:
-    """With the demands of the kernel for rowwise scales."""
-    assert a.is_contiguous() and b.T.is_contiguous() and not (len(b) % 16 or b.shape[1] % 16)
-    assert (a_scales.shape, b_scales.shape) == ((len(a), 1), (1, b.shape[1]))
     return a.float() @ b.float() * a_scales * b_scales
+
+
+def _embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, *rest: Any) -> Any:
+    """The CPU's kernel passes over such an index, and CUDA's writes beside the table."""
+    if (((indices < 0) | (indices >= rows)) & (indices != padding)).any():
+        raise IndexError("index out of range")
+    return aten.embedding_dense_backward(grad, indices, rows, padding, *rest)
 
 
 def _by_name(function: Callable[..., Any], op: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -65,8 +72,10 @@ def _scores(query: Tensor, key: Tensor, is_causal: bool, scale: Any, **rest: Any
     return scores
 
 
-def _attend(seed: int, value: Tensor, dropout_p: float, **rest: Any) -> Tensor:
-    weights = aten._safe_softmax(_scores(**rest), -1)
+def _attend(seed: int, op: Any, value: Tensor, dropout_p: float, **rest: Any) -> Tensor:
+    """Torch's own kernels give zeros for a row that is all -inf. Nothing promises that of cuDNN."""
+    softmax = torch.softmax if "cudnn" in op._opname else aten._safe_softmax
+    weights = softmax(_scores(**rest), -1)
     kept = torch.rand(weights.shape, generator=torch.Generator().manual_seed(seed)) >= dropout_p
     value = value.repeat_interleave(weights.shape[1] // value.shape[1], 1)
     return weights * kept / (1 - dropout_p) @ value
@@ -78,7 +87,7 @@ def _attention(op: Any, **given: Any) -> list[Any]:
     state = torch.tensor([seed, 0] if "flash" in op._opname else seed)
     seeds = ("philox_seed", "rng_state")
     results = [state if result.name in seeds else None for result in op._schema.returns]
-    return [_attend(seed, **given), *results[1:]]
+    return [_attend(seed, op, **given), *results[1:]]
 
 
 def _attention_backward(philox_seed: Tensor, **given: Any) -> Any:
@@ -86,7 +95,19 @@ def _attention_backward(philox_seed: Tensor, **given: Any) -> Any:
     grad = given.get("grad_out", given.get("grad_out_"))
     with _torch.autograd_restored():
         qkv = {name: given[name].detach().requires_grad_() for name in ("query", "key", "value")}
-        return torch.autograd.grad(_attend(seed, **given | qkv), list(qkv.values()), grad)
+        of_q, *rest = torch.autograd.grad(_attend(seed, **given | qkv), list(qkv.values()), grad)
+    return of_q.masked_fill(_overflowing_rows(**given), math.nan), *rest
+
+
+def _overflowing_rows(op: Any, **given: Any) -> Tensor:
+    """Where cuDNN gives NaN for the gradient of a query on an H100 (pytorch/pytorch#196678).
+
+    Under a mask, it scores the missing half of a last tile of 128 keys as 0, and not as -inf.
+    """
+    has_half_a_tile = given.get("attn_bias") is not None and given["key"].shape[2] % 128 == 64
+    if not ("cudnn" in op._opname and running_card().major == 9 and has_half_a_tile):
+        return torch.tensor(False)
+    return (-_scores(**given).logsumexp(-1, keepdim=True)).exp().isinf()
 
 
 def rnn(op: Any, *args: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpu.simulator import VALUES
+from gpu.simulator import VALUES, faults
 
 HAS_VALUES = os.environ[VALUES] == "1"
 launches, waits, replays = (
@@ -68,7 +68,7 @@ def on_host(value: Any) -> Any:
 def enqueue(work: Callable[[], None]) -> None:
     if _capturing.value:
         _captured.append(work)
-    else:
+    elif not faults.cause:
         work()
 
 
@@ -85,6 +85,6 @@ def install() -> None:
     def do_work(self: Any) -> None:
         replay(self)
         for work in self.work:
-            work()
+            enqueue(work)
 
     graph.capture_end, graph.replay = keep_work, do_work

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from gpu import simulator
+
 
 @pytest.fixture(autouse=True)
 def cuda_in_true_fp32():
@@ -10,3 +12,13 @@ def cuda_in_true_fp32():
         pytest.skip("needs a CUDA device")
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
+
+
+@pytest.fixture(autouse=True)
+def context_survives():
+    """A test fails even if the error was caught. The simulated GPU then serves the next one."""
+    yield
+    if simulator.is_running():
+        from gpu.simulator import faults
+
+        assert not (cause := faults.reset()), f"the CUDA context has ended in {cause}"

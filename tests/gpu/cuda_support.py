@@ -1,8 +1,16 @@
-"""What a call launches, from the profiler on a GPU and from the log on the simulated one."""
+"""What the card can do, and what a call launches: from the profiler, or the simulator's log."""
 
+import pytest
 import torch
 
 from gpu import simulator
+
+CAPABILITY = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
+HAS_BF16, HAS_FP8 = CAPABILITY >= (8, 0), CAPABILITY >= (8, 9)
+needs_sm80 = pytest.mark.skipif(
+    not HAS_BF16, reason="flash and cuDNN attention need compute capability 8.0"
+)
+needs_fp8 = pytest.mark.skipif(not HAS_FP8, reason="fp8 matmuls need compute capability 8.9")
 
 
 def _events(step, batch):

@@ -231,6 +231,15 @@ def cpu_is_native(dtype: torch.dtype) -> bool:
     return is_listed and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
+def is_native(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the device has instructions for a 16-bit dtype."""
+    if device.type == "cpu":
+        return cpu_is_native(dtype)
+    if device.type != "cuda" or dtype != torch.bfloat16 or torch.version.hip:
+        return True
+    return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 @functools.cache
 def multiplies_fp8(device: torch.device) -> bool:
     """Whether `_scaled_mm` takes e4m3 with a scale for each row on this device."""

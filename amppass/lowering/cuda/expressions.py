@@ -104,7 +104,8 @@ def _template(node: fx.Node) -> str | None:
 
 def is_expressible(node: fx.Node) -> bool:
     """For a node that holds a tensor, and whose arguments do."""
-    dtypes = map(ir.dtype_of, (node, *node.all_input_nodes))
+    dtypes = [*map(ir.dtype_of, (node, *node.all_input_nodes))]
+    dtypes += [arg for arg in node.args if isinstance(arg, torch.dtype)]
     return all(dtype in TRITON_DTYPES for dtype in dtypes) and _template(node) is not None
 
 

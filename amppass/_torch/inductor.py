@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +61,8 @@ def inductor_compile(
         on_miss()
         register_lowerings()
         kwargs["static_input_idxs"] = list(static)
-        return compile_fx_inner(*args, **kwargs)
+        with _bf16_on_any_gpu():
+            return compile_fx_inner(*args, **kwargs)
 
     # The cache's key lacks what our ops mean, the static inputs and the number of threads.
     settings = torch.compiler.config
@@ -69,6 +71,23 @@ def inductor_compile(
     with compile_lock, tagged, tracing(TracingContext(detect_fake_mode(inputs))):
         compiled: Any = compile_fx(module, list(inputs), compile_inner, config_patches=config)
     return lambda given: compiled(*given)
+
+
+@contextlib.contextmanager
+def _bf16_on_any_gpu() -> Iterator[None]:
+    """Before compute capability 8.0, Inductor declines a graph that takes or returns bf16.
+
+    It expects Dynamo to run that graph uncompiled. Its kernels compute in fp32, and Triton converts
+    to and from bf16 on any card. The caller holds the lock that every compile takes.
+    """
+    from torch._inductor import compile_fx
+
+    check = compile_fx._check_triton_bf16_support
+    compile_fx._check_triton_bf16_support = lambda graph: None
+    try:
+        yield
+    finally:
+        compile_fx._check_triton_bf16_support = check
 
 
 @functools.cache

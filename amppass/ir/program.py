@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import logging
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -112,7 +113,8 @@ class Program:
     @property
     def default_dtype(self) -> torch.dtype:
         """What the matmuls run in unless the options say."""
-        return self.library_dtype or torch.get_autocast_dtype(self.device.type)
+        usual = self.library_dtype or torch.get_autocast_dtype(self.device.type)
+        return suited_dtype(usual, self.device)
 
     @property
     def nodes(self) -> list[fx.Node]:
@@ -428,3 +430,19 @@ class Program:
     def module(self) -> fx.GraphModule:
         """A `GraphModule` around this very graph."""
         return fx.GraphModule(self.constants, self.graph, "TrainStep")
+
+
+def suited_dtype(usual: torch.dtype, device: torch.device) -> torch.dtype:
+    """A default for the device. TRL's trainers ask for bf16 even on a GPU that only emulates it."""
+    if device.type != "cuda" or _torch.is_native(device, usual):
+        return usual
+    _announce_float16()
+    return torch.float16
+
+
+@functools.cache
+def _announce_float16() -> None:
+    logging.getLogger(__name__).warning(
+        "amppass: this GPU has no instructions for bfloat16, so the step runs in float16. "
+        "Pass dtype=torch.bfloat16 to have it emulated instead."
+    )

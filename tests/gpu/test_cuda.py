@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from cuda_support import graph_replays, kernels
+from cuda_support import HAS_BF16, graph_replays, kernels, needs_sm80
 from support import (
     BF16,
     FP16,
@@ -104,13 +104,14 @@ def test_step_counts_move_to_the_device_also_after_a_checkpoint():
     assert step.trace_count == traces
 
 
-@pytest.mark.parametrize("dtype", [FP16, BF16])
+@pytest.mark.parametrize("dtype", [FP16, pytest.param(BF16, marks=needs_sm80)])
 def test_attention_runs_a_fused_16_bit_kernel(dtype):
     step, _, _, batch = warmed_up(transformer, dtype=dtype, loss_scale=None, backend="eager")
     fused = [n for n in step.graph.graph.nodes if "_scaled_dot_product" in str(n.target)]
     assert [node.meta["val"][0].dtype for node in fused] == [dtype, dtype]
-    assert all("flash" in str(node.target) or "cudnn" in str(node.target) for node in fused)
-    words = ("flash", "sdpa", "cudnn")
+    fastest = ("flash", "cudnn") if HAS_BF16 else ("efficient",)
+    assert all(any(word in str(node.target) for word in fastest) for node in fused)
+    words = (*fastest, "sdpa", "fmha")
     assert any(word in name.lower() for name in kernels(step, batch) for word in words)
 
 

@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+from cuda_support import HAS_BF16
 from support import BF16, FP16, FP32, assert_same, both_ways, eager, nodes
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -16,6 +17,13 @@ from gpu import simulator
 FLASH, CUDNN = SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION
 EFFICIENT, MATH = SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH
 KERNELS = {FLASH: "flash", CUDNN: "cudnn", EFFICIENT: "efficient", MATH: "bmm"}
+
+
+@pytest.fixture(autouse=True)
+def card_has_the_kernel(request):
+    given = getattr(request.node, "callspec", None)
+    if given and given.params.get("backend") in (FLASH, CUDNN) and not HAS_BF16:
+        pytest.skip("flash and cuDNN attention need compute capability 8.0")
 
 
 def leaves(*shapes):
@@ -63,7 +71,7 @@ def test_the_backward_of_attention_drops_what_its_forward_dropped(backend, check
     def attend(*operands):
         return F.scaled_dot_product_attention(*(x * 1 for x in operands), dropout_p=0.5)
 
-    @eager(dtype=BF16)
+    @eager(dtype=BF16 if HAS_BF16 else FP16, loss_scale=None)
     def step():
         out = (
             checkpoint(attend, q, k, values, use_reentrant=False)

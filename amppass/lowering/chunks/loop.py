@@ -96,7 +96,8 @@ def _collect(loop: Loop, outputs: Any, found: list[list[Tensor]]) -> None:
 def _add_product(total: Tensor, left: Tensor, right: Tensor, beta: int) -> None:
     if left.dtype == total.dtype:
         total.addmm_(left, right, beta=beta)
-    elif total.is_cuda:  # cuBLAS adds a 16-bit product to an fp32 matrix by itself
+    elif total.is_cuda and _torch.is_native(total.device, left.dtype):
+        # cuBLAS adds a 16-bit product to an fp32 matrix by itself.
         torch.addmm(total, left, right, total.dtype, beta=beta, out=total)
     elif beta:
         total.add_(left @ right)

@@ -40,7 +40,7 @@ def warn_if_emulated(program: Program) -> None:
     """Once per process and dtype."""
     heavy = (node for node in program.nodes if ir.packet(node) in ir.MATMULS | ir.CONVOLUTIONS)
     for value in (ir.val(node.args[0]) for node in heavy):
-        if value.dtype in ir.HALF_DTYPES and not _is_native(value.device, value.dtype):
+        if value.dtype in ir.HALF_DTYPES and not _torch.is_native(value.device, value.dtype):
             _warn_once(value.device.type, value.dtype)
     for device in {ir.val(node).device for node in program.find(ir.scaled_mm)}:
         if not _torch.multiplies_fp8(device):
@@ -49,21 +49,15 @@ def warn_if_emulated(program: Program) -> None:
 
 @functools.cache
 def _warn_once(device_type: str, dtype: torch.dtype) -> None:
+    has_faster = device_type == "cuda" and dtype == torch.bfloat16
+    advice = " It does have them for torch.float16." if has_faster else ""
     warnings.warn(
         f"This {'CPU' if device_type == 'cpu' else 'GPU'} has no instructions for {dtype}, so it "
         f"is emulated: the results are those of {'fp8' if dtype == ir.FP8 else '16 bits'}, but "
-        "nothing is faster than in float32.",
+        f"nothing is faster than in float32.{advice}",
         RuntimeWarning,
         stacklevel=2,
     )
-
-
-def _is_native(device: torch.device, dtype: torch.dtype) -> bool:
-    if device.type == "cpu":
-        return _torch.cpu_is_native(dtype)
-    if device.type != "cuda" or dtype != torch.bfloat16 or torch.version.hip:
-        return True
-    return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _converts(node: Any) -> bool:
@@ -118,7 +112,11 @@ def emulate_half_ops(program: Program, fused: bool) -> None:
 
 
 def emulate_fp8(program: Program) -> None:
-    """Inductor's C++ converts to fp8 one element at a time, and before torch 2.13 not at all."""
+    """On a device that cannot multiply fp8, no value is stored in it.
+
+    Inductor's C++ converts to fp8 one element at a time, and before torch 2.13 not at all. Triton
+    3.6 does not know the dtype on such a GPU.
+    """
     emit = program.emit
 
     @functools.cache
@@ -128,7 +126,9 @@ def emulate_fp8(program: Program) -> None:
         wide = program.convert(node.args[0], dtype=torch.float32)
         return emit(_torch.rounded, emit(aten.div.Tensor, wide, node.args[1]), ir.FP8)
 
-    for node in sorted(node for node in program.find(ir.scaled_mm) if ir.val(node).is_cpu):
+    for node in sorted(program.find(ir.scaled_mm)):
+        if _torch.multiplies_fp8(ir.val(node).device):
+            continue
         with program.before(node):
             given: Any = node.args
             product = emit(aten.mm.default, rounded(given[0]), rounded(given[1]))

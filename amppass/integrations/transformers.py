@@ -22,6 +22,7 @@ from amppass._torch import sharding
 from amppass.capture import note_window
 from amppass.capture.rules.accelerate import DTYPES, unsupported_setting
 from amppass.integrations._common import messages_above_progress_bars, reject_options, replaced
+from amppass.ir.program import suited_dtype
 from amppass.runtime.step import Step
 
 __all__ = ["attach"]
@@ -72,12 +73,15 @@ def _unsupported_setting(trainer: Any) -> str | None:
 
 def _dtype(trainer: Any, given: torch.dtype | None) -> torch.dtype | None:
     setting = trainer.accelerator.mixed_precision
-    if given and DTYPES[setting] not in (None, given):
+    if not (usual := DTYPES[setting]) or given == usual:
+        return given
+    suited = suited_dtype(usual, trainer.accelerator.device)
+    if given not in (None, suited):
         raise ValueError(
             f"dtype={given} contradicts the trainer's {setting}=True. Leave dtype out, or set "
             f"{setting}=False."
         )
-    return given or DTYPES[setting]
+    return suited
 
 
 class _Batch:

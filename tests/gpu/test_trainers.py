@@ -1,11 +1,13 @@
 """The training libraries on CUDA, where their own fp16 and its scaler exist."""
 
 import pytest
+from cuda_support import HAS_BF16
 from support import BF16, FP16, FP32, assert_same, matmul_dtypes
 
 import amppass
 
-PRECISIONS = [("fp16", FP16, 0.01), ("bf16", BF16, 0.05)]
+# On a card that only emulates bf16, a trainer's bf16 gives fp16.
+PRECISIONS = [("fp16", FP16, 0.01), ("bf16", BF16 if HAS_BF16 else FP16, 0.05)]
 
 
 @pytest.mark.slow

@@ -1,8 +1,8 @@
-"""Counts what one steady step does on the simulated H100, for amppass and for the stock recipe.
+"""Counts what one steady step does on the simulated GPU, and the peak of the whole run.
 
-The stock recipe is `torch.compile` on the model, `autocast`, a fused optimizer and, in fp16,
-`GradScaler`. docs/gpu.md says how each figure is counted. The exit status is 1 if amppass
-misses a target.
+It does so for amppass and for the stock recipe, which is `torch.compile` on the model, `autocast`,
+a fused optimizer and, in fp16, `GradScaler`. docs/gpu.md says how each figure is counted. The exit
+status is 1 if amppass misses a target.
 """
 
 import argparse
@@ -17,13 +17,17 @@ import torch
 
 import gpu.simulator.device  # noqa: F401
 from amppass.lowering.memory.timeline import peak_of
-from gpu.simulator import kernels, stream
+from gpu import calls
+from gpu.simulator import kernels, running_card, stream
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
 import recipes
 import workloads
 
 MB = 10**6
+STEADY_CALL = 3
+# How far the peak of a whole run may lie above the stock recipe's.
+PEAK_MARGIN = 0.03
 
 
 def flex_llama() -> workloads.Workload:
@@ -75,6 +79,10 @@ class Counts:
     megabytes_moved: int
     peak_megabytes: int
     predicted_megabytes: int
+    call_1_peak_megabytes: int
+    call_2_peak_megabytes: int
+    call_10_peak_megabytes: int
+    whole_run_peak_megabytes: int
     heavy_ops_in_fp32: int
     waits: int
 
@@ -87,35 +95,44 @@ def count(model: str, dtype: torch.dtype, recipe: str, quick: bool) -> Counts:
     )
     workload.model.cuda()
     workload.batches = [tuple(x.cuda() for x in workload.batches[0])]
-    # No value is computed here, so there is nothing to audit.
-    step = recipes.make_step(workload, recipe, dtype, audit=False)
+    step = recipes.make_step(workload, recipe, dtype)
     log, backward_ends = stream.log, []
     if not recipe.startswith("amppass"):
         for weight in workload.model.parameters():
             weight.register_post_accumulate_grad_hook(lambda _: backward_ends.append(len(log)))
-    for _ in range(2):  # the optimizer's state is created, and the step compiled
-        step(*workload.batches[0])
-    gc.collect()
-    log.clear()
-    torch.cuda.reset_peak_memory_stats()
-    launches, waits = stream.launches.value, stream.waits.value
-    step(*workload.batches[0])
-    tail = log[backward_ends[-1] if backward_ends else last_gradient(log) + 1 :]
+    peaks = {}
+    for number in calls.NUMBERS:
+        log.clear()
+        backward_ends.clear()
+        launches, waits = stream.launches.value, stream.waits.value
+        peaks[number] = (calls.peak_of_call(step, workload.batches[0], number)[0] - held) // MB
+        if number == STEADY_CALL:
+            steady, tail = log.copy(), log[(backward_ends or [last_gradient(log) + 1])[-1] :]
+            launched, waited = stream.launches.value - launches, stream.waits.value - waits
+    log[:] = steady  # for the caller to look at
     return Counts(
         parameters=len(list(workload.model.parameters())),
-        launches=stream.launches.value - launches,
+        launches=launched,
         after_last_gradient=sum(launch.count for launch in tail),
         megabytes_moved=sum(launch.bytes_moved for launch in log if not launch.heavy_dtype) // MB,
-        peak_megabytes=(torch.cuda.max_memory_allocated() - held) // MB,
+        peak_megabytes=peaks[STEADY_CALL],
         predicted_megabytes=predicted(step) // MB if recipe.startswith("amppass") else 0,
+        call_1_peak_megabytes=peaks[1],
+        call_2_peak_megabytes=peaks[2],
+        call_10_peak_megabytes=peaks[10],
+        whole_run_peak_megabytes=max(peaks.values()),
         heavy_ops_in_fp32=sum(launch.heavy_dtype == torch.float32 for launch in log),
-        waits=stream.waits.value - waits,
+        waits=waited,
     )
 
 
 def predicted(step: Any) -> int:
     """`explain()` would read values, and there are none here."""
     return peak_of(step._runner.last.launcher.versions.timeline())
+
+
+def whole_run_fits(ours: Counts, stock: Counts) -> bool:
+    return ours.whole_run_peak_megabytes <= (1 + PEAK_MARGIN) * stock.whole_run_peak_megabytes
 
 
 def misses(ours: Counts, stock: Counts) -> list[str]:
@@ -142,11 +159,17 @@ def main() -> None:
         counts.append(count(args.model, getattr(torch, args.dtype), recipe, args.quick))
         for launch in stream.log if args.launches else ():
             print(f"{recipe}: {launch.count} x {launch.name}, {launch.bytes_moved / MB:.1f} MB")
-    print(f"{f'{args.model} in {args.dtype}':24}{'amppass':>10}{'stock':>10}")
+    print(f"{f'{args.model} in {args.dtype}':26}{'amppass':>10}{'stock':>10}")
     for field in dataclasses.fields(Counts):
         figures = "".join(f"{getattr(each, field.name):10}" for each in counts)
-        print(f"{field.name.replace('_', ' '):24}{figures}")
-    print(f"{sum('.target sm_90' in text for text in kernels.ptx)} kernels compiled for sm_90")
+        print(f"{field.name.replace('_', ' '):26}{figures}")
+    ratio = counts[0].whole_run_peak_megabytes / counts[1].whole_run_peak_megabytes
+    verdict = "within" if whole_run_fits(*counts) else "ABOVE"
+    print(f"the whole run peaks at {ratio:.0%} of stock, {verdict} {1 + PEAK_MARGIN:.0%}")
+    target = running_card().architecture
+    print(
+        f"{sum(f'.target {target}' in text for text in kernels.ptx)} kernels compiled for {target}"
+    )
     if missed := misses(*counts):
         sys.exit(f"Missed: {'; '.join(missed)}")
 

@@ -1,4 +1,4 @@
-"""Counts one steady step of a training library's whole loop on the simulated H100.
+"""Counts one steady step of a training library's whole loop on the simulated GPU.
 
 The contenders are those of benchmarks/trainers.py. The exit status is 1 unless amppass takes fewer
 launches and moves fewer bytes than both of the library's own recipes, and waits no more often.

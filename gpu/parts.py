@@ -6,11 +6,16 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from gpu import simulator
+import torch
+
+from gpu import simulator, smoke
+from gpu.simulator.cards import CARDS
 
 ROOT = Path(__file__).parents[1]
 # Compiled code is kept here between parts.
 CACHE = ROOT / "build" / "gpu"
+# This variable tells a part when it will be stopped, in seconds since the epoch.
+DEADLINE = "AMPPASS_GPU_DEADLINE"
 DTYPES = ("bfloat16", "float16")
 SIMULATED_MODELS = ("gpt2", "llama", "bert", "resnet50")
 WORKLOADS = {
@@ -20,25 +25,42 @@ WORKLOADS = {
     "tiny": ["convnet", "mlp"],
 }
 TRAINERS = ("Trainer", "Lightning", "Accelerate")
-TESTS = {
-    "steps": "test_cuda.py",
-    "kernels": "test_multi_tensor.py",
-    "ops": "test_cuda_ops.py",
-    "flex": "test_flex_attention.py",
-    "trainers": "test_trainers.py",
-    "nccl": "test_nccl.py",
-}
+Environment = Callable[[], dict[str, str]]
 
 
 @dataclasses.dataclass
 class Part:
     arguments: list[str]  # for Python
-    environment: Callable[[], dict[str, str]] = dict
+    environment: Environment = dict
+    # Why it does not apply to the card, if it does not.
+    left_out: str | None = None
+    # The parts that share their time also run side by side.
+    shares_time: bool = False
+    good_codes: tuple[int, ...] = (0,)
 
 
-def _tests(*options: str) -> dict[str, list[str]]:
-    pytest = ["-m", "pytest", "-q", "--tb=short", *options]
-    return {f"tests-{name}": [*pytest, f"tests/gpu/{file}"] for name, file in TESTS.items()}
+def _without_fp8(capability: tuple[int, int]) -> str | None:
+    return None if capability >= (8, 9) else "fp8 matmuls need compute capability 8.9"
+
+
+def _without_bf16(capability: tuple[int, int]) -> str | None:
+    return None if capability >= (8, 0) else "this card only emulates bf16, so no target applies"
+
+
+def _smoke(capability: tuple[int, int], environment: Environment, *options: str) -> dict[str, Part]:
+    commands = {f"smoke-{name}": ["-m", "gpu.smoke", name, *options] for name in smoke.ITEMS}
+    parts = {name: Part(arguments, environment) for name, arguments in commands.items()}
+    parts["smoke-chunks-fp8"].left_out = _without_fp8(capability)
+    return parts
+
+
+def _tests(environment: Environment, *options: str) -> dict[str, Part]:
+    """pytest ends with 5 if every test of a file is left out."""
+    pytest, parts = ["-m", "pytest", "-q", "-rfEs", "--tb=short", *options], {}
+    for file in sorted((ROOT / "tests/gpu").glob("test_*.py")):
+        name = file.stem.replace("test", "tests", 1).replace("_", "-")
+        parts[name] = Part([*pytest, str(file.relative_to(ROOT))], environment, good_codes=(0, 5))
+    return parts
 
 
 def _corpus(folder: Path | None, device: str) -> dict[str, list[str]]:
@@ -64,7 +86,7 @@ def _corpus(folder: Path | None, device: str) -> dict[str, list[str]]:
 
 
 def on_device(device: str, corpus: Path | None) -> dict[str, Part]:
-    """A rehearsal on the CPU times the smallest workload in the place of each."""
+    """A rehearsal on the CPU has no smoke run, and times the smallest workload in every part."""
     benchmark = ["benchmarks/step_time.py", "--speed", "--device", device, "--cache", str(CACHE)]
     benchmark += ["--steps", "2" if device == "cpu" else "6", "--jobs", str(os.cpu_count())]
     speeds = {
@@ -85,25 +107,50 @@ def on_device(device: str, corpus: Path | None) -> dict[str, Part]:
     launch = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node"]
     sharding = ["2"] if device == "cpu" else ["gpu"]
     speeds["speed-fsdp"] = [*launch, *sharding, "benchmarks/sharding.py"]
-    commands = _tests() | speeds | _corpus(corpus, device)
-    return {name: Part(arguments) for name, arguments in commands.items()}
-
-
-def simulated(quick: bool, corpus: Path | None) -> dict[str, Part]:
-    counted, computed = (functools.partial(simulator.environment, CACHE, v) for v in (False, True))
-    shorter = ["--quick"] * quick
-    counts = {
-        f"count-{dtype}-{model}": Part(["-m", "gpu.count", model, dtype, *shorter], counted)
-        for model in SIMULATED_MODELS
-        for dtype in DTYPES
+    commands = speeds | _corpus(corpus, device)
+    parts = _tests(dict) | {name: Part(arguments) for name, arguments in commands.items()}
+    if device == "cpu":
+        return parts
+    # Without a GPU, the parts are only listed.
+    capability = torch.cuda.get_device_capability() if torch.cuda.is_available() else (9, 0)
+    parts["speed-fp8-llama-1b"].left_out = _without_fp8(capability)
+    # Each of the processes would start a compiler for every core.
+    settings = {
+        "TORCHINDUCTOR_CACHE_DIR": str(CACHE / "smoke"),
+        "TORCHINDUCTOR_COMPILE_THREADS": "4",
     }
-    counts["count-fp8"] = Part(["-m", "gpu.count_fp8"], counted)
-    large = ["-m", "gpu.simulator", "benchmarks/sharding.py", "--simulate"]
+    first = _smoke(capability, settings.copy)
+    return {
+        name: dataclasses.replace(part, shares_time=True) for name, part in first.items()
+    } | parts
+
+
+def simulated(card: str, quick: bool, corpus: Path | None) -> dict[str, Part]:
+    """Here the items of the smoke run take turns, and each has nine minutes."""
+    counted, computed = (
+        functools.partial(simulator.environment, CACHE, values, card) for values in (False, True)
+    )
+    capability, shorter = (CARDS[card].major, CARDS[card].minor), ["--quick"] * quick
+    no_bf16 = _without_bf16(capability)
+    parts = _smoke(capability, computed, *shorter)
+    for name in smoke.LLAMAS:
+        parts[f"smoke-{name}"].environment = counted
+    for model in SIMULATED_MODELS:
+        for dtype, left_out in zip(DTYPES, (no_bf16, None), strict=True):
+            arguments = ["-m", "gpu.count", model, dtype, *shorter]
+            parts[f"count-{dtype}-{model}"] = Part(arguments, counted, left_out)
+    parts["count-fp8"] = Part(["-m", "gpu.count_fp8"], counted, _without_fp8(capability))
+    if no_bf16:
+        parts["compile-emulated"] = Part(["-m", "gpu.compile_emulated"], counted)
     if not quick:
-        counts["count-fsdp-llama-8b"] = Part(large, counted)
-        counts["count-flex"] = Part(["-m", "gpu.count", "llama-flex", "bfloat16"], counted)
+        large = ["-m", "gpu.simulator", "benchmarks/sharding.py", "--simulate"]
+        parts["count-fsdp-llama-8b"] = Part(large, counted, no_bf16)
+        flex = ["-m", "gpu.count", "llama-flex", "float16" if no_bf16 else "bfloat16"]
+        parts["count-flex"] = Part(flex, counted)
         for name in TRAINERS:
-            counts[f"count-{name.lower()}"] = Part(["-m", "gpu.count_trainers", name], counted)
-    scripts = {n: ["-m", "gpu.simulator", *each] for n, each in _corpus(corpus, "cuda").items()}
-    commands = _tests("-p", "gpu.simulator.device", *["-m", "not slow"] * quick) | scripts
-    return counts | {name: Part(arguments, computed) for name, arguments in commands.items()}
+            arguments = ["-m", "gpu.count_trainers", name]
+            parts[f"count-{name.lower()}"] = Part(arguments, counted, no_bf16)
+    parts |= _tests(computed, "-p", "gpu.simulator.device", *["-m", "not slow"] * quick)
+    for name, script in _corpus(corpus, "cuda").items():
+        parts[name] = Part(["-m", "gpu.simulator", *script], computed)
+    return parts

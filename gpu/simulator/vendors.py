@@ -41,15 +41,18 @@ def _results(op: Any, launch: Callable[[], Any], given: dict[str, Any]) -> Any:
         except RuntimeError as error:
             if "CUDNN_STATUS_NOT_INITIALIZED" not in str(error):
                 raise
-    elif not _CANNOT_START.match(name) and not any(map(_is_complex, tree_leaves(given))):
+    elif _can_start(op, given):
         return launch()
     count = sum(given["output_mask"]) if name == "convolution_backward" else 1
     stream.launches.value = before + count
     return _results_without_kernel(op, given)
 
 
-def _is_complex(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_complex()
+def _can_start(op: Any, given: dict[str, Any]) -> bool:
+    # This one wraps its number in a CUDA tensor, which the dispatcher cannot hand to Python.
+    if op is torch.ops.aten.pow.Scalar or _CANNOT_START.match(op._opname):
+        return False
+    return not any(isinstance(x, Tensor) and x.is_complex() for x in tree_leaves(given))
 
 
 def _results_without_kernel(op: Any, given: dict[str, Any]) -> Any:

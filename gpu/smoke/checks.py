@@ -113,7 +113,8 @@ def overflow_before_bce(quick: bool) -> None:
     """In fp16 the first layer gives inf, the norm makes that NaN, and the loss refuses NaN."""
     model = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.Linear(16, 1), nn.Sigmoid())
     x, y = torch.randn(32, 16, device="cuda"), torch.rand(32, 1, device="cuda")
-    for harmless_calls in (0, 3)[quick:]:  # it strikes the first call, or the compiled graph
+    # It strikes the first call, which runs op by op, or the compiled graph.
+    for harmless_calls in (0,) if quick else (0, 3):
         twins = Twins(copy.deepcopy(model), lambda m, x, y: F.binary_cross_entropy(m(x), y), lr=0.0)
         for call in range(harmless_calls + 8):
             loss = twins.step(x if call < harmless_calls else x * 1e5, y)

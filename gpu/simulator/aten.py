@@ -1,7 +1,10 @@
 """Logs each call of one of ATen's CUDA kernels, and computes its values on the CPU.
 
 Torch's own kernel runs first, so it checks its arguments and chooses its results' layout, and its
-launches are counted. Without values, the host reads 1 for each float and 0 for anything else.
+launches are counted.
+
+Without values, a float that the host waits for reads as 1, which is a harmless norm, loss or scale.
+Anything else reads as 0, such as the report that a step sends without waiting.
 """
 
 import functools
@@ -108,7 +111,7 @@ def _run_outermost(op: Any, launch: Any, args: Any, kwargs: Any) -> Any:
     if _computes():
         stream.enqueue(functools.partial(_compute, op, *tree_map(_alias, (args, kwargs, result))))
     elif name == "copy_" and result.is_cpu and result.numel() <= _MOST_READ:
-        result.fill_(result.is_floating_point())
+        result.fill_(result.is_floating_point() and not named.get("non_blocking"))
     return result
 
 

@@ -92,7 +92,7 @@ def _check_attention(name: str, /, query: Tensor, key: Tensor, value: Tensor, **
 def _check_cudnn_attention(name: str, /, attn_bias: Tensor | None = None, **given: Any) -> None:
     """Torch knows what cuDNN can take, but asks only when it chooses a kernel itself."""
     qkv = [given[each].detach() for each in ("query", "key", "value")]
-    if attn_bias is not None and attn_bias.dtype not in (qkv[0].dtype, torch.float32):
+    if attn_bias is not None and attn_bias.dtype != qkv[0].dtype:
         raise RuntimeError(f"cuDNN would read a mask of {attn_bias.dtype} as {qkv[0].dtype}")
     operands = SDPAParams(
         *(x.requires_grad_(name.endswith("backward")) for x in qkv),

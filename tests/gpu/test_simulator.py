@@ -157,6 +157,7 @@ def refusal(words, call, marks=()):
         refusal("cuDNN.*(no kernel|only supports)", lambda: cudnn(*qkv(dtype=FP32), None, True)),
         refusal("cuDNN has no kernel", lambda: cudnn(*qkv(264), None, True)),
         refusal("mask of torch.bool", lambda: cudnn(*qkv(), rand(1, 1, 64, 64) > 0, True)),
+        refusal("mask of torch.float32", lambda: cudnn(*qkv(), rand(1, 1, 64, 64).float(), True)),
         refusal("aligned", lambda: efficient(*qkv(length=21), rand(1, 2, 21, 21), True)),
         refusal("dtype for bias", lambda: efficient(*qkv(), rand(1, 2, 64, 64).float(), True)),
     ],

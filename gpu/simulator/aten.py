@@ -92,7 +92,7 @@ def _numbers_wrapped(op: Any, args: Any) -> list[Any]:
 def _run_outermost(op: Any, launch: Any, args: Any, kwargs: Any) -> Any:
     faults.raise_if_failed()
     name, before = op._opname, stream.launches.value
-    if (name != "index" and torch.Tag.dynamic_output_shape in op.tags) or name == "equal":
+    if _needs_values(op, args):
         stream.waits.value += 1
         host_args, host_kwargs = tree_map(stream.on_host, (args, kwargs))
         with faults.as_device_asserts(op):
@@ -115,6 +115,13 @@ def _run_outermost(op: Any, launch: Any, args: Any, kwargs: Any) -> Any:
     return result
 
 
+def _needs_values(op: Any, args: Any) -> bool:
+    """Whether the host reads from the device to make the result."""
+    if op._opname == "index":
+        return any(x.dtype in (torch.bool, torch.uint8) for x in _tensors(args[1]))
+    return torch.Tag.dynamic_output_shape in op.tags or op._opname == "equal"
+
+
 def _alias(value: Any) -> Any:
     with torch.inference_mode(False):
         return stream.on_host(value)
@@ -125,8 +132,10 @@ def _tensors(values: Any) -> list[Tensor]:
 
 
 def _compute(op: Any, args: Any, kwargs: Any, result: Any) -> None:
-    with torch.no_grad(), torch._C._DisableAutocast(), faults.as_device_asserts(op):
-        values = libraries.host_kernel(op)(*args, **kwargs)
+    with torch.no_grad(), torch._C._DisableAutocast():
+        values = None
+        with faults.as_device_asserts(op):
+            values = libraries.host_kernel(op)(*args, **kwargs)
         for place, value in zip(tree_leaves(result), tree_leaves(values), strict=False):
             is_new = isinstance(value, Tensor) and value is not place
             # In evaluation, the CPU's batch norm leaves its saved statistics empty.

@@ -83,6 +83,12 @@ def test_what_torch_checks_on_the_host_leaves_the_context_alive():
     assert cuda(1, 2).sum() == 3
 
 
+def test_a_mask_picks_its_elements_and_makes_the_host_wait():
+    x, before = cuda(1, -2, 3), stream.waits.value
+    picked = x[x > 0]
+    assert stream.waits.value > before and picked.tolist() == [1, 3]
+
+
 def test_an_assert_in_a_kernel_of_inductor_s_ends_the_context():
     table, lookup = rand(4), torch.compile(lambda table, i: table[i] * 2)
     assert_same(lookup(table, cuda(3, 0, 1)), table[[3, 0, 1]] * 2)

@@ -13,6 +13,7 @@ from __future__ import annotations
 import operator
 from typing import Any, NoReturn
 
+import sympy
 import torch
 from torch import fx
 
@@ -29,6 +30,13 @@ def _type(value: Any) -> Any:
         return None
     sizes = (n if type(n) is int else symbols.expression(n) for n in value.shape)
     return value.dtype, tuple(sizes)
+
+
+def _today(program: Program, kind: Any) -> Any:
+    """A type in today's symbols, since a later pass may have found two sizes to be equal."""
+    if isinstance(kind, tuple):
+        return tuple(_today(program, part) for part in kind)
+    return program.shape_env.replace(kind) if isinstance(kind, sympy.Expr) else kind
 
 
 def _parts(node: fx.Node) -> tuple[Any, ...]:
@@ -112,7 +120,7 @@ class Verifier:
             expected = types[node]  # evaluating it again would give new symbols
         else:
             expected = self._type_of(program.evaluate(node.target, node.args, node.kwargs))
-        if expected != types[node]:
+        if expected != types[node] and _today(program, expected) != _today(program, types[node]):
             self._fail(node, f"claims to be {types[node]}, but is {expected}")
         self._well_typed[node] = parts
 

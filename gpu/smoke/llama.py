@@ -1,5 +1,6 @@
 """Trains a Llama of about 1B parameters, and prints the time and the peak of the telling calls."""
 
+import gc
 import math
 import sys
 import time
@@ -33,8 +34,10 @@ def train(recipe: str, quick: bool) -> None:
     print(f"{recipe}: {layers} layers, {size:.2f}B parameters, {list(batches[0].shape)}, {dtype}")
     step = recipes.make_step(workload, recipe, dtype)
     for number in calls.NUMBERS:
-        if number == LAST_TO_COMPILE + 1 and not turns.wait_until_alone():
-            print("Other items are still running, and may slow the next calls down.")
+        if number == LAST_TO_COMPILE + 1:
+            gc.collect()  # what the compile has left would be charged to this call
+            if not turns.wait_until_alone():
+                print("Other items are still running, and may slow the next calls down.")
         torch.cuda.synchronize()
         start = time.perf_counter()
         peak, result = calls.peak_of_call(step, [batches[number % len(batches)]], number)

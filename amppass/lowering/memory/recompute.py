@@ -31,7 +31,9 @@ def apply_masks_separately(program: Program) -> None:
         items = {item.args[1]: item for item in node.users}
         if len(items) == 2 and trains and isinstance(share, float) and share < 1:
             mask = next((n for n in items[1].users if n.target is _torch.materialized), items[1])
-            with program.after(max(mask, items[0])):
+            for early in dict.fromkeys([mask, items[1]]):  # the result may be used in front of them
+                node.append(early)
+            with program.after(items[0]):
                 kept = program.emit(aten.mul.Tensor, x, mask)
                 program.replace_uses(items[0], aten.mul.Tensor, kept, 1 / (1 - share))
     program.remove_dead_code()

@@ -27,7 +27,11 @@ def cuda_settings(program: ir.Program) -> dict[str, Any]:
     # Inductor cannot split a loop of n * n into two of n if n is a quotient, as in a block mask of
     # varying length. It sees that in time only if it merges loops before it fuses them.
     is_square = any(map(_has_a_derived_size_twice, map(ir.val, program.nodes)))
-    return _ALWAYS | ({"loop_ordering_after_fusion": False} if is_square else {})
+    settings = _ALWAYS | ({"loop_ordering_after_fusion": False} if is_square else {})
+    # This kernel's seed is on the CPU, but its fake one is not. Inductor would use it again for a
+    # number on the GPU.
+    has_seed_on_host = program.find(ir.aten._scaled_dot_product_efficient_attention.default)
+    return settings | ({"allow_buffer_reuse": False} if has_seed_on_host else {})
 
 
 def _has_a_derived_size_twice(value: Any) -> bool:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from cuda_support import HAS_BF16, HAS_FP8
 from support import BF16, FP16, assert_same, changes, matmul_dtypes, nodes, textbook, weights
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import amppass
 from amppass.lowering.chunks import logits
@@ -36,6 +37,20 @@ def test_a_model_that_is_stored_in_bf16_compiles():
     ours, plain = (textbook(m, torch.optim.SGD(m.parameters(), 1.0)) for m in (model, twin))
     assert_same(amppass.compile(ours)(*batch).float(), plain(*batch.float()), 0.01)
     assert_same(changes(model.float(), start), changes(twin, start), 0.02)
+
+
+def test_the_seed_of_efficient_attention_never_serves_as_a_buffer_on_the_gpu():
+    """A T4 has no other fused kernel. The argmax needs a buffer like the seed, after its end."""
+
+    def attend(q):
+        out = F.scaled_dot_product_attention(q, q, q, dropout_p=1e-9)  # too little to drop any
+        [gradient] = torch.autograd.grad(out.sin().sum(), q)
+        return gradient * (gradient.flatten().argmax() >= 0)
+
+    q = torch.randn(1, 2, 16, 16, device="cuda", requires_grad=True)
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        got = amppass.compile(attend, dtype=FP16, loss_scale=None, audit=False)(q)
+    assert_same(got, attend(q), 0.01)
 
 
 @pytest.mark.skipif(HAS_FP8, reason="this card multiplies fp8")

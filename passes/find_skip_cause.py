@@ -3,7 +3,7 @@
 The possible causes are, in this order: each watched value of the forward, each floating-point
 argument, the loss, and each gradient. An argument may hold minus infinity, as masks do.
 
-    finite = all(checks)      ->      first_cause = first(cat(overflowed, ~args, ~loss, ~checks))
+    finite = all(checks)      ->      first_cause = first(overflowed, ~args, ~loss, ~checks)
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
 from torch import fx
 
 from amppass import ir
@@ -37,18 +38,32 @@ def find_skip_cause(program: Program) -> None:
                 emit(aten.logical_not.default, emit(aten.isfinite.default, program.loss))
             )
             causes.append(SkipCause.at(program.loss, "loss"))
-        if spoiled:
-            moved = [program.convert(flag, device=program.device) for flag in spoiled]
-            flags.append(emit(aten.stack.default, moved))
+        flags += [program.convert(flag, device=program.device) for flag in spoiled]
         flags.append(emit(aten.logical_not.default, checks))
         for gradient in sorted(program.find(ir.gradient)):
             causes.append(SkipCause.at(gradient, "gradient", name=ir.notes(gradient).parameter))
-        first = ir.first_true(program, emit(aten.cat.default, flags))
+        first = _first_among(program, flags)
         is_clean = program.finite
         if program.fits:
             is_clean = emit(aten.logical_and.default, is_clean, program.fits)
         program.first_cause = emit(aten.masked_fill.Scalar, first, is_clean, -1)
     program.rename(program.first_cause, "first_cause")
+
+
+def _first_among(program: Program, groups: list[fx.Node]) -> fx.Node:
+    """Each group is searched by the kernel that makes it. Joined, they would take two more."""
+    emit, end = program.emit, sum(ir.val(group).numel() for group in groups)
+    first = program.scalar(-1, torch.int64, program.device)
+    for group in reversed(groups):
+        count = ir.val(group).numel()
+        end -= count
+        if ir.val(group).ndim:
+            place = ir.first_true(program, group)
+            is_here, place = emit(aten.lt.Scalar, place, count), emit(aten.add.Tensor, place, end)
+            first = emit(aten.where.self, is_here, place, first)
+        else:
+            first = emit(aten.masked_fill.Scalar, first, group, end)
+    return first
 
 
 def _arguments(program: Program) -> list[fx.Node]:

@@ -36,6 +36,8 @@ def index_bound(node: Any) -> Any:
 def _keeps_elements(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return is_plain_view(node.all_input_nodes[0])
+    if node.target is aten.add.Tensor:  # positions behind a cache that is empty
+        return type(node.args[1]) is int and node.args[1] == 0
     if ir.packet(node) is aten._to_copy:
         return ir.dtype_of(node) in _WIDE_INTEGERS and ir.dtype_of(node.args[0]) in _WIDE_INTEGERS
     return is_plain_view(node) or ir.packet(node) in REARRANGEMENTS

@@ -47,6 +47,10 @@ def _without_bf16(capability: tuple[int, int]) -> str | None:
     return None if capability >= (8, 0) else "this card only emulates bf16, so no target applies"
 
 
+def _host_time(capability: tuple[int, int]) -> list[str]:
+    return ["-m", "gpu.host_time", "float16" if _without_bf16(capability) else "bfloat16"]
+
+
 def _smoke(capability: tuple[int, int], environment: Environment, *options: str) -> dict[str, Part]:
     commands = {f"smoke-{name}": ["-m", "gpu.smoke", name, *options] for name in smoke.ITEMS}
     parts = {name: Part(arguments, environment) for name, arguments in commands.items()}
@@ -114,6 +118,7 @@ def on_device(device: str, corpus: Path | None) -> dict[str, Part]:
     # Without a GPU, the parts are only listed.
     capability = torch.cuda.get_device_capability() if torch.cuda.is_available() else (9, 0)
     parts["speed-fp8-llama-1b"].left_out = _without_fp8(capability)
+    parts["host-time"] = Part(_host_time(capability))
     # Each of the processes would start a compiler for every core.
     settings = {
         "TORCHINDUCTOR_CACHE_DIR": str(CACHE / "smoke"),
@@ -147,6 +152,7 @@ def simulated(card: str, quick: bool, corpus: Path | None) -> dict[str, Part]:
         parts["count-fsdp-llama-8b"] = Part(large, counted, no_bf16)
         flex = ["-m", "gpu.count", "llama-flex", "float16" if no_bf16 else "bfloat16"]
         parts["count-flex"] = Part(flex, counted)
+        parts["host-time"] = Part(_host_time(capability), counted)
         for name in TRAINERS:
             arguments = ["-m", "gpu.count_trainers", name]
             parts[f"count-{name.lower()}"] = Part(arguments, counted, no_bf16)

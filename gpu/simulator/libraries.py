@@ -72,10 +72,9 @@ def _scores(query: Tensor, key: Tensor, is_causal: bool, scale: Any, **rest: Any
     return scores
 
 
-def _attend(seed: int, op: Any, value: Tensor, dropout_p: float, **rest: Any) -> Tensor:
-    """Torch's own kernels give zeros for a row that is all -inf. Nothing promises that of cuDNN."""
-    softmax = torch.softmax if "cudnn" in op._opname else aten._safe_softmax
-    weights = softmax(_scores(**rest), -1)
+def _attend(seed: int, value: Tensor, dropout_p: float, **rest: Any) -> Tensor:
+    """A row that is all -inf gives zeros. Torch relies on that with cuDNN too (pytorch#177868)."""
+    weights = aten._safe_softmax(_scores(**rest), -1)
     kept = torch.rand(weights.shape, generator=torch.Generator().manual_seed(seed)) >= dropout_p
     value = value.repeat_interleave(weights.shape[1] // value.shape[1], 1)
     return weights * kept / (1 - dropout_p) @ value
@@ -87,7 +86,7 @@ def _attention(op: Any, **given: Any) -> list[Any]:
     state = torch.tensor([seed, 0] if "flash" in op._opname else seed)
     seeds = ("philox_seed", "rng_state")
     results = [state if result.name in seeds else None for result in op._schema.returns]
-    return [_attend(seed, op, **given), *results[1:]]
+    return [_attend(seed, **given), *results[1:]]
 
 
 def _attention_backward(philox_seed: Tensor, **given: Any) -> Any:

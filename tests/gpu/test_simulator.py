@@ -204,12 +204,12 @@ def test_a_grouped_matmul_waits_where_torch_has_no_kernel_for_it(dtype):
 
 
 @needs_sm80
-def test_only_torch_s_own_attention_gives_zeros_for_a_row_that_sees_nothing():
+def test_a_row_that_sees_nothing_gives_zeros():
     mask = torch.zeros(1, 2, 64, 64, dtype=FP16, device="cuda")
     mask[:, :, 0] = -math.inf
-    own, vendors = (attend(*qkv(), mask, True)[0] for attend in (efficient, cudnn))
-    assert not own[:, :, 0].any()
-    assert vendors[:, :, 0].isnan().all() and vendors[:, :, 1:].isfinite().all()
+    for attend in (efficient, cudnn):
+        out = attend(*qkv(), mask, True)[0]
+        assert not out[:, :, 0].any() and out[:, :, 1:].any(-1).all()
 
 
 @needs_sm80

@@ -51,6 +51,11 @@ def known_equal(a: Any, b: Any) -> bool:
     return statically_known_true(sym_eq(a, b))
 
 
+def equal_in_trace(env: ShapeEnv, a: Any, b: Any) -> bool:
+    """Whether two expressions had one value in the traced call."""
+    return env.replace(sympy.sympify(a - b)).xreplace(env.backed_var_to_val) == 0
+
+
 def known_positive(size: Any) -> bool:
     return statically_known_true(size > 0)
 

@@ -32,11 +32,14 @@ def _type(value: Any) -> Any:
     return value.dtype, tuple(sizes)
 
 
-def _today(program: Program, kind: Any) -> Any:
-    """A type in today's symbols, since a later pass may have found two sizes to be equal."""
-    if isinstance(kind, tuple):
-        return tuple(_today(program, part) for part in kind)
-    return program.shape_env.replace(kind) if isinstance(kind, sympy.Expr) else kind
+def _agree(a: Any, b: Any, program: Program) -> bool:
+    """Two sizes may be spelled with different symbols that the trace has assumed to be equal."""
+    if a == b:
+        return True
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(_agree(*pair, program) for pair in zip(a, b, strict=True))
+    are_sizes = all(isinstance(each, (int, sympy.Expr)) for each in (a, b))
+    return are_sizes and symbols.equal_in_trace(program.shape_env, a, b)
 
 
 def _parts(node: fx.Node) -> tuple[Any, ...]:
@@ -79,7 +82,7 @@ class Verifier:
                 self._fail(node, "uses a node that comes after it")
             types[node] = self._type_of(ir.val(node))
             if ir.is_write(node):
-                self._check_write(node, types, written)
+                self._check_write(program, node, types, written)
             elif node.op == "call_function":
                 if written and not self._is_lowering:
                     self._fail(node, "comes after a write")
@@ -94,11 +97,13 @@ class Verifier:
             self._types[id(value)] = value, _type(value)
         return self._types[id(value)][1]
 
-    def _check_write(self, node: fx.Node, types: dict[Any, Any], written: set[Any]) -> None:
+    def _check_write(
+        self, program: Program, node: fx.Node, types: dict[Any, Any], written: set[Any]
+    ) -> None:
         target: Any = node.args[0]
         if target.op != "placeholder" or target in written:
             self._fail(node, "writes to something other than an input that is not yet written")
-        if types[target] != types[node.args[1]]:
+        if not _agree(types[target], types[node.args[1]], program):
             self._fail(node, f"writes {types[node.args[1]]} to {types[target]}")
         written.add(target)
 
@@ -120,7 +125,7 @@ class Verifier:
             expected = types[node]  # evaluating it again would give new symbols
         else:
             expected = self._type_of(program.evaluate(node.target, node.args, node.kwargs))
-        if expected != types[node] and _today(program, expected) != _today(program, types[node]):
+        if not _agree(expected, types[node], program):
             self._fail(node, f"claims to be {types[node]}, but is {expected}")
         self._well_typed[node] = parts
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import BF16, FP16, FP32, assert_same, eager, nodes, peak_bytes
+from support import BF16, FP16, FP32, assert_same, both_ways, eager, nodes, peak_bytes
 from torch import nn
 
 import amppass
@@ -153,3 +153,37 @@ def test_large_logits_are_never_whole_by_default():
     step, x = eager(language_step(flat, 4000)), tokens(16, 512)
     step(x)
     assert peak_bytes(lambda: step(x)) < x.numel() * 4000 * 4
+
+
+def test_a_weight_for_each_token_while_two_sizes_change():
+    def scenario(wrap):
+        model = nn.Sequential(nn.Embedding(4096, 16), nn.Linear(16, 4096))
+
+        @wrap
+        def step(ids, labels, weights):
+            model.zero_grad()
+            losses = F.cross_entropy(model(ids).flatten(0, 1), labels.flatten(), reduction="none")
+            (losses * weights.flatten()).sum().backward()
+            return model[1].weight.grad
+
+        shapes = (4, 500), (3, 520)
+        return [step(*torch.randint(4096, (2, *each)), torch.rand(each)) for each in shapes]
+
+    both_ways(scenario)
+
+
+def test_a_preference_loss_under_a_budget_while_sizes_change():
+    def scenario(wrap):
+        model = nn.Sequential(nn.Embedding(4096, 16), nn.Linear(16, 4096))
+
+        @wrap
+        def step(ids):
+            model.zero_grad()
+            scores = model(ids)[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None]).sum((1, 2))
+            chosen, rejected = scores.chunk(2)
+            F.logsigmoid(0.01 * (chosen - rejected)).mean().backward()
+            return model[1].weight.grad
+
+        return [step(torch.randint(4096, each)) for each in ((4, 150), (6, 130))]
+
+    both_ways(scenario, 1e-4, memory_budget=0.5)

@@ -12,7 +12,7 @@ from torch import fx
 
 from amppass import ir, symbols
 from amppass.ir import Program, aten
-from amppass.lowering.chunks.frames import Frame, Slice, as_matrix, rows_taken
+from amppass.lowering.chunks.frames import Frame, Slice, as_matrix, frame_of, rows_taken
 from amppass.lowering.chunks.rules import MixesRows, on_rows, result_of, summed_over_rows
 
 
@@ -38,6 +38,11 @@ class Body:
         # By input: the node of the step that it is made from, if any, and what makes it.
         self.split: dict[fx.Node, tuple[fx.Node | None, Callable[[], fx.Node]]] = {}
         self.common: dict[fx.Node, fx.Node] = {}
+
+    def count_rows_by(self, matrix: fx.Node) -> None:
+        """Have an input that shows the number of rows, for the values that are made from none."""
+        with self.program.before(self.program.output, like=matrix):
+            self.rows(matrix, frame_of(ir.val(matrix), (), 1))
 
     def outputs_for(self, exit: Exit) -> tuple[fx.Node, ...]:
         with self.program.before(self.program.output, like=exit.node):

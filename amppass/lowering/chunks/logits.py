@@ -21,7 +21,7 @@ from torch import fx
 
 from amppass import _torch, ir, symbols
 from amppass.ir import Program, aten
-from amppass.ir.operands import arguments
+from amppass.ir.operands import arguments, multiplicands
 from amppass.ir.structure import structure_of
 from amppass.lowering.chunks.body import Body, Exit
 from amppass.lowering.chunks.frames import from_matrix
@@ -151,6 +151,7 @@ class _Rewrite:
         exits = {exit.node for exit in region.exits}
         waiting = ir.descendants(program.graph, fixed | exits) | region.wide.keys()
         body, found = Body(program, dependent, region.least_width, rows), {}
+        body.count_rows_by(multiplicands(self._matmul)[0])
         for exit in region.exits:
             try:
                 outputs = body.outputs_for(exit)

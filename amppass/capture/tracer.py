@@ -284,6 +284,7 @@ class Tracer:
             self._walker.finish()
             self._sizes.finish()
             self._values.guard_sharing()
+            context.reachable.guard_distinct()
         if keys := self._strings.suspected_keys():
             context.history.restart_without(*keys)
         context.provenance.keep.finish(guards)

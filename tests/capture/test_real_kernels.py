@@ -160,3 +160,15 @@ def test_another_higher_order_operator_runs_as_an_opaque_call_or_is_refused_by_n
     assert [step(torch.tensor(n)).item() for n in (1.0, 3.0)] == [16, 12]
     with pytest.raises(amppass.CaptureError, match="while_loop"):
         step(torch.tensor(1.0, requires_grad=True))
+
+
+def test_a_custom_op_whose_first_call_ever_is_in_the_step():
+    @torch.library.custom_op("amppass_tests::first_call", mutates_args=())
+    def doubled(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    doubled.register_fake(torch.empty_like)
+    doubled.register_autograd(lambda _, grad: 2 * grad)
+    weight = torch.nn.Parameter(torch.ones(2))
+    eager(lambda: doubled(weight).sum().backward())()
+    assert weight.grad.tolist() == [2, 2]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -48,7 +49,27 @@ class Reachable:
         self.unread.append(kind(value, source, lose_bet))
         return self.unread[-1]
 
+    def guard_distinct(self) -> None:
+        """Slots that share an object have their guards. Those that do not must not come to."""
+        found = {
+            id(value): source
+            for value, source, _ in self.reached.values()
+            if source.variable and (isinstance(value, torch.nn.Module) or not callable(value))
+        }
+        sources = list(found.values())
+        values = f"({''.join(f'{source}, ' for source in sources)})"
+        reason = functools.partial(_merged, [source.path for source in sources])
+        self._guards.require(
+            f"len({{*map(id, {values})}}) == {len(found)}", reason, Source(values, "")
+        )
+
     def restore_arrays(self) -> None:
         for array, before, _ in self.arrays:
             if array.tobytes() != before.tobytes():
                 array[...] = before
+
+
+def _merged(paths: list[str], values: tuple[Any, ...]) -> str:
+    first: dict[int, int] = {}
+    late = next(i for i, value in enumerate(values) if first.setdefault(id(value), i) != i)
+    return f"{paths[late]} is now {paths[first[id(values[late])]]}"

@@ -23,6 +23,7 @@ from typing import Any
 
 import torch
 
+from amppass import _torch
 from amppass.capture.base import PROGRAM, Owner, fields_in, module_owner
 from amppass.capture.guards import Proxy, Source, show
 from amppass.capture.recording import RealTensors, TraceContext
@@ -193,6 +194,8 @@ class Visitor:
                 walker.add_settings(value, source)
                 walker.fixed_slots.add_members(value, source)
             return self._substitute(value.__name__, value)
+        elif issubclass(kind, _torch.OPERATORS):  # all that they hold is a cache of torch's
+            self._require_identity(value, source)
         elif kind is types.BuiltinFunctionType:
             return self._builtin(value, source)
         elif is_array(kind):

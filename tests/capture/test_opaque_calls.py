@@ -1,6 +1,7 @@
 """Code that capture cannot follow runs in Python, on real values, once in each call."""
 
 import collections
+import contextlib
 import io
 import itertools
 import json
@@ -454,3 +455,24 @@ def test_a_write_through_a_view_that_an_opaque_call_returns_is_not_lost():
         return x[:, : len(range(random.randint(1, 6)))]
 
     both_ways(trained(masked, 12))
+
+
+def test_a_timer_that_is_a_context_manager():
+    def scenario(wrap):
+        (model, optimizer), times = sgd(), []
+
+        @contextlib.contextmanager
+        def timed():
+            start = time.perf_counter()
+            yield
+            times.append(time.perf_counter() - start)
+
+        def loss(x, y):
+            with timed():
+                return F.mse_loss(model(x), y)
+
+        step = wrap(textbook(model, optimizer, loss))
+        losses = [step(*batch()) for _ in range(3)]
+        return losses, len(set(times)), min(times) > 0
+
+    both_ways(scenario)

@@ -192,7 +192,8 @@ def _is_a_call(frame: FrameType) -> bool:
     """Whether the program has called this function, or had a library call it."""
     code, module = frame.f_code, frame.f_globals.get("__name__", "")
     is_inlined = code.co_name.startswith("<") and code.co_name != "<lambda>"
-    if is_inlined or code.co_flags & _SUSPENDS or module in _torch.CALL_PLUMBING:
+    # `contextlib` only resumes a generator, and our own code runs through it too.
+    if is_inlined or code.co_flags & _SUSPENDS or module in (*_torch.CALL_PLUMBING, "contextlib"):
         return False
     owners = (each for each in map(owner, stack(frame)) if each not in (Owner.TORCH, Owner.STDLIB))
     return next(owners, None) in PROGRAM

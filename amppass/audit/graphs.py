@@ -34,6 +34,8 @@ class GradientGraph:
     degrees: dict[str, float]
     # The ops that run in 16 bits, as a plan names them.
     narrowed: set[str]
+    # It is the reference, for which TF32 would not do.
+    is_exact: bool = False
 
     def run(self, inputs: Sequence[Any], visit: Visitor, trusted: int | None = None) -> None:
         """The generators are left as they were. The branches from `trusted` on are checked."""
@@ -57,6 +59,7 @@ class GradientGraph:
             return visit(node, value)
 
         with (
+            _true_fp32() if self.is_exact else contextlib.nullcontext(),
             RandomState(self.program).preserved(),
             finishing_exchanges(self.program, inputs) as made,
         ):
@@ -91,7 +94,7 @@ class GradientGraphs:
         in_fp32 = dataclasses.replace(
             self.options, dtype=torch.float32, loss_scale=None, retries=0, passes=None, fp8=False
         )
-        return self._build(in_fp32, PrecisionPlan())
+        return dataclasses.replace(self._build(in_fp32, PrecisionPlan()), is_exact=True)
 
     def mixed(self, plan: PrecisionPlan) -> GradientGraph:
         """With every rounding of the graph that trains, short of fp8's."""
@@ -130,6 +133,19 @@ class GradientGraphs:
         manager.run(functools.partial(emulate_half_ops, fused=False))
         manager.run(_let_go_of_gradients)
         return GradientGraph(fitted(program, self._goal)[0], by_id, narrowed)
+
+
+@contextlib.contextmanager
+def _true_fp32() -> Iterator[None]:
+    backends: Any = torch.backends
+    settings = [backends.cuda.matmul, backends.mkldnn.matmul]
+    settings += [x for each in (backends.cudnn, backends.mkldnn) for x in (each.conv, each.rnn)]
+    with contextlib.ExitStack() as undo:
+        for each in settings:
+            if each.fp32_precision not in ("ieee", "none"):
+                undo.callback(setattr, each, "fp32_precision", each.fp32_precision)
+                each.fp32_precision = "ieee"
+        yield
 
 
 def parameter_gradients(program: Program) -> list[fx.Node]:

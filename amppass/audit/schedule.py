@@ -10,7 +10,8 @@ import hashlib
 
 from amppass import ir
 
-FIRST_AUDITS, INTERVAL = (1, 10, 100), 10_000
+# From call 100 on, the next audit comes before the run's age doubles.
+FIRST_AUDITS, INTERVAL = (1, 10, 100, 200, 400, 800), 1_000
 # An overflow has been repaired so many calls later, on a GPU too.
 RETRY_DELAY = 5
 

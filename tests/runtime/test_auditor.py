@@ -1,12 +1,15 @@
 """When a call is audited, and that an audit leaves no other mark on a run."""
 
 import io
+import itertools
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support import BF16, FP16, FP32, assert_same, batch, eager, nan_batch, sgd, state_of, textbook
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import amppass
 from amppass.audit import schedule
@@ -177,3 +180,26 @@ def test_a_repair_of_the_first_call_costs_no_second_compile(graphs):
     step = amppass.compile(lambda: (500 * (x @ weight)).sin().sum().backward(), dtype=BF16)
     step()
     assert step.state_dict()["repairs"] and len(graphs) == 1
+
+
+def test_a_late_audit_comes_before_the_run_s_age_doubles_and_within_1000_calls():
+    due = [n for n in range(100, 6000) if schedule.AuditSchedule(n - 1).is_due(True, None)]
+    assert all(later - last <= min(last, 1000) for last, later in itertools.pairwise(due))
+    assert due[0] == 100 and due[-1] == 5000 and len(due) < 10
+
+
+def test_the_reference_is_true_fp32_where_tf32_is_allowed(request):
+    matmuls, seen = torch.backends.cuda.matmul, set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op is torch.ops.aten.addmm.default and type(args[1]) is torch.Tensor:
+                seen.add(matmuls.fp32_precision)
+            return op(*args, **kwargs or {})
+
+    request.addfinalizer(partial(setattr, matmuls, "fp32_precision", matmuls.fp32_precision))
+    matmuls.fp32_precision = "tf32"
+    step, given = eager(textbook(*sgd()), dtype=BF16), batch()
+    with Watch():
+        step.audit(*given)
+    assert "ieee" in seen and matmuls.fp32_precision == "tf32"

@@ -33,11 +33,13 @@ from amppass.passes.insert_all_reduces import insert_all_reduces
 from amppass.passes.insert_casts import insert_casts
 from amppass.passes.keep_out_of_range_ops import keep_out_of_range_ops
 from amppass.passes.keep_sensitive_ops import keep_sensitive_ops
+from amppass.passes.keep_state_exact import keep_state_exact
 from amppass.passes.mark_averages import mark_averages
 from amppass.passes.merge_small_sums import merge_small_sums
 from amppass.passes.multiply_in_fp8 import multiply_in_fp8
 from amppass.passes.name_values import name_values
 from amppass.passes.narrow_gathers import narrow_gathers
+from amppass.passes.pin_foreign_layouts import pin_foreign_layouts
 from amppass.passes.replace_fixed_masks import replace_fixed_masks
 from amppass.passes.scale_operands import scale_operands
 from amppass.passes.scale_seeds import scale_seeds
@@ -82,12 +84,13 @@ def stages_for(
     # A call that is retried settles its own overflow.
     in_grad = program.accumulates_in_grad and not options.retries
     verdict = partial(decide_skip, in_window=steps > 1, watches=is_fp16, in_grad=in_grad)
+    keep_state = partial(keep_state_exact, is_fp16=is_fp16, has_checks=checks)
     stages: Stages = {
         "capture": [Program.remove_dead_code],
-        "masters": [add_masters, name_values],
+        "masters": [add_masters, pin_foreign_layouts, name_values],
         "widen": [partial(apply_precision_plan, plan=plan, dtype=dtype)] if is_half else [],
         "ranges": [partial(keep_out_of_range_ops, dtype=narrow)] if is_half else [],
-        "dataflow": [keep_sensitive_ops] if is_half else [],
+        "dataflow": [keep_sensitive_ops, keep_state] if is_half else [],
         "cast": [scale_operands, *choose, partial(insert_casts, dtype=dtype)],
         "scale": [scale_seeds] if scale else [],
         "unscale": [sink_unscales] if scale or checks else [],

@@ -1,7 +1,8 @@
 """Makes a model that is stored in 16 bits train as it would in fp32.
 
 1. If a parameter or a written tensor is stored in 16 bits, the whole step computes in fp32, its
-   casts to 16 bits included. The cast pass then narrows what is worth it.
+   casts to a parameter's dtype included. The cast pass then narrows what is worth it. Any other
+   cast of the user's still rounds, and so does one that is cast straight up again.
 2. A trained, written or accumulated tensor gets an fp32 master as a further input. It is read
    through `follow`, which takes the stored value wherever that has been changed from outside.
 3. A write goes to the master, and rounded to the stored tensor.
@@ -37,9 +38,13 @@ def add_masters(program: Program) -> None:
     if not trained and not any(ir.notes(node).role == "parameter" for node in stored):
         return
     narrow = {node: ir.dtype_of(node) for node in program.nodes if _is_half(node)}
+    of_model = {ir.dtype_of(node) for node in stored if ir.notes(node).role == "parameter"}
+    roundings = {node for node in narrow if _is_meant_to_round(node, of_model)}
     masters = {node: _widen_input(program, node, node in trained) for node in stored}
     for node in program.nodes:
-        if node.op == "call_function" and not ir.is_write(node) and not ir.notes(node).widens:
+        if node in roundings:
+            _cast_up(program, node)
+        elif node.op == "call_function" and not ir.is_write(node) and not ir.notes(node).widens:
             _widen_call(program, node, narrow)
         elif node.op == "get_attr" and _is_half(node):
             _cast_up(program, node)
@@ -47,6 +52,16 @@ def add_masters(program: Program) -> None:
     ending.narrow_outputs()
     ending.narrow_writes()
     program.remove_dead_code()
+
+
+def _is_meant_to_round(node: fx.Node, of_model: set[Any]) -> bool:
+    """Code for a 16-bit model casts to its dtype only so that two operands agree."""
+    if node.target is not aten._to_copy.default or _is_half(node.args[0]):
+        return False
+    if ir.notes(node).phase == "backward" and ir.dtype_of(node) in of_model:
+        return False  # autograd's cast of a gradient
+    is_undone = all(n.target is aten._to_copy.default and not _is_half(n) for n in node.users)
+    return is_undone or ir.dtype_of(node) not in of_model
 
 
 def _cast_up(program: Program, node: fx.Node) -> None:

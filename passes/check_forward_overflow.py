@@ -6,7 +6,7 @@ Such an overflow can leave every gradient finite and wrong, and no loss scale cu
    That may follow from an earlier check: a GELU is no larger than the result that it is made from.
 2. Only the first check that fails counts. If the value there was infinite in fp32 already, the
    fault is not fp16's. A NaN fails no check.
-3. Left alone: gradients, and what no gradient depends on.
+3. Left alone: gradients, and what neither a gradient nor stored state depends on.
 
     y = mm(cast(x, f16), w)      ->      overflowed = first(overflow_check(x), overflow_check(y))
 """
@@ -22,7 +22,7 @@ from torch import fx
 from amppass import ir
 from amppass.ir import Program, aten
 from amppass.ir.operands import under_views
-from amppass.passes.analysis.gradient_flow import gradient_flow
+from amppass.passes.analysis.gradient_flow import after_gradients, gradient_flow
 from amppass.passes.analysis.ranges import bounds_given
 
 
@@ -53,6 +53,8 @@ def check_forward_overflow(program: Program) -> None:
 def _watched(program: Program) -> dict[fx.Node, tuple[bool, list[fx.Node]]]:
     """The values, each with whether it is a result, and the ops that it belongs to."""
     flow, needed = gradient_flow(program), ir.ancestors(*program.find(ir.gradient))
+    # What follows the update cannot decide about it. `keep_state_exact` has widened that.
+    needed |= ir.ancestors(*program.stored_values) - after_gradients(program)
     ops = sorted(op for op in needed if ir.notes(op).narrowed)
     # An attention averages values that have been checked, and an RNN's gates bound its results.
     results = {op for op in ops if op not in flow and op.target not in (ir.attention, ir.rnn)}

@@ -15,8 +15,6 @@ from __future__ import annotations
 
 import collections
 
-from torch import fx
-
 from amppass import _torch, ir
 from amppass.ir import Program
 from amppass.passes.analysis.gradient_flow import gradient_flow
@@ -39,15 +37,8 @@ def _name_sites(program: Program) -> None:
         site = by_forward.get(forward) if forward and node in flow else None
         if site is None:
             module = ir.module_of(node)
-            weights = frozenset(filter(None, map(_weight_behind, ir.factors(node))))
+            weights = frozenset(filter(None, map(ir.weight_behind, ir.factors(node))))
             kind = node.target, ir.line_of(node), weights
             site = f"{module}#{numbers[module].setdefault(kind, len(numbers[module]) + 1)}"
             by_forward.setdefault(forward, site)
         ir.notes(node).site = site
-
-
-def _weight_behind(operand: fx.Node) -> str | None:
-    base = ir.base_of(operand)
-    base = base.all_input_nodes[0] if base.target is ir.gather else base
-    base = ir.widened_from(base) or base
-    return ir.notes(base).source if ir.notes(base).role == "parameter" else None

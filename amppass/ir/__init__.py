@@ -19,6 +19,7 @@ from amppass.ir.nodes import (
     is_attention_kernel,
     is_collective,
     is_exchange,
+    is_foreign,
     is_heavy,
     is_random,
     is_unwritten,
@@ -30,6 +31,7 @@ from amppass.ir.nodes import (
     op_behind,
     packet,
     val,
+    weight_behind,
     widened_from,
 )
 from amppass.ir.notes import Notes, notes

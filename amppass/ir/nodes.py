@@ -12,6 +12,7 @@ from torch import fx
 from amppass import _torch
 from amppass.ir.flex import flex_attention, flex_attention_backward
 from amppass.ir.notes import notes
+from amppass.ir.opaque_call import opaque
 from amppass.ir.ops import (
     aten,
     attention,
@@ -111,6 +112,20 @@ def base_of(node: fx.Node) -> fx.Node:
 def widened_from(node: fx.Node) -> fx.Node | None:
     """The tensor that is stored in 16 bits, if the node is its fp32 form."""
     return node.all_input_nodes[-1] if notes(node).widens else None
+
+
+def weight_behind(operand: fx.Node) -> str | None:
+    """The name of the parameter that the node is a view of, gathered or widened."""
+    base = base_of(operand)
+    base = base.all_input_nodes[0] if base.target is gather else base
+    base = widened_from(base) or base
+    return notes(base).source if notes(base).role == "parameter" else None
+
+
+def is_foreign(node: fx.Node) -> bool:
+    """Whether it runs code that is neither ATen's nor ours: a custom op, or an opaque call."""
+    is_known = getattr(node.target, "namespace", "aten") in ("aten", "amppass")
+    return node.target is opaque or not (is_known or is_collective(node))
 
 
 def is_random(node: fx.Node) -> bool:

@@ -166,6 +166,11 @@ class Program:
         return self.find(aten.copy_.default)
 
     @property
+    def stored_values(self) -> list[fx.Node]:
+        """The new values of the user's state, whether it is written or assigned."""
+        return [node for node in self.graph.nodes if notes(node).state]
+
+    @property
     def exchanges(self) -> list[fx.Node]:
         return [node for node in self.graph.nodes if is_exchange(node)]
 
@@ -305,11 +310,13 @@ class Program:
 
     def laid_out_like(self, node: fx.Node, like: Tensor) -> fx.Node:
         """For a node that takes another's place: some ops rely on the order in memory."""
-        emit, order = self.emit, symbols.dim_order(like)
-        if val(node).stride() == like.stride():
-            return node
-        packed = emit(aten.contiguous.default, emit(aten.permute.default, node, order))
-        return emit(aten.permute.default, packed, [order.index(dim) for dim in range(like.ndim)])
+        is_alike = val(node).stride() == like.stride()
+        return node if is_alike else self.in_order(node, symbols.dim_order(like))
+
+    def in_order(self, node: fx.Node, order: list[int]) -> fx.Node:
+        """Without gaps, and with its dimensions in memory from the outermost to the innermost."""
+        packed = self.emit(aten.contiguous.default, self.emit(aten.permute.default, node, order))
+        return self.emit(aten.permute.default, packed, [*map(order.index, range(len(order)))])
 
     def fake_like(self, tensor: Tensor) -> Tensor:
         """On a GPU it keeps the alignment too, since Inductor's kernels rely on that."""

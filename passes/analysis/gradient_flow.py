@@ -48,3 +48,10 @@ def final_gradients(program: Program) -> set[fx.Node]:
     gradients = program.find(ir.gradient)
     feeds_another = ir.ancestors(*(node.all_input_nodes[0] for node in gradients))
     return {node for node in gradients if ir.notes(node).parameter and node not in feeds_another}
+
+
+def after_gradients(program: Program) -> set[fx.Node]:
+    """All that comes behind the last gradient, or depends on any."""
+    gradients = program.find(ir.gradient)
+    last = max(gradients, default=program.output)
+    return ir.descendants(program.graph, {*gradients, *(n for n in program.nodes if n > last)})

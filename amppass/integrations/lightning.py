@@ -90,9 +90,12 @@ class AmppassPrecision(Precision):
     def _update_schedulers(self, interval: str, **kwargs: Any) -> None:
         trainer = self._batch.model.trainer
         loop = trainer.fit_loop.epoch_loop
-        has_any = any(config.interval == "step" for config in trainer.lr_scheduler_configs)
+        configs = trainer.lr_scheduler_configs
+        others = [each for each in configs if (each.interval, each.frequency) != ("step", 1)]
         # Reading the flag waits for the device, so that comes last.
-        if not (interval == "step" and has_any and self.step.skipped):
+        if interval == "step" and len(others) < len(configs) and self.step.skipped:
+            configs = others
+        with replaced(trainer.strategy, lr_scheduler_configs=configs):
             type(loop).update_lr_schedulers(loop, interval, **kwargs)
 
     @contextlib.contextmanager

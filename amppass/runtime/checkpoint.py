@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from amppass._torch.sharding import local_of
 from amppass.audit.schedule import AuditSchedule
 from amppass.errors import AmpError
 from amppass.ir.precision_plan import Action, PrecisionPlan, Repair
@@ -126,6 +127,16 @@ def validate(saved: Any, steps: int) -> None:
             entries = table.items() if isinstance(table, Mapping) else [(None, None)]
             if not all(isinstance(key, str) and _is_wide(value) for key, value in entries):
                 raise ValueError(f"its {name} are not tensors of 32 bits or more, by name")
+        _validate_values(saved["masters"], saved["window"])
+
+
+def _validate_values(masters: Mapping[str, Tensor], window: Mapping[str, Any]) -> None:
+    for name, master in masters.items():
+        require(master.dtype == torch.float32, f"the master of {name}", master.dtype, "float32")
+    # A window that has overflowed is dropped, whatever its sums hold.
+    for name, total in window["sums"].items() if window["finite"] and window["fits"] else ():
+        if not local_of(total).isfinite().all():
+            raise ValueError(f"its window's sum for {name} is not finite")
 
 
 def _are_names(value: Any) -> bool:
@@ -211,6 +222,7 @@ def restore_scale(saved: Mapping[str, Any], state: State) -> None:
 def restore(saved: Mapping[str, Any], state: State) -> None:
     """Load a dict that has been validated."""
     restore_scale(saved, state)
+    state.schedulers = None  # a resumed run may have made new ones
     if "format_version" in saved:
         window, skips = saved["window"], saved["consecutive_skips"]
         state.position, state.audits = window["position"], AuditSchedule(**saved["audits"])

@@ -82,5 +82,5 @@ def _log_unread(name: str, unread: _Unread) -> None:
     for call, (checks, sent) in unread.items():
         if sent.is_asynchronous and torch.cuda.is_current_stream_capturing():
             return  # the host must not wait now
-        if (findings := ir.Findings.read(sent[0])).offense:
+        if (findings := ir.Findings.read(sent[0])).offense and findings.fits:
             logger.error("amppass: %s", _error(name, call, checks, findings))

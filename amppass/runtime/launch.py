@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -64,6 +65,8 @@ class Launcher:
         self._effects = [(effect, self._leaves_out(effect)) for effect in trace.effects]
         if update is not None:
             self._effects = [(effect, False) for effect in update]
+        self._schedulers = [effect.scheduler for effect in trace.effects if effect.scheduler]
+        self.updates = "loss" in self.signature.reports and not program.defers_skip
         self.keeper = Keeper(trace)
         self._may_be_repaired = program.stops_on_offense and any(
             check.is_rounded for check in program.checks
@@ -81,7 +84,7 @@ class Launcher:
         """It has a size from the data or another library's op, whose checks no flag stands for."""
         captured = self.trace.program
         sizes = list(captured.shape_env.var_to_range)
-        return _torch.depends_on_data(sizes) or any(map(_is_foreign, captured.nodes))
+        return _torch.depends_on_data(sizes) or any(map(ir.is_foreign, captured.nodes))
 
     @functools.cached_property
     def remainder(self) -> Launcher:
@@ -227,10 +230,12 @@ class Launcher:
         for planned, is_left_out in self._effects:
             if not is_left_out and planned.when is not When.ALWAYS and was_skipped is None:
                 was_skipped = bool(call.skipped)
-            is_withheld = is_left_out or (was_skipped and not _survives_a_skip(planned, call))
+            is_withheld = is_left_out or (was_skipped and not _survives(planned, call, state))
             effect = planned.instead if is_withheld else planned
             if effect:
                 effect.function(*[build(call) for build in effect.args])
+        if self.updates:
+            state.schedulers = [weakref.ref(find(call)) for find in self._schedulers]
         for index, master in self.signature.masters.items():
             if master.number not in self.signature.left_out:
                 stored, wide = call.outputs[master.number], call.outputs[index]
@@ -244,12 +249,10 @@ class Launcher:
         return not self.signature.left_out.isdisjoint(effect.outputs)
 
 
-def _survives_a_skip(effect: Effect, call: Call) -> bool:
+def _survives(effect: Effect, call: Call, state: State) -> bool:
+    """Whether a skipped call makes it all the same."""
+    if effect.scheduler and state.schedulers is not None:
+        return all(each() is not effect.scheduler(call) for each in state.schedulers)
     if effect.when is When.UNSPOILED:
         return all(call.outputs[index].isfinite().all() for index in effect.outputs)
     return effect.when is When.ALWAYS
-
-
-def _is_foreign(node: fx.Node) -> bool:
-    is_known = getattr(node.target, "namespace", "aten") in ("aten", "amppass")
-    return node.target is ir.opaque or not (is_known or ir.is_collective(node))

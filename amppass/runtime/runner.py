@@ -123,8 +123,7 @@ class Runner:
     def _conclude(self, launcher: Launcher, call: Call) -> None:
         state, program = self._state, launcher.program
         skipped, loss = launcher.report(call, "skipped"), launcher.report(call, "loss")
-        updates = "loss" in launcher.signature.reports and not program.defers_skip
-        self.last = Outcome(launcher, skipped, loss, updates)
+        self.last = Outcome(launcher, skipped, loss, launcher.updates)
         if launcher.sums:
             state.position = state.position + 1 if program.only_accumulates else 0
             state.open_sums = state.open_sums | launcher.sums if state.position else frozenset()
@@ -134,7 +133,7 @@ class Runner:
         if launcher.trace.creates_optimizer_state:
             state.owned.meet(launcher.trace.lasting, call.fetched)
             self.variants.prepare_optimizers()
-        if updates:
+        if launcher.updates:
             state.owned.note_training()
         self.skips.warn_of_trouble()
         self.auditor.warn()

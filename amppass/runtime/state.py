@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import weakref
 from collections.abc import Container, Iterator
 from typing import Any
 
@@ -42,6 +43,8 @@ class State:
         self.position = 0
         # The names of the sums that those calls have added to.
         self.open_sums: frozenset[str] = frozenset()
+        # The schedulers that the step called with its last update, once it has made one.
+        self.schedulers: list[weakref.ref[Any]] | None = None
         self.plan = PrecisionPlan()
         self.audits = AuditSchedule()
         self.scaling = "none"

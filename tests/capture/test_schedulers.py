@@ -70,3 +70,20 @@ def test_a_scheduler_between_two_updates():
         return [step(*batch()) for _ in range(6)], state_of(model, scheduler)
 
     assert both_ways(scenario).trace_count <= 2
+
+
+def test_a_scheduler_of_epochs_moves_on_though_the_epoch_s_last_batch_is_skipped():
+    model, optimizer = sgd()
+    update = textbook(model, optimizer)
+    by_update, by_epoch = (torch.optim.lr_scheduler.StepLR(optimizer, 100) for _ in range(2))
+
+    @eager
+    def step(x, y, is_last):
+        update(x, y)
+        by_update.step()
+        if is_last:
+            by_epoch.step()
+
+    for make in (batch, nan_batch, batch):
+        step(*nan_batch(), False), step(*batch(), False), step(*make(), True)
+    assert (by_update.last_epoch, by_epoch.last_epoch) == (5, 3)

@@ -116,6 +116,16 @@ def test_a_skipped_update_leaves_the_scheduler(tmp_path, kind, window):
     assert ours.step.get_scale() == 32.0
 
 
+def test_a_scheduler_of_every_third_update_moves_on_through_a_skip(tmp_path):
+    class Rare(Plain):
+        def configure_optimizers(self):
+            optimizers, [config] = super().configure_optimizers()
+            return optimizers, [config | {"frequency": 3}]
+
+    trainer = fit(Rare, tmp_path, loader(spoiled=2), plugins=plugin(), max_epochs=1)
+    assert trainer.lr_scheduler_configs[0].scheduler.last_epoch == 1
+
+
 class Steady(Plain):
     """Lightning does not save the random generator."""
 

@@ -14,6 +14,7 @@ from support import BF16, FP16, assert_same, batch, eager, mlp, sgd, state_of, t
 import amppass
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+NAN = torch.full([1], torch.nan)
 
 
 def dynamic_step(**scale):
@@ -60,6 +61,8 @@ def test_a_checkpoint_without_a_scale_leaves_the_schedule_alone():
         (lambda d: d | {"widened": "head#1"}, "widened must be a list of strings"),
         (lambda d: d | {"backoff_factor": 2.0}, "backoff_factor must be"),
         (lambda d: d | {"masters": {"w": torch.ones(1).half()}}, "masters are not tensors of 32"),
+        (lambda d: d | {"masters": {"w": torch.ones(1).double()}}, "master of w must be float32"),
+        (lambda d: d | {"window": d["window"] | {"sums": {"w": NAN}}}, "sum for w is not finite"),
         (lambda d: d | {"window": d["window"] | {"steps": 4, "position": 1}}, "window of 4 calls"),
         (lambda d: d | {"_growth_tracker": "3"}, "_growth_tracker must be"),
     ],

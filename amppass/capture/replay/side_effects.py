@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from amppass import _torch, ir, symbols
 from amppass.capture.base import refuse
+from amppass.capture.guards import Source
 from amppass.capture.recording import RealTensors, Touched, TraceContext, Values, tensors_in
 from amppass.capture.replay.reconstruction import Template, Templates, constant
 from amppass.capture.replay.strings import Strings
@@ -54,6 +55,8 @@ class Effect:
     reads: frozenset[int] = frozenset()
     # It counts updates, so a window makes it once. A skip does not hold it back.
     counts_updates: bool = False
+    # The scheduler that it steps. A skip holds that back only if the last update stepped it too.
+    scheduler: Template | None = None
 
 
 class Effects:
@@ -92,6 +95,11 @@ class Effects:
         when = When.NOT_SKIPPED if self._created and when is not When.APPLIED else when
         self.effects.append(Effect(function, args, when, outputs, instead, used))
         self._created = False
+
+    def note_scheduler(self, source: Source) -> None:
+        """The last effect steps it."""
+        scheduler = self._templates.source(source)
+        self.effects[-1] = dataclasses.replace(self.effects[-1], scheduler=scheduler)
 
     def flush(self) -> None:
         """Turn the assignments that the step has made since the last flush into effects."""

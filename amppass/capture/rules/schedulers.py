@@ -1,8 +1,9 @@
 """An LR scheduler that is stepped inside the step.
 
-Its `step` runs in plain Python after the graph, and only if the update was applied. What the step
-reads from it afterwards is read at that time. If such a value is needed in the graph, as by a
-second optimizer step, the trace starts over and goes through the scheduler's code.
+Its `step` runs in plain Python after the graph. A skipped call leaves that out, unless the step
+calls it only once in many updates. What the step reads from it afterwards is read at that time.
+If such a value is needed in the graph, as by a second optimizer step, the trace starts over and
+goes through the scheduler's code.
 """
 
 from __future__ import annotations
@@ -53,6 +54,7 @@ class Schedulers:
     def _record(self, scheduler: Any, source: Source, *args: Any, **kwargs: Any) -> None:
         trace_through = functools.partial(self._context.history.restart_without, source.path)
         self._host_calls.record(_step, scheduler, args, kwargs, when=When.APPLIED)
+        self._effects.note_scheduler(source)
         with self._context.paused():
             reads: list[Template] = []
             for snapshot in self._snapshots(scheduler):

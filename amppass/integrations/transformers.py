@@ -102,7 +102,9 @@ class _Batch:
         norm = trainer._clip_grad_norm(wrapped) if trainer.args.max_grad_norm > 0 else None
         norm = trainer._get_grad_norm(wrapped, grad_norm=norm)
         if _listens(handler, "on_pre_optimizer_step"):
-            handler.on_pre_optimizer_step(trainer.args, trainer.state, trainer.control)
+            given = trainer.args, trainer.state, trainer.control
+            if (control := handler.on_pre_optimizer_step(*given)) is not trainer.control:
+                trainer.control = control
         trainer.optimizer.step()
         if not _listens(handler, "on_optimizer_step"):  # so the gradients are never stored
             self.model.zero_grad()
@@ -121,6 +123,8 @@ class _Attachment:
         self._batch, self._trainer, self._step = batch, batch.trainer, step
         self._save_scaler = batch.trainer._save_scaler
         self._rest_of_update = contextlib.ExitStack()
+        # What the step's state was when a model first trained.
+        self._first_state: dict[str, Any] | None = None
 
     def install(self) -> None:
         self._trainer.training_step = self.training_step
@@ -128,7 +132,7 @@ class _Attachment:
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         self._rest_of_update.close()  # the loop may have been interrupted
-        self._batch.model = self._trainer.model  # `model_init` makes a new one for each run
+        self._follow_model()
         if not model.training:  # or the call after an evaluation would need a trace of its own
             model.train()
         with contextlib.ExitStack() as scope:
@@ -143,6 +147,14 @@ class _Attachment:
         if self._trainer.accelerator.sync_gradients:
             self._pass_over_update(norm)
         return loss
+
+    def _follow_model(self) -> None:
+        """`model_init` makes a new one for each run, which inherits nothing from the last."""
+        if self._first_state is None:
+            self._first_state = self._step.state_dict()
+        elif self._batch.model is not self._trainer.model:
+            self._step.load_state_dict(self._first_state)
+        self._batch.model = self._trainer.model
 
     def _pass_over_update(self, norm: Any) -> None:
         trainer, undo = self._trainer, self._rest_of_update
@@ -183,6 +195,7 @@ class _Attachment:
             torch.save(state, Path(folder, STATE_NAME))
 
     def load(self, folder: str) -> None:
+        self._follow_model()
         files = (Path(folder, name) for name in (self._own_name, STATE_NAME, SCALER_NAME))
         if found := next(filter(Path.is_file, files), None):
             self._step.load_state_dict(torch.load(found, map_location="cpu", weights_only=True))

@@ -267,3 +267,23 @@ def test_inductor_follows_fp32_in_three_compiles_at_most(tmp_path, graphs):
     losses = [[each.get("loss", 0) for each in outcome(run)[1]] for run in (ours, stock)]
     torch.testing.assert_close(*losses, rtol=0.01, atol=0)
     assert 1 <= sum(bool(nodes(graph, "embedding")) for graph in graphs) <= 3
+
+
+def test_a_second_run_with_model_init_starts_afresh(tmp_path):
+    parts = {"train_dataset": texts(), "data_collator": pad, "args": arguments(tmp_path)}
+    trainer = transformers.Trainer(model_init=lambda: Bigrams(), **parts)
+    scale = amppass.DynamicScale(4.0, growth_interval=3)
+    step, runs = attach(trainer, backend="eager", dtype=torch.float16, loss_scale=scale), []
+    for _ in range(2):
+        trainer.train()
+        runs.append((step.get_scale(), step.state_dict()["audits"]["calls"]))
+    assert runs == [(32.0, 10)] * 2
+
+
+class StopsEarly(transformers.TrainerCallback):
+    def on_pre_optimizer_step(self, args, state, control, **_):
+        return transformers.TrainerControl(should_training_stop=state.global_step == 2)
+
+
+def test_the_control_that_a_callback_returns_in_front_of_the_update(tmp_path):
+    assert_follows_stock(lambda: trainer_for(tmp_path, extras={"callbacks": [StopsEarly()]}))

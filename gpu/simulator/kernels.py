@@ -96,6 +96,8 @@ def _with_large_blocks(choice: Any, sizes: dict[str, int]) -> Any:
 def _run_handwritten(self: Any, run: Any, *args: Any, warmup: bool, **kwargs: Any) -> Any:
     if warmup:
         return run(self, *args, warmup=True, **kwargs)
+    # Some of ATen's ops are Triton kernels, which get what they only read in a wrapper.
+    args = tuple(getattr(arg, "_tensor", arg) for arg in args)
     _log(self, args)
     if stream.HAS_VALUES:
         aliases = [stream.on_host(arg) for arg in args]

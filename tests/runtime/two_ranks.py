@@ -3,6 +3,7 @@
 import contextlib
 import copy
 
+import pytest
 import ranks
 import torch
 import torch.distributed as dist
@@ -327,6 +328,21 @@ def opaque_calls_with_other_results_on_each_rank_are_made_once(rank):
             step(*each)
         assert calls == [16] * 4
     assert_same(weights(model), weights(twin), 1e-5)
+
+
+@scenario
+def a_bad_label_on_one_rank_skips_both_and_raises_there(rank):
+    model, opt = sgd()
+    net, (x, _), labels = DDP(model), batch(), torch.zeros(16, dtype=torch.int64)
+    step = eager(textbook(net, opt, lambda x, y: F.cross_entropy(net(x), y)))
+    before = weights(model)
+    with pytest.raises(IndexError, match="got 4") if rank else contextlib.nullcontext():
+        step(x, labels + 4 * rank)
+    assert step.skipped
+    assert_same(weights(model), before)
+    step(x, labels + rank)
+    assert not step.skipped
+    assert_ranks_agree(weights(model))
 
 
 if __name__ == "__main__":

@@ -87,14 +87,19 @@ class Counts:
     waits: int
 
 
-def count(model: str, dtype: torch.dtype, recipe: str, quick: bool) -> Counts:
-    gc.collect()
-    held = torch.cuda.memory_allocated()
+def workload_on_gpu(model: str, quick: bool) -> workloads.Workload:
     workload = MODELS[model](
         **{"layers": QUICK_LAYERS[model]} if quick and model in QUICK_LAYERS else {}
     )
     workload.model.cuda()
     workload.batches = [tuple(x.cuda() for x in workload.batches[0])]
+    return workload
+
+
+def count(model: str, dtype: torch.dtype, recipe: str, quick: bool) -> Counts:
+    gc.collect()
+    held = torch.cuda.memory_allocated()
+    workload = workload_on_gpu(model, quick)
     step = recipes.make_step(workload, recipe, dtype)
     log, backward_ends = stream.log, []
     if not recipe.startswith("amppass"):

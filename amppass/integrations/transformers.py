@@ -20,9 +20,10 @@ from transformers.trainer import SCALER_NAME
 import amppass
 from amppass._torch import sharding
 from amppass.capture import note_window
-from amppass.capture.rules.accelerate import DTYPES, unsupported_setting
+from amppass.capture.rules.accelerate import DTYPES, SKIP_FLAG, unsupported_setting
 from amppass.integrations._common import messages_above_progress_bars, reject_options, replaced
 from amppass.ir.program import suited_dtype
+from amppass.runtime.host_copy import HostCopy
 from amppass.runtime.step import Step
 
 __all__ = ["attach"]
@@ -159,12 +160,17 @@ class _Attachment:
     def _pass_over_update(self, norm: Any) -> None:
         trainer, undo = self._trainer, self._rest_of_update
         handler = trainer.callback_handler
+        # The loop waits for the loss and then asks for this, so a copy sent now saves a wait.
+        skipped = getattr(trainer.optimizer, SKIP_FLAG, None)
+        sent = HostCopy(skipped) if isinstance(skipped, torch.Tensor) else None
 
         def known_norm(*_: Any, **__: Any) -> Any:
             return norm
 
         def resume(*args: Any, **kwargs: Any) -> Any:
             undo.close()
+            if sent is not None:
+                setattr(trainer.optimizer, SKIP_FLAG, bool(sent[0]))
             return handler.on_optimizer_step(*args, **kwargs)
 
         def ignore(*_: Any, **__: Any) -> Any:

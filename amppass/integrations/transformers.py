@@ -22,7 +22,7 @@ from amppass._torch import sharding
 from amppass.capture import note_window
 from amppass.capture.rules.accelerate import DTYPES, SKIP_FLAG, unsupported_setting
 from amppass.integrations._common import messages_above_progress_bars, reject_options, replaced
-from amppass.ir.program import suited_dtype
+from amppass.ir.default_dtype import suited_dtype
 from amppass.runtime.host_copy import HostCopy
 from amppass.runtime.step import Step
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import logging
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,6 +18,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from amppass import _torch, symbols
+from amppass.ir.default_dtype import suited_dtype
 from amppass.ir.fake_results import FakeResults
 from amppass.ir.limits import OperandCheck
 from amppass.ir.nodes import (
@@ -437,19 +437,3 @@ class Program:
     def module(self) -> fx.GraphModule:
         """A `GraphModule` around this very graph."""
         return fx.GraphModule(self.constants, self.graph, "TrainStep")
-
-
-def suited_dtype(usual: torch.dtype, device: torch.device) -> torch.dtype:
-    """A default for the device. TRL's trainers ask for bf16 even on a GPU that only emulates it."""
-    if device.type != "cuda" or _torch.is_native(device, usual):
-        return usual
-    _announce_float16()
-    return torch.float16
-
-
-@functools.cache
-def _announce_float16() -> None:
-    logging.getLogger(__name__).warning(
-        "amppass: this GPU has no instructions for bfloat16, so the step runs in float16. "
-        "Pass dtype=torch.bfloat16 to have it emulated instead."
-    )

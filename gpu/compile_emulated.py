@@ -32,8 +32,7 @@ def compiles(stored_in: torch.dtype, fp8: bool) -> bool:
     with mock.patch.multiple(logits, MIN_BYTES=0, MAX_SLOWDOWN=torch.inf):
         step(x, x[:, 0].long())
         has_chunks = bool(step._runner.last.launcher.versions.program.find(loop.in_chunks))
-    target = running_card().architecture
-    count = sum(f".target {target}" in text for text in kernels.ptx)
+    target, count = running_card().architecture, len(kernels.compiled_for_card())
     print(f"weights in {stored_in}, {fp8=}, {has_chunks=}: {count} kernels compiled for {target}")
     return bool(count) and has_chunks and ("scaled_mm" in step.graph.code) == fp8
 

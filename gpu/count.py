@@ -168,10 +168,7 @@ def main() -> None:
         print(f"{field.name.replace('_', ' '):26}{figures}")
     ratio = counts[0].whole_run_peak_megabytes / counts[1].whole_run_peak_megabytes
     print(f"the whole run peaks at {ratio:.0%} of the stock recipe")
-    target = running_card().architecture
-    print(
-        f"{sum(f'.target {target}' in text for text in kernels.ptx)} kernels compiled for {target}"
-    )
+    print(f"{len(kernels.compiled_for_card())} kernels compiled for {running_card().architecture}")
     if missed := misses(*counts):
         sys.exit(f"Missed: {'; '.join(missed)}")
 

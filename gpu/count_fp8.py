@@ -21,7 +21,7 @@ def main() -> None:
     names = [launch.name for launch in stream.log]
     converting = [name for name in names if "fp8" in name]
     fused = [name for name in converting if any(op in name for op in PRODUCERS)]
-    compiled = sum(".target sm_90" in text and "e4m3" in text for text in kernels.ptx)
+    compiled = sum("e4m3" in text for text in kernels.compiled_for_card())
     print(*dict.fromkeys(fused), sep="\n")
     print(f"{names.count('aten._scaled_mm')} of the layer's 21 matmuls are calls of _scaled_mm")
     print(f"{len(converting)} launches scale or convert, and {len(fused)} make their operand too")

@@ -48,6 +48,10 @@ def install() -> None:
     kind.run = functools.partialmethod(_run_handwritten, kind.run)
 
 
+def compiled_for_card() -> list[str]:
+    return [text for text in ptx if f".target {running_card().architecture}" in text]
+
+
 def _log(function: Any, args: Any) -> None:
     faults.raise_if_failed()
     pointers = [

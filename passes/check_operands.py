@@ -68,12 +68,12 @@ def _keep_offenders(program: Program, nodes: list[fx.Node]) -> list[fx.Node]:
         return []
     emit, graph, finite, offenders = program.emit, program.graph, program.finite, []
     rounded = ir.descendants(graph, {node for node in graph.nodes if ir.notes(node).narrowed})
-    after_gradients = ir.descendants(graph, gradient_flow(program))
+    from_gradients = ir.descendants(graph, gradient_flow(program))
     for node, limit, operand, values, fails in _replace_operands(program, nodes):
         if ir.notes(node).recomputed:  # the forward pass has seen the same values
             continue
         offender = _one_of(program, values, fails)
-        if finite and operand in after_gradients:
+        if finite and operand in from_gradients:
             with program.before(max(offender, finite).next, like=node):
                 is_skipped = emit(aten.logical_not.default, finite)
                 offender = emit(aten.masked_fill.Scalar, offender, is_skipped, -math.inf)

@@ -30,9 +30,10 @@ def trimmed(
     base = PassManager(program.copy(), is_lowering=True)
     base.run(apply_masks_separately)
     chooser = Chooser(Footprint(base.program, fused, created), sizes)
+    choose = chooser.first_within if is_hasty else chooser.within
     places, aim = {node: place for place, node in enumerate(base.program.nodes)}, goal
     for attempt in range(_ROUNDS + 1):
-        choice = (chooser.first_within if is_hasty else chooser.within)(aim * (attempt < _ROUNDS))
+        choice = choose(aim if attempt < _ROUNDS else 0)
         manager = PassManager(base.program.copy(), is_lowering=True)
         dropped = [places[node] for node in choice.dropped]
         manager.run(functools.partial(recompute, fused=fused, dropped=dropped))

@@ -60,17 +60,27 @@ def known_positive(size: Any) -> bool:
     return statically_known_true(size > 0)
 
 
-def hint(size: Any) -> int:
-    """A size as it was in the traced call, or 1 if it depends on data. Asking adds no guard."""
-    return (size.node.hint or 1) if isinstance(size, torch.SymInt) else size
+def _in_trace(size: torch.SymInt) -> Any:
+    """An expression in which only the sizes that depend on data are left.
+
+    Torch's own hint stays None for such a size, even once it is known to equal one of an input.
+    """
+    if size.node.hint is not None:
+        return sympy.Integer(size.node.hint)
+    return sympy.sympify(expression(size).xreplace(size.node.shape_env.backed_var_to_val))
+
+
+def hint(size: Any, unknown: int = 1) -> int:
+    """A size as it was in the traced call, or `unknown` if data decides it. It adds no guard."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    return int(value) if (value := _in_trace(size)).is_number else unknown
 
 
 def typical(size: Any) -> int:
     """The same, but a size that depends on data is the most that it can be, if that is known."""
-    if not isinstance(size, torch.SymInt):
-        return size
-    if size.node.hint is not None:
-        return int(size.node.hint)
+    if not isinstance(size, torch.SymInt) or _in_trace(size).is_number:
+        return hint(size)
     bounds = size.node.shape_env.bound_sympy(size.node.expr)
     return int(bounds.upper) if bounds.upper < 2**31 else int(max(bounds.lower, 1))
 
@@ -112,7 +122,9 @@ def places_of(inputs: Iterable[Any]) -> dict[Any, Place]:
 
 def dim_order(tensor: torch.Tensor) -> list[int]:
     """The dimensions from the outermost in memory to the innermost."""
-    strides = [s.node.hint if isinstance(s, torch.SymInt) else s for s in tensor.stride()]
+    strides = [_in_trace(s) if isinstance(s, torch.SymInt) else s for s in tensor.stride()]
+    # Any length of 2 or more gives the same order, so that stands for one that depends on data.
+    strides = [s if type(s) is int else s.subs(dict.fromkeys(s.free_symbols, 2)) for s in strides]
     return sorted(range(tensor.ndim), key=lambda dim: -strides[dim])
 
 

@@ -51,7 +51,7 @@ def size_range(size: Any) -> Range:
     """A symbolic size has the bounds that the trace is guarded by, and reaches today's value."""
     if isinstance(size, int):
         return iv.number(float(size))
-    limits, hint = size.node.shape_env.bound_sympy(symbols.expression(size)), size.node.hint or 0
+    limits, hint = size.node.shape_env.bound_sympy(symbols.expression(size)), symbols.hint(size, 0)
     low, high = (float(end) for end in (limits.lower, limits.upper))
     return iv.make(Interval(low, high), Interval(hint, hint))
 

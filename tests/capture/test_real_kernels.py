@@ -31,6 +31,14 @@ def packed(h, labels):
     return rnn.pad_packed_sequence(LSTM(sequences)[0])[0]
 
 
+def packed_and_labelled(h, labels):
+    """The loss shows that the padded length, which data decides, is the length of the labels."""
+    lengths = (labels >= 0).sum() - torch.arange(3)
+    sequences = rnn.pack_padded_sequence(h.expand(3, -1, -1), lengths, True, enforce_sorted=False)
+    states = rnn.pad_packed_sequence(LSTM(sequences)[0], batch_first=True)[0]
+    return F.cross_entropy(states.mT, labels.expand(3, -1) % 3)
+
+
 def jagged(h, labels):
     rows = torch.nested.as_nested_tensor([h[:2], h[2:]], layout=torch.jagged)
     return F.linear(rows, h[:3]).relu().values()
@@ -45,6 +53,7 @@ OPS = {
     "lstsq": lambda h, labels: torch.linalg.lstsq(h[:, :2], h[:, 2:], driver="gels").solution,
     "pool": lambda h, labels: F.fractional_max_pool3d(h.expand(1, 4, -1, -1), 2, (2, 2, 2)),
     "packed": packed,
+    "labelled": packed_and_labelled,
     "to_sparse": lambda h, labels: (h.relu().to_sparse() * 2).to_dense(),
     "sparse_mm": lambda h, labels: torch.sparse.mm(GRAPH, h[:5]),
     "compressed": lambda h, labels: COMPRESSED @ h[:5],
@@ -86,7 +95,7 @@ def test_an_op_runs_with_its_derivative(name):
     assert both_ways(gradients_through(OPS[name]), 1e-4).trace_count <= 3
 
 
-@pytest.mark.parametrize("name", ["custom", "margin", "packed", "size_from_data"])
+@pytest.mark.parametrize("name", ["custom", "margin", "packed", "labelled", "size_from_data"])
 def test_its_sizes_can_change(name):
     assert both_ways(gradients_through(OPS[name], (5, 7, 6, 7)), 1e-4).trace_count <= 4
 

@@ -7,48 +7,29 @@ Capture has marked the writes that belong to the update. There are three graphs:
 3. A flush is the update alone, from the mean of the calls so far. It leaves out the other state,
    and runs only as much of the forward as the update reads.
 
-In each, the loss that is reported is the mean so far.
+In each, the loss that is reported, and that the update reads, is the mean so far.
 
     accumulate:  p -= lr * g      ->      copy_(sum, sum + g)
     update:      p -= lr * g      ->      p -= lr * (sum + g) / N; copy_(sum, 0)
     flush:       p -= lr * g      ->      p -= lr * sum / calls; copy_(sum, 0)
-
-A step in which a backward pass depends on the update cannot be split, and is refused.
 """
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Callable
 
 import torch
 from torch import fx
 
 from amppass import ir
-from amppass.errors import CaptureError
 from amppass.ir import Program, aten
-from amppass.passes.analysis.gradient_flow import final_gradients
-
-
-def _windowed_gradients(program: Program) -> dict[fx.Node, str]:
-    """The gradients that a window sums, each with the name of its sum."""
-    final, seen = final_gradients(program), collections.Counter[str]()
-    names = {}
-    for node in program.find(ir.gradient):
-        parameter = ir.notes(node).parameter
-        if node in final:
-            names[node] = f"{parameter}#{seen[parameter]}" if seen[parameter] else parameter
-            seen[parameter] += 1
-        elif parameter and ir.notes(node).accumulates:
-            later = ir.descendants(program.graph, {node})
-            dependent = next(n for n in program.find(ir.gradient) if n in later and n is not node)
-            raise CaptureError(
-                f"accumulation_steps cannot split this step: a later backward pass depends on the "
-                f"gradient of {parameter}, or on the update made from it.\n"
-                f"{dependent.meta['stack_trace']}"
-                "Compile each backward pass with its update as a step of its own."
-            )
-    return names
+from amppass.passes.analysis.window_updates import (
+    describe_sums,
+    loss_root,
+    require_a_split,
+    update_from,
+    windowed_gradients,
+)
 
 
 def _sum_input(program: Program, gradient: fx.Node, name: str) -> fx.Node:
@@ -56,7 +37,9 @@ def _sum_input(program: Program, gradient: fx.Node, name: str) -> fx.Node:
 
 
 def split_for_accumulation(program: Program, steps: int, accumulates: bool) -> None:
-    gradients = _windowed_gradients(program)
+    gradients = windowed_gradients(program)
+    require_a_split(program, gradients)
+    program.sums = describe_sums(program, gradients)
     if gradients:
         program.only_accumulates = accumulates
         if accumulates:
@@ -68,6 +51,7 @@ def split_for_accumulation(program: Program, steps: int, accumulates: bool) -> N
 
 
 def _update(program: Program, gradients: dict[fx.Node, str], steps: int) -> None:
+    _update_from_mean_loss(program, gradients, is_call=True)
     for gradient, name in gradients.items():
         total = _sum_input(program, gradient, name)
         with program.after(gradient):
@@ -124,7 +108,8 @@ def _accumulate(program: Program, gradients: dict[fx.Node, str]) -> None:
 
 def keep_update_alone(program: Program, outputs: frozenset[int]) -> None:
     """`outputs` are those that the Python side of the update reads."""
-    gradients, emit = _windowed_gradients(program), program.emit
+    gradients, emit = windowed_gradients(program), program.emit
+    _update_from_mean_loss(program, gradients, is_call=False)
     _settle_partial_writes(program, lambda proposal: ir.notes(proposal).in_update)
     of_calls = {p for p in program.find(ir.propose) if not ir.notes(p).has_update}
     _hide(of_calls)  # the window's calls have made these already
@@ -209,17 +194,48 @@ def _waive_branches(program: Program, is_waived: Callable[[fx.Node], bool]) -> N
                 )
 
 
+def _loss_sums(program: Program, loss: fx.Node | None) -> tuple[fx.Node, fx.Node]:
+    """The window's total and its count of calls, with this loss if one is given."""
+    total, calls = (program.state_input(n, torch.float32) for n in ("loss_sum", "loss_count"))
+    if loss is None:
+        return total, calls
+    loss = program.convert(loss, dtype=torch.float32, device=program.device)
+    return program.emit(aten.add.Tensor, total, loss), program.emit(aten.add.Tensor, calls, 1)
+
+
+def _update_from_mean_loss(program: Program, gradients: dict[fx.Node, str], is_call: bool) -> None:
+    """As a Polyak step size does. What else is made from the loss goes on with this call's."""
+    if (root := loss_root(program)) is None:
+        return
+    update, like = update_from(program, gradients), ir.val(root)
+    # What a call stores outside the optimizer, such as a running loss, is made from its own.
+    own = {each.all_input_nodes[0] for each in program.find(ir.propose)} - update
+    ends = {*gradients, *(node for node in own if not ir.notes(node).in_optimizer)}
+    read = ir.ancestors(*update, stop=lambda node: node in ends or node is root) - ends
+    if root not in read:
+        return
+    with program.after(root):
+        loss = program.emit(aten.sum.default, root) if is_call else None
+        mean = program.emit(aten.div.Tensor, *_loss_sums(program, loss))
+        mean = program.convert(mean, dtype=like.dtype, device=like.device)
+        means = {root: program.emit(aten.reshape.default, mean, list(like.shape))}
+    for node in sorted(read):
+        if not (operands := means.keys() & node.all_input_nodes):
+            continue
+        if node not in update and not ir.notes(node).in_optimizer:
+            with program.graph.inserting_after(node):
+                means[node] = program.graph.node_copy(node)
+        for operand in operands:
+            means.get(node, node).replace_input_with(operand, means[operand])
+
+
 def _average_loss(program: Program, is_call: bool = True) -> None:
     if program.loss is None:
         return
     emit = program.emit
-    total, calls = (program.state_input(n, torch.float32) for n in ("loss_sum", "loss_count"))
     with program.epilogue():
-        sums = total, calls
-        if is_call:
-            loss = program.convert(program.loss, device=program.device)
-            sums = emit(aten.add.Tensor, total, loss), emit(aten.add.Tensor, calls, 1)
+        sums = _loss_sums(program, program.loss if is_call else None)
         program.loss = emit(aten.div.Tensor, *sums)
         kept = [s if program.only_accumulates else emit(aten.zeros_like.default, s) for s in sums]
-    program.write(total, kept[0])
-    program.write(calls, kept[1])
+    for before, after in zip(_loss_sums(program, None), kept, strict=True):
+        program.write(before, after)

@@ -107,6 +107,13 @@ def is_erased(node: torch.fx.Node) -> bool:
     return node._erased
 
 
+def untransformed(value: Any) -> Any:
+    """The tensor that `torch.func` has wrapped."""
+    while isinstance(value, torch.Tensor) and is_transformed(value):
+        value = torch._C._functorch.get_unwrapped(value)
+    return value
+
+
 def depends_on_data(size: Any) -> bool:
     return bool(free_unbacked_symbols(size))
 

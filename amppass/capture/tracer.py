@@ -37,8 +37,9 @@ class Request:
     kwargs: dict[str, Any]
     # The answers to its first branches on tensor data, where they are known.
     answers: Sequence[int] = ()
-    # Parameters, by name, for which the open window holds a gradient but this call may make none.
-    absent: frozenset[str] = frozenset()
+    # The gradients that the open window holds, and that this call may not make: each as the name
+    # of its parameter and the number of its backward pass.
+    absent: frozenset[tuple[str, int]] = frozenset()
     journal: Journal = dataclasses.field(default_factory=Journal)
     # The round of the journal in which the answers were given.
     round: int = 0
@@ -290,8 +291,10 @@ class Tracer:
         context.provenance.keep.finish(guards)
         names = TensorNames(context, self._walker)
         lasting = names.label_inputs(self._values, self._tensors)
-        names.label_gradients(self._backward.leaves, self._distributed.wrapped)
+        names.label_gradients(self._backward.leaves, self._values, self._distributed.wrapped)
         if self._has_window:
+            for node, expr in (branches.number_inputs | branches.size_inputs).items():
+                ir.notes(node).is_given = expr.is_given
             keepers = replay.mark_update(program, self._values.inputs)
             effects.count_updates(context.provenance.counters_of(keepers))
         program.device = ir.main_device(program.graph)

@@ -69,5 +69,5 @@ from amppass.ir.precision_plan import PrecisionPlan, Repair, target_of
 from amppass.ir.program import ALIGNMENT, ORIGIN_KEYS, Program
 from amppass.ir.recurrent import Layers, layers_of, rnn, rnn_backward
 from amppass.ir.shards import gather, scatter_sum
-from amppass.ir.signature import Input, Output, Signature
+from amppass.ir.signature import Input, Output, Signature, Summed
 from amppass.ir.skip_causes import SkipCause

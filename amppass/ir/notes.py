@@ -29,6 +29,8 @@ class Notes:
     source: str = ""
     # Whether training changes it, in place or by putting another tensor in its place.
     trains: bool = False
+    # It is a Python number that comes with the call: a size, a draw or an argument.
+    is_given: bool = False
     # If it is the local part of a DTensor, the placements of that, as text.
     placements: str = ""
 
@@ -66,6 +68,8 @@ class Notes:
     parameter: str = ""
     accumulates: bool = False
     in_ddp: bool = False
+    # Which call of `backward()` has made it, from 0.
+    backward_pass: int = 0
 
     # Of a new value for a tensor. It replaces the tensor, and that may be an optimizer's.
     state: bool = False

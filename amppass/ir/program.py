@@ -10,7 +10,7 @@ import contextlib
 import copy
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,7 +32,7 @@ from amppass.ir.nodes import (
 )
 from amppass.ir.notes import Role, notes
 from amppass.ir.ops import aten
-from amppass.ir.signature import Input, Output, Signature
+from amppass.ir.signature import Input, Output, Signature, Summed
 from amppass.ir.skip_causes import SkipCause
 
 # The bytes that a GPU loads at a time, if their address is a multiple of this.
@@ -88,6 +88,8 @@ class Program:
         self.groups: dict[str, int] = {}
         # Some of its tensors are the local parts of DTensors.
         self.is_sharded = False
+        # By name, the sums of a window that it adds to.
+        self.sums: Mapping[str, Summed] = {}
         # The call is not the last of its window.
         self.only_accumulates = False
         # The call leaves it to a later one to skip the update and to back off the scale.

@@ -59,3 +59,13 @@ class Signature:
     @functools.cached_property
     def left_out(self) -> frozenset[int]:
         return frozenset(i for i, each in enumerate(self.outputs) if each.is_left_out)
+
+
+class Summed(NamedTuple):
+    """The gradient that goes into one of a window's sums."""
+
+    parameter: str
+    # Which call of `backward()` makes it, from 0.
+    backward_pass: int
+    # The step updates the parameter itself.
+    is_updated: bool

@@ -29,6 +29,7 @@ from amppass.runtime.stalled_training import SkipLimit
 from amppass.runtime.state import State, scaling_of
 from amppass.runtime.variants import Variant, Variants
 from amppass.runtime.warning import warn
+from amppass.runtime.window import Window
 
 
 @dataclasses.dataclass
@@ -66,6 +67,7 @@ class Runner:
         self._unconfirmed: tuple[Mapping[str, Any], Mapping[str, Any]] | None = None
         # The last call of the open window, through which a flush finds the update.
         self.kept_call: KeptCall | None = None
+        self._window = Window(self._state)
 
     @property
     def state(self) -> State:
@@ -125,8 +127,7 @@ class Runner:
         skipped, loss = launcher.report(call, "skipped"), launcher.report(call, "loss")
         self.last = Outcome(launcher, skipped, loss, launcher.updates)
         if launcher.sums:
-            state.position = state.position + 1 if program.only_accumulates else 0
-            state.open_sums = state.open_sums | launcher.sums if state.position else frozenset()
+            self._window.note_call(launcher, call.fetched)
             self.kept_call = self.kept_call if state.position else None
         state.audits.calls += launcher.is_counted
         launcher.apply_effects(call, state)
@@ -266,18 +267,15 @@ class Runner:
         is_last = flushes or state.position >= steps - 1
         accumulates = variant.trains and (flushes or not is_last)
         launcher = variant.launcher(accumulates, state.plan)
-        if variant.trains and is_last and not state.open_sums <= launcher.sums:
-            absent = state.open_sums - launcher.sums
-            variant, fetched = self.variants.find(
-                function, dataclasses.replace(request, absent=absent)
-            )
+        lacks_sums = variant.trains and is_last and not state.open_sums <= launcher.sums
+        for absent in self._window.absences(launcher) if lacks_sums else ():
+            asked = dataclasses.replace(request, absent=absent)
+            variant, fetched = self.variants.find(function, asked)
             launcher = variant.launcher(accumulates, state.plan)
-            if not state.open_sums <= launcher.sums:
-                raise AmpError(
-                    f"The last call of this window makes no gradient to which the sum of "
-                    f"{min(absent)} could be added. Give all calls of a window the same "
-                    "backward passes."
-                )
+            if state.open_sums <= launcher.sums:
+                break
+        if variant.trains:
+            self._window.require_same_model(launcher, fetched, is_last)
         if flushes:
             state.assign(loss_count=state.position)
         return launcher.remainder if flushes else launcher, fetched
@@ -314,6 +312,7 @@ class Runner:
 
     def _restore(self, saved: Mapping[str, Any]) -> None:
         checkpoint.restore(saved, self.state)
+        self._window.forget()
         self._loaded_scale = checkpoint.scale_in(saved)
 
     def _readable(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -34,7 +34,7 @@ _WARN_AT = (10, 20, 40)
 class Variant:
     trace: Trace
     options: Options
-    absent: frozenset[str]
+    absent: frozenset[tuple[str, int]]
     recheck: Recheck
     _launchers: dict[bool, Launcher] = dataclasses.field(default_factory=dict)
     _plan: ir.PrecisionPlan | None = None
@@ -123,9 +123,8 @@ class Variants:
             if trace.assumed[: len(earlier)] == earlier and guess not in ([], [answer]):
                 return trace.questions[len(earlier)].change(guess[0], answer)
         if request.absent:
-            cause = (
-                f"the window holds a gradient of {min(request.absent)}, and this call makes none"
-            )
+            name, _ = min(request.absent)
+            cause = f"the window holds a gradient of {name}, and this call makes none"
         else:
             cause = "no trace has been kept for a call like this"
         return f"{cause} ({ir.line_of(self._variants[0].trace.program.output)})"

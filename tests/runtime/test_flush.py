@@ -109,7 +109,7 @@ def test_it_takes_the_learning_rate_of_the_moment_and_the_gradients_of_all_calls
     assert (a.item(), b.item(), a.requires_grad) == (-10, -30, False)
 
 
-def test_an_update_that_reads_the_loss_gets_that_of_the_last_call():
+def test_a_scheduler_that_reads_the_loss_gets_that_of_the_last_call():
     w = parameter(1)
     opt = optim.SGD([w], lr=1)
     scheduler = optim.lr_scheduler.ReduceLROnPlateau(opt)

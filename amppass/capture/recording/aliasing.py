@@ -111,6 +111,11 @@ class Values:
             alias.node, alias.made_from = self._chain(alias)[-1], alias.buffer.node
         return alias.node
 
+    def whole_input(self, tensor: Any) -> fx.Node | None:
+        """The input whose memory a tensor that the step has used shares, if it is no view of it."""
+        known = getattr(tensor, "amppass_alias", None) or self._real.get(id(tensor))
+        return known.buffer.input if known and not known.views else None
+
     def _chain(self, alias: Alias) -> list[fx.Node]:
         nodes = [alias.buffer.node]
         for view in alias.views:

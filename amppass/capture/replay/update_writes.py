@@ -59,7 +59,8 @@ def mark_update(program: ir.Program, inputs: list[Buffer]) -> set[Any]:
     for node in program.outputs:
         if ir.notes(node).state and node.target is not ir.propose:  # it is created
             changed.append(_Changed(None, node.all_input_nodes, node))
-    trained = {buffer.input for buffer in inputs if buffer.real.requires_grad}
+    differentiated = (buffer.input for buffer in inputs if buffer.real.requires_grad)
+    trained = {node for node in differentiated if node and ir.notes(node).role != "state"}
     classifier = _Classifier(program, changed, gradients, trained)
     for each in changed:
         kinds = [value in classifier.update for value in each.values]
@@ -86,7 +87,7 @@ class _Classifier:
         program: ir.Program,
         changed: list[_Changed],
         gradients: set[fx.Node],
-        trained: set[fx.Node | None],
+        trained: set[fx.Node],
     ) -> None:
         self._gradients, self._trained = gradients, trained
         self._program, self._changed, self._last_gradient = program, changed, max(gradients)

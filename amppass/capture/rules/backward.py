@@ -32,13 +32,13 @@ class Backward:
         fsdp: Fsdp,
         walker: Walker,
         anomalies: Anomalies,
-        absent: frozenset[str],
+        absent: frozenset[tuple[str, int]],
     ) -> None:
         self._context, self._tensors, self._values = context, tensors, values
         self._recorder, self._mode, self._distributed = recorder, mode, distributed
         self._walker, self._anomalies, self._fsdp = walker, anomalies, fsdp
         # Parameters that must get a gradient, if only zeros, since the open window holds one.
-        self._absent = absent
+        self._absent, self._passes = absent, 0
         self._has_accumulated = False
         self._marked: set[int] = set()
         self._reached: set[int] = set()
@@ -80,6 +80,7 @@ class Backward:
                 grads = self._anomalies.around(engine)(roots, seeds, *args, **kwargs)
                 if accumulates and not nested:
                     self._distributed.after_backward(self._reached)
+        self._passes += accumulates and not nested
         if accumulates or nested:
             return grads
         inputs = zip(grads, args[2], strict=True)
@@ -87,7 +88,7 @@ class Backward:
 
     def _take_absent(self, undo: contextlib.ExitStack) -> list[Tensor]:
         """One that has been frozen since it got its gradient is thawed for this pass."""
-        names, self._absent = sorted(self._absent), frozenset()
+        names = sorted(name for name, number in self._absent if number == self._passes)
         with self._context.paused():
             known = TensorNames(self._context, self._walker).parameters() if names else {}
             found = [known[name] for name in names if name in known]
@@ -119,7 +120,8 @@ class Backward:
             return None
         marked = self._recorder.mark(ir.gradient, grad)
         node = self._recorder.last_marker
-        ir.notes(node).accumulates, self.leaves[node] = accumulates, leaf
+        ir.notes(node).accumulates, ir.notes(node).backward_pass = accumulates, self._passes
+        self.leaves[node] = _torch.untransformed(leaf)
         return marked
 
     def _leaves(self, roots: Any) -> list[Tensor]:

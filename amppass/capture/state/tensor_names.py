@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from amppass import _torch, ir
+from amppass import _torch, ir, symbols
 from amppass._torch.sharding import is_dtensor, local_of, spec_of
 from amppass.capture.base import Home, free_name, has_memory, memory_of
 from amppass.capture.guards import Source
@@ -34,11 +34,11 @@ class Lasting:
     # By name, how each DTensor is laid out over the ranks.
     specs: dict[str, Any]
 
-    def homes(self, fetched: Sequence[Any]) -> dict[str, Home]:
+    def homes(self, fetched: Sequence[Any], only: Container[str] | None = None) -> dict[str, Home]:
         return {
             name: Home(fetched[index], slot) if slot else memory_of(fetched[index])
             for name, (index, slot) in self.tensors.items()
-            if slot or has_memory(fetched[index])
+            if (only is None or name in only) and (slot or has_memory(fetched[index]))
         }
 
     def optimizers(self, fetched: Sequence[Any]) -> list[torch.optim.Optimizer]:
@@ -142,11 +142,37 @@ class TensorNames:
             {name: spec_of(tensor) for name, tensor in self.named.items() if is_dtensor(tensor)},
         )
 
-    def label_gradients(self, leaves: dict[fx.Node, Tensor], in_ddp: set[int]) -> None:
+    def label_gradients(
+        self, leaves: dict[fx.Node, Tensor], values: Values, in_ddp: set[int]
+    ) -> None:
+        feeding = ir.ancestors(*(node.all_input_nodes[0] for node in leaves))
+        attacked = {id(x) for n, x in leaves.items() if n in feeding and self._perturbs(x, values)}
         for node, leaf in leaves.items():
             name, role = self.labels.get(id(leaf), ("", ""))
-            if role == "parameter":
+            source = values.whole_input(leaf)
+            if id(leaf) in attacked:
+                if source and role == "parameter":
+                    ir.notes(source).role = "state"
+            elif role == "parameter":
                 ir.notes(node).parameter, ir.notes(node).in_ddp = name, id(leaf) in in_ddp
+            elif source and not ir.notes(node).accumulates and _is_weight_for(source, node):
+                ir.notes(source).role, ir.notes(source).trains = "parameter", True
+                ir.notes(node).parameter = ir.notes(source).source
+
+    def _perturbs(self, leaf: Tensor, values: Values) -> bool:
+        """Whether a tensor whose gradient steers a later backward pass perturbs the batch."""
+        groups = (group for each, _ in self._reachable.optimizers for group in each.param_groups)
+        if isinstance(leaf, nn.Parameter) or any(leaf is p for g in groups for p in g["params"]):
+            return False
+        # A model of plain tensors has no other parameters.
+        return any(isinstance(buffer.real, nn.Parameter) for buffer in values.inputs)
+
+
+def _is_weight_for(source: fx.Node, gradient: fx.Node) -> bool:
+    """For an input that `torch.func.grad` has differentiated, or that was detached for it."""
+    is_stored = any(user.target is ir.propose for user in source.users)
+    is_whole = symbols.known_equal(tuple(ir.val(source).shape), tuple(ir.val(gradient).shape))
+    return is_whole and (is_stored or ir.notes(source).role == "parameter")
 
 
 def _may_be_parameter(tensor: Tensor) -> bool:

@@ -29,6 +29,16 @@ class Expr:
     later: tuple[Callable[[], Any], Callable[[], Any]] | None = None
     # It comes from an opaque call, so it is likely to be new in every call.
     is_drawn: bool = False
+    is_size: bool = False
+
+    @property
+    def is_given(self) -> bool:
+        """Whether it is made from a size, a draw or an argument, and not from lasting state."""
+        if self.function is None and self.source and not (self.is_size or self.is_drawn):
+            *inner, root = self.source.lineage()
+            return root.is_argument and not any(each.name for each in inner)
+        parts = (each for each in self.args if isinstance(each, Expr))
+        return self.is_size or self.is_drawn or any(each.is_given for each in parts)
 
 
 class HasExpr:

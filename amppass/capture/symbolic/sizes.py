@@ -110,7 +110,9 @@ class Sizes:
             arguments = ", ".join(str(source) for source, _ in self._hints)
             call = f"{self._guards.constant(function)}({arguments})"
             held = self._guards.fetch(call, _spelled(self._paths(), expr))
-            return Expr(kind, source=held, hint=function(*(n for _, n in self._hints)))
+            return Expr(
+                kind, source=held, hint=function(*(n for _, n in self._hints)), is_size=True
+            )
 
     def _as_tensor(self, size: Any) -> fx.Node:
         dtype = {

@@ -135,6 +135,7 @@ class Tracer:
             opaque.Operands(context, walker, templates, effects),
             real_state,
             escalation,
+            opaque.WatchPlanner(context, walker, values, templates),
         )
         kernels = opaque.RealKernels(context, calls)
         stand_ins = opaque.StandIns(context, calls, escalation, kernels)

@@ -55,8 +55,6 @@ class History:
     homes: dict[tuple[Any, str], str] = dataclasses.field(default_factory=dict)
     # By opaque call: the forms that its results have had.
     forms: dict[Any, list[Any]] = dataclasses.field(default_factory=dict)
-    # By the path of an object: the slots that opaque calls have assigned.
-    assigned_by_calls: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
     # The torch functions that run on their real kernels, each by its name and its line.
     real_kernels: set[tuple[str, str]] = dataclasses.field(default_factory=set)
     # The calls whose results the graph needs, and the sizes that it works out, each by its line.

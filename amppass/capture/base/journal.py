@@ -6,7 +6,7 @@ gets to it first, and the others find its outcome here.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 # A function with the line that calls it, and how often that line has called it before.
@@ -24,6 +24,8 @@ class Entry(NamedTuple):
 class Journal:
     def __init__(self) -> None:
         self.entries: dict[Key, Entry] = {}
+        # By the node that makes a call: all that the guards of its trace have fetched.
+        self.fetched: dict[Any, Sequence[Any]] = {}
         # The answers of the branches that lead to the last call which has been made. They stand.
         self.settled: list[int] = []
         # How many answers are known in all, and so are not checked again.

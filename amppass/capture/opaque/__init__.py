@@ -5,7 +5,7 @@ after the graph. `operands` plans what it gets, `sites` makes it, and `forms` de
 `generators` saves the random generators around it, and `real_state` takes the stand-ins out of the
 user's objects if it is made during a trace. `escalation` chooses which call becomes opaque,
 `stand_ins` intercepts it, and `objects` follows what it returns. `kernels` runs torch's own ops
-this way.
+this way. `watch` finds the state that a call changes by itself.
 """
 
 from amppass.capture.opaque.calls import OpaqueCalls
@@ -16,3 +16,4 @@ from amppass.capture.opaque.operands import Operands
 from amppass.capture.opaque.real_state import RealState
 from amppass.capture.opaque.sites import Kind
 from amppass.capture.opaque.stand_ins import StandIns
+from amppass.capture.opaque.watch import WatchPlanner

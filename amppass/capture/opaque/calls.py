@@ -24,7 +24,6 @@ from amppass import _torch, ir
 from amppass.capture.base import (
     Journal,
     Key,
-    Restart,
     Rules,
     cannot_follow,
     innermost_line,
@@ -36,7 +35,8 @@ from amppass.capture.opaque.escalation import Escalation
 from amppass.capture.opaque.forms import Form, Leaf, Sort
 from amppass.capture.opaque.operands import Operands, Planned
 from amppass.capture.opaque.real_state import Entangled, RealState
-from amppass.capture.opaque.sites import Kind, Outcome, Site, Watcher, number_dtype
+from amppass.capture.opaque.sites import HAS_CHANGED, Kind, Outcome, Site, Watcher, number_dtype
+from amppass.capture.opaque.watch import Watched, WatchPlanner
 from amppass.capture.recording import TraceContext, Values, cannot_hold, overrides_functions
 from amppass.capture.replay import Call, HostCalls, Template, Templates, ends_the_trace
 from amppass.capture.symbolic import Branches, Expr, Number, Numbers, Sizes
@@ -64,12 +64,15 @@ class OpaqueCalls:
         operands: Operands,
         state: RealState,
         escalation: Escalation,
+        watches: WatchPlanner,
     ) -> None:
         self._context, self._history, self._program = context, context.history, context.program
         self._journal, self._values, self._branches = journal, values, branches
         self._sizes, self._numbers, self._templates = sizes, numbers, templates
         self._host_calls, self._operands, self._state = host_calls, operands, state
-        self._escalation = escalation
+        self._escalation, self._watches = escalation, watches
+        # The nodes that may change state, which the step may go on to reach after them.
+        self._watching: list[tuple[Site, Any]] = []
         self._outer_error = sys.exc_info()[1]
         self._counts: collections.Counter[str] = collections.Counter()
         self._results_seen: collections.Counter[str] = collections.Counter()
@@ -121,6 +124,8 @@ class OpaqueCalls:
         is_grad_enabled = torch.is_grad_enabled()
         self._escalation.note_call(key)
         with self._context.internal():
+            if kind is Kind.PROGRAM:
+                self._watches.share_with(function)
             is_early = self._can_be_early(kind)
             planned = self._operands.plan(function, args, kwargs, kind, is_early)
             is_early = is_early and not planned.outputs
@@ -128,7 +133,8 @@ class OpaqueCalls:
             is_repeatable = is_pure or not self._history.opaque.get(escalated, True)
             site = Site(
                 *(key, kind, is_repeatable, is_grad_enabled, is_early),
-                *(planned.arguments, planned.writable, planned.assignments, planned.watched),
+                *(planned.arguments, planned.writable, planned.assignments),
+                watched=self._watches.plan() if planned.shares_state else Watched(),
                 forms=self._history.forms.setdefault(key, []),
             )
             outcome = self._outcome(site, planned, name, escalated)
@@ -142,7 +148,7 @@ class OpaqueCalls:
                     f"A checkpoint repeats {name}(), which is opaque and draws random numbers.",
                     "Make that call outside the checkpointed function.",
                 )
-            site.watched += self._operands.watch(outcome.assigned)
+            self._watching += [(site, function)] * (planned.shares_state and not is_early)
             make = self._before_launch if is_early else self._in_graph
             form, leaves = make(site, planned, outcome, f"{name}()")
             when = "before the graph" if is_early else "in the graph"
@@ -187,7 +193,6 @@ class OpaqueCalls:
                 "Return that value, and make the call after the step.",
             )
         journal, state, guards, problem = self._journal, self._state, self._context.guards, ""
-        unnamed = len(state.unnamed)
         try:
             if site.kind is Kind.KERNEL or site.key not in journal.entries:
                 may_draw = not site.is_early and site.kind not in (Kind.DRAW, Kind.PURE)
@@ -200,8 +205,6 @@ class OpaqueCalls:
                     journal.settle([answer for _, answer in self._program.assumptions])
         except Entangled as entangled:
             problem = str(entangled)
-        if site.is_early:
-            del state.unnamed[unnamed:]
         if problem and escalated:
             self._history.make_transparent(escalated)
         if problem:
@@ -209,9 +212,22 @@ class OpaqueCalls:
                 f"{name}() would have to run in plain Python, but it {problem}.",
                 "Pass it the tensors that it needs, detached, and use what it returns.",
             )
-        if state.is_outdated:
-            raise Restart
-        return journal.entries[site.key].outcome
+        outcome = journal.entries[site.key].outcome
+        self._share_changed_objects(outcome, name)
+        return outcome
+
+    def _share_changed_objects(self, outcome: Outcome, name: str) -> None:
+        for change in outcome.changes:
+            if change.is_too_late:
+                refuse(
+                    f"{name}() runs in plain Python, and writes to {change.path}, which the step "
+                    "has read by then.",
+                    "Have it assign a new tensor, or return the values.",
+                )
+            if change.path not in self._history.opaque:
+                self._history.make_opaque(change.path, has_effect=True)
+        while outcome.changes:
+            outcome.changes.pop().redo()
 
     def _nodes(self, planned: Planned) -> list[fx.Node]:
         return list(map(self._templates.node_of, planned.outputs))
@@ -230,6 +246,7 @@ class OpaqueCalls:
         found = self._guard_call(site.before_launch, name)
         form = site.forms[site.number_of(outcome.form.with_any_sizes())]
         self._escalate_if_unsteady(site)
+        guards.require(f"not {found}.changes", _change(site, name, 0, HAS_CHANGED))
         guards.require(
             f"{guards.constant(form)}.admits({found}.form)",
             lambda now: f"the result of {name} {form.difference(now.form)}",
@@ -296,7 +313,11 @@ class OpaqueCalls:
             self._context.rules.avoid_retraces()
 
     def finish(self) -> None:
-        self._state.require_unread()
+        for site, function in self._watching:
+            if site.kind is Kind.PROGRAM:
+                self._watches.share_with(function, is_past=True)
+            site.watched = self._watches.plan(site.watched)
+            self._guard_call(site.after_guards, "the state that a call may change")
         for writes, count, escalated, line in self._views:
             if len(writes) > count and escalated:
                 self._journal.forget(self._repeatable_calls())
@@ -329,6 +350,8 @@ def _tensor_form(leaf: Leaf) -> ir.TensorForm | None:
 
 
 def _change(site: Site, name: str, before: int, now: int) -> str:
+    if now == HAS_CHANGED:
+        return f"{name} has changed an object in place that the step uses too"
     return f"the result of {name} {site.forms[before].difference(site.forms[now])}"
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from amppass import _torch
 from amppass.capture.base import refuse
-from amppass.capture.opaque.sites import Kind, Slot
+from amppass.capture.opaque.sites import Kind
+from amppass.capture.opaque.watch import Slot
 from amppass.capture.recording import TraceContext
 from amppass.capture.replay import Call, Effects, Template, Templates, constant, once
 from amppass.capture.state import (
@@ -35,7 +36,8 @@ class Planned:
     arguments: Template
     writable: dict[int, Template | None]
     assignments: list[tuple[Template, Template]]
-    watched: list[Template]
+    # The function may reach state that the step does.
+    shares_state: bool
     # The outputs of the graph that the templates read.
     outputs: list[int]
 
@@ -92,9 +94,8 @@ class Operands:
             arguments = templates.plan((function, *given, [copy for _, copy in pairs]))
             shares_state = kind is Kind.PROGRAM or any(map(self._is_followed, pairs))
             assignments = self._assignments() if shares_state else []
-        watched = self._watched() if shares_state else []
         operands = [value for value, _ in pairs]
-        return Planned(operands, arguments, writable, assignments, watched, sorted(outputs))
+        return Planned(operands, arguments, writable, assignments, shares_state, sorted(outputs))
 
     def _is_data_set(self, value: Any) -> bool:
         """The call gets a long list itself, so that the items which it picks choose no trace."""
@@ -122,24 +123,10 @@ class Operands:
                     found.append((self._slot(snapshot, key), value))
         return found
 
-    def _watched(self) -> list[Template]:
-        known = self._context.history.assigned_by_calls
-        snapshots = list(self._walker.snapshots.values()) if known else []
-        return [self._slot(s, key) for s in snapshots for key in known.get(s.source.path, ())]
-
-    def watch(self, slots: list[Slot]) -> list[Template]:
-        """Note that a call has assigned these. Returns those that were not watched yet."""
-        known, fresh = self._context.history.assigned_by_calls, []
-        for slot, snapshot in zip(slots, map(self._snapshot_of, slots), strict=True):
-            keys = known.setdefault(snapshot.source.path, [])
-            if slot.key not in keys:
-                keys.append(slot.key)
-                fresh.append(self._slot(snapshot, slot.key))
-        return fresh
-
     def assign(self, slots: list[Slot], values: list[dict[str, list[Any]]]) -> None:
         """What a call has assigned, the step assigns."""
         for slot, (present,) in zip(slots, map(dict.values, values), strict=True):
+            self._walker.reach_slot(self._snapshot_of(slot), slot.key)
             slot.store(present[0] if present else MISSING)
 
     def _snapshot_of(self, slot: Slot) -> Snapshot:
@@ -147,7 +134,7 @@ class Operands:
             if snapshot.owner is slot.owner and type(snapshot) is slot.kind:
                 return snapshot
         refuse(
-            f"An opaque call assigns {slot.key!r} of an object that the step has stopped reaching.",
+            f"An opaque call assigns {slot.key!r} of an object that the step reaches only later.",
             "Have that function return the value.",
         )
 

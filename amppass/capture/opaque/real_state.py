@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from amppass import _torch
-from amppass.capture.base import outside_capture, refuse
-from amppass.capture.opaque.sites import Slot, Watcher
+from amppass.capture.base import outside_capture
+from amppass.capture.opaque.sites import Watcher
 from amppass.capture.recording import RealTensors, TraceContext, Values, tensors_in
 from amppass.capture.state import MISSING, DictSnapshot, SequenceSnapshot, Snapshot, Walker
 
@@ -35,10 +35,6 @@ class RealState(Watcher):
         self._walker = walker
         # By the id of a snapshot: what its object holds for the trace, while that is put away.
         self._put_away: dict[int, dict[Any, Any]] = {}
-        # Slots that a call has changed for good, since the step had not named them.
-        self.unnamed: list[tuple[Snapshot, Any]] = []
-        # A call has changed a list that the trace holds as it was.
-        self.is_outdated = False
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
@@ -79,37 +75,12 @@ class RealState(Watcher):
             raise
         return result
 
-    def assigned(self, known: list[Slot]) -> list[tuple[Slot, Any]]:
-        found, skipped = [], {(id(slot.owner), slot.key) for slot in known}
+    def note_lasting_changes(self) -> None:
+        """The step has not named these slots yet, so it will find them as the call left them."""
         for snapshot in self._walker.snapshots.values():
-            changes = snapshot.changes(snapshot.original)
-            if changes and isinstance(snapshot, SequenceSnapshot):
-                snapshot.original, self.is_outdated = snapshot.read(), True
-                continue
-            for key, value in changes.items():
-                old = snapshot.original.get(key, MISSING)
-                if (id(snapshot.owner), key) in skipped or value is old:
-                    continue
-                if self._walker.is_reached(snapshot, key):
-                    found.append((Slot(type(snapshot), snapshot.owner, key), old))
-                else:
-                    self._adopt(snapshot, key, value)
-        return found
-
-    def _adopt(self, snapshot: Snapshot, key: Any, value: Any) -> None:
-        self.unnamed.append((snapshot, key))
-        for table in (snapshot.original, snapshot.initial, self._put_away[id(snapshot)]):
-            table.pop(key, None) if value is MISSING else table.update({key: value})
-
-    def require_unread(self) -> None:
-        """The guards would fetch such a slot before the graph has made the call."""
-        for snapshot, key in self.unnamed:
-            if self._walker.is_reached(snapshot, key):
-                refuse(
-                    f"The step reads {snapshot.source.path}.{key}, which an opaque call assigns.",
-                    "Have that function return the value.",
-                    self._walker.line_that_mentions(key),
-                )
+            for key, value in snapshot.changes(snapshot.original).items():
+                for table in (snapshot.original, snapshot.initial, self._put_away[id(snapshot)]):
+                    table.pop(key, None) if value is MISSING else table.update({key: value})
 
 
 class _Tripwire(TorchFunctionMode):

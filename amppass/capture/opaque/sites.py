@@ -14,7 +14,7 @@ import enum
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,8 +23,12 @@ from amppass import _torch, ir
 from amppass.capture.base import Entry, Journal, Key, has_memory, outside_capture
 from amppass.capture.opaque import generators
 from amppass.capture.opaque.forms import Form, Sort, generalized, take_apart
+from amppass.capture.opaque.watch import Change, Slot, Watch, Watched, differs
 from amppass.capture.replay import Call, Template
-from amppass.capture.state import MISSING, Snapshot
+from amppass.capture.state import MISSING
+
+# What a node answers in place of a form's number, if its call has changed an object in place.
+HAS_CHANGED = -1
 
 
 class Kind(enum.Enum):
@@ -33,18 +37,6 @@ class Kind(enum.Enum):
     EFFECT = enum.auto()  # it reaches outside the process, or into an object that is not followed
     PROGRAM = enum.auto()  # a Python function of the program, which may share state with the step
     KERNEL = enum.auto()  # an op of torch's, which runs whenever the graph does
-
-
-class Slot(NamedTuple):
-    kind: type[Snapshot]
-    owner: Any
-    key: Any
-
-    def load(self) -> Any:
-        return self.kind.load(self.owner, self.key)
-
-    def store(self, value: Any) -> None:
-        self.kind.store(self.owner, self.key, value)
 
 
 @dataclasses.dataclass
@@ -60,6 +52,8 @@ class Outcome:
     advance: generators.Restore | None
     # The results that are views: each one's place, and that of its base among the operands.
     views: list[tuple[int, int]]
+    # What it has changed in place, until a trace that shares those objects has made that again.
+    changes: list[Change]
 
 
 class Watcher:
@@ -68,9 +62,8 @@ class Watcher:
     def run(self, function: Callable[[], Any], operands: Sequence[Any]) -> Any:
         return function()
 
-    def assigned(self, known: list[Slot]) -> list[tuple[Slot, Any]]:
-        """Other slots that the call has changed and that the step reads, with their old values."""
-        return []
+    def note_lasting_changes(self) -> None:
+        pass
 
 
 _NO_WATCHER = Watcher()
@@ -89,9 +82,9 @@ class Site:
     arguments: Template
     # By place among the operands: what the function may write to, and for a tensor its original.
     writable: dict[int, Template | None]
-    # What the step has assigned so far, and the slots that the function is known to assign.
+    # What the step has assigned so far, and the state that the function may change.
     assignments: list[tuple[Template, Template]]
-    watched: list[Template]
+    watched: Watched
     # The forms that traces have been made for. A trace assumes a place in this list.
     forms: list[Form]
     # For a node: which outputs of the graph its operands are, and the trace's answers. The last of
@@ -124,6 +117,10 @@ class Site:
     def handle(self, journal: Journal, fetched: Sequence[Any]) -> Tensor:
         return ir.handle_for(functools.partial(self._in_graph, journal, fetched))
 
+    def after_guards(self, journal: Journal, fetched: Sequence[Any]) -> None:
+        """A node watches what the step reaches behind it too, which its handle does not have."""
+        journal.fetched[self] = fetched
+
     def number_of(self, form: Form) -> int:
         """The place of the form for which a trace would be made now."""
         general = generalized(form, self.forms)
@@ -140,9 +137,11 @@ class Site:
             self._require_answers(journal, seen)
         # Inductor reuses the memory of the operands, and writes to that of the results.
         given: Any = {index: x.clone() for index, x in zip(self.outputs, operands, strict=True)}
-        outcome = self.outcome(journal, Call(fetched, given))
+        outcome = self.outcome(journal, Call(journal.fetched.get(self, fetched), given))
         if is_new:
             journal.settle(answers)
+        if outcome.changes:
+            raise ir.Strayed([*answers, HAS_CHANGED])
         if not self.forms[number].admits(outcome.form):
             self._require_answers(journal, seen)
             raise ir.Strayed([*answers, self.number_of(outcome.form)], outcome.error and self.key)
@@ -176,11 +175,11 @@ class Site:
         states = [each.get_state() for each in generators.torch_generators()] if may_draw else []
         result = error = None
         with contextlib.ExitStack() as undo:
+            undo.callback(watcher.note_lasting_changes)
             for place, value in ((place(call), value(call)) for place, value in self.assignments):
                 undo.callback(place.store, place.load())
                 place.store(value)
-            slots = [(slot, slot.load()) for slot in (place(call) for place in self.watched)]
-            undo.callback(_put_back, slots)
+            watch = Watch(self.watched, call)
             with _torch.autograd_restored():
                 sources = {i: x for i, x in enumerate(operands) if _is_source(i, x, self.writable)}
                 try:
@@ -190,13 +189,15 @@ class Site:
                     if self.kind is Kind.KERNEL:
                         raise
                     error = raised
-                slots += watcher.assigned([slot for slot, _ in slots])
+                finally:
+                    slots, changes = watch.assigned(), watch.take_back_changes()
+                    undo.callback(_put_back, slots)
                 written = {
                     place: _contents(operands[place])
                     for place, original in originals.items()
                     if _differs(operands[place], original)
                 }
-            assigned = [slot for slot, old in slots if slot.load() is not old]
+            assigned = [slot for slot, _ in slots]
             values = [{repr(slot.key): _present(slot.load())} for slot in assigned]
         failure = error and (type(error), str(error))
         held = result if run.func in (getattr, operator.getitem) else None
@@ -210,7 +211,7 @@ class Site:
         now = generators.torch_generators() if states else []
         has_drawn = any(not torch.equal(a, b.get_state()) for a, b in zip(states, now))  # noqa: B905
         advance = generators.saved(now) if has_drawn else None
-        return Outcome(leaves, form, error, assigned, sources, advance, views)
+        return Outcome(leaves, form, error, assigned, sources, advance, views, changes)
 
 
 def _is_source(place: int, operand: Any, writable: dict[int, Any]) -> bool:
@@ -249,11 +250,7 @@ def _differs(now: Any, before: Any) -> bool:
             return True
         # NumPy writes behind torch's back.
         return _is_over_an_array(now) and not torch.allclose(now, before, 0, 0, equal_nan=True)
-    if isinstance(now, dict):
-        return _differs([*now, *now.values()], [*before, *before.values()])
-    if isinstance(now, list):
-        return len(now) != len(before) or any(a is not b for a, b in zip(now, before, strict=True))
-    return now.tobytes() != before.tobytes()
+    return differs(now, before)
 
 
 def _as_result(value: Any) -> Tensor:

@@ -195,12 +195,20 @@ class Walker:
         """Whether the program's code reads this attribute or global anywhere."""
         return (id(snapshot), name) in self._entered if isinstance(name, str) else False
 
-    def is_reached(self, snapshot: Snapshot, key: Any) -> bool:
-        """Whether the step may read this slot. It may read any item of a dict."""
+    @property
+    def program_names(self) -> frozenset[str]:
+        return frozenset(self._program_names)
+
+    def reached_keys(self, snapshot: Snapshot) -> frozenset[Any] | None:
+        """The slots that the step may read. None for a dict, of which it may read any item."""
         if type(snapshot) is DictSnapshot and snapshot.source.name != "__dict__":
-            return True
-        is_new = key not in snapshot.original and key in self._program_names
-        return is_new or (id(snapshot), key) in self._entered
+            return None
+        return frozenset(key for key in snapshot.original if (id(snapshot), key) in self._entered)
+
+    def reach_slot(self, snapshot: Snapshot, key: Any) -> None:
+        """Before the step assigns it on behalf of an opaque call."""
+        if self.reached_keys(snapshot) is not None:
+            self._enter(snapshot, key)
 
     def mention_on(self, instance: Any, name: str | None) -> None:
         """Reach one attribute of one object, or all of them: `getattr` and `vars`."""

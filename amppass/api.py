@@ -110,7 +110,7 @@ def compile(
             stage. It takes a `GraphModule`, and changes it or returns a new one.
         audit: Now and then, measure the 16-bit gradients against fp32 and repair those that are
             spoiled. An int audits every N-th call, and `False` never.
-        fallback: Run a step that cannot be captured as plain PyTorch, with one warning.
+        fallback: Run a step that cannot be captured or compiled as plain PyTorch, with one warning.
         memory_budget: The most bytes that the step's tensors may hold at once, weights and
             optimizer state included. A float is a fraction of that peak without a budget.
         fp8: Run large matmuls in fp8.

@@ -103,7 +103,7 @@ def stages_for(
         "window": [split] if steps > 1 else [],
         "verdict": [check_operands_of_gradients, verdict],
         "check_update": [check_updates] if checks else [],
-        "gate": [check_other_operands, gate_writes],
+        "gate": [check_other_operands, partial(gate_writes, has_retries=options.retries > 0)],
         "update_scale": [update_loss_scale] if isinstance(scale, DynamicScale) else [],
         "assumptions": [
             partial(stop_on_offense, has_retries=options.retries > 0),

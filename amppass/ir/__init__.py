@@ -30,6 +30,7 @@ from amppass.ir.nodes import (
     module_of,
     op_behind,
     packet,
+    stored_in,
     val,
     weight_behind,
     widened_from,

@@ -114,6 +114,12 @@ def widened_from(node: fx.Node) -> fx.Node | None:
     return node.all_input_nodes[-1] if notes(node).widens else None
 
 
+def stored_in(proposal: fx.Node) -> fx.Node:
+    """The input whose new value this is, or the zeros that stand for a cleared gradient."""
+    old = proposal.all_input_nodes[-1]
+    return widened_from(old) or old
+
+
 def weight_behind(operand: fx.Node) -> str | None:
     """The name of the parameter that the node is a view of, gathered or widened."""
     base = base_of(operand)

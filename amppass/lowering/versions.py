@@ -57,7 +57,8 @@ class Versions:
         self._rewritten, self._steady, self._budget = rewritten, backend, budget
         self._created, self._created_bytes = list(created), sum(created.values())
         self._places = symbols.places_of(map(ir.val, rewritten.inputs))
-        self._lengths: tuple[int, ...] | None = None
+        # Of the sizes that change, in the last call.
+        self.lengths: tuple[int, ...] | None = None
         self._versions: list[_Version] = []
         self._chosen: dict[Any, _Version] = {}
         self._current: _Version | None = None
@@ -65,9 +66,9 @@ class Versions:
     def choose(self, given: Callable[[int], Any]) -> None:
         """For the sizes of the inputs, which `given` finds by place. Raises if they cannot fit."""
         places = self._places.values()
-        self._lengths = tuple(place.length_in(given(place.position)) for place in places)
+        self.lengths = tuple(place.length_in(given(place.position)) for place in places)
         if budget := self._budget:
-            key = self._lengths, budget.state_bytes
+            key = self.lengths, budget.state_bytes
             if key not in self._chosen:
                 self._chosen[key] = self._fitting(budget, self._sizes)
             self._current = self._chosen[key]
@@ -110,7 +111,7 @@ class Versions:
 
     @property
     def _sizes(self) -> Sizes:
-        pairs = zip(self._places.items(), self._lengths or (), strict=False)
+        pairs = zip(self._places.items(), self.lengths or (), strict=False)
         return {symbol: length // place.factor for (symbol, place), length in pairs}
 
     def _fitting(self, budget: Budget, sizes: Sizes) -> _Version:

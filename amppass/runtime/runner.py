@@ -21,6 +21,7 @@ from amppass.options import Options
 from amppass.runtime import checkpoint, checkpoint_matching, nan_search
 from amppass.runtime.auditor import Auditor
 from amppass.runtime.call_report import CallReport
+from amppass.runtime.fallback import Fallback
 from amppass.runtime.flush import KeptCall
 from amppass.runtime.late_offenses import LateOffenses
 from amppass.runtime.launch import Launcher
@@ -63,6 +64,7 @@ class Runner:
         self._loaded_scale: Mapping[str, Any] | None = None
         # Why the step has fallen back to plain PyTorch, if it has.
         self.refusal: str | None = None
+        self._fallback = Fallback(options.fallback)
         # A loaded state dict that no call has matched with its model yet, and the one before it.
         self._unconfirmed: tuple[Mapping[str, Any], Mapping[str, Any]] | None = None
         # The last call of the open window, through which a flush finds the update.
@@ -92,20 +94,26 @@ class Runner:
         self.variants.calls += 1
         attempt = self._attempt_with_retries if self.options.retries else self._attempt
         kept = KeptCall(request) if self.options.accumulation_steps > 1 else None
+        self._fallback.begin_call()
         try:
             launcher, call = attempt(function, request)
-        except CaptureError as refusal:
-            request.journal.rewind()
-            if not self.options.fallback:
+        except Exception as error:
+            is_refusal, is_covered = isinstance(error, CaptureError), self._fallback.covers(error)
+            if is_refusal or is_covered:
+                request.journal.rewind()
+            if not is_covered:
                 raise
-            self.last, self.refusal = None, str(refusal)
-            warn(f"{self.name} runs as plain PyTorch in float32 from now on. {refusal}")
+            cause = str(error) if is_refusal else f"{type(error).__name__}: {error}"
         else:
             if launcher.sums:
                 self.kept_call = kept
             self._conclude(launcher, call)
             return launcher.trace.result(call)
-        return self.call(function, request)
+        # If plain PyTorch fails too, the fault was not ours, and the next call tries a graph again.
+        result = function(*request.args, **request.kwargs)
+        self.last, self.refusal = None, cause
+        warn(f"{self.name} runs as plain PyTorch in float32 from now on. {cause}")
+        return result
 
     def flush(self, function: Any, request: Request | None) -> None:
         """`request` stands in for the last call, if it is given."""
@@ -144,15 +152,15 @@ class Runner:
     def _attempt_with_retries(self, function: Any, request: Request) -> tuple[Launcher, Call]:
         state = self._state
         counts = {name: state.read(name) for name in ("skips", "longest_skips")}
-        launcher, call = self._attempt(function, request)
-        can_back_off = not (state.is_overridden or launcher.program.defers_skip)
-        for _ in range(self.options.retries * can_back_off):
-            if not launcher.report(call, "skipped"):
+        for number in range(self.options.retries + 1):
+            is_last = number == self.options.retries or state.is_overridden
+            state.assign(is_last_attempt=is_last)
+            launcher, call = self._attempt(function, request, audits=not number)
+            if is_last or launcher.program.defers_skip or not launcher.report(call, "skipped"):
                 break
             self.skips.note_retry()
             launcher.rewind_draws()
             state.assign(**counts)  # they count calls, not attempts
-            launcher, call = self._attempt(function, request, audits=False)
         return launcher, call
 
     def _attempt(
@@ -187,7 +195,8 @@ class Runner:
             launcher.lower()
             trusted = max(min(trusted, len(request.known)), len(journal.settled))
             try:
-                call = launcher.launch(fetched, self._state, trusted, may_repeat)
+                with self._fallback.around(launcher, fetched):
+                    call = launcher.launch(fetched, self._state, trusted, may_repeat)
             except ir.Strayed as stop:
                 launcher.rewind_draws()
                 answers = stop.answers
@@ -207,8 +216,9 @@ class Runner:
                     raise
             else:
                 if (answers := launcher.wrong_guess(call, trusted)) is None:
-                    if self._stands(launcher, call, trusted):
-                        return launcher, call
+                    with self._fallback.ruled_out():
+                        if self._stands(launcher, call, trusted):
+                            return launcher, call
                     continue
                 launcher.rewind_draws()
                 # An overflow must not choose the branch, as it would in `if loss.isnan()`.
@@ -327,7 +337,8 @@ class Runner:
         state.owned.meet(trace.lasting, fetched)
         try:
             if unconfirmed:
-                self._confirm_checkpoint(*unconfirmed)
+                with self._fallback.ruled_out():
+                    self._confirm_checkpoint(*unconfirmed)
         finally:
             state.owned.adopt_loaded()
             state.match_sums(state.owned.shapes)

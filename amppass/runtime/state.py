@@ -22,6 +22,7 @@ _COUNTERS: dict[str, Any] = {
     "longest_skips": 0,
     "carried": True,
     "carried_fit": True,
+    "is_last_attempt": True,
     "loss_sum": 0.0,
     "loss_count": 0.0,
 }
@@ -31,6 +32,7 @@ _DTYPES = {
     "loss_count": torch.float32,
     "carried": torch.bool,
     "carried_fit": torch.bool,
+    "is_last_attempt": torch.bool,
     "schedule": torch.float64,
 }
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import torch
 from torch import fx
 
-from amppass import ir
+from amppass import ir, symbols
 from amppass.ir import Program, aten
 
 # These take nothing but a shape, a dtype and a device from their first argument.
@@ -32,6 +33,28 @@ def value_inputs(node: fx.Node) -> list[fx.Node]:
     found: list[fx.Node] = []
     fx.map_arg((node.args[1:], node.kwargs), found.append)
     return found
+
+
+def made_from(program: Program, starts: set[fx.Node], ends: set[fx.Node]) -> set[fx.Node]:
+    """What depends on the values of `starts`, other than by way of `ends`."""
+    found = starts - ends
+    for node in program.nodes:
+        reads = node.all_input_nodes if ir.packet(node) is aten.sym_size else value_inputs(node)
+        if node not in ends and not found.isdisjoint(reads):
+            found.add(node)
+    return found
+
+
+def mixes(node: fx.Node) -> bool:
+    """Whether an element of its result can depend on several of an operand's."""
+    value = ir.val(node)
+    if ir.base_of(node) is not node or not value_inputs(node):
+        return False
+    operands = [x for x in map(ir.val, node.all_input_nodes) if isinstance(x, torch.Tensor)]
+    if not isinstance(value, torch.Tensor):
+        return bool(operands) and isinstance(value, (tuple, list))
+    size = symbols.hint(value.numel())
+    return ir.is_heavy(node) or any(symbols.hint(x.numel()) > size for x in operands)
 
 
 def gradient_flow(program: Program) -> set[fx.Node]:

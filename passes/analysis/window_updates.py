@@ -10,7 +10,7 @@ from torch import fx
 from amppass import ir, symbols
 from amppass.errors import CaptureError
 from amppass.ir import Program, Summed, aten
-from amppass.passes.analysis.gradient_flow import final_gradients, value_inputs
+from amppass.passes.analysis.gradient_flow import final_gradients, made_from, value_inputs
 
 
 def windowed_gradients(program: Program) -> dict[fx.Node, str]:
@@ -26,7 +26,7 @@ def windowed_gradients(program: Program) -> dict[fx.Node, str]:
 
 def describe_sums(program: Program, gradients: dict[fx.Node, str]) -> dict[str, Summed]:
     updated = {
-        ir.notes(_stored_in(each)).source
+        ir.notes(ir.stored_in(each)).source
         for each in program.find(ir.propose)
         if ir.notes(each).has_update
     }
@@ -71,24 +71,9 @@ def _refuse(cause: str, node: fx.Node, cure: str) -> NoReturn:
     )
 
 
-def _made_from(program: Program, starts: set[fx.Node], ends: set[fx.Node]) -> set[fx.Node]:
-    """What depends on the values of `starts`, other than by way of `ends`."""
-    found = starts - ends
-    for node in program.nodes:
-        reads = node.all_input_nodes if ir.packet(node) is aten.sym_size else value_inputs(node)
-        if node not in ends and not found.isdisjoint(reads):
-            found.add(node)
-    return found
-
-
-def _stored_in(proposal: fx.Node) -> fx.Node:
-    old = proposal.all_input_nodes[-1]
-    return ir.widened_from(old) or old
-
-
 def _new_weights(program: Program) -> list[fx.Node]:
     proposals = program.find(ir.propose)
-    return [each for each in proposals if ir.notes(_stored_in(each)).role == "parameter"]
+    return [each for each in proposals if ir.notes(ir.stored_in(each)).role == "parameter"]
 
 
 def _trained_by(
@@ -101,13 +86,13 @@ def _trained_by(
         results = [*program.stored_values, *program.outputs]
         results = [node for node in results if getattr(ir.val(node), "ndim", 0)]
     used = ir.ancestors(*results, stop=gradients.__contains__)
-    return min(strays & used & _made_from(program, strays, set(gradients)), default=None)
+    return min(strays & used & made_from(program, strays, set(gradients)), default=None)
 
 
 def update_from(program: Program, gradients: dict[fx.Node, str]) -> set[fx.Node]:
     """The nodes on the way from the gradients to the new weights."""
     needed = ir.ancestors(*_new_weights(program))
-    return (_made_from(program, set(gradients), set()) & needed) - gradients.keys()
+    return (made_from(program, set(gradients), set()) & needed) - gradients.keys()
 
 
 def _reader_of_the_batch(program: Program, gradients: dict[fx.Node, str]) -> fx.Node | None:
@@ -119,8 +104,8 @@ def _reader_of_the_batch(program: Program, gradients: dict[fx.Node, str]) -> fx.
     # The loss is averaged, and state carries what every call has added to it.
     stored = {each.all_input_nodes[0] for each in program.find(ir.propose)}
     ends = {*gradients, *stored, *filter(None, [loss_root(program)])}
-    batch = _made_from(program, (given - numbers) | drawn, ends | update)
-    single = _made_from(program, numbers, ends | update)
+    batch = made_from(program, (given - numbers) | drawn, ends | update)
+    single = made_from(program, numbers, ends | update)
     unmixed = ir.descendants(program.graph, set(gradients), stop=_mixes_with_state)
     in_optimizer = ir.ancestors(*(node for node in update if ir.notes(node).in_optimizer))
     for node in sorted(update):

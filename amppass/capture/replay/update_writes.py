@@ -23,13 +23,12 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import fx
 
 from amppass import ir, symbols
 from amppass.capture.recording import Buffer
 from amppass.ir import aten
-from amppass.passes.analysis.gradient_flow import final_gradients, value_inputs
+from amppass.passes.analysis.gradient_flow import final_gradients, mixes, value_inputs
 
 
 @dataclasses.dataclass(eq=False)
@@ -166,7 +165,7 @@ class _Classifier:
 
         past = ir.ancestors(value, stop=lambda node: is_source(node) or not value_inputs(node))
         sources = set(filter(is_source, past))
-        return sources, any(map(_mixes, past - sources))
+        return sources, any(map(mixes, past - sources))
 
     def _find_followers(self) -> set[fx.Node]:
         found: set[fx.Node] = set()
@@ -226,15 +225,3 @@ class _Classifier:
             steers = held & steering or (None not in keepers and held & deciding)
             if keepers <= self.keepers or (stands_alone and steers and not held & for_loss):
                 self.update.update(each.values)
-
-
-def _mixes(node: fx.Node) -> bool:
-    """Whether an element of its result can depend on several of an operand's."""
-    value: Any = ir.val(node)
-    if ir.base_of(node) is not node or not value_inputs(node):
-        return False
-    operands = [x for x in map(ir.val, node.all_input_nodes) if isinstance(x, torch.Tensor)]
-    if not isinstance(value, torch.Tensor):
-        return bool(operands) and isinstance(value, (tuple, list))
-    size = symbols.hint(value.numel())
-    return ir.is_heavy(node) or any(symbols.hint(x.numel()) > size for x in operands)

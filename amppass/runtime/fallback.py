@@ -1,0 +1,82 @@
+"""Whether a call that has failed can be made again as plain PyTorch, for `fallback=True`."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amppass import ir
+from amppass.audit.interpreter import is_out_of_memory
+from amppass.errors import CaptureError
+from amppass.randomness import RandomState
+from amppass.runtime.launch import Launcher
+
+# A graph is compiled, tuned and recorded as a CUDA graph within so many launches at one size.
+_NEW_LAUNCHES = 3
+
+
+class Fallback:
+    def __init__(self, is_on: bool) -> None:
+        self._is_on = is_on
+        self._launches = weakref.WeakKeyDictionary[Launcher, collections.Counter[Any]]()
+        self._is_ruled_out = False
+
+    def covers(self, error: Exception) -> bool:
+        """Plain PyTorch needs more memory still, so running out of it is the caller's business."""
+        if isinstance(error, CaptureError):
+            return self._is_on
+        return self._is_on and not (self._is_ruled_out or is_out_of_memory(error))
+
+    def begin_call(self) -> None:
+        self._is_ruled_out = False
+
+    @contextlib.contextmanager
+    def ruled_out(self) -> Iterator[None]:
+        """For errors that lie in the user's data, or that may come after a write."""
+        self._is_ruled_out = True
+        yield
+        self._is_ruled_out = False
+
+    @contextlib.contextmanager
+    def around(self, launcher: Launcher, fetched: Sequence[Any]) -> Iterator[None]:
+        """A compiled graph may fail between its writes, so a new one is checked for any."""
+        if not self._is_on:
+            yield
+            return
+        assert launcher.versions
+        launches = self._launches.setdefault(launcher, collections.Counter())
+        launches[launcher.versions.lengths] += 1
+        is_new = launches[launcher.versions.lengths] <= _NEW_LAUNCHES
+        random_state = RandomState(launcher.program)
+        written = _written(launcher, fetched) if is_new else []
+        sizes, draws = list(map(_magnitude, written)), random_state.save()
+        try:
+            yield
+        except ir.Strayed:
+            raise
+        except Exception:
+            is_untouched = is_new and all(map(torch.equal, sizes, map(_magnitude, written)))
+            # Op by op, all writes come last. The other ranks cannot take back what was sent.
+            is_untouched = is_untouched or not launcher.versions.backend.fuses
+            self._is_ruled_out = not is_untouched or bool(launcher.program.exchanges)
+            if not self._is_ruled_out:
+                random_state.restore(draws)
+            raise
+        self._is_ruled_out = False
+
+
+def _written(launcher: Launcher, fetched: Sequence[Any]) -> list[Tensor]:
+    program = launcher.trace.program
+    targets = {write.args[0] for write in program.writes}
+    places = zip(program.inputs, launcher.trace.inputs, strict=True)
+    return [fetched[index] for node, index in places if node in targets]
+
+
+def _magnitude(tensor: Tensor) -> Tensor:
+    return tensor.detach().abs().sum(dtype=torch.float64).nan_to_num()

@@ -87,3 +87,18 @@ def test_deepspeed_is_refused_by_name(monkeypatch):
     monkeypatch.setattr(loop.accelerator.state, "distributed_type", kind)
     with pytest.raises(amppass.CaptureError, match="distributed_type=DEEPSPEED"):
         loop.step(torch.randn(3, 8), torch.randn(3, 4))
+
+
+def test_a_loader_that_is_left_early_in_each_epoch_causes_no_trace():
+    def run(wrap):
+        loop, counts = Loop(wrap, gradient_accumulation_steps=2, count=9), []
+        samples = loop.accelerator.prepare(torch.utils.data.DataLoader(torch.arange(8)))
+        for _ in range(5):
+            log = loop.epoch()
+            next(iter(samples))
+            counts.append(getattr(loop.step, "trace_count", None))
+        return log, counts
+
+    (got, counts), (want, _) = run(eager), run(plain)
+    torch.testing.assert_close(got, want)
+    assert counts[1] == counts[-1]

@@ -21,6 +21,7 @@ from amppass.capture.state import Walker
 
 DTYPES = {"no": None, "fp16": torch.float16, "bf16": torch.bfloat16}
 SKIP_FLAG = "_is_overflow"
+_OPEN_LOADERS = "_dataloader_references_ref"
 
 
 def unsupported_setting(accelerator: Any) -> str | None:
@@ -51,11 +52,13 @@ class Accelerate:
         self._context, self._walker = context, walker
         self._templates, self._effects = templates, effects
         self.scaler: torch.amp.GradScaler | None = None
+        self._shortened: set[int] = set()
 
     def register(self, rules: Rules) -> None:
         if accelerate := sys.modules.get("accelerate"):
             rules.objects[accelerate.Accelerator] = self._reach_accelerator
             rules.objects[accelerate.optimizer.AcceleratedOptimizer] = self._reach_optimizer
+            rules.objects[accelerate.state.GradientState] = self._reach_gradient_state
 
     def _reach_accelerator(self, accelerator: Any, source: Source) -> None:
         if setting := unsupported_setting(accelerator):
@@ -72,6 +75,16 @@ class Accelerate:
         self._walker.mention_on(optimizer, "step")
         step = functools.partial(self._step, optimizer.step, optimizer, source)
         self._pretend(optimizer, "step", step)
+
+    def _reach_gradient_state(self, state: Any, source: Source) -> None:
+        """Only the last of its loaders counts. Each one that is left early stays in the list."""
+        if id(vars(state)) in self._shortened:  # all instances share one `__dict__`
+            return
+        self._shortened.add(id(vars(state)))
+        access = f".{_OPEN_LOADERS}[-1]"
+        held = self._context.guards.fetch(f"{source}{access}", source.path + access, source)
+        last = self._context.reachable.visit(vars(state)[_OPEN_LOADERS][-1], held)
+        self._pretend(state, _OPEN_LOADERS, [last])
 
     def _hide_scaler(self, holder: Any) -> None:
         if holder.scaler is not None and holder.scaler.is_enabled():

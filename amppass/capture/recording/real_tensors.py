@@ -50,6 +50,8 @@ class RealTensors:
         self.touched: dict[int, Touched] = {}
         # By the id of a local tensor, its DTensor.
         self.wholes: dict[int, Any] = {}
+        # By id: each real tensor that has been given another size, and the fake that has that.
+        self.resized: dict[int, tuple[Tensor, Tensor]] = {}
 
     def reach(self, tensor: Tensor, source: Source) -> None:
         """A tensor that the step never uses may be any tensor."""

@@ -260,6 +260,10 @@ class Effects:
                     self._propose(self._values.read(tensor), original.input)
                 )
                 self.add(setattr, self._templates.plan(tensor), constant("data"), new)
+        for tensor, fake in self._tensors.resized.values():
+            holder = self._templates.plan(tensor)
+            new = self._templates.output(self._gate(True, False, self._values.read(fake), None))
+            self.add(setattr, holder, constant("data"), new)
 
     def write_inputs(self) -> None:
         """End the graph with a write to each input that the step has changed in place."""

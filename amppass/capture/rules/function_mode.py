@@ -52,6 +52,10 @@ class FunctionMode(TorchFunctionMode):
         return self._call(func, args, kwargs)
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if resized := self._tensors.resized:
+            args, kwargs = _torch.pytree.tree_map_only(
+                torch.Tensor, lambda x: resized.get(id(x), (x, x))[1], (args, kwargs)
+            )
         tensors = tensors_in((*args, *kwargs.values()))
         is_watched = self._escalation.candidates and torch.is_grad_enabled()
         if is_watched and func.__name__ != "__get__" and any(x.requires_grad for x in tensors):

@@ -1,16 +1,20 @@
-"""The autograd state of a tensor, which no ATen op shows: `.grad`, `.data` and hooks."""
+"""The state of a tensor that no ATen op can change: `.grad`, `.data`, hooks and its size."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from amppass import _torch
 from amppass.capture.base import Owner, Rules, innermost_line, owner, stack
 from amppass.capture.recording import RealTensors, TraceContext, Values, is_fake
 
 _GRAD: Any = Tensor.grad
 _DATA: Any = Tensor.data
+_OBSERVER = _torch.schema(torch.ops.aten.fused_moving_avg_obs_fake_quant.default)
+_OBSERVING = [argument.name for argument in _OBSERVER.arguments[1:]]
 
 
 class TensorState:
@@ -23,6 +27,9 @@ class TensorState:
             _GRAD.__set__: self._set_grad,
             _GRAD.__delete__: lambda _, tensor: self._set_grad(_GRAD.__set__, tensor, None),
             _DATA.__set__: self._set_data,
+            Tensor.resize_: self._resize,
+            Tensor.resize_as_: lambda _, x, like: self._resize(Tensor.resize_, x, like.shape),
+            torch.fused_moving_avg_obs_fake_quant: self._observe,
             Tensor.register_hook: self._register_hook,
             Tensor.register_post_accumulate_grad_hook: self._register_hook,
         }
@@ -47,6 +54,34 @@ class TensorState:
     def _set_data(self, _: Any, tensor: Tensor, data: Tensor) -> None:
         with self._context.internal():
             self._values.assign_data(tensor, data)
+
+    def _resize(self, func: Any, tensor: Tensor, *size: Any, **options: Any) -> Tensor:
+        """A buffer may take its size from the first batch. It keeps its first elements."""
+        real = next((x for x, fake in self._tensors.resized.values() if fake is tensor), tensor)
+        source = self._values.alias(tensor).buffer.source
+        if tensor.requires_grad or options or (is_fake(real) and not source):
+            return func(tensor, *size, **options)
+        new = tensor.new_zeros(*size)
+        if new.shape == tensor.shape:
+            return tensor
+        if source and is_fake(real):  # it stands in for a tensor whose size changes, or is a view
+            if source.path not in self._context.history.concrete:
+                self._context.history.restart_without(source.path)
+            return func(tensor, *size)
+        kept = min(new.numel(), tensor.numel())
+        new.view(-1)[:kept] = tensor.reshape(-1)[:kept]
+        self._tensors.resized[id(real)] = real, new
+        return new
+
+    def _observe(self, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """By channel, its kernel sizes an observer's empty statistics, and its fake kernel not."""
+        given = dict(zip(_OBSERVING, args, strict=False)) | kwargs
+        if given.get("per_row_fake_quant") and not given["running_min"].numel():
+            for name in ("running_min", "running_max", "scale", "zero_point"):
+                given[name] = self._resize(Tensor.resize_, given[name], x.shape[given["ch_axis"]])
+            given["running_min"].fill_(torch.inf)
+            given["running_max"].fill_(-torch.inf)
+        return func(x, **given)
 
     def _register_hook(self, func: Any, tensor: Tensor, hook: Any) -> Any:
         if not is_fake(tensor):

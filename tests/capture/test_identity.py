@@ -23,7 +23,7 @@ def test_new_weights_train_once_a_new_optimizer_has_them(replace):
 
         @wrap
         def step(x, y):
-            model.zero_grad()
+            optimizer.zero_grad()
             F.mse_loss(model(x), y).backward()
             optimizer.step()
 

@@ -67,3 +67,15 @@ def test_results_and_strided_views_keep_the_layout_of_plain_pytorch(graphs):
         return results, results[0].stride()
 
     both_ways(scenario, 0.02, dtype=BF16, backend="inductor")
+
+
+def test_the_relu_in_front_of_max_pooling_is_not_held(graphs):
+    def scenario(wrap):
+        model, opt = sgd(Net())
+        step, start = wrap(textbook(model, opt)), weights(model)
+        step(torch.randn(32, 2, 8, 8), torch.randn(32, 4, 4, 4))
+        return changes(model, start)[0]
+
+    both_ways(scenario, 0.03, dtype=FP16, loss_scale=64.0, backend="inductor")
+    to_pool, convolutions = nodes(graphs[-1], "materialized")[0], nodes(graphs[-1], "convolution")
+    assert max(to_pool.users) < convolutions[1]

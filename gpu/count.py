@@ -26,7 +26,7 @@ import workloads
 
 MB = 10**6
 STEADY_CALL = 3
-# How far the peak of a whole run may lie above the stock recipe's, or above a steady call's.
+# How far the peak of a whole run may lie above the stock recipe's.
 PEAK_MARGIN = 0.03
 
 
@@ -136,11 +136,12 @@ def predicted(step: Any) -> int:
     return peak_of(step._runner.last.launcher.versions.timeline())
 
 
-def misses(ours: Counts, stock: Counts) -> list[str]:
+def misses(ours: Counts, stock: Counts, quick: bool = False) -> list[str]:
     allowed = 12 + ours.parameters // 16
-    most = (1 + PEAK_MARGIN) * max(stock.whole_run_peak_megabytes, ours.peak_megabytes)
+    # A shortened model is mostly its logits, whose chunks are sized for speed.
+    most = (1 + PEAK_MARGIN) * max(stock.whole_run_peak_megabytes, ours.peak_megabytes * quick)
     targets = {
-        "no peak above both stock and a steady call": ours.whole_run_peak_megabytes <= most,
+        "no peak above the stock recipe's": ours.whole_run_peak_megabytes <= most,
         f"at most {allowed} launches after the last gradient": ours.after_last_gradient <= allowed,
         "fewer launches than the stock recipe": ours.launches < stock.launches,
         "fewer bytes than the stock recipe": ours.megabytes_moved < stock.megabytes_moved,
@@ -169,7 +170,7 @@ def main() -> None:
     ratio = counts[0].whole_run_peak_megabytes / counts[1].whole_run_peak_megabytes
     print(f"the whole run peaks at {ratio:.0%} of the stock recipe")
     print(f"{len(kernels.compiled_for_card())} kernels compiled for {running_card().architecture}")
-    if missed := misses(*counts):
+    if missed := misses(counts[0], counts[1], args.quick):
         sys.exit(f"Missed: {'; '.join(missed)}")
 
 

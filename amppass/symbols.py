@@ -122,9 +122,15 @@ def places_of(inputs: Iterable[Any]) -> dict[Any, Place]:
 
 def dim_order(tensor: torch.Tensor) -> list[int]:
     """The dimensions from the outermost in memory to the innermost."""
-    strides = [_in_trace(s) if isinstance(s, torch.SymInt) else s for s in tensor.stride()]
-    # Any length of 2 or more gives the same order, so that stands for one that depends on data.
-    strides = [s if type(s) is int else s.subs(dict.fromkeys(s.free_symbols, 2)) for s in strides]
+
+    def length(stride: Any) -> int:
+        if not isinstance(stride, torch.SymInt):
+            return stride
+        # Any size of 2 or more gives the same order, so that stands for one that depends on data.
+        traced = _in_trace(stride)
+        return int(traced.subs(dict.fromkeys(traced.free_symbols, 2)))
+
+    strides = list(map(length, tensor.stride()))
     return sorted(range(tensor.ndim), key=lambda dim: -strides[dim])
 
 

@@ -50,17 +50,17 @@ def require_a_split(program: Program, gradients: dict[fx.Node, str]) -> None:
                 min(later.intersection(every)),
                 "Compile each backward pass with its update as a step of its own.",
             )
-    if node := _trained_by(program, set(every) - gradients.keys(), gradients):
+    if stray := _trained_by(program, set(every) - gradients.keys(), gradients):
         _refuse(
             "it trains with a gradient that is not that of a parameter as it stands",
-            node,
+            stray,
             "Differentiate the whole batch's loss by the parameters, and update them in place.",
         )
-    if node := _reader_of_the_batch(program, gradients):
+    if reader := _reader_of_the_batch(program, gradients):
         _refuse(
             "its update reads the batch, as in a division by a count of tokens, and a window would "
             "use that of its last call alone",
-            node,
+            reader,
             "Apply it to the loss, before the backward pass.",
         )
 

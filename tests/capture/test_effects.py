@@ -239,3 +239,15 @@ def test_a_running_value_and_a_host_call_in_front_of_the_backward_pass():
         return [step(*batch()) for _ in range(3)], seen
 
     both_ways(scenario)
+
+
+@pytest.mark.parametrize("use", [lambda s: s.rjust(9), lambda s: s[:5], lambda s: "-" * len(s)])
+def test_the_layout_of_a_text_with_a_value_is_right_or_refused(use):
+    def scenario(wrap):
+        step = wrap(lambda x: use(f"{x.sum().item():.2f}"))
+        return [step(torch.full((2,), value)) for value in (1.0, 250.0)]
+
+    try:
+        both_ways(scenario)
+    except amppass.CaptureError as refusal:
+        assert "string that holds a value from the graph" in str(refusal)

@@ -322,3 +322,9 @@ def test_a_part_of_torch_that_the_step_replaces_for_a_while_costs_no_trace(other
 
     assert [step(torch.zeros(())) for _ in range(3)] == [1, 1, 1]
     assert step.trace_count == 1
+
+
+def test_a_file_that_numpy_opens_in_c(tmp_path):
+    path = tmp_path / "value.bin"
+    np.ones(1).tofile(path)
+    assert_follows(lambda: float(np.fromfile(path)[0]), lambda value: np.array(value).tofile(path))

@@ -16,11 +16,12 @@ from typing import Any
 
 from torch import Tensor
 
-from amppass.capture.base import Rules, innermost_line
+from amppass.capture.base import Rules, innermost_line, refuse
 from amppass.capture.recording import TraceContext
 from amppass.capture.replay.reconstruction import Template, Templates
-from amppass.capture.symbolic import TOKEN, Number, Numbers
+from amppass.capture.symbolic import AS_A_FORMAT, TOKEN, Number, Numbers
 
+_PIECE_OF_TOKEN = re.compile(r"<~a|\d~>")
 _END_OF_NAME = re.compile(r"[A-Za-z_][_./-]?$")
 _FIELD_BEHIND_NAME = re.compile(r"[A-Za-z][_./-]?{")
 # An int in a name that has had this many values is a counter, as in f"checkpoint_{step}".
@@ -63,6 +64,8 @@ class Strings:
 
     def template(self, text: str) -> Template | None:
         """How to fill in a string, if it has tokens."""
+        if self._tokens and _PIECE_OF_TOKEN.search(TOKEN.sub("", text)):
+            refuse("The step cuts a string that holds a value from the graph.", AS_A_FORMAT)
         tokens = {}
         for match in TOKEN.finditer(text):
             index = int(match[1])

@@ -32,7 +32,7 @@ from amppass.capture.state import (
     Walker,
     converting,
 )
-from amppass.capture.symbolic import TOKEN, Number, Numbers, is_scalar
+from amppass.capture.symbolic import AS_A_FORMAT, TOKEN, Number, Numbers, is_scalar
 
 
 class BuiltinOverrides:
@@ -189,4 +189,6 @@ def _length(sized: Any) -> Any:
     """Python's own `len` insists on a plain int."""
     if type(sized) is ContainerProxy:
         return sized.amppass_access.length()
+    if type(sized) is str and TOKEN.search(sized):
+        cannot_follow("The step measures a string that holds a value from the graph.", AS_A_FORMAT)
     return sized.shape[0] if isinstance(sized, Tensor) and sized.ndim else len(sized)

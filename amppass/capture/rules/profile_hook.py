@@ -30,6 +30,7 @@ from amppass.capture.opaque import Escalation
 from amppass.capture.recording import TraceContext
 from amppass.capture.rules.builtin_overrides import BuiltinOverrides
 from amppass.capture.state import Walker
+from amppass.capture.symbolic import AS_A_FORMAT, TOKEN
 
 _AFTER = "Wrap that call in amppass.host, which makes it after the graph, on real values."
 _BEFORE = "Do that before the call, and pass the result as an argument."
@@ -45,6 +46,10 @@ _IMPURE_MODULES = {
     ),
 }
 _HARMLESS = set("fspath getpid _path_normpath _path_splitroot_ex cpu_count text_encoding".split())
+# These open a file in C, where no hook sees it.
+_FILE_READERS = ("fromfile", "from_file", "imread")
+# These would pad or change the token in a string, and not the text that it stands for.
+_TEXT_LAYOUT = set("ljust rjust center zfill expandtabs upper title swapcase".split())
 _READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
 _STATELESS = (contextvars.ContextVar, type(threading.Lock()), type(threading.RLock()))
 # Modules that do their own business while the step runs, on the first call alone.
@@ -232,6 +237,10 @@ class ProfileHook:
     def _problem(self, function: Any) -> tuple[str, str] | None:
         holder, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
         kind = type(holder)
+        if name in _FILE_READERS:
+            return _IMPURE_MODULES["io"]
+        if kind is str and name in _TEXT_LAYOUT and TOKEN.search(str(holder)):
+            return "lays out a string that holds a value from the graph", AS_A_FORMAT
         if kind is type(sys):
             if name in ("print", "input", "breakpoint"):
                 return "uses the terminal", _AFTER

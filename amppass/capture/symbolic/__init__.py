@@ -8,6 +8,12 @@ into symbols. `branches` guesses a value that depends on data, and has the graph
 
 from amppass.capture.symbolic.branches import Branches, Question
 from amppass.capture.symbolic.expressions import Expr
-from amppass.capture.symbolic.format_strings import TOKEN, Format, as_format, with_formats
+from amppass.capture.symbolic.format_strings import (
+    AS_A_FORMAT,
+    TOKEN,
+    Format,
+    as_format,
+    with_formats,
+)
 from amppass.capture.symbolic.scalars import Number, Numbers, is_plain_number, is_scalar
 from amppass.capture.symbolic.sizes import Sizes

@@ -19,6 +19,7 @@ from amppass.capture.symbolic.scalars import Number
 
 # What formatting gives in place of a text that is known only after the graph has run.
 TOKEN = re.compile(r"<~amppass(\d+)~>")
+AS_A_FORMAT = 'Give the width and the digits where the number is formatted, as in f"{loss:>9.3f}".'
 _CONVERSION = re.compile(r"%(\(\w+\))?[-+ #0]*[\d.]*[deEfFgGi]")
 
 

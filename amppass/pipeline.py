@@ -25,6 +25,7 @@ from amppass.passes.check_updates import check_updates
 from amppass.passes.choose_attention_kernels import choose_attention_kernels
 from amppass.passes.choose_fp8 import choose_fp8
 from amppass.passes.clean_up import clean_up
+from amppass.passes.compare_exchanges import compare_exchanges
 from amppass.passes.decide_skip import decide_skip
 from amppass.passes.find_skip_cause import find_skip_cause
 from amppass.passes.gate_writes import gate_writes, stop_on_offense
@@ -101,7 +102,7 @@ def stages_for(
         "watch": [check_forward_overflow] if checks and is_fp16 else [],
         "blame": [find_skip_cause] if checks else [],
         "window": [split] if steps > 1 else [],
-        "verdict": [check_operands_of_gradients, verdict],
+        "verdict": [check_operands_of_gradients, verdict, compare_exchanges],
         "check_update": [check_updates] if checks else [],
         "gate": [check_other_operands, gate_writes],
         "update_scale": [update_loss_scale] if isinstance(scale, DynamicScale) else [],

@@ -13,15 +13,22 @@ from amppass import ir
 from amppass.ir import Program
 
 
+def late_readers(gather: fx.Node) -> list[fx.Node]:
+    """The nodes that need the weight after it has died."""
+    if not (ir.notes(gather).reshards and ir.notes(gather).phase == "forward"):
+        return []
+    forms = _forms_of(gather)
+    readers = {user for form in forms for user in form.users} - forms
+    return sorted(reader for reader in readers if ir.notes(reader).phase == "backward")
+
+
 def gather_again(program: Program) -> None:
     for gather in program.find(ir.gather):
-        if ir.notes(gather).reshards and ir.notes(gather).phase == "forward":
-            forms, copies = _forms_of(gather), dict[fx.Node, fx.Node]()
-            for reader in sorted({user for form in forms for user in form.users} - forms):
-                if ir.notes(reader).phase == "backward":
-                    with program.before(reader, like=gather):
-                        for arg in filter(forms.__contains__, reader.all_input_nodes):
-                            reader.replace_input_with(arg, _copy(program, arg, forms, copies))
+        forms, copies = _forms_of(gather), dict[fx.Node, fx.Node]()
+        for reader in late_readers(gather):
+            with program.before(reader, like=gather):
+                for arg in filter(forms.__contains__, reader.all_input_nodes):
+                    reader.replace_input_with(arg, _copy(program, arg, forms, copies))
     program.remove_dead_code()
 
 

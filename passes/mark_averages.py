@@ -19,5 +19,6 @@ def mark_averages(program: Program, group: str, ranks: int) -> None:
         wanted = node in final or (ir.notes(node).parameter and ir.notes(node).accumulates)
         if wanted and not ir.notes(node).in_ddp:
             with program.after(node):
-                program.replace_uses(node, ir.average, node, group, ranks)
+                mean = program.replace_uses(node, ir.average, node, group, ranks)
+            ir.notes(mean).averages = ir.notes(node).parameter
     program.groups.setdefault(group, ranks)

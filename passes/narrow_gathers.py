@@ -8,18 +8,27 @@
 
 from __future__ import annotations
 
+import torch
+from torch import fx
+
 from amppass import ir
 from amppass.ir import Program
 
 
+def narrowed_dtype(gather: fx.Node) -> torch.dtype | None:
+    """The 16-bit dtype in which all readers take the weight, if they do."""
+    readers = (user for user in gather.users if user.target is not ir.overflow_check)
+    dtypes = {ir.dtype_of(user) if user.target is ir.cast else None for user in readers}
+    return dtypes.pop() if len(dtypes) == 1 and dtypes <= set(ir.HALF_DTYPES) else None
+
+
 def narrow_gathers(program: Program) -> None:
     for gather in program.find(ir.gather):
+        if not (dtype := narrowed_dtype(gather)):
+            continue
         shard = gather.all_input_nodes[0]
         checks = [user for user in gather.users if user.target is ir.overflow_check]
         casts = [user for user in gather.users if user not in checks]
-        dtypes = {ir.dtype_of(user) if user.target is ir.cast else None for user in casts}
-        if len(dtypes) != 1 or (dtype := dtypes.pop()) not in ir.HALF_DTYPES:
-            continue
         for check in checks:
             check.update_arg(0, shard)
         with program.before(gather):

@@ -73,8 +73,7 @@ HOOK_TABLE_SUFFIXES = ("_hooks", "_hooks_with_kwargs")
 # The only globals of torch that a user sets: hooks on all modules and on all optimizers.
 GLOBAL_HOOK_PREFIX = "_global_"
 FOREACH_PREFIX, SYMPY_MODULE = "_foreach_", "torch.utils._sympy"
-DDP_REBUILD_BUCKETS = "_rebuild_buckets"
-INNER_SCHEDULERS, DDP_HOOKS = "_schedulers", "_comm_hooks"
+INNER_SCHEDULERS = "_schedulers"
 # An optimizer sets this flag only to tell a scheduler that step() has been called.
 STEP_FLAG = "_opt_called"
 sparse_indices = torch.Tensor._indices
@@ -123,10 +122,6 @@ def take_as_fact(condition: Any) -> None:
 def version(tensor: torch.Tensor) -> int:
     """Counts the in-place ops on a tensor, short of those through `.data`."""
     return 0 if tensor.is_inference() else tensor._version
-
-
-def ddp_is_customized(ddp: Any) -> bool:
-    return bool(ddp._comm_hooks or ddp._join_config.enable or ddp.mixed_precision)
 
 
 def process_group(name: Any) -> Any:

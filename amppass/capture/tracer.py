@@ -145,7 +145,9 @@ class Tracer:
         self._indexing = rules.Indexing(context, values, numbers, operands)
         sums = self._has_window or options.process_group is not None
         self._sparse = rules.Sparse(context, tensors, values, recorder, templates, effects, sums)
-        ddp = self._distributed = rules.Distributed(context, values, walker, self._sparse)
+        ddp = self._distributed = rules.Distributed(
+            context, values, walker, self._sparse, templates, effects
+        )
         fsdp = rules.Fsdp(context, values, walker)
         anomalies = self._anomalies = rules.Anomalies(context, values, effects)
         self._backward = rules.Backward(
@@ -273,6 +275,8 @@ class Tracer:
         templates.where = context.definition
         self._use_definition_as_origin()
         with context.paused():
+            if not failure:
+                self._distributed.finish()
             self._indexing.finish()
             self._opaque_calls.finish()
             self._containers.finish()

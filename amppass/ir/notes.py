@@ -60,6 +60,8 @@ class Notes:
     reshards: bool = False
     # It is the collective by which the ranks agree on flags.
     is_vote: bool = False
+    # Of an `average` that `process_group` has asked for: the name of its parameter.
+    averages: str = ""
 
     # Of a `gradient` marker: the name of its parameter, whether it is added to `.grad`, and whether
     # `DistributedDataParallel` averages it.

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import functools
+import inspect
 
 import pytest
 import ranks
@@ -12,6 +14,7 @@ from support import (
     FP16,
     assert_same,
     batch,
+    both_ways,
     eager,
     matmul_dtypes,
     mlp,
@@ -23,6 +26,10 @@ from support import (
     weights,
 )
 from torch import nn, optim, tensor
+from torch.distributed._composable import replicate
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import amppass
@@ -40,13 +47,6 @@ def assert_ranks_agree(value):
     gathered = [None, None]
     dist.all_gather_object(gathered, value)
     assert_same(*gathered)
-
-
-def same_as_plain_ddp(train):
-    torch.manual_seed(0)
-    want = train(lambda step: step)
-    torch.manual_seed(0)
-    assert_same(train(eager), want, 1e-5)
 
 
 def mean_over_calls_and_ranks(rank, backend):
@@ -196,7 +196,7 @@ def no_sync_and_buffer_broadcast(rank):
             seen.append((state_of(ddp), grad if grad is None else grad.clone()))
         return seen
 
-    same_as_plain_ddp(train)
+    both_ways(train)
 
 
 @scenario
@@ -220,21 +220,165 @@ def an_overflow_under_no_sync_skips_the_update_everywhere(rank):
     assert not step.skipped
 
 
+class Heads(nn.ModuleList):
+    def __init__(self):
+        super().__init__(nn.Linear(8, 4) for _ in range(3))
+
+    def forward(self, x, *heads):
+        return sum(self[head](x) for head in heads)
+
+
+def training_heads(wrap, ddp):
+    """Weight decay shows whether an unused parameter's gradient is `None` or zeros."""
+    opt = optim.SGD(ddp.parameters(), 0.1, weight_decay=0.1)
+    step = wrap(lambda x, y, *heads: textbook(lambda x: ddp(x, *heads), opt)(x, y))
+    return lambda *heads: step(*(part.chunk(2)[dist.get_rank()] for part in batch()), *heads)
+
+
 @scenario
 def parameters_that_only_some_ranks_use(rank):
-    class Heads(nn.ModuleList):
-        def forward(self, x, head):
-            return self[head](x)
-
     def train(wrap):
-        ddp = DDP(Heads([nn.Linear(8, 4) for _ in range(3)]), find_unused_parameters=True)
-        opt = optim.SGD(ddp.parameters(), 0.1, weight_decay=0.1)
-        step = wrap(lambda x, y, head: textbook(lambda x: ddp(x, head), opt)(x, y))
+        ddp = DDP(Heads(), find_unused_parameters=True)
+        step = training_heads(wrap, ddp)
         for heads in [(0, 1), (0, 0), (1, 0), (0, 1)]:
-            step(*batch(), heads[rank])
+            step(heads[rank])
+        ddp.module[rank].requires_grad_(False)
+        step(0, 1)
         return state_of(ddp)
 
-    same_as_plain_ddp(train)
+    both_ways(train)
+
+
+@scenario
+def a_static_graph_averages_each_parameter_with_itself(rank):
+    def train(uses, wrap):
+        ddp = DDP(Heads(), static_graph=True)
+        step, plain = training_heads(wrap, ddp), training_heads(lambda step: step, ddp)
+        for each in (step, step, step, plain, plain, step):
+            each(*uses[rank])
+        return state_of(ddp)
+
+    for uses in ([[0], [1]], [[0, 1, 2], [1]]):
+        step = both_ways(functools.partial(train, uses))
+        assert not step.graph.meta["signature"].reports.get("branches")  # the host does not wait
+    step = training_heads(eager, DDP(Heads(), static_graph=True))
+    step(0)
+    with pytest.raises(amppass.CaptureError, match=r"2\.weight gets a gradient"):
+        step(0, 2)
+
+
+@scenario
+def a_static_graph_in_a_window(rank):
+    model = Heads()
+    twin = copy.deepcopy(model)
+    step = training_heads(eager(accumulation_steps=2), DDP(model, static_graph=True))
+    plain = training_heads(lambda step: step, DDP(twin, static_graph=True))
+    for each in (step, step, plain, step, step, plain):
+        torch.manual_seed(1)
+        each(rank)
+    assert_same(weights(model), weights(twin), 1e-5)
+
+
+@scenario
+def a_parameter_without_a_gradient_raises_as_in_ddp(rank):
+    plain = training_heads(lambda step: step, DDP(Heads()))
+    with pytest.raises(RuntimeError, match="find_unused_parameters=True"):
+        plain(rank), plain(rank)
+    ddp = DDP(Heads())
+    before = weights(ddp)
+    with pytest.raises(amppass.CaptureError, match="find_unused_parameters=True"):
+        training_heads(eager, ddp)(rank)
+    assert_same(weights(ddp), before)
+
+
+@scenario
+def two_backward_passes_may_share_the_parameters_out(rank):
+    class Both(Heads):
+        def forward(self, x):
+            return [head(x).square().mean() for head in self]
+
+    def train(wrap):
+        ddp = DDP(Both())
+        wrap(lambda x: [loss.backward() for loss in ddp(x)])(batch()[0] + rank)
+        return [p.grad for p in ddp.parameters()]
+
+    both_ways(train)
+
+
+@scenario
+def other_gradients_on_each_rank_of_a_group_raise(rank):
+    for options in ({}, {"skip_nonfinite": False}):
+        model = Heads()
+        step = training_heads(functools.partial(grouped, **options), model)
+        step(2)
+        before = weights(model)
+        with pytest.raises(amppass.AmpError, match="the ranks must use the same parameters"):
+            step(rank)
+        assert_same(weights(model), before)
+
+
+def with_buffers():
+    return nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 4))
+
+
+@scenario
+def the_other_arguments_of_ddp(rank):
+    def train(settings, wrap):
+        model = with_buffers()
+        DDP._set_params_and_buffers_to_ignore_for_model(model, ["0.bias", "0.running_var"])
+        ddp, opt = DDP(model, **settings), optim.SGD(model.parameters(), 0.1)
+
+        def plain(x, y):
+            opt.zero_grad(set_to_none=False)
+            F.mse_loss(ddp(x), y).backward()
+            opt.step()
+
+        step = wrap(plain)
+        for each in (plain, step, step, plain, step):
+            each(*(part.chunk(2)[rank] for part in batch()))
+        ddp.broadcast_buffers = not ddp.broadcast_buffers
+        step(*(part.chunk(2)[rank] for part in batch()))
+        return state_of(ddp)
+
+    known = inspect.signature(DDP).parameters
+    for settings in (
+        {"gradient_as_bucket_view": True, "bucket_cap_mb": 1e-4, "batched_grad_copy": True}
+        | {"device_mesh": init_device_mesh("cpu", (2,)), "forward_sync_buffers": False},
+        {"find_unused_parameters": True, "skip_all_reduce_unused_params": True, "init_sync": False}
+        | {"bucket_cap_mb_list": [1, 2], "lazy_bucket_allocation": True, "dim": 1},
+    ):
+        given = {name: value for name, value in settings.items() if name in known}
+        both_ways(functools.partial(train, given))
+
+
+@scenario
+def what_ddp_does_in_hooks_is_refused_by_name(rank):
+    def assert_refused(name, net, step=None):
+        step = step or eager(textbook(net, optim.SGD(net.parameters(), 0.1)))
+        with pytest.raises(amppass.CaptureError, match=name):
+            step(*batch())
+
+    for name, change in {
+        "communication hook": lambda ddp: ddp.register_comm_hook(None, allreduce_hook),
+        "a communication hook,": lambda ddp: ddp._register_builtin_comm_hook(
+            dist.BuiltinCommHookType.FP16_COMPRESS
+        ),
+        "hook for buffers": lambda ddp: ddp._register_buffer_comm_hook(None, print),
+        "in the backward pass": lambda ddp: _apply_optimizer_in_backward(
+            optim.SGD, ddp.parameters(), {"lr": 0.1}
+        ),
+    }.items():
+        change(ddp := DDP(with_buffers()))
+        assert_refused(name, ddp)
+    model = mlp()
+    delayed = {"delay_all_reduce_named_params": [("2.bias", model[2].bias)]}
+    assert_refused("delay_all", DDP(model, **delayed, param_to_hook_all_reduce=model[0].bias))
+    assert_refused("replicate", replicate(mlp()))
+    ddp, opt = sgd(DDP(mlp()))
+    step = eager(textbook(ddp, opt))
+    step(*batch()), step(*batch())
+    with ddp.join():
+        assert_refused("Join", ddp, step)
 
 
 @scenario
@@ -266,7 +410,7 @@ def a_rank_that_retraces_or_branches_alone_hangs_nobody(rank):
             totals.append(step(x[:size], y[:size] * (20 if call % 4 == rank else 1)))
         return state_of(ddp), log, totals
 
-    same_as_plain_ddp(train)
+    both_ways(train)
 
 
 @scenario

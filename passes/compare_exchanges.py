@@ -1,0 +1,71 @@
+"""Makes sure that the ranks send the same parameters, where that depends on which they use.
+
+A collective pairs values by their place, so two heads of one size would be mixed without a sign.
+
+1. With `process_group`, the gradients that a rank makes decide what it sends. Under `fully_shard`,
+   the readers of a weight decide its dtype, and whether it is gathered again.
+2. Each rank describes its choices in a few bits. They are summed over the ranks, together with the
+   vote on the flag if there is one.
+3. If they differ, an assertion fails on every rank, and holds back the writes like any other.
+4. Left alone: `DistributedDataParallel`, where the wrapper alone decides what is sent.
+
+    all_reduce(votes)      ->      votes, total = split(all_reduce(cat(votes, bits)))
+                                   assert total == ranks * bits
+"""
+
+from __future__ import annotations
+
+import collections
+import re
+import zlib
+from typing import Any
+
+import torch
+from torch import fx
+
+from amppass import ir
+from amppass.ir import Program, aten, collectives
+from amppass.passes.gather_again import late_readers
+from amppass.passes.narrow_gathers import narrowed_dtype
+
+_BITS = 32
+_DEMAND = (
+    "the ranks must use the same parameters in the same order. For ranks that differ in that, wrap "
+    "the model in DistributedDataParallel with find_unused_parameters=True"
+)
+
+
+def compare_exchanges(program: Program) -> None:
+    by_group: dict[Any, list[Any]] = collections.defaultdict(list)
+    for node in program.exchanges:
+        if (choice := _choice(node)) and node.args[2] != 1:
+            by_group[node.args[1:3]].append(choice)
+    for (group, ranks), choices in by_group.items():
+        digest = zlib.crc32(repr(choices).encode())
+        bits = [float(digest >> place & 1) for place in range(_BITS)]
+        _require_equal(program, torch.tensor(bits, dtype=torch.float32), group, ranks)
+
+
+def _choice(node: fx.Node) -> Any:
+    if node.target is ir.gather:
+        return narrowed_dtype(node), bool(late_readers(node))
+    # The number in `weight@2` depends on how often a rank has traced.
+    return node.target is ir.average and re.sub(r"@\d+", "", ir.notes(node).averages)
+
+
+def _require_equal(program: Program, bits: torch.Tensor, group: str, ranks: int) -> None:
+    emit, sums = program.emit, program.find(collectives.all_reduce.default)
+    vote: Any = next((n for n in sums if ir.notes(n).is_vote and n.args[2] == group), None)
+    with program.before(vote) if vote else program.after(max(program.exchanges)):
+        own = program.add_constant(bits.to(program.device))
+        joined = emit(aten.cat.default, [vote.args[0], own]) if vote else own
+        sent = emit(collectives.all_reduce.default, joined, "sum", group)
+        ir.notes(sent).is_vote, total = True, emit(collectives.wait_tensor.default, sent)
+        if vote:
+            [wait] = vote.users
+            wait.replace_all_uses_with(emit(aten.slice.Tensor, total, 0, 0, -_BITS))
+        theirs = emit(aten.slice.Tensor, total, 0, len(ir.val(total)) - _BITS)
+        same = emit(aten.eq.Tensor, theirs, emit(aten.mul.Tensor, own, ranks))
+        program.add(aten._assert_async.msg, (emit(aten.all.default, same), _DEMAND), {}, None)
+    for node in (wait, vote) if vote else ():
+        program.graph.erase_node(node)

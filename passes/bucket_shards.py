@@ -3,7 +3,7 @@
 1. The parameters of one `fully_shard` call travel together, in one collective for each dtype.
 2. One that is larger than the average call, such as an embedding, travels alone. Packed, it would
    be copied, and would live as long as its neighbours. There are fewer of these than calls.
-3. So the buckets follow from the model alone, and are the same on every rank.
+3. So ranks that use the same parameters have the same buckets, each in the order of the model.
 4. The gathers of one call start when those of the call before it have arrived.
 5. A bucket of gradients is sent when its last one is made, and is waited for when the next is sent.
 
@@ -49,13 +49,25 @@ def bucket_gathers(program: Program) -> None:
         previous = arrivals[-1]
 
 
-def bucket_scatters(program: Program) -> None:
-    # Autograd gets to them when their whole module is done, which for the root is at the very end.
-    for node in program.find(ir.scatter_sum):
-        node.all_input_nodes[0].append(node)
+def scatter_buckets(program: Program) -> list[_Bucket]:
+    """In the order in which they are sent."""
     buckets = itertools.chain(*_buckets_by_unit(program, ir.scatter_sum))
+    return sorted(buckets, key=lambda members: max(map(_ready_after, members)))
+
+
+def _ready_after(scatter: fx.Node) -> fx.Node:
+    gradient = scatter.all_input_nodes[0]
+    return scatter if gradient.op == "placeholder" else gradient
+
+
+def bucket_scatters(program: Program) -> None:
+    buckets = scatter_buckets(program)
+    # Autograd gets to them when their whole module is done, which for the root is at the very end.
+    for node in reversed(list(itertools.chain(*buckets))):
+        if _ready_after(node) is not node:
+            _ready_after(node).append(node)
     under_way: list[fx.Node] = []
-    for members in sorted(buckets, key=max):
+    for members in buckets:
         last = max(members)
         program.put_off([node for node in members if node is not last], until=last)
         with program.before(min(members), like=last):
@@ -82,7 +94,7 @@ def _buckets_by_unit(program: Program, op: Any) -> list[list[_Bucket]]:
 
 def _split(unit: list[fx.Node], largest_packed: float) -> list[_Bucket]:
     kinds = collections.defaultdict(list)
-    for node in unit:
+    for node in sorted(unit, key=lambda node: ir.notes(node).place):
         is_alone = _whole_size(node) > largest_packed
         kinds[node if is_alone else (ir.dtype_of(node), node.args[1], node.args[5:])].append(node)
     return list(kinds.values())

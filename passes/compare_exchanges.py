@@ -3,7 +3,7 @@
 A collective pairs values by their place, so two heads of one size would be mixed without a sign.
 
 1. With `process_group`, the gradients that a rank makes decide what it sends. Under `fully_shard`,
-   the readers of a weight decide its dtype, and whether it is gathered again.
+   the readers of a weight also decide its dtype, and whether it is gathered again.
 2. Each rank describes its choices in a few bits. They are summed over the ranks, together with the
    vote on the flag if there is one.
 3. If they differ, an assertion fails on every rank, and holds back the writes like any other.
@@ -25,6 +25,7 @@ from torch import fx
 
 from amppass import ir
 from amppass.ir import Program, aten, collectives
+from amppass.passes.bucket_shards import scatter_buckets
 from amppass.passes.gather_again import late_readers
 from amppass.passes.narrow_gathers import narrowed_dtype
 
@@ -40,6 +41,9 @@ def compare_exchanges(program: Program) -> None:
     for node in program.exchanges:
         if (choice := _choice(node)) and node.args[2] != 1:
             by_group[node.args[1:3]].append(choice)
+    for members in scatter_buckets(program):
+        if members[0].args[2] != 1:
+            by_group[members[0].args[1:3]].append([ir.notes(node).place for node in members])
     for (group, ranks), choices in by_group.items():
         digest = zlib.crc32(repr(choices).encode())
         bits = [float(digest >> place & 1) for place in range(_BITS)]

@@ -48,6 +48,6 @@ def _copy(
     if node in forms and node not in copies:
         args = fx.map_arg(node.args, lambda arg: _copy(program, arg, forms, copies))
         copy = copies[node] = program.add(node.target, args, node.kwargs, ir.val(node))
-        said = ir.notes(copy)
-        said.phase, said.bucket = "backward", ir.notes(node).bucket
+        said, of = ir.notes(copy), ir.notes(node)
+        said.phase, said.bucket, said.place = "backward", of.bucket, of.place
     return copies.get(node, node)

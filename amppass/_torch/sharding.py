@@ -12,6 +12,9 @@ LOCAL, SPEC = "_local_tensor", "_spec"
 FSDP2_PACKAGE = "torch.distributed.fsdp._fully_shard"
 FSDP_STATE_MODULE = f"{FSDP2_PACKAGE}._fsdp_state"
 FSDP_HOOKS = "_pre_forward", "_post_forward"
+# The method of a group of parameters that reduces their gradients in a plain backward pass.
+FSDP_REDUCE = "post_backward"
+_FSDP_COLLECTIVES = f"{FSDP2_PACKAGE}._fsdp_collectives"
 
 
 def dtensor_class() -> Any:
@@ -73,6 +76,10 @@ class Shard(NamedTuple):
     replicas: Any
 
 
+def is_fsdp(module: Any) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
 def fsdp_state(module: Any) -> Any:
     return module._get_fsdp_state()
 
@@ -119,11 +126,64 @@ def fsdp_reshards(module: Any, group: Any) -> bool | None:
     return group.post_forward_mesh_info is not None
 
 
-def fsdp_unsupported(group: Any) -> str | None:
+def fsdp_unsupported(module: Any, group: Any) -> str | None:
+    held, shared = vars(group), vars(fsdp_state(module)._state_ctx)
     found = {
         "CPU offload (CPUOffloadPolicy)": "CPU" in type(group.offload_policy).__name__,
         "set_all_reduce_hook": group._all_reduce_hook is not None,
+        "set_custom_all_gather": _is_custom(group._all_gather_comm),
+        "set_custom_reduce_scatter": _is_custom(group._reduce_scatter_comm),
+        "set_custom_all_reduce": _is_custom(held.get("_all_reduce_comm")),
+        "set_reduce_scatter_input_fn": _is_custom(held.get("_prepare_reduce_scatter_inputs")),
+        "set_reduce_scatter_unused_params": held.get("reduce_scatter_unused_params"),
+        "set_manual_backward_finalization": shared.get("manual_backward_finalization"),
+        "a plain call's gradients under set_requires_all_reduce(False)": (
+            group._partial_reduce_output is not None
+        ),
         "replicate()": not hasattr(group.mesh_info, "shard_process_group"),
         "dp_mesh_dims": getattr(group.mesh_info, "is_spmd_mesh", False),
     }
     return next((name for name, is_used in found.items() if is_used), None)
+
+
+def _is_custom(part: Any) -> bool:
+    return part is not None and getattr(part, "__module__", None) != _FSDP_COLLECTIVES
+
+
+def fsdp_reshard(group: Any) -> bool:
+    """Undo what plain calls have gathered, or have begun to. Returns whether there was any."""
+    if group.is_sharded and group._all_gather_result is None:
+        return False
+    group.wait_for_unshard()
+    group._to_sharded()
+    return True
+
+
+def fsdp_take_gradients(group: Any) -> list[tuple[int, Tensor]]:
+    """The whole gradients that plain calls have not reduced, by their place in the group."""
+    taken = []
+    for index, each in enumerate(group.fsdp_params):
+        if (whole := getattr(each, "_unsharded_param", None)) is None:
+            continue
+        for holder, name in ((each, "unsharded_accumulated_grad"), (whole, "grad")):
+            if (grad := getattr(holder, name, None)) is not None:
+                local = each._get_grad_inner_tensor(grad)
+                taken.append((index, local.to(each.sharded_param.dtype)))
+                setattr(holder, name, None)
+    return taken
+
+
+def fsdp_give_gradient(group: Any, index: int, grad: Tensor) -> None:
+    """Put a whole gradient where a plain backward pass finds it."""
+    each, spec = group.fsdp_params[index], fsdp_shards(group)[index].gathered_spec
+    if not hasattr(each, "_unsharded_param"):  # no plain call has gathered it yet
+        group.unshard()
+        group.wait_for_unshard()
+    whole = each._unsharded_param
+    grad = grad.to(getattr(whole, "grad_dtype", None) or whole.dtype)
+    grad = distributed(grad, spec) if spec else grad
+    whole.grad = grad if whole.grad is None else whole.grad + grad
+
+
+def fsdp_parameter(group: Any, index: int) -> Any:
+    return group.fsdp_params[index].sharded_param

@@ -54,9 +54,10 @@ class Notes:
     # The kernels that the user allows for an attention.
     attention_backends: list[SDPBackend]
 
-    # Of a `gather` or `scatter_sum`: what those which travel together share, and whether
-    # the gathered weight is to die after the forward pass.
+    # Of a `gather` or `scatter_sum`: what those which travel together share, the place of its
+    # parameter among them, and whether the gathered weight is to die after the forward pass.
     bucket: tuple[int, int] = (0, 0)
+    place: int = 0
     reshards: bool = False
     # It is the collective by which the ranks agree on flags.
     is_vote: bool = False

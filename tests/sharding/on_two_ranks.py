@@ -28,9 +28,11 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
+    FSDPModule,
     FullyShardedDataParallel,
     MixedPrecisionPolicy,
     fully_shard,
+    register_fsdp_forward_method,
 )
 from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import checkpoint
@@ -138,6 +140,152 @@ def gradients_that_wait_for_a_sync(rank):
         return sends, model.state_dict()
 
     assert_follows(run)
+
+
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body = nn.Linear(4, 4, bias=False)
+        self.heads = nn.ModuleList(nn.Linear(4, 3, bias=False) for _ in range(3))
+
+    def forward(self, x, head=None):
+        return self.body(x).tanh() if head is None else self.heads[head](self.body(x))
+
+    def score(self, x):
+        return self.heads[2](self.body(x)).square().mean()
+
+
+def with_heads(mesh=None, **settings):
+    """The last head is a unit of its own, and the others belong to the root."""
+    model = Heads()
+    for module in (model.heads[2], model):
+        fully_shard(module, mesh=mesh or mesh_of(), **settings)
+    return model, torch.optim.SGD(model.parameters(), 0.1, weight_decay=0.1)
+
+
+def rows(call):
+    return tokens(call)[:, :4] / 5
+
+
+def windows_of_heads(setter, calls, mesh=None):
+    """Each call has a head, whether it syncs, and whether it may be compiled."""
+
+    def run(wrap):
+        (model, optimizer), seen = with_heads(mesh), []
+
+        def plain(x, head, syncs):
+            getattr(model, setter)(syncs)
+            model(x, head).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        step = wrap(plain)
+        for call, (head, syncs, is_compiled) in enumerate(calls):
+            (step if is_compiled else plain)(rows(call), head, bool(syncs))
+            seen.append(whole(model.state_dict()))
+        return seen
+
+    return run
+
+
+@scenario
+def a_head_that_is_used_only_while_sync_is_off(rank):
+    calls = [(1, 0, 1), (2, 0, 1), (0, 1, 1), (0, 1, 1)]
+    assert_follows(windows_of_heads("set_requires_gradient_sync", calls))
+
+
+@scenario
+def plain_and_compiled_calls_share_a_window(rank):
+    calls = [(2, 0, 1), (0, 1, 0), (1, 0, 0), (0, 1, 1)]
+    assert_follows(windows_of_heads("set_requires_gradient_sync", calls))
+
+
+@scenario
+def gradients_that_wait_for_the_replicas(rank):
+    calls, mesh = [(0, 0, 1), (0, 1, 1), (0, 0, 1), (0, 1, 0)], mesh_of(2, 1, names=("a", "b"))
+    assert_follows(windows_of_heads("set_requires_all_reduce", calls, mesh))
+
+
+@scenario
+def ranks_that_use_other_heads_agree_with_fsdp_or_raise(rank):
+    calls = [(rank, 0, 1), (1 - rank, 1, 1)]
+    assert_follows(windows_of_heads("set_requires_gradient_sync", calls))
+    with pytest.raises(amppass.AmpError, match="the ranks must use the same parameters"):
+        windows_of_heads("set_requires_gradient_sync", [(rank, 1, 1)])(compiler())
+
+
+@scenario
+def weights_stay_gathered_as_long_as_under_fsdp(rank):
+    def after_the_root(model, x):
+        return sum(head(model(x)) for head in model.heads) + model.body.weight.square().sum()
+
+    def gathered_by_hand(model, x):
+        hidden = model(x)
+        model.unshard(async_op=True).wait()
+        return model.heads[0](hidden)
+
+    def run(forward, setting, wrap):
+        model, optimizer = with_heads(reshard_after_forward=setting)
+
+        @wrap
+        def step(x):
+            forward(model, x).square().mean().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            model.zero_grad()
+
+        step(rows(0)), step(rows(1))
+        return model.state_dict()
+
+    for case in ((after_the_root, False), (after_the_root, None), (gathered_by_hand, True)):
+        assert_follows(functools.partial(run, *case))
+
+
+@scenario
+def the_other_setters_of_fsdp(rank):
+    def run(wrap):
+        model, optimizer = with_heads()
+        register_fsdp_forward_method(model, "score")
+        model.set_modules_to_forward_prefetch([model.heads[2]])
+        model.heads[2].set_modules_to_backward_prefetch([model])
+
+        @wrap
+        def step(x, factor):
+            model.set_force_sum_reduction_for_comms(True)
+            model.set_gradient_divide_factor(factor)
+            model.set_reshard_after_forward(True)
+            model.set_reshard_after_backward(True)
+            model.set_is_last_backward(True)
+            model.set_unshard_in_backward(True)
+            model.score(x).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        for call in range(6):
+            model.unshard(async_op=True)
+            step(rows(call), 3.0 + call)
+        return model.state_dict()
+
+    assert assert_follows(run).trace_count <= 4
+
+
+@scenario
+def setters_that_change_the_exchange_are_refused_by_name(rank):
+    values = {
+        "set_all_reduce_hook": print,
+        "set_custom_all_gather": object(),
+        "set_custom_reduce_scatter": object(),
+        "set_custom_all_reduce": object(),
+        "set_reduce_scatter_input_fn": print,
+        "set_reduce_scatter_unused_params": True,
+        "set_manual_backward_finalization": True,
+    }
+    for name in filter(functools.partial(hasattr, FSDPModule), values):
+        model, _ = with_heads(mesh_of(2, 1, names=("a", "b")))
+        getattr(model, name)(values[name])
+        with pytest.raises(amppass.CaptureError, match=name):
+            compiler()(lambda x, model=model: model(x))(rows(0))
 
 
 @scenario

@@ -17,7 +17,7 @@ its handlers into `base.Rules`. `function_mode` looks up those for torch functio
 `lookups` caches and Python's own state, and `torch_modes` autocast and inference mode. The files
 `accelerate`, `anomaly_mode`, `attention`, `backward`, `distributed`, `dtensor`, `flex_attention`,
 `fsdp`, `indexing`, `legacy_constructors`, `rnn`, `schedulers` and `sparse` each cover the feature
-of that name. `flex_pattern` is a part of `flex_attention`.
+of that name. `flex_pattern` is a part of `flex_attention`, and `fsdp_unsynced` one of `fsdp`.
 """
 
 from amppass.capture.rules.accelerate import Accelerate

@@ -79,6 +79,10 @@ class Backward:
             with self._mode:
                 grads = self._anomalies.around(engine)(roots, seeds, *args, **kwargs)
                 if accumulates and not nested:
+                    if late := self._fsdp.late_gradients():
+                        for leaf in (leaf for leaf in late if id(leaf) not in self._marked):
+                            hooks.enter_context(self._marking(leaf))
+                        engine((*late,), (*late.values(),), False, False, (), **kwargs)
                     self._distributed.after_backward(self._reached)
         if accumulates or nested:
             return grads

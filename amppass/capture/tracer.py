@@ -79,6 +79,7 @@ class Trace:
     opaque_calls: list[tuple[str, str, str]]
     # The numbers and texts that it holds outside the graph, each with its line.
     literals: list[tuple[str, str]]
+    assigned_literals: dict[tuple[str, str], list[tuple[str, str]]]
     # The `GradScaler` of a training library, whose place the step takes.
     library_scaler: torch.amp.GradScaler | None
 
@@ -319,6 +320,7 @@ class Tracer:
             is_repeatable=failure is None or replay.is_deliberate(failure),
             opaque_calls=list(self._opaque_calls.listed),
             literals=context.literals,
+            assigned_literals=context.assigned_literals,
             library_scaler=self._accelerate.scaler,
         )
 

@@ -54,6 +54,11 @@ class Recheck:
         for old, new in itertools.zip_longest(_contents(trace), _contents(fresh)):
             if old is None or new is None or not _is_same(old[0], new[0]):
                 return (new or old)[1]
+        # A trace does not see an assignment of what a slot holds already, as it may by now.
+        for slot, literals in fresh.assigned_literals.items():
+            earlier = [text for text, _ in trace.assigned_literals.get(slot, ())]
+            if literals and earlier[-len(literals) :] != [text for text, _ in literals]:
+                return literals[0][1]
         return None
 
 

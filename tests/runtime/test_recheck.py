@@ -38,6 +38,38 @@ def test_a_later_capture_finds_a_value_that_no_guard_covers(use):
     assert (len(caught), results[-1], step.trace_count) == (1, 77, 2)
 
 
+def test_a_later_capture_finds_such_a_value_in_an_assignment():
+    before, log = gc.get_threshold(), types.SimpleNamespace()
+
+    @eager
+    def step():
+        log.seen = gc.get_threshold()[2]
+
+    step()
+    try:
+        gc.set_threshold(*before[:2], 77)
+        with pytest.warns(RuntimeWarning, match="cannot see it"):
+            for _ in range(12):
+                step()
+    finally:
+        gc.set_threshold(*before)
+    assert log.seen == 77
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_attribute_that_the_first_call_creates_is_no_change():
+    log = types.SimpleNamespace()
+
+    @eager
+    def step(x):
+        log.has_started = True
+        return x + 1
+
+    for _ in range(12):
+        step(torch.ones(()))
+    assert log.has_started and step.trace_count == 1
+
+
 @pytest.mark.parametrize(
     ("capture_seconds", "checked_uses"),
     [

@@ -24,11 +24,18 @@ class TraceContext:
         self.provenance = Provenance(definition, options, self.reachable.modules)
         self.is_running, self._thread = False, threading.get_ident()
         self.literals: list[tuple[str, str]] = []
+        # Those that are assigned to a named slot are kept apart, by its holder's path and its name.
+        self.assigned_literals: dict[tuple[str, str], list[tuple[str, str]]] = {}
 
     def note_literal(self, value: Any) -> None:
         """The trace holds this outside the graph, where a later trace can compare it."""
         if isinstance(value, (int, float, str)) and "0x" not in (text := repr(value)):
             self.literals.append((text, running_line() or self.definition.strip()))
+
+    def file_literals(self, start: int, slot: tuple[str, str]) -> None:
+        """The literals from this place on are those of an assignment."""
+        self.assigned_literals.setdefault(slot, []).extend(self.literals[start:])
+        del self.literals[start:]
 
     def update_owners(self) -> set[Source | None]:
         """Return where the optimizers are, including objects of the user's that act as one."""

@@ -181,7 +181,10 @@ class Effects:
                 when = When.UNSPOILED if self._walker.is_read(snapshot, key) else when
             if is_scalar(value) and isinstance(key, str):
                 self._numbers[len(self.effects)] = id(snapshot.owner), key
+            start = len(self._context.literals)
             self.add(snapshot.store, holder, plan(key), plan(value, previous, gate), when=when)
+            if type(key) is str:
+                self._context.file_literals(start, (snapshot.source.path, key))
 
     def count_updates(self, counters: set[tuple[int, str]]) -> None:
         """The numbers in these attributes belong to the update."""

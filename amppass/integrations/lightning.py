@@ -20,6 +20,7 @@ from lightning.pytorch.strategies import (
     ModelParallelStrategy,
     SingleDeviceStrategy,
 )
+from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector
 from torch.nn.parallel import DistributedDataParallel
 
 import amppass
@@ -66,6 +67,8 @@ class AmppassPrecision(Precision):
             )
         self._batch.model = module
         self._use_device(strategy.root_device)
+        connector = module.trainer._logger_connector
+        connector.__class__, connector.last_log = _Metrics, None
         loop.automatic_optimization.run = self._run_automatic
         loop.manual_optimization.run = self._run
         loop.update_lr_schedulers = self._update_schedulers
@@ -83,7 +86,7 @@ class AmppassPrecision(Precision):
             messages_above_progress_bars(),
             replaced(trainer, profiler=_NO_PROFILER),
             replaced(trainer.fit_loop, _should_accumulate=accumulates),
-            replaced(model, log=functools.partial(_log, model.log)),
+            replaced(model, log=functools.partial(_log, model, model.log)),
         ):
             return self.step(next(iter(kwargs.values())), kwargs.get("batch_idx", batch_idx))
 
@@ -151,6 +154,25 @@ def _no() -> bool:
     return False
 
 
-def _log(log: Any, *args: Any, **kwargs: Any) -> None:
+def _log(model: Any, log: Any, *args: Any, **kwargs: Any) -> None:
     """Lightning's bookkeeping follows the graph, on real values."""
-    amppass.host(log)(*args, **kwargs)
+    model.trainer._logger_connector.last_log = amppass.host(log)(*args, **kwargs)
+
+
+class _Metrics(_LoggerConnector):
+    """If a batch reads the trainer's metrics, its calls of `log` are made at their place."""
+
+    # What the last of those has returned.
+    last_log: Any
+
+    def _read(self, name: str) -> Any:
+        bool(self.last_log)  # to need a host call's result moves that call into the graph
+        return amppass.host(_stock_metrics)(self, name)
+
+    callback_metrics = property(lambda self: self._read("callback_metrics"))
+    logged_metrics = property(lambda self: self._read("logged_metrics"))
+    progress_bar_metrics = property(lambda self: self._read("progress_bar_metrics"))
+
+
+def _stock_metrics(connector: _Metrics, name: str) -> Any:
+    return getattr(super(_Metrics, connector), name)

@@ -89,6 +89,33 @@ def test_accumulation_with_a_short_last_window_and_hooks_in_their_order(tmp_path
     assert_same(recorders[1].events, recorders[0].events, 1e-5)
 
 
+def test_a_batch_reads_what_it_has_just_logged(tmp_path):
+    class Reading(Plain):
+        def training_step(self, batch):
+            loss = super().training_step(batch)
+            self.log("loss", loss, prog_bar=True)
+            return loss / self.trainer.callback_metrics["loss"]
+
+        def on_before_optimizer_step(self, optimizer):
+            self.log("doubled", 2 * self.trainer.logged_metrics["loss"])
+            self.log("shown", self.trainer.progress_bar_metrics["loss"])
+
+    assert assert_follows_stock(Reading, tmp_path).trace_count <= 7
+
+
+def test_stochastic_weight_averaging_draws_no_warning(tmp_path, recwarn):
+    class Unscheduled(Plain):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def settings():
+        averaging = lightning.pytorch.callbacks.StochasticWeightAveraging(0.01, 2)
+        return {"callbacks": averaging, "max_epochs": 2, "data": loader(count=72)}
+
+    assert_follows_stock(Unscheduled, tmp_path, settings)
+    assert not [str(each.message) for each in recwarn if each.category is RuntimeWarning]
+
+
 def test_a_warmup_in_optimizer_step_under_a_profiler(tmp_path):
     class Warming(Plain):
         def optimizer_step(self, epoch, batch_idx, optimizer, closure):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 
 import pytest
@@ -145,3 +146,13 @@ def peak_bytes(call):
 def whole(values):
     """With each DTensor gathered."""
     return tree_map(lambda x: x.full_tensor().clone() if hasattr(x, "full_tensor") else x, values)
+
+
+class OptimizerState:
+    """An optimizer as `torch.distributed.checkpoint` wants it."""
+
+    def __init__(self, model, optimizer):
+        from torch.distributed.checkpoint import state_dict as parts
+
+        self.state_dict = functools.partial(parts.get_optimizer_state_dict, model, optimizer)
+        self.load_state_dict = functools.partial(parts.set_optimizer_state_dict, model, optimizer)

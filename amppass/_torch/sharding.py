@@ -43,6 +43,12 @@ def in_place_of(old: Tensor, local: Tensor) -> Tensor:
     return distributed(local, spec_of(old)) if is_dtensor(old) else local
 
 
+def shard_of(whole: Tensor, spec: Any) -> Tensor:
+    """The DTensor of a tensor that every rank holds. Nothing is sent."""
+    distribute = sys.modules["torch.distributed.tensor"].distribute_tensor
+    return distribute(whole, spec.mesh, spec.placements, src_data_rank=None)
+
+
 def sharding_rules() -> list[tuple[Any, str]]:
     """The methods in which DTensor works out placements, by running ops of its own."""
     dispatcher = dtensor_class()._op_dispatcher

@@ -16,6 +16,7 @@ from amppass.audit.schedule import AuditSchedule
 from amppass.errors import AmpError
 from amppass.ir.precision_plan import Action, PrecisionPlan, Repair
 from amppass.options import DynamicScale, is_count, require, require_scale
+from amppass.runtime import distributed_checkpoint
 from amppass.runtime.state import State
 
 FORMAT_VERSION = 3
@@ -37,6 +38,7 @@ _SCALINGS = ("dynamic", "fixed", "none")
 
 
 def save(state: State, steps: int) -> dict[str, Any]:
+    distributed_checkpoint.wrap_planners()  # it gets every dict that it saves or fills from here
     return {
         "scale": state.read("loss_scale"),
         **{name: getattr(state.schedule, name) for name in _FACTORS},
@@ -66,6 +68,7 @@ def migrated(saved: Any) -> Any:
     """A dict of an earlier format in today's. Anything else is left for `validate` to judge."""
     if not isinstance(saved, Mapping):
         return saved
+    saved = distributed_checkpoint.as_state_dict(saved)
     if saved.get("format_version") == 1:
         window = saved.get("window")
         added = {"window": {**window, "fits": True}} if isinstance(window, Mapping) else {}
@@ -184,10 +187,7 @@ def _validate_window(window: Any, steps: int) -> None:
             f"it was saved inside a window of {size} calls, but accumulation_steps is {steps}"
         )
     if position and not window["sums"]:
-        raise ValueError(
-            "its window is open and has no sums. torch.distributed.checkpoint loads only what a "
-            "step holds already, so call flush() before you save with it"
-        )
+        raise ValueError("its window is open and has no sums. To save without them, flush() first")
 
 
 def without_strays(saved: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import inspect
 import itertools
 import math
 import re
@@ -12,11 +11,11 @@ from collections.abc import Mapping, Set
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from amppass import _torch
-from amppass._torch.sharding import local_of
-from amppass.runtime.owned_tensors import unnumbered
+from amppass._torch.sharding import is_dtensor, local_of, shard_of, spec_of
+from amppass.runtime import visible
+from amppass.runtime.owned_tensors import OwnedTensors, spec_for, unnumbered
 
 # By name: the shapes that a step has seen under it.
 Shapes = Mapping[str, Set[torch.Size]]
@@ -88,37 +87,39 @@ def _renamed(saved: Mapping[str, Any], old: str, new: str) -> dict[str, Any]:
     return {**saved, "masters": rename(saved["masters"]), "window": window}
 
 
-def visible_models(function: Any) -> dict[str, Shapes]:
-    """The models that the function names itself, by variable, as they are now."""
-    variables: dict[str, Any] = {}
-    if inspect.ismethod(function):
-        attributes = getattr(function.__self__, "__dict__", {})
-        variables = {"self": function.__self__} | {f"self.{k}": v for k, v in attributes.items()}
-    elif inspect.isfunction(function):
-        with contextlib.suppress(ValueError):  # a variable that is not assigned yet
-            found = inspect.getclosurevars(function)
-            variables = {**found.globals, **found.nonlocals}
-    return {
-        root: {
-            f"{path}.{key}": {local_of(value).shape}
-            for path, module in model.named_modules(prefix=root, remove_duplicate=False)
-            for table in (*_torch.MODULE_TENSOR_TABLES, "__dict__")
-            for key, value in getattr(module, table).items()
-            if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
-        }
-        for root, model in variables.items()
-        if isinstance(model, nn.Module)
+def sharded(saved: Mapping[str, Any], specs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The dict with this rank's part of each whole tensor that belongs to a DTensor."""
+
+    def part(name: str, tensor: Tensor) -> Tensor:
+        spec = spec_for(name, specs)
+        is_whole = spec and not is_dtensor(tensor) and tensor.shape == spec.shape
+        return shard_of(tensor, spec) if is_whole else tensor
+
+    if not specs or "masters" not in saved:
+        return saved
+    masters, sums = (
+        {name: part(name, tensor) for name, tensor in table.items()}
+        for table in (saved["masters"], saved["window"]["sums"])
+    )
+    return {**saved, "masters": masters, "window": {**saved["window"], "sums": sums}}
+
+
+def fitted_so_far(
+    saved: Mapping[str, Any], function: Any, owned: OwnedTensors
+) -> Mapping[str, Any]:
+    """Check a dict against what earlier calls have seen, and what shows without a call."""
+    models = visible.tensors_by_model(function)
+    specs = {n: spec_of(x) for named in models.values() for n, x in named.items() if is_dtensor(x)}
+    saved = sharded(saved, owned.specs | specs)
+    shapes = {
+        root: {name: {local_of(x).shape} for name, x in named.items()}
+        for root, named in models.items()
     }
-
-
-def fitted_so_far(saved: Mapping[str, Any], function: Any, seen: Shapes) -> Mapping[str, Any]:
-    """Check a dict against what earlier calls have `seen`, and what shows without a call."""
-    visible = visible_models(function)
-    if not seen:
-        for root, named in visible.items():
+    if not owned.knows_a_model:
+        for root, named in shapes.items():
             check_fit(saved, named, f"{root}.")
         return saved
-    if _fits(saved, seen):
+    if _fits(saved, owned.shapes):
         return saved
     # The model may have been changed or replaced since the last call.
-    return fitted(saved, collections.ChainMap(*map(dict, visible.values()), dict(seen)))
+    return fitted(saved, collections.ChainMap(*shapes.values(), owned.shapes))

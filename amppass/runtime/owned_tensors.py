@@ -78,7 +78,7 @@ class OwnedTensors:
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         self.sums: dict[str, Tensor] = {}
         # By name: how a DTensor is laid out over the ranks. What is kept here is this rank's part.
-        self._specs: dict[str, Any] = {}
+        self.specs: dict[str, Any] = {}
         # Wide copies from a state dict, which wait for a call to find their tensors.
         self._loaded: dict[str, Tensor] = {}
         self._loaded_at = 0
@@ -93,7 +93,7 @@ class OwnedTensors:
 
     def meet(self, lasting: Lasting, fetched: Sequence[Any]) -> None:
         """Learn which tensors and optimizers a call works on."""
-        self._specs |= lasting.specs
+        self.specs |= lasting.specs
         for name, home in lasting.homes(fetched).items():
             if (stored := home.tensor()) is None:
                 continue
@@ -223,16 +223,13 @@ class OwnedTensors:
         """What belongs to a DTensor becomes one, so that it loads at another number of ranks."""
 
         def saved(name: str, local: Tensor) -> Tensor:
-            own = unnumbered(name.partition("#")[0])
-            spec = self._specs.get(own) or self._specs.get(own.rpartition(".")[0])
+            spec = spec_for(name, self.specs)
             return sharding.distributed(local, spec) if spec and local.ndim == spec.ndim else local
 
         return {name: saved(name, local) for name, local in tensors.items()}
 
     def _as_kept(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        self._specs |= {
-            n: sharding.spec_of(x) for n, x in tensors.items() if sharding.is_dtensor(x)
-        }
+        self.specs |= {n: sharding.spec_of(x) for n, x in tensors.items() if sharding.is_dtensor(x)}
         return {name: _copy(sharding.local_of(x)) for name, x in tensors.items()}
 
     def load(self, wide_copies: Mapping[str, Tensor], sums: Mapping[str, Tensor]) -> None:
@@ -358,3 +355,9 @@ class OwnedTensors:
 def unnumbered(name: str) -> str:
     """`model.weight` for `model.weight@2`."""
     return re.sub(r"@\d+", "", name)
+
+
+def spec_for(name: str, specs: Mapping[str, Any]) -> Any:
+    """How a master, a sum or an optimizer's state is laid out, if its tensor is a DTensor."""
+    own = unnumbered(name.partition("#")[0])
+    return specs.get(own) or specs.get(own.rpartition(".")[0])

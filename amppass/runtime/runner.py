@@ -298,8 +298,7 @@ class Runner:
     def load(self, function: Any, saved: Mapping[str, Any]) -> None:
         saved, owned = self._readable(saved), self._state.owned
         with checkpoint.refusing():
-            seen = owned.shapes if owned.knows_a_model else {}
-            saved = checkpoint_matching.fitted_so_far(saved, function, seen)
+            saved = checkpoint_matching.fitted_so_far(saved, function, owned)
         before = self._unconfirmed[1] if self._unconfirmed else self.save()
         self._restore(saved)
         self._skip_limit.forget()
@@ -336,7 +335,8 @@ class Runner:
     def _confirm_checkpoint(self, saved: Mapping[str, Any], before: Mapping[str, Any]) -> None:
         try:
             with checkpoint.refusing():
-                renamed = checkpoint_matching.fitted(saved, self._state.owned.shapes)
+                local = checkpoint_matching.sharded(saved, self._state.owned.specs)
+                renamed = checkpoint_matching.fitted(local, self._state.owned.shapes)
         except AmpError:
             self._restore(before)
             raise

@@ -2,11 +2,13 @@
 
 import contextlib
 import copy
+import sys
 
 import pytest
 import ranks
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from support import (
     FP16,
@@ -60,6 +62,21 @@ def mean_over_calls_and_ranks(rank, backend):
     )
     step(tensor([[1.0], [5.0]][rank]))
     assert not nodes(step.graph, "all_reduce")
+    step(tensor([[3.0], [7.0]][rank]))
+    assert w.item() == -4
+
+
+@scenario
+def a_distributed_checkpoint_keeps_the_window_of_each_rank(rank):
+    def build():
+        w = parameter(0)
+        opt = optim.SGD([w], lr=1)
+        return w, grouped(lambda x: ((x * w).backward(), opt.step()), accumulation_steps=2)
+
+    (_, saver), (w, step), folder = build(), build(), f"{sys.argv[1]}/window"
+    saver(tensor([[1.0], [5.0]][rank]))
+    dcp.save({"step": saver}, checkpoint_id=folder)
+    dcp.load({"step": step}, checkpoint_id=folder)
     step(tensor([[3.0], [7.0]][rank]))
     assert w.item() == -4
 

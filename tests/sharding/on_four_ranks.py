@@ -60,6 +60,15 @@ def a_checkpoint_of_two_ranks_loads(rank):
 
 
 @scenario
+def masters_and_an_open_window_of_two_ranks_load(rank):
+    step, state = resumable(torch.bfloat16, accumulation_steps=2)
+    dcp.load(state, checkpoint_id=f"{sys.argv[1]}/in_16_bits")
+    got, want = whole(step.state_dict()), torch.load(f"{sys.argv[1]}/in_16_bits/whole_0.pt")
+    assert_same(got["masters"], want["masters"])
+    assert_same(got["window"]["sums"], want["window"]["sums"])
+
+
+@scenario
 def a_refusal_on_one_rank_ends_the_others_within_the_timeout(rank):
     group = dist.new_group(timeout=datetime.timedelta(seconds=5))
     update, _ = trainer(sharded(mesh=DeviceMesh.from_group(group, "cpu")))

@@ -292,23 +292,20 @@ def a_checkpoint_is_saved_for_four_ranks(rank):
 
 
 @scenario
-def masters_of_a_16_bit_model_are_dtensors(rank):
-    def make():
-        model = sharded(Model().bfloat16())
-        update, optimizer = trainer(model)
-        return model, optimizer, compiler(dtype=BF16, audit=False)(update)
-
-    first, second = make(), make()
-    for call in range(2):
-        first[2](tokens(call))
-    saved = copy.deepcopy([each.state_dict() for each in first])
-    assert saved[2]["masters"]["model.gate.weight"].full_tensor().shape == (1, 8)
-    for each, state in zip(second, saved, strict=True):
-        each.load_state_dict(state)
-    first[2](tokens(2)), second[2](tokens(2))
-    got, want = (
-        dict(sorted(whole(run[2].state_dict()["masters"]).items())) for run in (second, first)
-    )
+def masters_and_an_open_window_are_saved_as_dtensors(rank):
+    folder = f"{sys.argv[1]}/in_16_bits"
+    (step, state), (resumed, loaded) = (resumable(BF16, accumulation_steps=2) for _ in range(2))
+    for call in range(3):
+        step(tokens(call))
+    dcp.save(state, checkpoint_id=folder)
+    saved = whole(step.state_dict())
+    assert saved["masters"]["model.gate.weight"].shape == (1, 8)
+    torch.save(saved, f"{folder}/whole_{rank}.pt")
+    dcp.load({"step": resumed}, checkpoint_id=folder)  # without the model, it reads them whole
+    assert_same(whole(resumed.state_dict())["masters"], saved["masters"])
+    dcp.load(loaded, checkpoint_id=folder)
+    step(tokens(3)), resumed(tokens(3))
+    got, want = (dict(sorted(whole(x.state_dict()["masters"]).items())) for x in (resumed, step))
     assert_same(got, want)
 
 

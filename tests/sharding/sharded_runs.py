@@ -6,12 +6,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from ranks import DEVICE
-from support import FP32, assert_same, whole
+from support import FP32, OptimizerState, assert_same, whole
 from torch import nn
-from torch.distributed.checkpoint.state_dict import (
-    get_optimizer_state_dict,
-    set_optimizer_state_dict,
-)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -91,17 +87,11 @@ def compiler(**options):
     return functools.partial(amppass.compile, **{"backend": "eager", "dtype": FP32} | options)
 
 
-class OptimizerState:
-    def __init__(self, model, optimizer):
-        self.state_dict = functools.partial(get_optimizer_state_dict, model, optimizer)
-        self.load_state_dict = functools.partial(set_optimizer_state_dict, model, optimizer)
-
-
-def resumable():
+def resumable(stored=FP32, **options):
     """A step, and all that `torch.distributed.checkpoint` is to save of its run."""
-    model = sharded()
+    model = sharded(Model().to(stored))
     update, optimizer = trainer(model)
-    step = compiler(loss_scale=amppass.DynamicScale(8.0, growth_interval=2))(update)
+    step = compiler(loss_scale=amppass.DynamicScale(8.0, growth_interval=2), **options)(update)
     return step, {"model": model, "optimizer": OptimizerState(model, optimizer), "step": step}
 
 

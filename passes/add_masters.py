@@ -8,7 +8,8 @@
 3. A write goes to the master, and rounded to the stored tensor.
 4. Results get back the dtype that the step gave them. New optimizer state stays in fp32, and any
    other new state is reported in both forms.
-5. Left alone: the operands of ops that depend on their bits, or that are not ATen's.
+5. Left alone: the operands of ops that depend on their bits, or that are not ATen's. So is what an
+   optimizer makes or keeps in 16 bits, since it has seen its weights and gradients in fp32.
 
     copy_(p, f(p))      ->      new = f(follow(m, p)); copy_(m, new); copy_(p, cast(new, f16))
 """
@@ -30,37 +31,70 @@ def _is_half(node: Any) -> bool:
 
 
 def add_masters(program: Program) -> None:
-    written = {write.args[0] for write in program.writes}
-    stored = [node for node in program.inputs if _is_half(node)]
+    written, own = {write.args[0] for write in program.writes}, _optimizers_own(program)
+    stored = [node for node in program.inputs if _is_half(node) and node not in own]
     trained = [
         n for n in stored if n in written or (ir.notes(n).trains and ir.notes(n).role != "argument")
     ]
     if not trained and not any(ir.notes(node).role == "parameter" for node in stored):
         return
-    narrow = {node: ir.dtype_of(node) for node in program.nodes if _is_half(node)}
+    narrow = {n: ir.dtype_of(n) for n in program.nodes if _is_half(n) and n not in own}
     of_model = {ir.dtype_of(node) for node in stored if ir.notes(node).role == "parameter"}
     roundings = {node for node in narrow if _is_meant_to_round(node, of_model)}
     masters = {node: _widen_input(program, node, node in trained) for node in stored}
     for node in program.nodes:
         if node in roundings:
             _cast_up(program, node)
+        elif node in own:
+            _narrow_operands(program, node, narrow)
         elif node.op == "call_function" and not ir.is_write(node) and not ir.notes(node).widens:
+            narrow |= _widen_operands(program, node, own)
             _widen_call(program, node, narrow)
         elif node.op == "get_attr" and _is_half(node):
             _cast_up(program, node)
     ending = _Ending(program, narrow, {node: m for node, m in masters.items() if m})
     ending.narrow_outputs()
     ending.narrow_writes()
+    for node in program.find(aten._to_copy.default):
+        if ir.notes(node).view == "converts" and program.output not in node.users:
+            program.bypass(node)
     program.remove_dead_code()
+
+
+def _has_half(node: fx.Node) -> bool:
+    results = _torch.pytree.tree_leaves(ir.val(node))
+    return any(getattr(result, "dtype", None) in ir.HALF_DTYPES for result in results)
+
+
+def _optimizers_own(program: Program) -> set[fx.Node]:
+    """The 16-bit values that start in an optimizer, and the ops on them."""
+    own = {node for node in program.inputs if ir.notes(node).of_optimizer and _is_half(node)}
+    for node in (node for node in program.nodes if node.op == "call_function"):
+        notes, halves = ir.notes(node), [n in own for n in node.all_input_nodes if _has_half(n)]
+        is_inside = notes.view == "wide" or (notes.in_optimizer and not notes.view)
+        if node.target is ir.propose and node.args[1].op == "placeholder":  # type: ignore[union-attr]
+            is_own = node.args[1] in own
+        elif halves:
+            is_own = all(halves) or (is_inside and any(halves))
+        else:
+            is_own = is_inside and _has_half(node)
+        if is_own:
+            own.add(node)
+    return own
 
 
 def _is_meant_to_round(node: fx.Node, of_model: set[Any]) -> bool:
     """Code for a 16-bit model casts to its dtype only so that two operands agree."""
     if node.target is not aten._to_copy.default or _is_half(node.args[0]):
         return False
+    if ir.notes(node).view:
+        return False
     if ir.notes(node).phase == "backward" and ir.dtype_of(node) in of_model:
         return False  # autograd's cast of a gradient
-    is_undone = all(n.target is aten._to_copy.default and not _is_half(n) for n in node.users)
+    is_undone = all(
+        n.target is aten._to_copy.default and not (_is_half(n) or ir.notes(n).view)
+        for n in node.users
+    )
     return is_undone or ir.dtype_of(node) not in of_model
 
 
@@ -83,18 +117,32 @@ def _stored_dtype(node: fx.Node, narrow: dict[fx.Node, Any]) -> torch.dtype | No
     return narrow.get(ir.widened_from(node) or node)
 
 
+def _narrow_operands(program: Program, node: fx.Node, narrow: dict[fx.Node, Any]) -> None:
+    def as_before(arg: fx.Node) -> fx.Node:
+        dtype = _stored_dtype(arg, narrow)
+        return program.emit(ir.cast, arg, dtype) if dtype else arg
+
+    with program.before(node):
+        node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), as_before)
+
+
+def _widen_operands(program: Program, node: fx.Node, own: set[fx.Node]) -> dict[fx.Node, Any]:
+    """Returns the casts, each with the dtype that it came from."""
+    casts = {}
+    for operand in (each for each in node.all_input_nodes if each in own and _is_half(each)):
+        with program.before(node):
+            wide = program.emit(ir.cast, operand, torch.float32)
+        casts[wide] = ir.dtype_of(operand)
+        node.replace_input_with(operand, wide)
+    return casts
+
+
 def _widen_call(program: Program, node: fx.Node, narrow: dict[fx.Node, Any]) -> None:
     is_ours = getattr(node.target, "namespace", "") in ("aten", "amppass") or ir.is_collective(node)
     if node.target is operator.getitem or not isinstance(ir.val(node), (torch.Tensor, tuple, list)):
         return
     if not is_ours or node.target in (aten.view.dtype, ir.opaque):
-
-        def as_before(arg: fx.Node) -> fx.Node:
-            dtype = _stored_dtype(arg, narrow)
-            return program.emit(ir.cast, arg, dtype) if dtype else arg
-
-        with program.before(node):
-            node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), as_before)
+        _narrow_operands(program, node, narrow)
         for result in filter(
             _is_half, [node, *(u for u in node.users if u.target is operator.getitem)]
         ):
@@ -107,8 +155,7 @@ def _widen_call(program: Program, node: fx.Node, narrow: dict[fx.Node, Any]) -> 
     node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), wide)
     if ir.packet(node) in (aten._softmax, aten._log_softmax):
         node.update_arg(2, False)  # half_to_float
-    results = _torch.pytree.tree_leaves(ir.val(node))
-    if any(getattr(result, "dtype", None) in ir.HALF_DTYPES for result in results):
+    if _has_half(node):
         program.retype(node)
 
 

@@ -168,6 +168,7 @@ class Tracer:
             rules.TensorState(context, tensors, values),
             rules.ValueReads(context, values, branches, numbers),
             *(attention, rules.FlexAttention(context, walker, values, numbers, attention)),
+            rules.HalfWeights(context),
             rules.Lookups(context, reader, real_state),
             rules.Rnn(context, values, recorder, numbers),
             rules.Schedulers(context, numbers, walker, templates, effects, host_calls),

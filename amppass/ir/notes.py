@@ -29,6 +29,8 @@ class Notes:
     source: str = ""
     # Whether training changes it, in place or by putting another tensor in its place.
     trains: bool = False
+    # It is an optimizer's state, in whichever dtype the optimizer has chosen.
+    of_optimizer: bool = False
     # If it is the local part of a DTensor, the placements of that, as text.
     placements: str = ""
 
@@ -41,6 +43,9 @@ class Notes:
     # A checkpoint runs it for the second time.
     recomputed: bool = False
     in_optimizer: bool = False
+    # In a method of an optimizer of 16-bit weights: "wide" for its own op, which sees them in fp32,
+    # and "converts" for a cast to that form or back.
+    view: str | None = None
     # With an accumulation window: the ids of the helper object and of its method that run the op.
     keeper: tuple[int, int] | None = None
     # It is a collective that broadcasts a model's buffers.

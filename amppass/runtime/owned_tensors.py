@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import itertools
 import re
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,16 +18,7 @@ from amppass._torch import sharding
 from amppass.capture.base import ByHome, Home, free_name, has_memory, memory_of
 from amppass.capture.state import Lasting
 from amppass.errors import AmpError
-
-_clock = itertools.count(1)
-
-
-class _Master(NamedTuple):
-    wide: Tensor
-    # The version of the 16-bit tensor when the step last wrote it.
-    version: int
-    # When a state dict last set it, by `_clock`.
-    loaded_at: int
+from amppass.runtime import masters, optimizers
 
 
 @dataclasses.dataclass(eq=False)
@@ -66,10 +56,6 @@ def _rounds_to(wide: Tensor, stored: Tensor) -> bool:
 
 
 class OwnedTensors:
-    # One for all steps: two that train the same weights must see each other's small updates. A
-    # master is filed under its tensor's memory, and under its slot for a tensor that replaces it.
-    _masters = ByHome[_Master]()
-
     def __init__(self) -> None:
         self._known = ByHome[_Known]()
         self._latest: weakref.WeakValueDictionary[str, _Known] = weakref.WeakValueDictionary()
@@ -82,6 +68,8 @@ class OwnedTensors:
         # Wide copies from a state dict, which wait for a call to find their tensors.
         self._loaded: dict[str, Tensor] = {}
         self._loaded_at = 0
+        # Where they have been put ahead of that call.
+        self._lent = ByHome[None]()
         # The names that stand for several tensors in that dict.
         self._twins: set[str] = set()
         # No call has followed the last load, or no call that trains has followed the last meeting.
@@ -106,11 +94,12 @@ class OwnedTensors:
         for optimizer in lasting.optimizers(fetched):
             self._optimizers.pop(optimizer, None)
             self._optimizers[optimizer] = None  # the latest comes last
+            optimizers.attend(optimizer, trains=True)
         self._is_unsettled = True
 
     def _enrol(self, name: str, home: Home, is_shared: bool) -> None:
         known = self._known.get(home) or _Known(
-            name, weakref.ref(home.anchor), home.place, next(_clock)
+            name, weakref.ref(home.anchor), home.place, next(masters.clock)
         )
         rival = self._latest.get(name, known)
         held, own = None if rival is known else rival.home.tensor(), home.tensor()
@@ -126,17 +115,11 @@ class OwnedTensors:
     def _hand_down(self, slot: Home, stored: Tensor) -> None:
         """A tensor that takes another's slot gets its master, as if it had been copied in."""
         if stored.dtype not in ir.HALF_DTYPES:
-            self._masters.discard(slot)
-        elif own := self._masters.get(memory_of(stored)):
-            self._masters.set(slot, own)
-        elif (left := self._masters.get(slot)) and left.wide.shape == stored.shape:
-            self._file(stored, _copy(left.wide, stored.device), slot, left.loaded_at)
-
-    def _file(self, stored: Tensor, wide: Tensor, home: Home | None, loaded_at: int = 0) -> None:
-        master = _Master(wide, _torch.version(stored), loaded_at)
-        self._masters.set(memory_of(stored), master)
-        if home and home.is_slot:
-            self._masters.set(home, master)
+            masters.table.discard(slot)
+        elif own := masters.table.get(memory_of(stored)):
+            masters.table.set(slot, own)
+        elif (left := masters.table.get(slot)) and left.wide.shape == stored.shape:
+            masters.file(stored, _copy(left.wide, stored.device), slot, left.loaded_at)
 
     def _slot_of(self, name: str | None, stored: Tensor) -> Home | None:
         home = self._latest[name].home if name and name in self._latest else None
@@ -145,34 +128,34 @@ class OwnedTensors:
 
     def master(self, stored: Tensor, like: Tensor, is_grad: bool) -> Tensor | None:
         """None if it has to be made."""
-        found = self._masters.get(memory_of(stored))
+        found = masters.table.get(memory_of(stored))
         # A tiny gradient rounds to zero, so the comparison in the graph would miss a zero_().
         if found is None or (is_grad and found.version != _torch.version(stored)):
             return None
         return found.wide if found.wide.stride() == like.stride() else None
 
     def make_master(self, name: str, stored: Tensor, like: Tensor, is_grad: bool) -> Tensor:
-        found = None if is_grad else self._masters.get(memory_of(stored))
+        found = None if is_grad else masters.table.get(memory_of(stored))
         wide = _laid_out(found.wide if found else stored, like)
-        self._file(stored, wide, self._slot_of(name, stored), found.loaded_at if found else 0)
+        masters.file(stored, wide, self._slot_of(name, stored), found.loaded_at if found else 0)
         return wide
 
     def peek(self, name: str, stored: Tensor) -> Tensor:
         """The master that a call would use. Nothing changes."""
         slot = self._slot_of(name, stored)
-        found = self._masters.get(memory_of(stored)) or (slot and self._masters.get(slot))
+        found = masters.table.get(memory_of(stored)) or (slot and masters.table.get(slot))
         wide = self._loaded.get(name, found.wide if found else None)
         fits = wide is not None and wide.shape == stored.shape
         return wide.to(stored.device) if wide is not None and fits else stored.detach().float()
 
     def note_written(self, grad: Tensor) -> None:
-        if found := self._masters.get(memory_of(grad)):
-            self._file(grad, found.wide, None)
+        if found := masters.table.get(memory_of(grad)):
+            masters.file(grad, found.wide, None)
 
     def note_assigned(self, name: str | None, new: Tensor, wide: Tensor) -> None:
         """A tensor that the step has assigned takes over the name of the old one."""
         slot = self._slot_of(name, new)
-        self._file(new, wide, slot)
+        masters.file(new, wide, slot)
         if name and not slot and not (name in self._latest and self._latest[name].home.is_slot):
             self._enrol(name, memory_of(new), is_shared=False)
 
@@ -204,7 +187,7 @@ class OwnedTensors:
         copies: dict[str, Tensor] = {}
         self._note_optimizer_state()
         for known, stored in self._tensors():
-            found = self._masters.get(memory_of(stored)) or self._masters.get(known.home)
+            found = masters.table.get(memory_of(stored)) or masters.table.get(known.home)
             if found and stored.dtype in ir.HALF_DTYPES and found.wide.shape == stored.shape:
                 name = free_name(known.name, copies)
                 copies[name] = ir.follow(found.wide.to(stored.device), stored.detach())
@@ -235,34 +218,56 @@ class OwnedTensors:
     def load(self, wide_copies: Mapping[str, Tensor], sums: Mapping[str, Tensor]) -> None:
         self._loaded = self._as_kept(wide_copies)
         self._twins = {unnumbered(name) for name in wide_copies if "@" in name}
-        self._loaded_at, self.awaits_call = next(_clock), True
+        self._loaded_at, self.awaits_call = next(masters.clock), True
         self.sums = self._as_kept(sums)
+        for home, _ in self._lent.items():
+            masters.table.discard(home)
+        self._lent = ByHome[None]()
         # At once, since another step may be the next to use these weights.
         for known, stored in self._tensors():
             known.state, known.loaded_state = {}, {}
-            self._masters.discard(known.home)
-            self._masters.discard(memory_of(stored))
+            masters.table.discard(known.home)
+            masters.table.discard(memory_of(stored))
             wide = None if known.name in self._twins else self._loaded.get(known.name)
             if wide is not None and self._latest.get(known.name) is known:
-                self._adopt(known, stored, wide)
+                self._adopt(known.home, stored, wide)
 
-    def _adopt(self, known: _Known, stored: Tensor, wide: Tensor) -> None:
-        found = self._masters.get(memory_of(stored))
+    def lend_loaded(self, tensors: Mapping[str, Tensor], visible: Sequence[Optimizer]) -> None:
+        """An optimizer's methods may need what has been loaded, before a call has matched it."""
+        names = {}
+        for name, tensor in tensors.items():
+            if name in self._loaded and name not in self._twins and has_memory(tensor):
+                names[home := memory_of(tensor)] = name
+                if name not in self._latest:
+                    self._adopt(None, sharding.local_of(tensor), self._loaded[name])
+                    self._lent.set(home, None)
+
+        def loaded(parameter: Tensor, key: Any) -> Tensor | None:
+            return self._loaded.get(f"{names.get(memory_of(parameter))}.{key}")
+
+        for optimizer in visible:
+            held = (p for group in optimizer.param_groups for p in group["params"])
+            if any(has_memory(p) and memory_of(p) in names for p in held):
+                optimizers.attend(optimizer, trains=True)
+                optimizers.widen_state(optimizer, loaded)
+
+    def _adopt(self, home: Home | None, stored: Tensor, wide: Tensor) -> None:
+        found = masters.table.get(memory_of(stored))
         # Another step may have loaded this master since, and trained on from it.
         is_newer = found is not None and found.loaded_at > self._loaded_at
         if stored.dtype in ir.HALF_DTYPES and wide.shape == stored.shape and not is_newer:
-            self._file(stored, _copy(wide, stored.device), known.home, next(_clock))
+            masters.file(stored, _copy(wide, stored.device), home, next(masters.clock))
 
     def adopt_loaded(self) -> None:
         """Those for a model that no call has reached yet go on waiting."""
-        self.awaits_call = False
+        self.awaits_call, self._lent = False, ByHome[None]()
         if not self._loaded:
             return
         by_owner = collections.defaultdict(list)
         for name in self._loaded:
             by_owner[name.rpartition(".")[0]].append(name)
         for known, stored, name in self._matches():
-            self._adopt(known, stored, self._loaded.pop(name))
+            self._adopt(known.home, stored, self._loaded.pop(name))
             known.loaded_state = {
                 each.rpartition(".")[2]: self._loaded.pop(each)
                 for each in by_owner[name]
@@ -326,15 +331,16 @@ class OwnedTensors:
         A step count goes to its parameter's device, where the skip is decided. The state of a
         16-bit parameter becomes fp32, and gets back what `load_state_dict` has rounded away.
         """
-        changed = False
-        for known, parameter, state, key in self._optimizer_state():
+        records = self._by_memory()
+
+        def wide_state(parameter: Tensor, key: Any) -> Tensor | None:
+            known = records.get(memory_of(parameter)) if has_memory(parameter) else None
+            return (known.state | known.loaded_state).get(str(key)) if known else None
+
+        changed = any([optimizers.widen_state(each, wide_state) for each in self._optimizers])
+        for _, parameter, state, key in self._optimizer_state():
             held = sharding.local_of(state[key])
-            value = held if held.ndim else held.to(parameter.device)
-            if parameter.dtype in ir.HALF_DTYPES and value.dtype in ir.HALF_DTYPES:
-                wide = (known.state | known.loaded_state).get(str(key)) if known else None
-                fits = wide is not None and wide.shape == value.shape
-                value = ir.follow(wide.to(value.device), value) if fits else value.float()  # type: ignore[union-attr]
-            if value is not held:
+            if not held.ndim and (value := held.to(parameter.device)) is not held:
                 changed, state[key] = True, sharding.in_place_of(state[key], value)
         self._note_optimizer_state()
         return changed

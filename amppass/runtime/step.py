@@ -19,6 +19,7 @@ from amppass.capture.base import refuse
 from amppass.errors import AmpError
 from amppass.options import Options, require_scale
 from amppass.report import Audit, Comparison, Explanation, Facts
+from amppass.runtime import optimizers, visible
 from amppass.runtime.compare import audit_now, compare_gradients
 from amppass.runtime.flush import KeptCall
 from amppass.runtime.runner import Outcome, Runner
@@ -49,6 +50,8 @@ class Step(Generic[P, R]):
         self._runner = Runner(getattr(function, "__name__", type(function).__name__), options)
         # Where the step is defined, if it is a method.
         self._member: tuple[type, str] | None = None
+        for optimizer in visible.optimizers(function):
+            optimizers.attend(optimizer, trains=False)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_capturing():  # part of a larger step, whose options decide
@@ -200,7 +203,11 @@ class Step(Generic[P, R]):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Load what `state_dict()` of a step or of a `GradScaler` returned, or else nothing."""
-        self._runner.load(self.__wrapped__, state_dict)
+        function = self.__wrapped__
+        self._runner.load(function, state_dict)
+        models = visible.tensors_by_model(function).values()
+        tensors = {name: tensor for named in models for name, tensor in named.items()}
+        self._runner.state.owned.lend_loaded(tensors, visible.optimizers(function))
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._member = owner, name

@@ -7,6 +7,7 @@ import inspect
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from amppass import _torch
 
@@ -15,11 +16,21 @@ def variables(function: Any) -> dict[str, Any]:
     if inspect.ismethod(function):
         attributes = getattr(function.__self__, "__dict__", {})
         return {"self": function.__self__} | {f"self.{k}": v for k, v in attributes.items()}
-    if inspect.isfunction(function):
+    if not inspect.isfunction(function):
+        return {}
+    code, scope = function.__code__, function.__globals__
+    found = {name: scope[name] for name in code.co_names if name in scope}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # a variable that is not assigned yet
-            found = inspect.getclosurevars(function)
-            return {**found.globals, **found.nonlocals}
-    return {}
+            found[name] = cell.cell_contents
+    return found
+
+
+def optimizers(function: Any) -> list[Optimizer]:
+    """A library's wrapper has no groups of its own, and keeps the optimizer in an attribute."""
+    found = [x for x in variables(function).values() if issubclass(type(x), Optimizer)]
+    found += [vars(each).get("optimizer") for each in found]
+    return [x for x in found if isinstance(x, Optimizer) and "param_groups" in vars(x)]
 
 
 def tensors_by_model(function: Any) -> dict[str, dict[str, Tensor]]:

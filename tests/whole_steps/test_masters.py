@@ -177,7 +177,7 @@ def test_optimizer_state_stays_fp32_when_it_is_reloaded():
     step(*batch()), step(*batch())
     second_moment = opt.state[model[0].weight]["exp_avg_sq"].clone()
     opt.load_state_dict(opt.state_dict())
-    assert not opt.state[model[0].weight]["exp_avg_sq"].any()  # torch has rounded it to fp16
+    assert_same(opt.state[model[0].weight]["exp_avg_sq"], second_moment)
     step(*batch())
     now = opt.state[model[0].weight]["exp_avg_sq"]
     assert now.dtype == FP32 and (now >= 0.998 * second_moment).all() and step.trace_count == 2

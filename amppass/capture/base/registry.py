@@ -47,6 +47,8 @@ class Rules:
     check_builtin: Handler
     # Notes that a training library sums gradients in `.grad` over several calls.
     note_window: Callable[[], None]
+    # Makes the mode under which a method of an optimizer of 16-bit weights runs.
+    widening: Handler
 
     def __init__(self) -> None:
         # By ATen overload. A handler gets the op's arguments, and the ops it calls are recorded.

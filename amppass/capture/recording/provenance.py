@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import itertools
 import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -62,6 +63,8 @@ class Provenance:
         self.now = Origin()
         # The phase of what runs outside the autograd engine.
         self.phase: Phase = "forward"
+        # For the running op: the note `view`.
+        self.view: Callable[[], str | None] = lambda: None
         # By id: objects of any class whose methods write gradients into parameters.
         self.updaters: dict[int, Any] = {}
         # For each method that has run ops: its object, and the attributes that it assigns.
@@ -71,6 +74,8 @@ class Provenance:
         """The meta of the nodes for an op that is being called now."""
         node = _torch.current_autograd_node()
         origin = self.now = self._from_frames(in_backward=node is not None)
+        view = None if node else self.view()
+        origin.in_optimizer |= view is not None
         if node and not origin.in_optimizer:
             self._inherit(origin, self._by_autograd_node.get(_torch.sequence_number(node)))
         if self._casts and device and not origin.in_formula and not self.autocast[device.type]:
@@ -92,6 +97,8 @@ class Provenance:
             notes.derivative = sys.intern(node.name())
         if self._has_window and not (origin.in_formula or origin.in_optimizer):
             notes.keeper = self._keeper()
+        if view:
+            notes.view = view
         if origin.recomputed:
             notes.recomputed = True
         if origin.fp32_reason:

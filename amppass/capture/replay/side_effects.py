@@ -197,7 +197,9 @@ class Effects:
             return node
         if is_dense and self._reachable.source_of(previous):
             old = self._values.input_of(previous, lift=True)
-        if old and _alike(ir.val(old), new) and (in_optimizer or ir.dtype_of(old) == new.dtype):
+        # A 16-bit gradient that an optimizer stores as it is will be fp32, as its other state is.
+        will_widen = in_optimizer and not (ir.notes(node).in_optimizer or ir.notes(node).view)
+        if old and _alike(ir.val(old), new) and (will_widen or ir.dtype_of(old) == new.dtype):
             stored = self._propose(node, old)
         else:  # nothing could stand in its place, so the assignment itself is left out
             self._created, stored = True, self._program.emit(aten.clone.default, node)

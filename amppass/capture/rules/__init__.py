@@ -16,8 +16,8 @@ its handlers into `base.Rules`. `function_mode` looks up those for torch functio
 `output` printing and logging, `value_reads` calls like `.item()`, `tensor_state` `.grad` and hooks,
 `lookups` caches and Python's own state, and `torch_modes` autocast and inference mode. The files
 `accelerate`, `anomaly_mode`, `attention`, `backward`, `distributed`, `dtensor`, `flex_attention`,
-`fsdp`, `indexing`, `legacy_constructors`, `rnn`, `schedulers` and `sparse` each cover the feature
-of that name. `flex_pattern` is a part of `flex_attention`.
+`fsdp`, `half_weights`, `indexing`, `legacy_constructors`, `rnn`, `schedulers` and `sparse` each
+cover the feature of that name. `flex_pattern` is a part of `flex_attention`.
 """
 
 from amppass.capture.rules.accelerate import Accelerate
@@ -31,6 +31,7 @@ from amppass.capture.rules.dtensor import DTensors
 from amppass.capture.rules.flex_attention import FlexAttention
 from amppass.capture.rules.fsdp import Fsdp
 from amppass.capture.rules.function_mode import FunctionMode
+from amppass.capture.rules.half_weights import HalfWeights
 from amppass.capture.rules.indexing import Indexing
 from amppass.capture.rules.lookups import Lookups
 from amppass.capture.rules.output import Output

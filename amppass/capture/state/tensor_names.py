@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 from amppass import _torch, ir
 from amppass._torch.sharding import is_dtensor, local_of, spec_of
 from amppass.capture.base import Home, free_name, has_memory, memory_of
+from amppass.capture.base.optimizer_methods import has_half_weights
 from amppass.capture.guards import Source
 from amppass.capture.recording import RealTensors, TraceContext, Values
 from amppass.capture.state.walker import Walker
@@ -116,6 +117,7 @@ class TensorNames:
                 for key, value in held.items():
                     if isinstance(value, Tensor):
                         label(value, f"{labels[id(owner)][0]}.{key}", "optimizer")
+        plain = {at for each, at in self._reachable.optimizers if not has_half_weights(each)}
         for buffer in values.inputs:
             assert buffer.input and buffer.source
             *inner, root = buffer.source.lineage()
@@ -129,6 +131,8 @@ class TensorNames:
             is_carried = any(user.target is ir.propose for user in buffer.input.users)
             notes = ir.notes(buffer.input)
             notes.source, notes.role, notes.trains = name, role, trains or is_carried
+            is_nested = role == "state" and buffer.source.is_inside(plain)
+            notes.of_optimizer = role == "optimizer" or is_nested
             if (whole := tensors.wholes.get(id(buffer.real))) is not None:
                 notes.placements, notes.trains = (
                     str(whole.placements),

@@ -1,8 +1,8 @@
 """`fully_shard`. While the step is traced, these hooks stand in for those of FSDP2.
 
 Before a module's forward, its parameters are replaced by a `gather` of each, whose derivative is a
-`scatter_sum`. The module holds them for as long as it would under FSDP2. When their memory is freed,
-and when they are gathered again, is left to the passes.
+`scatter_sum`. The module holds them for as long as it would under FSDP2. When their memory is
+freed, and when they are gathered again, is left to the passes.
 """
 
 from __future__ import annotations

@@ -3,7 +3,8 @@
 1. A value stays scaled through every op that is homogeneous in it (see `analysis.scale_degrees`).
 2. It is unscaled in front of anything else: a parameter, a clamp in a hook, a sum with a true
    value, an output, a write. So user code never sees a scaled number.
-3. A true gradient that is about to be narrowed again is scaled again first.
+3. A true gradient that is about to be narrowed again is scaled again first. So is one that is
+   summed with other ranks' shards, since theirs may be scaled.
 4. Degree 2, as in a double backward, is brought back to 1 at once.
 5. A gradient that leaves early gets a `gradient` marker, so that it is checked before the op that
    could hide an infinity. This is done without a loss scale too.
@@ -41,6 +42,8 @@ class _Walk:
         for node in self._program.nodes:
             if node.target is ir.cast and ir.dtype_of(node) in ir.HALF_DTYPES:
                 self._scale_again(node)
+            elif node.target is ir.scatter_sum and self._scale:
+                self._scale_again(node, always=True)
             degree = degrees.derive(node)
             if degree is None:
                 self._release_inputs(node)
@@ -50,9 +53,9 @@ class _Walk:
             if degree == 2 and ir.dtype_of(node):
                 self._lower_degree(node)
 
-    def _scale_again(self, cast: fx.Node) -> None:
+    def _scale_again(self, cast: fx.Node, always: bool = False) -> None:
         source: Any = cast.args[0]
-        if source not in self._flow or self._degrees[source] != 0:
+        if not (always or source in self._flow) or self._degrees[source] != 0:
             return
         with self._program.before(cast):
             scaled = (

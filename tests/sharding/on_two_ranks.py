@@ -192,7 +192,7 @@ def windows_of_heads(setter, calls, mesh=None):
 @scenario
 def a_head_that_is_used_only_while_sync_is_off(rank):
     calls = [(1, 0, 1), (2, 0, 1), (0, 1, 1), (0, 1, 1)]
-    assert_follows(windows_of_heads("set_requires_gradient_sync", calls))
+    assert_follows(windows_of_heads("set_requires_gradient_sync", calls), loss_scale=64.0)
 
 
 @scenario
@@ -210,7 +210,7 @@ def gradients_that_wait_for_the_replicas(rank):
 @scenario
 def ranks_that_use_other_heads_agree_with_fsdp_or_raise(rank):
     calls = [(rank, 0, 1), (1 - rank, 1, 1)]
-    assert_follows(windows_of_heads("set_requires_gradient_sync", calls))
+    assert_follows(windows_of_heads("set_requires_gradient_sync", calls), loss_scale=64.0)
     with pytest.raises(amppass.AmpError, match="the ranks must use the same parameters"):
         windows_of_heads("set_requires_gradient_sync", [(rank, 1, 1)])(compiler())
 

@@ -137,7 +137,7 @@ class Backward:
                     "Detach that tensor, or compute it inside the step.",
                 )
             leaves += [node.variable] if hasattr(node, "variable") else []
-        return leaves
+        return [leaf for leaf in leaves if leaf.requires_grad]  # one may have been frozen since
 
     @contextlib.contextmanager
     def _marking(self, leaf: Tensor) -> Iterator[None]:

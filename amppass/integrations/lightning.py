@@ -27,6 +27,8 @@ import amppass
 from amppass.capture import note_window
 from amppass.integrations._common import messages_above_progress_bars, reject_options, replaced
 from amppass.runtime.checkpoint import SCALER_KEYS
+from amppass.runtime.one_file import without_shards
+from amppass.runtime.step import state_of_all_ranks
 
 __all__ = ["AmppassPrecision"]
 
@@ -113,10 +115,10 @@ class AmppassPrecision(Precision):
             yield
 
     def state_dict(self) -> dict[str, Any]:
-        return self.step.state_dict()
+        return state_of_all_ranks(self.step)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.step.load_state_dict(state_dict)
+        self.step.load_state_dict(without_shards(state_dict))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         state = checkpoint[type(self).__qualname__]

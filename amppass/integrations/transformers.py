@@ -18,13 +18,13 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer import SCALER_NAME
 
 import amppass
-from amppass._torch import sharding
 from amppass.capture import note_window
 from amppass.capture.rules.accelerate import DTYPES, SKIP_FLAG, unsupported_setting
 from amppass.integrations._common import messages_above_progress_bars, reject_options, replaced
 from amppass.ir.default_dtype import suited_dtype
 from amppass.runtime.host_copy import HostCopy
-from amppass.runtime.step import Step
+from amppass.runtime.one_file import without_shards
+from amppass.runtime.step import Step, state_of_all_ranks
 
 __all__ = ["attach"]
 
@@ -182,29 +182,24 @@ class _Attachment:
             replaced(handler, on_pre_optimizer_step=ignore, on_optimizer_step=resume)
         )
 
-    @property
-    def _own_name(self) -> str:
-        """For a state with the masters of sharded weights, of which each rank has its part."""
-        args = self._trainer.args
-        return f"amppass_{args.process_index}_of_{args.world_size}.pt"
-
     def save(self, folder: str) -> None:
         """A stock trainer without a scaler fails on a `scaler.pt`, so ours is another file."""
-        state, scaler = self._step.state_dict(), self._trainer.accelerator.scaler
+        state, scaler = state_of_all_ranks(self._step), self._trainer.accelerator.scaler
         if scaler and state["scaling"] == "dynamic":
             scaler.load_state_dict(state)
         self._save_scaler(folder)
-        if any(map(sharding.is_dtensor, state["masters"].values())):
-            Path(folder).mkdir(parents=True, exist_ok=True)
-            torch.save(state, Path(folder, self._own_name))
-        elif self._trainer.args.should_save:
+        if self._trainer.args.should_save:
             torch.save(state, Path(folder, STATE_NAME))
 
     def load(self, folder: str) -> None:
         self._follow_model()
-        files = (Path(folder, name) for name in (self._own_name, STATE_NAME, SCALER_NAME))
+        args, place = self._trainer.args, Path(folder)
+        # Earlier releases wrote a file for each rank, if the masters were sharded.
+        own = place / f"amppass_{args.process_index}_of_{args.world_size}.pt"
+        files = place / STATE_NAME, own, *place.glob("amppass_0_of_*.pt"), place / SCALER_NAME
         if found := next(filter(Path.is_file, files), None):
-            self._step.load_state_dict(torch.load(found, map_location="cpu", weights_only=True))
+            saved = torch.load(found, map_location="cpu", weights_only=True)
+            self._step.load_state_dict(saved if found == own else without_shards(saved))
 
 
 def _never(device: torch.device) -> bool:

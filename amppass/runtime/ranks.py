@@ -15,12 +15,12 @@ from amppass.ir import PrecisionPlan
 def shared_plan(plan: PrecisionPlan, groups: Iterable[str], device: torch.device) -> PrecisionPlan:
     """With the repairs of every rank. All must call this at the same point."""
     for name in groups:
-        texts = _gather_texts(json.dumps(plan.as_data()), _torch.process_group(name), device)
+        texts = gather_texts(json.dumps(plan.as_data()), _torch.process_group(name), device)
         plan = PrecisionPlan.from_data(entry for text in texts for entry in json.loads(text))
     return plan
 
 
-def _gather_texts(text: str, group: Any, device: torch.device) -> list[str]:
+def gather_texts(text: str, group: Any, device: torch.device) -> list[str]:
     """Each rank's text, padded with spaces.
 
     `all_gather_object` would send from the current CUDA device, which may be another rank's.

@@ -19,7 +19,7 @@ from amppass.capture.base import refuse
 from amppass.errors import AmpError
 from amppass.options import Options, require_scale
 from amppass.report import Audit, Comparison, Explanation, Facts
-from amppass.runtime import optimizers, visible
+from amppass.runtime import one_file, optimizers, visible
 from amppass.runtime.compare import audit_now, compare_gradients
 from amppass.runtime.flush import KeptCall
 from amppass.runtime.runner import Outcome, Runner
@@ -199,11 +199,15 @@ class Step(Generic[P, R]):
 
         `GradScaler` can load it too.
         """
-        return self._runner.save()
+        return (
+            state_of_all_ranks(self) if one_file.is_asked_by_accelerate() else self._runner.save()
+        )
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Load what `state_dict()` of a step or of a `GradScaler` returned, or else nothing."""
         function = self.__wrapped__
+        if one_file.is_asked_by_accelerate():
+            state_dict = one_file.without_shards(state_dict)
         self._runner.load(function, state_dict)
         models = visible.tensors_by_model(function).values()
         tensors = {name: tensor for named in models for name, tensor in named.items()}
@@ -290,3 +294,10 @@ def rewritten_graph(step: Step[..., Any], args: tuple[Any, ...]) -> fx.GraphModu
         raise variant.trace.raises
     runner.choose_scale(variant.trace.program.default_dtype)
     return variant.launcher(False, runner.state.plan).module(step.__wrapped__, runner.state)
+
+
+def state_of_all_ranks(step: Step[..., Any]) -> dict[str, Any]:
+    """The state dict for a library that has one rank write it. Every rank must ask for it."""
+    runner = step._runner
+    groups = runner.last.launcher.program.groups if runner.last else {}
+    return one_file.of_all_ranks(runner.save(), groups, runner.state.device)

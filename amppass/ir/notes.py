@@ -31,6 +31,8 @@ class Notes:
     trains: bool = False
     # It is an optimizer's state, in whichever dtype the optimizer has chosen.
     of_optimizer: bool = False
+    # It is a Python number that comes with the call: a size, a draw or an argument.
+    is_given: bool = False
     # If it is the local part of a DTensor, the placements of that, as text.
     placements: str = ""
 
@@ -74,6 +76,8 @@ class Notes:
     parameter: str = ""
     accumulates: bool = False
     in_ddp: bool = False
+    # Which call of `backward()` has made it, from 0.
+    backward_pass: int = 0
 
     # Of a new value for a tensor. It replaces the tensor, and that may be an optimizer's.
     state: bool = False

@@ -199,9 +199,9 @@ class Step(Generic[P, R]):
 
         `GradScaler` can load it too.
         """
-        return (
-            state_of_all_ranks(self) if one_file.is_asked_by_accelerate() else self._runner.save()
-        )
+        if one_file.is_asked_by_accelerate():
+            return state_of_all_ranks(self)
+        return self._runner.save()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Load what `state_dict()` of a step or of a `GradScaler` returned, or else nothing."""

@@ -14,6 +14,7 @@ FSDP_STATE_MODULE = f"{FSDP2_PACKAGE}._fsdp_state"
 FSDP_HOOKS = "_pre_forward", "_post_forward"
 # The method of a group of parameters that reduces their gradients in a plain backward pass.
 FSDP_REDUCE = "post_backward"
+_ACCUMULATED = "unsharded_accumulated_grad"
 _FSDP_COLLECTIVES = f"{FSDP2_PACKAGE}._fsdp_collectives"
 
 
@@ -171,8 +172,10 @@ def fsdp_take_gradients(group: Any) -> list[tuple[int, Tensor]]:
     for index, each in enumerate(group.fsdp_params):
         if (whole := getattr(each, "_unsharded_param", None)) is None:
             continue
-        for holder, name in ((each, "unsharded_accumulated_grad"), (whole, "grad")):
-            if (grad := getattr(holder, name, None)) is not None:
+        # Torch 2.16 sums them in `.grad` alone.
+        older = [(each, _ACCUMULATED)] if _ACCUMULATED in vars(each) else []
+        for holder, name in (*older, (whole, "grad")):
+            if (grad := getattr(holder, name)) is not None:
                 local = each._get_grad_inner_tensor(grad)
                 taken.append((index, local.to(each.sharded_param.dtype)))
                 setattr(holder, name, None)

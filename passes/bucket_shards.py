@@ -12,7 +12,6 @@
 
 from __future__ import annotations
 
-import collections
 import itertools
 import math
 from typing import Any
@@ -22,14 +21,12 @@ from torch import fx
 from amppass import ir
 from amppass.ir import Program, aten, collectives
 from amppass.ir.shards import chunk_length, padding_for
-
-# The nodes of one collective.
-_Bucket = list[fx.Node]
+from amppass.passes.analysis.shard_traffic import buckets_by_unit, ready_after, scatter_buckets
 
 
 def bucket_gathers(program: Program) -> None:
     previous: fx.Node | None = None
-    for buckets in _buckets_by_unit(program, ir.gather):
+    for buckets in buckets_by_unit(program, ir.gather):
         unit = list(itertools.chain(*buckets))
         first = min(unit)
         for node in sorted(_made_for(unit, first)):
@@ -49,23 +46,12 @@ def bucket_gathers(program: Program) -> None:
         previous = arrivals[-1]
 
 
-def scatter_buckets(program: Program) -> list[_Bucket]:
-    """In the order in which they are sent."""
-    buckets = itertools.chain(*_buckets_by_unit(program, ir.scatter_sum))
-    return sorted(buckets, key=lambda members: max(map(_ready_after, members)))
-
-
-def _ready_after(scatter: fx.Node) -> fx.Node:
-    gradient = scatter.all_input_nodes[0]
-    return scatter if gradient.op == "placeholder" else gradient
-
-
 def bucket_scatters(program: Program) -> None:
     buckets = scatter_buckets(program)
     # Autograd gets to them when their whole module is done, which for the root is at the very end.
     for node in reversed(list(itertools.chain(*buckets))):
-        if _ready_after(node) is not node:
-            _ready_after(node).append(node)
+        if ready_after(node) is not node:
+            ready_after(node).append(node)
     under_way: list[fx.Node] = []
     for members in buckets:
         last = max(members)
@@ -81,27 +67,6 @@ def bucket_scatters(program: Program) -> None:
         for member, shard in zip(members, shards, strict=True):
             member.replace_all_uses_with(shard)
             program.graph.erase_node(member)
-
-
-def _buckets_by_unit(program: Program, op: Any) -> list[list[_Bucket]]:
-    """A unit is what one `fully_shard` call sends in one forward or backward pass."""
-    units = collections.defaultdict(list)
-    for node in sorted(program.find(op)):
-        units[ir.notes(node).bucket, ir.notes(node).phase].append(node)
-    average = sum(map(_whole_size, program.find(op))) / max(len(units), 1)
-    return [_split(unit, average) for unit in units.values()]
-
-
-def _split(unit: list[fx.Node], largest_packed: float) -> list[_Bucket]:
-    kinds = collections.defaultdict(list)
-    for node in sorted(unit, key=lambda node: ir.notes(node).place):
-        is_alone = _whole_size(node) > largest_packed
-        kinds[node if is_alone else (ir.dtype_of(node), node.args[1], node.args[5:])].append(node)
-    return list(kinds.values())
-
-
-def _whole_size(node: fx.Node) -> int:
-    return ir.val(node if node.target is ir.gather else node.args[0]).numel()
 
 
 def _joined(program: Program, parts: list[fx.Node], dim: int) -> fx.Node:

@@ -25,9 +25,7 @@ from torch import fx
 
 from amppass import ir
 from amppass.ir import Program, aten, collectives
-from amppass.passes.bucket_shards import scatter_buckets
-from amppass.passes.gather_again import late_readers
-from amppass.passes.narrow_gathers import narrowed_dtype
+from amppass.passes.analysis.shard_traffic import late_readers, narrowed_dtype, scatter_buckets
 
 _BITS = 32
 _DEMAND = (

@@ -11,35 +11,17 @@ from torch import fx
 
 from amppass import ir
 from amppass.ir import Program
-
-
-def late_readers(gather: fx.Node) -> list[fx.Node]:
-    """The nodes that need the weight after it has died."""
-    if not (ir.notes(gather).reshards and ir.notes(gather).phase == "forward"):
-        return []
-    forms = _forms_of(gather)
-    readers = {user for form in forms for user in form.users} - forms
-    return sorted(reader for reader in readers if ir.notes(reader).phase == "backward")
+from amppass.passes.analysis.shard_traffic import forms_of, late_readers
 
 
 def gather_again(program: Program) -> None:
     for gather in program.find(ir.gather):
-        forms, copies = _forms_of(gather), dict[fx.Node, fx.Node]()
+        forms, copies = forms_of(gather), dict[fx.Node, fx.Node]()
         for reader in late_readers(gather):
             with program.before(reader, like=gather):
                 for arg in filter(forms.__contains__, reader.all_input_nodes):
                     reader.replace_input_with(arg, _copy(program, arg, forms, copies))
     program.remove_dead_code()
-
-
-def _forms_of(gather: fx.Node) -> set[fx.Node]:
-    """The weight, with its views and its casts."""
-    forms = [gather]
-    for form in forms:
-        forms += [
-            u for u in form.users if ir.dtype_of(u) and (ir.is_view(u) or u.target is ir.cast)
-        ]
-    return set(forms)
 
 
 def _copy(

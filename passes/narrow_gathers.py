@@ -8,18 +8,9 @@
 
 from __future__ import annotations
 
-import torch
-from torch import fx
-
 from amppass import ir
 from amppass.ir import Program
-
-
-def narrowed_dtype(gather: fx.Node) -> torch.dtype | None:
-    """The 16-bit dtype in which all readers take the weight, if they do."""
-    readers = (user for user in gather.users if user.target is not ir.overflow_check)
-    dtypes = {ir.dtype_of(user) if user.target is ir.cast else None for user in readers}
-    return dtypes.pop() if len(dtypes) == 1 and dtypes <= set(ir.HALF_DTYPES) else None
+from amppass.passes.analysis.shard_traffic import narrowed_dtype
 
 
 def narrow_gathers(program: Program) -> None:

@@ -30,5 +30,5 @@ def test_one_process_takes_the_masters_that_two_have_saved(results, folder):
     step = attach(alone, backend="eager")
     alone._load_scaler(folder / "trainer" / "checkpoint-1")
     want = torch.load(folder / "masters_0.pt")
-    assert "model.lm_head.weight.exp_avg" in want
+    assert "self.model.lm_head.weight.exp_avg" in want
     assert_same(trainers_on_two_ranks.masters_of(step), want)

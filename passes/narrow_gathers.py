@@ -10,16 +10,16 @@ from __future__ import annotations
 
 from amppass import ir
 from amppass.ir import Program
+from amppass.passes.analysis.shard_traffic import narrowed_dtype
 
 
 def narrow_gathers(program: Program) -> None:
     for gather in program.find(ir.gather):
+        if not (dtype := narrowed_dtype(gather)):
+            continue
         shard = gather.all_input_nodes[0]
         checks = [user for user in gather.users if user.target is ir.overflow_check]
         casts = [user for user in gather.users if user not in checks]
-        dtypes = {ir.dtype_of(user) if user.target is ir.cast else None for user in casts}
-        if len(dtypes) != 1 or (dtype := dtypes.pop()) not in ir.HALF_DTYPES:
-            continue
         for check in checks:
             check.update_arg(0, shard)
         with program.before(gather):

@@ -80,6 +80,7 @@ class Trace:
     opaque_calls: list[tuple[str, str, str]]
     # The numbers and texts that it holds outside the graph, each with its line.
     literals: list[tuple[str, str]]
+    assigned_literals: dict[tuple[str, str], list[tuple[str, str]]]
     # The `GradScaler` of a training library, whose place the step takes.
     library_scaler: torch.amp.GradScaler | None
 
@@ -147,7 +148,9 @@ class Tracer:
         self._indexing = rules.Indexing(context, values, numbers, operands)
         sums = self._has_window or options.process_group is not None
         self._sparse = rules.Sparse(context, tensors, values, recorder, templates, effects, sums)
-        ddp = self._distributed = rules.Distributed(context, values, walker, self._sparse)
+        ddp = self._distributed = rules.Distributed(
+            context, values, walker, self._sparse, templates, effects
+        )
         fsdp = rules.Fsdp(context, values, walker)
         anomalies = self._anomalies = rules.Anomalies(context, values, effects)
         self._backward = rules.Backward(
@@ -170,6 +173,7 @@ class Tracer:
             rules.TensorState(context, tensors, values),
             rules.ValueReads(context, values, branches, numbers),
             *(attention, rules.FlexAttention(context, walker, values, numbers, attention)),
+            rules.HalfWeights(context),
             rules.Lookups(context, reader, real_state),
             rules.Rnn(context, values, recorder, numbers),
             rules.Schedulers(context, numbers, walker, templates, effects, host_calls),
@@ -275,6 +279,8 @@ class Tracer:
         templates.where = context.definition
         self._use_definition_as_origin()
         with context.paused():
+            if not failure:
+                self._distributed.finish()
             self._indexing.finish()
             self._opaque_calls.finish()
             self._containers.finish()
@@ -319,6 +325,7 @@ class Tracer:
             is_repeatable=failure is None or replay.is_deliberate(failure),
             opaque_calls=list(self._opaque_calls.listed),
             literals=context.literals,
+            assigned_literals=context.assigned_literals,
             library_scaler=self._accelerate.scaler,
         )
 

@@ -20,12 +20,15 @@ from lightning.pytorch.strategies import (
     ModelParallelStrategy,
     SingleDeviceStrategy,
 )
+from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector
 from torch.nn.parallel import DistributedDataParallel
 
 import amppass
 from amppass.capture import note_window
 from amppass.integrations._common import messages_above_progress_bars, reject_options, replaced
 from amppass.runtime.checkpoint import SCALER_KEYS
+from amppass.runtime.one_file import without_shards
+from amppass.runtime.step import state_of_all_ranks
 
 __all__ = ["AmppassPrecision"]
 
@@ -66,6 +69,8 @@ class AmppassPrecision(Precision):
             )
         self._batch.model = module
         self._use_device(strategy.root_device)
+        connector = module.trainer._logger_connector
+        connector.__class__, connector.last_log = _Metrics, None
         loop.automatic_optimization.run = self._run_automatic
         loop.manual_optimization.run = self._run
         loop.update_lr_schedulers = self._update_schedulers
@@ -83,7 +88,7 @@ class AmppassPrecision(Precision):
             messages_above_progress_bars(),
             replaced(trainer, profiler=_NO_PROFILER),
             replaced(trainer.fit_loop, _should_accumulate=accumulates),
-            replaced(model, log=functools.partial(_log, model.log)),
+            replaced(model, log=functools.partial(_log, model, model.log)),
         ):
             return self.step(next(iter(kwargs.values())), kwargs.get("batch_idx", batch_idx))
 
@@ -110,10 +115,10 @@ class AmppassPrecision(Precision):
             yield
 
     def state_dict(self) -> dict[str, Any]:
-        return self.step.state_dict()
+        return state_of_all_ranks(self.step)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.step.load_state_dict(state_dict)
+        self.step.load_state_dict(without_shards(state_dict))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         state = checkpoint[type(self).__qualname__]
@@ -151,6 +156,25 @@ def _no() -> bool:
     return False
 
 
-def _log(log: Any, *args: Any, **kwargs: Any) -> None:
+def _log(model: Any, log: Any, *args: Any, **kwargs: Any) -> None:
     """Lightning's bookkeeping follows the graph, on real values."""
-    amppass.host(log)(*args, **kwargs)
+    model.trainer._logger_connector.last_log = amppass.host(log)(*args, **kwargs)
+
+
+class _Metrics(_LoggerConnector):
+    """If a batch reads the trainer's metrics, its calls of `log` are made at their place."""
+
+    # What the last of those has returned.
+    last_log: Any
+
+    def _read(self, name: str) -> Any:
+        bool(self.last_log)  # to need a host call's result moves that call into the graph
+        return amppass.host(_stock_metrics)(self, name)
+
+    callback_metrics = property(lambda self: self._read("callback_metrics"))
+    logged_metrics = property(lambda self: self._read("logged_metrics"))
+    progress_bar_metrics = property(lambda self: self._read("progress_bar_metrics"))
+
+
+def _stock_metrics(connector: _Metrics, name: str) -> Any:
+    return getattr(super(_Metrics, connector), name)

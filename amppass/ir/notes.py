@@ -29,6 +29,8 @@ class Notes:
     source: str = ""
     # Whether training changes it, in place or by putting another tensor in its place.
     trains: bool = False
+    # It is an optimizer's state, in whichever dtype the optimizer has chosen.
+    of_optimizer: bool = False
     # It is a Python number that comes with the call: a size, a draw or an argument.
     is_given: bool = False
     # If it is the local part of a DTensor, the placements of that, as text.
@@ -43,6 +45,9 @@ class Notes:
     # A checkpoint runs it for the second time.
     recomputed: bool = False
     in_optimizer: bool = False
+    # In a method of an optimizer of 16-bit weights: "wide" for its own op, which sees them in fp32,
+    # and "converts" for a cast to that form or back.
+    view: str | None = None
     # With an accumulation window: the ids of the helper object and of its method that run the op.
     keeper: tuple[int, int] | None = None
     # It is a collective that broadcasts a model's buffers.
@@ -56,12 +61,15 @@ class Notes:
     # The kernels that the user allows for an attention.
     attention_backends: list[SDPBackend]
 
-    # Of a `gather` or `scatter_sum`: what those which travel together share, and whether
-    # the gathered weight is to die after the forward pass.
+    # Of a `gather` or `scatter_sum`: what those which travel together share, the place of its
+    # parameter among them, and whether the gathered weight is to die after the forward pass.
     bucket: tuple[int, int] = (0, 0)
+    place: int = 0
     reshards: bool = False
     # It is the collective by which the ranks agree on flags.
     is_vote: bool = False
+    # Of an `average` that `process_group` has asked for: the name of its parameter.
+    averages: str = ""
 
     # Of a `gradient` marker: the name of its parameter, whether it is added to `.grad`, and whether
     # `DistributedDataParallel` averages it.

@@ -19,6 +19,7 @@ from amppass.capture.base import refuse
 from amppass.errors import AmpError
 from amppass.options import Options, require_scale
 from amppass.report import Audit, Comparison, Explanation, Facts
+from amppass.runtime import one_file, optimizers, visible
 from amppass.runtime.compare import audit_now, compare_gradients
 from amppass.runtime.flush import KeptCall
 from amppass.runtime.runner import Outcome, Runner
@@ -49,6 +50,8 @@ class Step(Generic[P, R]):
         self._runner = Runner(getattr(function, "__name__", type(function).__name__), options)
         # Where the step is defined, if it is a method.
         self._member: tuple[type, str] | None = None
+        for optimizer in visible.optimizers(function):
+            optimizers.attend(optimizer, trains=False)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_capturing():  # part of a larger step, whose options decide
@@ -196,11 +199,19 @@ class Step(Generic[P, R]):
 
         `GradScaler` can load it too.
         """
+        if one_file.is_asked_by_accelerate():
+            return state_of_all_ranks(self)
         return self._runner.save()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Load what `state_dict()` of a step or of a `GradScaler` returned, or else nothing."""
-        self._runner.load(self.__wrapped__, state_dict)
+        function = self.__wrapped__
+        if one_file.is_asked_by_accelerate():
+            state_dict = one_file.without_shards(state_dict)
+        self._runner.load(function, state_dict)
+        models = visible.tensors_by_model(function).values()
+        tensors = {name: tensor for named in models for name, tensor in named.items()}
+        self._runner.state.owned.lend_loaded(tensors, visible.optimizers(function))
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._member = owner, name
@@ -283,3 +294,10 @@ def rewritten_graph(step: Step[..., Any], args: tuple[Any, ...]) -> fx.GraphModu
         raise variant.trace.raises
     runner.choose_scale(variant.trace.program.default_dtype)
     return variant.launcher(False, runner.state.plan).module(step.__wrapped__, runner.state)
+
+
+def state_of_all_ranks(step: Step[..., Any]) -> dict[str, Any]:
+    """The state dict for a library that has one rank write it. Every rank must ask for it."""
+    runner = step._runner
+    groups = runner.last.launcher.program.groups if runner.last else {}
+    return one_file.of_all_ranks(runner.save(), groups, runner.state.device)

@@ -181,7 +181,10 @@ class Effects:
                 when = When.UNSPOILED if self._walker.is_read(snapshot, key) else when
             if is_scalar(value) and isinstance(key, str):
                 self._numbers[len(self.effects)] = id(snapshot.owner), key
+            start = len(self._context.literals)
             self.add(snapshot.store, holder, plan(key), plan(value, previous, gate), when=when)
+            if type(key) is str:
+                self._context.file_literals(start, (snapshot.source.path, key))
 
     def count_updates(self, counters: set[tuple[int, str]]) -> None:
         """The numbers in these attributes belong to the update."""
@@ -197,7 +200,9 @@ class Effects:
             return node
         if is_dense and self._reachable.source_of(previous):
             old = self._values.input_of(previous, lift=True)
-        if old and _alike(ir.val(old), new) and (in_optimizer or ir.dtype_of(old) == new.dtype):
+        # A 16-bit gradient that an optimizer stores as it is will be fp32, as its other state is.
+        will_widen = in_optimizer and not (ir.notes(node).in_optimizer or ir.notes(node).view)
+        if old and _alike(ir.val(old), new) and (will_widen or ir.dtype_of(old) == new.dtype):
             stored = self._propose(node, old)
         else:  # nothing could stand in its place, so the assignment itself is left out
             self._created, stored = True, self._program.emit(aten.clone.default, node)

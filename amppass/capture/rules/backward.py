@@ -79,6 +79,10 @@ class Backward:
             with self._mode:
                 grads = self._anomalies.around(engine)(roots, seeds, *args, **kwargs)
                 if accumulates and not nested:
+                    if late := self._fsdp.late_gradients():
+                        for leaf in (leaf for leaf in late if id(leaf) not in self._marked):
+                            hooks.enter_context(self._marking(leaf))
+                        engine((*late,), (*late.values(),), False, False, (), **kwargs)
                     self._distributed.after_backward(self._reached)
         self._passes += accumulates and not nested
         if accumulates or nested:
@@ -135,7 +139,7 @@ class Backward:
                     "Detach that tensor, or compute it inside the step.",
                 )
             leaves += [node.variable] if hasattr(node, "variable") else []
-        return leaves
+        return [leaf for leaf in leaves if leaf.requires_grad]  # one may have been frozen since
 
     @contextlib.contextmanager
     def _marking(self, leaf: Tensor) -> Iterator[None]:

@@ -67,7 +67,10 @@ def test_the_stages_and_the_reports(step):
 
 @pytest.mark.parametrize(
     "path",
-    ["runtime.step\nStep", "runtime.step\n_bind", "options\nOptions", "options\nDynamicScale"],
+    [
+        *("runtime.step\nStep", "runtime.step\n_bind", "options\nOptions", "options\nDynamicScale"),
+        "runtime.optimizers\nwrapped_copy",
+    ],
 )
 def test_what_the_pickle_of_a_step_refers_to(path):
     assert callable(pickle.loads(f"camppass.{path}\n.".encode()))

@@ -31,10 +31,35 @@ _in_fp32: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 def attend(optimizer: Optimizer, trains: bool) -> None:
     """Until a step `trains` with it, this only keeps `load_state_dict` from rounding its state."""
     if optimizer_methods.has_half_weights(optimizer):
-        optimizer_methods.wrap_methods(optimizer)
-        optimizer_methods.between_calls[optimizer] = _method_call
-        if trains:
-            _in_fp32.add(optimizer)
+        _wrap(optimizer, trains)
+
+
+def _wrap(optimizer: Optimizer, trains: bool) -> Optimizer:
+    optimizer_methods.wrap_methods(optimizer)
+    optimizer_methods.between_calls[optimizer] = _method_call
+    if trains:
+        _in_fp32.add(optimizer)
+        vars(optimizer)["__reduce_ex__"] = Reducer(optimizer)
+    return optimizer
+
+
+class Reducer:
+    """A copy or a pickle has fp32 state too, so it needs the wrappers as well."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer: Any = weakref.ref(optimizer)
+
+    def __call__(self, protocol: int) -> tuple[Any, ...]:
+        optimizer = self._optimizer()
+        make, args, *rest = type(optimizer).__reduce_ex__(optimizer, protocol)
+        return wrapped_copy, (make, args), *rest
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reducer, (self._optimizer(),)
+
+
+def wrapped_copy(make: Callable[..., Optimizer], args: tuple[Any, ...]) -> Optimizer:
+    return _wrap(make(*args), trains=True)
 
 
 @contextlib.contextmanager
@@ -42,7 +67,7 @@ def _method_call(optimizer: Optimizer, name: str, args: Any, kwargs: Any) -> Ite
     if name == "load_state_dict":
         is_wide = _has_wide_state(args[0] if args else kwargs.get("state_dict"))
         if is_wide:
-            _in_fp32.add(optimizer)
+            _wrap(optimizer, trains=True)
         yield _Masters() if is_wide else None
     elif optimizer in _in_fp32:
         widen_state(optimizer, lambda *_: None)

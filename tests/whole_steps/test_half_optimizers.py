@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import weakref
 
 import pytest
@@ -128,6 +129,28 @@ def test_a_closure_sees_the_weights_as_they_are_stored():
     assert [x.item() for x in step.state_dict()["masters"].values()] == [(1 + 2.0**-12) / 2]
 
 
+def test_a_wrapper_that_is_no_optimizer():
+    class Wrapper:
+        def __init__(self, parameters):
+            self.base = optim.SGD(parameters)
+            self.param_groups, self.state = self.base.param_groups, self.base.state
+
+        each, move = Averaging.each, Averaging.move
+
+        @torch.no_grad()
+        def step(self):
+            for p, state, _ in self.each():
+                state["fast"] = p.clone()
+            self.base.step()
+
+        def zero_grad(self):
+            self.base.zero_grad()
+
+    run, twin = with_twin(Wrapper, calls=1)
+    run.opt.move(-1.0), twin.opt.move(-1.0)
+    assert_same(run.weight, twin.weight, 1e-6)
+
+
 def test_its_own_methods_work_on_the_masters_between_calls():
     runs = with_twin(Averaging)
     with torch.inference_mode():
@@ -156,10 +179,16 @@ def test_a_plain_step_works_between_calls():
     assert run.opt.state_dict()["param_groups"] == twin.opt.state_dict()["param_groups"]
 
 
-def test_an_optimizer_is_freed_at_once_and_copied_as_ever():
+def test_the_methods_of_a_copy_work():
+    run, twin = with_twin(Averaging, calls=1)
+    copied = pickle.loads(pickle.dumps(copy.deepcopy(run.opt)))
+    copied.eval(), twin.opt.eval()
+    assert_same(copied.param_groups[0]["params"][0].float(), twin.weight, 2**-8)
+
+
+def test_an_optimizer_is_freed_at_once():
     run = Run(optim.Adam)
     opt, run.opt = run.opt, None
-    assert vars(copy.deepcopy(opt)).keys() == vars(copy.deepcopy(optim.Adam([parameter(1)]))).keys()
     alive = weakref.ref(opt)
     gc.disable()
     try:

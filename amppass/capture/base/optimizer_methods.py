@@ -54,6 +54,21 @@ def has_half_weights(optimizer: Optimizer) -> bool:
     return any(is_half(p) for group in optimizer.param_groups for p in group["params"])
 
 
+def optimizer_in(value: Any) -> Optimizer | None:
+    """An optimizer itself, or the one in a wrapper that shows its groups and is no `Optimizer`."""
+    kind = type(value)
+    attributes = getattr(value, "__dict__", {}) if _may_step(kind) else {}
+    if issubclass(kind, Optimizer):  # a library's subclass without groups only hands calls on
+        return value if "param_groups" in attributes else None
+    if "param_groups" not in attributes and not hasattr(kind, "param_groups"):
+        return None
+    return next((each for each in attributes.values() if issubclass(type(each), Optimizer)), None)
+
+
+def _may_step(kind: type) -> bool:
+    return any(type(vars(base).get("step")) is types.FunctionType for base in kind.__mro__)
+
+
 def is_meant_narrow(optimizer: Optimizer, parameter: Any, key: Any) -> bool:
     """Whether 16-bit state is the optimizer's choice, and no mere copy of its weight's dtype."""
     is_like_weight = optimizer.state[parameter][key].dtype == getattr(parameter, "dtype", None)
@@ -180,8 +195,9 @@ def _half_state(optimizer: Optimizer) -> Iterator[tuple[Any, Any, Tensor]]:
                 yield parameter, key, value
 
 
-def _run(name: str, inner: Any, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
-    method = inner or getattr(type(optimizer), name).__get__(optimizer)
+def _run(name: str, inner: Any, holder: Any, /, *args: Any, **kwargs: Any) -> Any:
+    method = inner or getattr(type(holder), name).__get__(holder)
+    optimizer = optimizer_in(holder) or holder
     with contextlib.ExitStack() as stack:
         widening = outer = getattr(_thread, "widening", None)
         if outer is None and (rules := active_rules()):
@@ -233,14 +249,14 @@ class _Method:
 def _public_methods(kind: type) -> list[str]:
     own = (vars(base) for base in kind.__mro__ if base not in (Optimizer, object))
     found = {n for table in own for n, x in table.items() if type(x) is types.FunctionType}
-    return sorted({name for name in found if name[0] != "_"} | {"step", "load_state_dict"})
+    return sorted(name for name in {*found, "step", "load_state_dict"} if name[0] != "_")
 
 
-def wrap_methods(optimizer: Optimizer) -> bool:
+def wrap_methods(optimizer: Any) -> bool:
     """Returns True, so that a guard can do this for whichever optimizer a call has."""
     attributes = vars(optimizer)
     for name in _public_methods(type(optimizer)):  # type: ignore[arg-type]
         held = attributes.get(name)
-        if not hasattr(held, "_widens") and callable(getattr(optimizer, name)):
+        if not hasattr(held, "_widens") and callable(held or getattr(type(optimizer), name, None)):
             attributes[name] = _Method(optimizer, name, held)
     return True

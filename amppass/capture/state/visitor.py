@@ -25,7 +25,7 @@ import torch
 
 from amppass import _torch
 from amppass.capture.base import PROGRAM, Owner, fields_in, module_owner
-from amppass.capture.base.optimizer_methods import has_half_weights, wrap_methods
+from amppass.capture.base.optimizer_methods import has_half_weights, optimizer_in, wrap_methods
 from amppass.capture.guards import Proxy, Source, show
 from amppass.capture.recording import RealTensors, TraceContext
 from amppass.capture.state.containers import Containers
@@ -215,10 +215,10 @@ class Visitor:
             self._reachable.modules.append((value, source))
         if issubclass(kind, torch.optim.Optimizer):  # it is no log, however many groups it gets
             self._context.history.concrete.add(f"{source.path}.param_groups")
-            if "param_groups" in vars(value) and has_half_weights(value):
-                wrap_methods(value)
-                wrapped = f"{self._guards.constant(wrap_methods)}({source})"
-                self._guards.require(wrapped, f"{source.path} is no longer an optimizer")
+        if (optimizer := optimizer_in(value)) and has_half_weights(optimizer):
+            wrap_methods(value)
+            wrapped = f"{self._guards.constant(wrap_methods)}({source})"
+            self._guards.require(wrapped, f"{source.path} is no longer an optimizer")
         if issubclass(kind, _RAW_MEMORY):
             content = self._guards.converted(source, f"bytes({source})")
             self._guards.require_equal(content, bytes(value))

@@ -29,6 +29,8 @@ class _Known:
     anchor: weakref.ref[Any]
     place: tuple[Any, ...]
     met_at: int
+    # Of the slots that have come to hold one tensor, the lowest here gives it its name.
+    rank: tuple[int, int] = (0, 0)
     # By key: its optimizer's state in fp32, which `Optimizer.load_state_dict` would narrow.
     state: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     # The same from a state dict, until training goes on.
@@ -82,13 +84,16 @@ class OwnedTensors:
     def meet(self, lasting: Lasting, fetched: Sequence[Any]) -> None:
         """Learn which tensors and optimizers a call works on."""
         self.specs |= lasting.specs
-        for name, home in lasting.homes(fetched).items():
+        now = next(masters.clock)
+        for position, (name, home) in enumerate(lasting.homes(fetched).items()):
             if (stored := home.tensor()) is None:
                 continue
             self.shapes.setdefault(name, set()).add(stored.shape)
             # Any number of models may share a variable. Other state has a name to itself.
             is_shared = home.is_slot or fetched[lasting.tensors[name][0]].requires_grad
             self._enrol(name, home, is_shared)
+            if known := self._known.get(home):
+                known.rank = -now, position
             if home.is_slot:
                 self._hand_down(home, stored)
         for optimizer in lasting.optimizers(fetched):
@@ -176,9 +181,11 @@ class OwnedTensors:
 
     def _tensors(self) -> Iterator[tuple[_Known, Tensor]]:
         """Those that still exist, in the order in which they were first met."""
-        for home, known in sorted(self._known.items(), key=lambda item: item[1].met_at):
+        found: dict[Any, tuple[_Known, Tensor]] = {}
+        for home, known in sorted(self._known.items(), key=lambda item: item[1].rank):
             if (stored := home.tensor()) is not None:
-                yield known, stored
+                found.setdefault(memory_of(stored) if home.is_slot else known, (known, stored))
+        yield from sorted(found.values(), key=lambda each: each[0].met_at)
 
     def wide_copies(self) -> dict[str, Tensor]:
         """What the 16-bit tensors hold in full, by name."""

@@ -10,11 +10,21 @@ from torch import nn, optim
 
 import amppass
 
-OPTIMIZERS = {
-    "SGD": lambda parameters: optim.SGD(parameters, lr=0.02),
-    "momentum": lambda parameters: optim.SGD(parameters, lr=0.02, momentum=0.9, weight_decay=0.1),
-    # With the default eps, Adam turns the rounding error of a zero gradient into a whole step.
-    "AdamW": lambda parameters: optim.AdamW(parameters, lr=0.002, eps=1e-3),
+
+def stock(kind, **settings):
+    return lambda parameters: kind(parameters, **{"lr": 0.002} | settings)
+
+
+# With the default eps, these turn the rounding error of a zero gradient into a whole step.
+ADAPTIVE = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "NAdam", "RAdam", "RMSprop")
+# All but LBFGS, which is refused, and SparseAdam, which takes no dense gradient.
+OPTIMIZERS = {name: stock(getattr(optim, name), eps=1e-3) for name in ADAPTIVE} | {
+    "SGD": stock(optim.SGD, lr=0.02),
+    "momentum": stock(optim.SGD, lr=0.02, momentum=0.9, weight_decay=0.1),
+    "ASGD": stock(optim.ASGD),
+    "Adafactor": stock(optim.Adafactor),
+    "Rprop": stock(optim.Rprop),
+    "Muon": lambda parameters: optim.Muon([p for p in parameters if p.ndim == 2], lr=0.002),
 }
 
 
@@ -85,19 +95,36 @@ class Run(nn.Module):
         first = next(self.model.parameters())
         first.requires_grad_(not first.requires_grad)
 
+    def nets(self):
+        return filter(None, (self.model, self.ema))
+
+    def replace(self, how, seed):
+        """The optimizer goes on holding the old objects."""
+        for net in self.nets():
+            if how == "the head":
+                torch.manual_seed(seed)
+                head = Net(dataclasses.replace(self.recipe, tied=False)).last
+                net.last, net.is_tied = head.to(self.recipe.stored).to(net.first.weight), False
+                net.last.requires_grad_(net is self.model)
+            elif how == "all weights":
+                net.load_state_dict(copy.deepcopy(net.state_dict()), assign=True)
+            else:  # two weights become one
+                net.is_tied = True
+            net.tie()
+
     def loss(self, x, y):
-        return F.mse_loss(self.model(x).float(), y)
+        return F.mse_loss(self.model(x.flatten(0, 1)).float(), y.flatten(0, 1))
 
     @torch.no_grad()
     def update(self):
         self.opt.step()
-        self.opt.zero_grad()
+        self.model.zero_grad()
         pairs = zip(tensors(self.ema), tensors(self.model), strict=True) if self.ema else ()
         for average, now in pairs:
             average.lerp_(now, 0.25) if now.is_floating_point() else average.copy_(now)
 
     def batch(self, seed, size, is_spoiled=False):
-        x, y = torch.randn(2, size, 4, generator=torch.Generator().manual_seed(seed))
+        x, y = torch.randn(2, *size, 4, generator=torch.Generator().manual_seed(seed))
         if is_spoiled:
             y[0, 0] = torch.inf
         return x.to(self.recipe.stored).to(self.model.first.weight.dtype), y.clone()

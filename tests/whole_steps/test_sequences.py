@@ -1,8 +1,9 @@
 """Random models and options, with random events between the calls.
 
-Events of one kind change the training: a call, an overflow, a flush, freezing, a fresh optimizer.
-The others must leave no mark: saving, loading, copying, evaluating. The oracle sees the first kind
-alone. In fp32 it is plain PyTorch, and otherwise a compiled run that is never interrupted.
+Events of one kind change the training: a call, an overflow, a flush, freezing, replacing or merging
+weights, a fresh optimizer. The others must leave no mark: saving, loading, copying, evaluating. The
+oracle sees the first kind alone. In fp32 it is plain PyTorch, and otherwise a compiled run that is
+never interrupted.
 
 The long mode: AMPPASS_SEQUENCES=2000 AMPPASS_SEED=1 pytest -s tests/whole_steps/test_sequences.py
 """
@@ -13,9 +14,11 @@ import io
 import os
 import pickle
 import sys
+import tempfile
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -31,6 +34,7 @@ from support import BF16, FP16, FP32, assert_same, swapping
 SEQUENCES = int(os.environ.get("AMPPASS_SEQUENCES", 30))
 # A compile takes as long as twenty eager sequences.
 INDUCTOR_EVERY = 200
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
 
 
 @st.composite
@@ -75,6 +79,16 @@ def through_a_file(value):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
+def load_with_dcp(target, saved):
+    with tempfile.TemporaryDirectory() as folder:
+        dcp.save({"part": saved}, checkpoint_id=folder)
+        dcp.load({"part": target}, checkpoint_id=folder)
+
+
+def replacements(log):
+    return [args for name, *args in log if name == "replace"]
+
+
 class Training(RuleBasedStateMachine):
     backend = "eager"
     finished = 0
@@ -89,7 +103,7 @@ class Training(RuleBasedStateMachine):
     @initialize(data=st.data(), calls=st.integers(0, 3), varies=st.sampled_from([0, 0, 0, 1]))
     def start(self, data, calls, varies):
         self.recipe, self.varies_size = data.draw(recipes(self.backend)), bool(varies)
-        self.run, self.size = Compiled(self.recipe), 6
+        self.run, self.size = Compiled(self.recipe), (3, 2)
         self.train(calls)
 
     def do(self, name, *args):
@@ -105,7 +119,9 @@ class Training(RuleBasedStateMachine):
     def follows_plain_pytorch(self):
         # A 16-bit weight that is frozen is read as it is stored, without its master.
         is_rounded = self.recipe.stored != FP32 and ("freeze_or_thaw",) in self.log
-        return self.recipe.dtype == FP32 and not is_rounded
+        # Muon rounds to bf16, where the order of a window's sum would show.
+        is_touchy = self.recipe.optimizer == "Muon" and self.recipe.window > 1
+        return self.recipe.dtype == FP32 and not (is_rounded or is_touchy)
 
     def compare(self):
         if self.follows_plain_pytorch:
@@ -126,9 +142,9 @@ class Training(RuleBasedStateMachine):
         self.compare()
 
     @precondition(lambda self: self.varies_size)
-    @rule()
-    def new_batch_size(self):
-        self.size += 1
+    @rule(more_columns=st.integers(0, 1))
+    def new_sizes(self, more_columns):
+        self.size = self.size[0] + 1, self.size[1] + more_columns
         self.train(1)
 
     @precondition(lambda self: self.recipe.window > 1)
@@ -154,6 +170,15 @@ class Training(RuleBasedStateMachine):
         else:
             self.do("new_optimizer")
 
+    @rule(how=st.sampled_from(["the head", "all weights", "by merging"]), calls=st.integers(0, 2))
+    def replace(self, how, calls):
+        self.flush(0)
+        self.do("replace", how, len(self.log))
+        gc.collect()  # or the old head's masters are saved too, under numbered names
+        self.train(calls)
+        self.flush(0)  # a window keeps no gradient that the update would not read
+        self.new_optimizer(keeps_state=False)
+
     @rule(by_the_step=st.booleans())
     def evaluate(self, by_the_step):
         run = self.run.eval()
@@ -177,24 +202,34 @@ class Training(RuleBasedStateMachine):
         how=st.sampled_from(["in place", "by assignment", "by swapping", "into new objects"]),
         order=st.permutations(["run", "opt", "step"]),
         calls_lost=st.none() | st.integers(0, 2),
+        is_distributed=st.booleans(),
     )
-    def load(self, how, order, calls_lost):
+    def load(self, how, order, calls_lost, is_distributed):
         """From a checkpoint that is so many calls old, or else from the last one."""
         if calls_lost is not None or not self.checkpoint:
             self.save(calls_lost or 0)
+        if replacements(self.checkpoint[1]) != replacements(self.log):
+            how = "into new objects"
         saved, self.log = copy.deepcopy(self.checkpoint)
         self.leftovers.append(self.run.opt)
-        run = self.run = Compiled(self.recipe) if how == "into new objects" else self.run
+        if how == "into new objects":
+            self.run = Compiled(self.recipe)
+            for args in replacements(self.log):
+                self.run.replace(*args)
+                self.run.new_optimizer()
+        run = self.run
         if how == "by assignment":  # the optimizer is made from the new parameters
             order = sorted(order, key="opt".__eq__)
         for part in order:
             if part == "run":
                 with swapping(how == "by swapping"):
                     run.load_state_dict(saved["run"], assign=how == "by assignment")
-                for net in filter(None, (run.model, run.ema)):
+                for net in run.nets():
                     net.tie()
                 if how == "by assignment":
                     run.new_optimizer()
+            elif part == "step" and is_distributed:
+                load_with_dcp(run.step, saved["step"])
             else:
                 getattr(run, part).load_state_dict(saved[part])
         is_frozen = self.log.count(("freeze_or_thaw",)) % 2

@@ -84,7 +84,8 @@ class TensorNames:
         name, names = path.removeprefix("step."), self._context.history.names
         if role == "parameter" and has_memory(tensor):
             memory = memory_of(tensor)
-            name = self._earlier.get(id(tensor)) or names.get(memory) or name
+            earlier = (slot and names.get(slot)) or self._earlier.get(id(tensor))
+            name = earlier or names.get(memory) or name
             names.set(slot or memory, name)
         name = free_name(name, self.named)
         self.labels[id(tensor)], self.named[name] = (name, role), tensor

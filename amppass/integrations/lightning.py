@@ -24,6 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import amppass
 from amppass.capture import note_window
+from amppass.capture.base.optimizer_methods import share_methods
 from amppass.integrations._common import messages_above_progress_bars, reject_options, replaced
 from amppass.runtime.checkpoint import SCALER_KEYS
 
@@ -77,6 +78,8 @@ class AmppassPrecision(Precision):
     def _run(self, kwargs: Any, batch_idx: int = 0) -> Any:
         model = self._batch.model
         trainer, self._batch.takes_index = model.trainer, "batch_idx" in kwargs
+        for imitation in trainer.strategy._lightning_optimizers:  # what `self.optimizers()` returns
+            share_methods(imitation, imitation.optimizer)
         # Lightning asks in several ways, and each way to one answer would be a trace of its own.
         accumulates = _yes if trainer.fit_loop._should_accumulate() else _no
         with (

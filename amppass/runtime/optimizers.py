@@ -167,16 +167,17 @@ def _mended(
     An optimizer divides by state that is never negative, such as a mean of squares. If that has
     been flushed to zero, the next update is thousands of times too large.
     """
-    steps = float(state.get("step", torch.inf))
-    if narrow.dtype != torch.float16 or not (narrow.ndim and steps):
+    if narrow.dtype != torch.float16 or not narrow.ndim:
         return None
+    steps, mean = float(state.get("step", torch.inf)), sharding.local_of(state.get("exp_avg"))
+    has_mean = isinstance(mean, Tensor) and mean.shape == narrow.shape
+    if not steps or not ("step" in state or narrow.any() or (has_mean and mean.any())):
+        return None  # the constructor has made it
     wide = narrow.float().clamp(-_FP16.max, _FP16.max)
     is_lost = narrow < _FP16.smallest_normal
     if (narrow < 0).any() or key == "exp_avg" or not is_lost.any():
         return wide if narrow.isinf().any() else None
-    mean = sharding.local_of(state.get("exp_avg"))
-    is_adam = "exp_avg_sq" in str(key) and "betas" in group
-    if not (is_adam and isinstance(mean, Tensor) and mean.shape == narrow.shape):
+    if not (has_mean and "exp_avg_sq" in str(key) and "betas" in group):
         return wide + _FLUSHED * is_lost  # so no update is larger than it would have been
     # The square of the mean gradient is all of the mean square if the gradient is steady, and
     # about a twentieth if it is noise. This lies between, and keeps each update below `lr`.

@@ -153,6 +153,31 @@ def test_resuming_is_exact(tmp_path, backend):
     assert resumed.precision_plugin.step.get_scale() == 16.0
 
 
+def test_a_method_of_the_optimizer_of_16_bit_weights(tmp_path):
+    class Rewinding(torch.optim.SGD):
+        @torch.no_grad()
+        def rewind(self):
+            for parameter, state in self.state.items():
+                parameter.lerp_(state["momentum_buffer"], 1.0)
+
+    class Halved(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(2, dtype=BF16))
+
+        def training_step(self, batch):
+            return 3 * self.weight.float().sum()
+
+        def configure_optimizers(self):
+            return Rewinding(self.parameters(), momentum=0.5)
+
+        def on_train_end(self):
+            self.optimizers().rewind()
+
+    trainer = fit(Halved, tmp_path, loader(count=6), plugins=plugin(), max_epochs=1)
+    assert trainer.lightning_module.weight.tolist() == [3, 3]
+
+
 def test_checkpoints_pass_between_a_gradscaler_and_us(tmp_path):
     def stock(scale):
         scaler = torch.amp.GradScaler("cpu", init_scale=scale, growth_interval=3)

@@ -129,6 +129,19 @@ def test_a_closure_sees_the_weights_as_they_are_stored():
     assert [x.item() for x in step.state_dict()["masters"].values()] == [(1 + 2.0**-12) / 2]
 
 
+def test_a_skipped_call_clears_what_the_optimizer_zeroes():
+    class Clearing(Averaging):
+        @torch.no_grad()
+        def step(self):
+            w.sub_(w.grad)
+            self.zero_grad(set_to_none=False)
+
+    w = parameter(1, dtype=BF16)
+    w.grad, opt = torch.ones_like(w), Clearing([w])
+    eager(lambda x: ((w * x).sum().backward(), opt.step()))(torch.tensor(torch.inf))
+    assert (w.item(), w.grad.item()) == (1, 0)
+
+
 def test_a_wrapper_that_is_no_optimizer():
     class Wrapper:
         def __init__(self, parameters):

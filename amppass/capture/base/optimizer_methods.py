@@ -161,6 +161,11 @@ class Widening(TorchFunctionMode):
             name = getattr(func.__self__, "__name__", "")
         if name in _OF_THE_TENSOR:
             return func(*args, **kwargs)
+        if name.endswith("zero_") and args:  # a skipped call still clears, if the trace can tell
+            for each in args[0] if isinstance(args[0], (list, tuple)) else args[:1]:
+                if form := self._forms.pop(id(each), None):
+                    form[1].detach().zero_()
+            return func(*args, **kwargs)
         if name in ("dtype", "data") and args and self._is_foreign(args[0]):
             # Unlike `.data`, a detached tensor shares the version, which shows a write.
             return torch.float32 if name == "dtype" else self._form(args[0]).detach()
@@ -245,7 +250,7 @@ class _Method:
         return _Method, (self._optimizer(), self._name, self._inner)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _public_methods(kind: type) -> list[str]:
     own = (vars(base) for base in kind.__mro__ if base not in (Optimizer, object))
     found = {n for table in own for n, x in table.items() if type(x) is types.FunctionType}
@@ -260,3 +265,11 @@ def wrap_methods(optimizer: Any) -> bool:
         if not hasattr(held, "_widens") and callable(held or getattr(type(optimizer), name, None)):
             attributes[name] = _Method(optimizer, name, held)
     return True
+
+
+def share_methods(imitation: Any, optimizer: Optimizer) -> None:
+    """For a wrapper that inherits the optimizer's methods, and would run them unwrapped."""
+    if has_half_weights(optimizer) and wrap_methods(optimizer):
+        for name in _public_methods(type(optimizer)):
+            if getattr(type(imitation), name, None) is getattr(type(optimizer), name):
+                vars(imitation)[name] = vars(optimizer)[name]

@@ -64,7 +64,9 @@ def held_by(run):
 def in_full(run):
     """The same, with each 16-bit tensor's master in its place."""
     held, masters = held_by(run), run.step.state_dict()["masters"]
-    assert not any("@" in name or name.startswith("None") for name in masters), list(masters)
+    # A replaced weight lives on in the old optimizers, and several may have had one place there.
+    own = [name for name in masters if not name.startswith("self.opt.")]
+    assert not any("@" in name or name.startswith("None") for name in own), own
     for name in held.keys() & masters.keys():
         assert_same(masters[name].to(held[name].dtype), held[name])
     return {

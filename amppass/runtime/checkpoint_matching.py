@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import itertools
 import math
@@ -122,4 +121,5 @@ def fitted_so_far(
     if _fits(saved, owned.shapes):
         return saved
     # The model may have been changed or replaced since the last call.
-    return fitted(saved, collections.ChainMap(*shapes.values(), owned.shapes))
+    now = {name: each for named in shapes.values() for name, each in named.items()}
+    return fitted(saved, owned.shapes | now)

@@ -51,7 +51,8 @@ class Reducer:
 
     def __call__(self, protocol: int) -> tuple[Any, ...]:
         optimizer = self._optimizer()
-        make, args, *rest = type(optimizer).__reduce_ex__(optimizer, protocol)
+        kind: Any = type(optimizer)
+        make, args, *rest = kind.__reduce_ex__(optimizer, protocol)
         return wrapped_copy, (make, args), *rest
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -87,7 +88,9 @@ def _one_tensor_at_a_time(optimizer: Optimizer) -> Iterator[None]:
     """Torch's other forms sort the tensors by dtype in C++, which sees how they are stored."""
     is_stock = any(x.__module__.startswith("torch.optim.") for x in type(optimizer).__mro__[:-2])
     groups = optimizer.param_groups if is_stock else []
-    before = [{key: group[key] for key in ("foreach", "fused") if key in group} for group in groups]
+    before: list[dict[str, Any]] = [
+        {key: group[key] for key in ("foreach", "fused") if key in group} for group in groups
+    ]
     for group, settings in zip(groups, before, strict=True):
         group.update(dict.fromkeys(settings, False))
     try:

@@ -270,6 +270,6 @@ def wrap_methods(optimizer: Any) -> bool:
 def share_methods(imitation: Any, optimizer: Optimizer) -> None:
     """For a wrapper that inherits the optimizer's methods, and would run them unwrapped."""
     if has_half_weights(optimizer) and wrap_methods(optimizer):
-        for name in _public_methods(type(optimizer)):
+        for name in _public_methods(type(optimizer)):  # type: ignore[arg-type]
             if getattr(type(imitation), name, None) is getattr(type(optimizer), name):
                 vars(imitation)[name] = vars(optimizer)[name]

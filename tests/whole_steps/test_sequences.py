@@ -67,6 +67,8 @@ def in_full(run):
     # A replaced weight lives on in the old optimizers, and several may have had one place there.
     own = [name for name in masters if not name.startswith("self.opt.")]
     assert not any("@" in name or name.startswith("None") for name in own), own
+    # Adagrad has state from the start, and until a call the step knows only the last optimizer's.
+    masters = {k: x for k, x in masters.items() if held.get(f"{k.rpartition('.')[0]}.step", 1)}
     for name in held.keys() & masters.keys():
         assert_same(masters[name].to(held[name].dtype), held[name])
     return {

@@ -31,10 +31,36 @@ _in_fp32: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 def attend(optimizer: Optimizer, trains: bool) -> None:
     """Until a step `trains` with it, this only keeps `load_state_dict` from rounding its state."""
     if optimizer_methods.has_half_weights(optimizer):
-        optimizer_methods.wrap_methods(optimizer)
-        optimizer_methods.between_calls[optimizer] = _method_call
-        if trains:
-            _in_fp32.add(optimizer)
+        _wrap(optimizer, trains)
+
+
+def _wrap(optimizer: Optimizer, trains: bool) -> Optimizer:
+    optimizer_methods.wrap_methods(optimizer)
+    optimizer_methods.between_calls[optimizer] = _method_call
+    if trains:
+        _in_fp32.add(optimizer)
+        vars(optimizer)["__reduce_ex__"] = Reducer(optimizer)
+    return optimizer
+
+
+class Reducer:
+    """A copy or a pickle has fp32 state too, so it needs the wrappers as well."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer: Any = weakref.ref(optimizer)
+
+    def __call__(self, protocol: int) -> tuple[Any, ...]:
+        optimizer = self._optimizer()
+        kind: Any = type(optimizer)
+        make, args, *rest = kind.__reduce_ex__(optimizer, protocol)
+        return wrapped_copy, (make, args), *rest
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reducer, (self._optimizer(),)
+
+
+def wrapped_copy(make: Callable[..., Optimizer], args: tuple[Any, ...]) -> Optimizer:
+    return _wrap(make(*args), trains=True)
 
 
 @contextlib.contextmanager
@@ -42,7 +68,7 @@ def _method_call(optimizer: Optimizer, name: str, args: Any, kwargs: Any) -> Ite
     if name == "load_state_dict":
         is_wide = _has_wide_state(args[0] if args else kwargs.get("state_dict"))
         if is_wide:
-            _in_fp32.add(optimizer)
+            _wrap(optimizer, trains=True)
         yield _Masters() if is_wide else None
     elif optimizer in _in_fp32:
         widen_state(optimizer, lambda *_: None)
@@ -62,7 +88,9 @@ def _one_tensor_at_a_time(optimizer: Optimizer) -> Iterator[None]:
     """Torch's other forms sort the tensors by dtype in C++, which sees how they are stored."""
     is_stock = any(x.__module__.startswith("torch.optim.") for x in type(optimizer).__mro__[:-2])
     groups = optimizer.param_groups if is_stock else []
-    before = [{key: group[key] for key in ("foreach", "fused") if key in group} for group in groups]
+    before: list[dict[str, Any]] = [
+        {key: group[key] for key in ("foreach", "fused") if key in group} for group in groups
+    ]
     for group, settings in zip(groups, before, strict=True):
         group.update(dict.fromkeys(settings, False))
     try:
@@ -142,16 +170,17 @@ def _mended(
     An optimizer divides by state that is never negative, such as a mean of squares. If that has
     been flushed to zero, the next update is thousands of times too large.
     """
-    steps = float(state.get("step", torch.inf))
-    if narrow.dtype != torch.float16 or not (narrow.ndim and steps):
+    if narrow.dtype != torch.float16 or not narrow.ndim:
         return None
+    steps, mean = float(state.get("step", torch.inf)), sharding.local_of(state.get("exp_avg"))
+    has_mean = isinstance(mean, Tensor) and mean.shape == narrow.shape
+    if not steps or not ("step" in state or narrow.any() or (has_mean and mean.any())):
+        return None  # the constructor has made it
     wide = narrow.float().clamp(-_FP16.max, _FP16.max)
     is_lost = narrow < _FP16.smallest_normal
     if (narrow < 0).any() or key == "exp_avg" or not is_lost.any():
         return wide if narrow.isinf().any() else None
-    mean = sharding.local_of(state.get("exp_avg"))
-    is_adam = "exp_avg_sq" in str(key) and "betas" in group
-    if not (is_adam and isinstance(mean, Tensor) and mean.shape == narrow.shape):
+    if not (has_mean and "exp_avg_sq" in str(key) and "betas" in group):
         return wide + _FLUSHED * is_lost  # so no update is larger than it would have been
     # The square of the mean gradient is all of the mean square if the gradient is steady, and
     # about a twentieth if it is noise. This lies between, and keeps each update below `lr`.

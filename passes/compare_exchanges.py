@@ -42,10 +42,11 @@ def compare_exchanges(program: Program) -> None:
     for members in scatter_buckets(program):
         if members[0].args[2] != 1:
             by_group[members[0].args[1:3]].append([ir.notes(node).place for node in members])
-    for (group, ranks), choices in by_group.items():
-        digest = zlib.crc32(repr(choices).encode())
+    for (group, _), choices in by_group.items():
+        # The first bit counts the ranks that answer. Under the "fake" backend that is one alone.
+        digest = zlib.crc32(repr(choices).encode()) | 1
         bits = [float(digest >> place & 1) for place in range(_BITS)]
-        _require_equal(program, torch.tensor(bits, dtype=torch.float32), group, ranks)
+        _require_equal(program, torch.tensor(bits, dtype=torch.float32), group)
 
 
 def _choice(node: fx.Node) -> Any:
@@ -55,7 +56,7 @@ def _choice(node: fx.Node) -> Any:
     return node.target is ir.average and re.sub(r"@\d+", "", ir.notes(node).averages)
 
 
-def _require_equal(program: Program, bits: torch.Tensor, group: str, ranks: int) -> None:
+def _require_equal(program: Program, bits: torch.Tensor, group: str) -> None:
     emit, sums = program.emit, program.find(collectives.all_reduce.default)
     vote: Any = next((n for n in sums if ir.notes(n).is_vote and n.args[2] == group), None)
     with program.before(vote) if vote else program.after(max(program.exchanges)):
@@ -67,6 +68,7 @@ def _require_equal(program: Program, bits: torch.Tensor, group: str, ranks: int)
             [wait] = vote.users
             wait.replace_all_uses_with(emit(aten.slice.Tensor, total, 0, 0, -_BITS))
         theirs = emit(aten.slice.Tensor, total, 0, len(ir.val(total)) - _BITS)
+        ranks = emit(aten.select.int, theirs, 0, 0)
         same = emit(aten.eq.Tensor, theirs, emit(aten.mul.Tensor, own, ranks))
         program.add(aten._assert_async.msg, (emit(aten.all.default, same), _DEMAND), {}, None)
     for node in (wait, vote) if vote else ():

@@ -128,7 +128,12 @@ def the_trainer_saves_sharded_masters_for_one_process(rank):
         ours.train()
     finally:
         AcceleratorState._reset_state()
-    torch.save(masters_of(step), f"{sys.argv[1]}/masters_{rank}.pt")
+    torch.save(want := masters_of(step), f"{sys.argv[1]}/masters_{rank}.pt")
+    with tempfile.TemporaryDirectory() as folder:  # earlier releases wrote a file for each rank
+        torch.save(saved := step.state_dict(), f"{folder}/amppass_{rank}_of_2.pt")
+        step.load_state_dict(saved | {"masters": {}})
+        ours._load_scaler(folder)
+    assert_same(masters_of(step), want)
 
 
 def follows_stock_lightning(name, **settings):

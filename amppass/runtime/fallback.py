@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from amppass import ir
 from amppass.audit.interpreter import is_out_of_memory
+from amppass.capture import Call
 from amppass.errors import CaptureError
 from amppass.randomness import RandomState
 from amppass.runtime.launch import Launcher
@@ -25,30 +25,19 @@ class Fallback:
     def __init__(self, is_on: bool) -> None:
         self._is_on = is_on
         self._launches = weakref.WeakKeyDictionary[Launcher, collections.Counter[Any]]()
-        self._is_ruled_out = False
+        # A failure now would lie in the user's data, or may come after a write.
+        self.is_ruled_out = False
 
     def covers(self, error: Exception) -> bool:
         """Plain PyTorch needs more memory still, so running out of it is the caller's business."""
         if isinstance(error, CaptureError):
             return self._is_on
-        return self._is_on and not (self._is_ruled_out or is_out_of_memory(error))
+        return self._is_on and not (self.is_ruled_out or is_out_of_memory(error))
 
-    def begin_call(self) -> None:
-        self._is_ruled_out = False
-
-    @contextlib.contextmanager
-    def ruled_out(self) -> Iterator[None]:
-        """For errors that lie in the user's data, or that may come after a write."""
-        self._is_ruled_out = True
-        yield
-        self._is_ruled_out = False
-
-    @contextlib.contextmanager
-    def around(self, launcher: Launcher, fetched: Sequence[Any]) -> Iterator[None]:
+    def launch(self, launcher: Launcher, fetched: Sequence[Any], *args: Any) -> Call:
         """A compiled graph may fail between its writes, so a new one is checked for any."""
         if not self._is_on:
-            yield
-            return
+            return launcher.launch(fetched, *args)
         assert launcher.versions
         launches = self._launches.setdefault(launcher, collections.Counter())
         launches[launcher.versions.lengths] += 1
@@ -57,18 +46,17 @@ class Fallback:
         written = _written(launcher, fetched) if is_new else []
         sizes, draws = list(map(_magnitude, written)), random_state.save()
         try:
-            yield
+            return launcher.launch(fetched, *args)
         except ir.Strayed:
             raise
         except Exception:
             is_untouched = is_new and all(map(torch.equal, sizes, map(_magnitude, written)))
             # Op by op, all writes come last. The other ranks cannot take back what was sent.
             is_untouched = is_untouched or not launcher.versions.backend.fuses
-            self._is_ruled_out = not is_untouched or bool(launcher.program.exchanges)
-            if not self._is_ruled_out:
+            self.is_ruled_out = not is_untouched or bool(launcher.program.exchanges)
+            if not self.is_ruled_out:
                 random_state.restore(draws)
             raise
-        self._is_ruled_out = False
 
 
 def _written(launcher: Launcher, fetched: Sequence[Any]) -> list[Tensor]:

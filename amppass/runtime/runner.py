@@ -94,7 +94,6 @@ class Runner:
         self.variants.calls += 1
         attempt = self._attempt_with_retries if self.options.retries else self._attempt
         kept = KeptCall(request) if self.options.accumulation_steps > 1 else None
-        self._fallback.begin_call()
         try:
             launcher, call = attempt(function, request)
         except Exception as error:
@@ -171,6 +170,7 @@ class Runner:
         # The last launch that took another branch than its trace, and what it was asked for.
         strayed: tuple[Launcher, Sequence[Any], int, Request] | None = None
         while True:
+            self._fallback.is_ruled_out = False
             launcher, fetched = self.prepare(function, request, flushes)
             if self.last and self.last.launcher.trace.creates_optimizer_state:
                 self.last.launcher = launcher
@@ -195,8 +195,7 @@ class Runner:
             launcher.lower()
             trusted = max(min(trusted, len(request.known)), len(journal.settled))
             try:
-                with self._fallback.around(launcher, fetched):
-                    call = launcher.launch(fetched, self._state, trusted, may_repeat)
+                call = self._fallback.launch(launcher, fetched, self._state, trusted, may_repeat)
             except ir.Strayed as stop:
                 launcher.rewind_draws()
                 answers = stop.answers
@@ -216,9 +215,9 @@ class Runner:
                     raise
             else:
                 if (answers := launcher.wrong_guess(call, trusted)) is None:
-                    with self._fallback.ruled_out():
-                        if self._stands(launcher, call, trusted):
-                            return launcher, call
+                    self._fallback.is_ruled_out = True
+                    if self._stands(launcher, call, trusted):
+                        return launcher, call
                     continue
                 launcher.rewind_draws()
                 # An overflow must not choose the branch, as it would in `if loss.isnan()`.
@@ -336,8 +335,7 @@ class Runner:
         state.owned.meet(trace.lasting, fetched)
         try:
             if unconfirmed:
-                with self._fallback.ruled_out():
-                    self._confirm_checkpoint(*unconfirmed)
+                self._confirm_checkpoint(*unconfirmed)
         finally:
             state.owned.adopt_loaded()
             state.match_sums(state.owned.shapes)
@@ -348,6 +346,7 @@ class Runner:
                 local = checkpoint_matching.sharded(saved, self._state.owned.specs)
                 renamed = checkpoint_matching.fitted(local, self._state.owned.shapes)
         except AmpError:
+            self._fallback.is_ruled_out = True
             self._restore(before)
             raise
         if renamed is not saved:

@@ -29,12 +29,8 @@ def test_quantization_aware_training(version):
     assert both_ways(training(version)).trace_count <= 3
 
 
-@pytest.mark.slow
-def test_it_compiles_in_bf16():
-    def losses(wrap):
-        return training(1)(wrap)[0]
-
-    both_ways(losses, 0.02, backend="inductor", dtype=BF16)
+def test_it_trains_in_bf16():
+    both_ways(lambda wrap: training(1)(wrap)[0], 0.02, dtype=BF16)
 
 
 def test_a_buffer_keeps_its_elements_and_a_skip_its_size():

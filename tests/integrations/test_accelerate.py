@@ -81,10 +81,10 @@ def test_checkpoints_pass_between_a_gradscaler_and_us(tmp_path):
     assert again.accelerator.scaler.get_scale() == 128.0
 
 
-def test_deepspeed_is_refused_by_name(monkeypatch):
+def test_deepspeed_is_refused_by_name():
     loop = Loop(eager)
     kind = type(loop.accelerator.distributed_type).DEEPSPEED
-    monkeypatch.setattr(loop.accelerator.state, "distributed_type", kind)
+    loop.accelerator.state.distributed_type = kind  # the fixture resets that state
     with pytest.raises(amppass.CaptureError, match="distributed_type=DEEPSPEED"):
         loop.step(torch.randn(3, 8), torch.randn(3, 4))
 

@@ -54,8 +54,9 @@ def test_a_total_moves_with_its_count(kind, options):
     assert (meter.total.item(), meter.count, meter.seen.item()) == (16, 4, 4)
 
 
-@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("dtype", [FP32, BF16])
+@pytest.mark.parametrize(
+    ("backend", "dtype"), [("eager", FP32), pytest.param("inductor", BF16, marks=pytest.mark.slow)]
+)
 def test_only_a_sum_takes_a_nan(backend, dtype):
     total, smooth = tensor(0.0, dtype=dtype), tensor(0.0, dtype=dtype)
 

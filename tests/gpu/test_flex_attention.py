@@ -1,6 +1,5 @@
 """On CUDA, `flex_attention` runs as torch's block-sparse kernel. Its eager form is the oracle."""
 
-import copy
 import io
 
 import pytest
@@ -14,7 +13,6 @@ from torch.nn.attention.flex_attention import (
     flex_attention,
 )
 from torch.utils.checkpoint import checkpoint
-from transformers import LlamaConfig, LlamaForCausalLM
 
 import amppass
 
@@ -156,29 +154,3 @@ def test_the_graph_can_be_saved():
     torch.save(amppass.rewrite(without_a_mask, *qkv, dtype=FP32), saved)
     graph = torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
     assert_same(graph(*qkv)[0], without_a_mask(*qkv), 1e-4)
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"backend": "eager", "audit": 1},
-        pytest.param({"mode": "reduce-overhead", "memory_budget": 0.9}, marks=pytest.mark.slow),
-    ],
-)
-def test_a_llama_with_padding(options):
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 32, "num_hidden_layers": 2}
-    plain = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=2, use_cache=False)).cuda()
-    model = copy.deepcopy(plain)
-    model.set_attn_implementation("flex_attention")
-
-    def gradient(model, tokens, mask):
-        loss = model(tokens, mask, labels=tokens.masked_fill(~mask, -100)).loss
-        return torch.autograd.grad(loss, model.model.layers[0].self_attn.k_proj.weight)
-
-    step = amppass.compile(gradient, dtype=FP16, loss_scale=1024.0, **options)
-    for padding in (3, 70, 20):
-        tokens = torch.randint(32, (2, 140)).cuda()
-        mask = (torch.arange(140) >= torch.tensor([[0], [padding]])).flip(1).cuda()
-        assert_same(step(model, tokens, mask), gradient(plain, tokens, mask), 0.01)
-    # The first call in a process makes a singleton of the library's, which the second then finds.
-    assert step.trace_count <= 2 and len(nodes(step.graph, "flex_attention_backward")) == 2

@@ -168,8 +168,7 @@ def _old_value(proposal: fx.Node) -> fx.Node | None:
 
 
 def _is_weight(proposal: fx.Node) -> bool:
-    old = _old_value(proposal)
-    return old is not None and ir.notes(ir.widened_from(old) or old).role == "parameter"
+    return bool(_old_value(proposal)) and ir.notes(ir.stored_in(proposal)).role == "parameter"
 
 
 def _hide(proposals: set[fx.Node]) -> None:

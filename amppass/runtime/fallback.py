@@ -14,7 +14,6 @@ from amppass import ir
 from amppass.audit.interpreter import is_out_of_memory
 from amppass.capture import Call
 from amppass.errors import CaptureError
-from amppass.randomness import RandomState
 from amppass.runtime.launch import Launcher
 
 # A graph is compiled, tuned and recorded as a CUDA graph within so many launches at one size.
@@ -42,9 +41,8 @@ class Fallback:
         launches = self._launches.setdefault(launcher, collections.Counter())
         launches[launcher.versions.lengths] += 1
         is_new = launches[launcher.versions.lengths] <= _NEW_LAUNCHES
-        random_state = RandomState(launcher.program)
         written = _written(launcher, fetched) if is_new else []
-        sizes, draws = list(map(_magnitude, written)), random_state.save()
+        sizes, draws = list(map(_magnitude, written)), launcher.random_state.save()
         try:
             return launcher.launch(fetched, *args)
         except ir.Strayed:
@@ -55,7 +53,7 @@ class Fallback:
             is_untouched = is_untouched or not launcher.versions.backend.fuses
             self.is_ruled_out = not is_untouched or bool(launcher.program.exchanges)
             if not self.is_ruled_out:
-                random_state.restore(draws)
+                launcher.random_state.restore(draws)
             raise
 
 

@@ -49,7 +49,7 @@ class Launcher:
         self._stages = pipeline.stages_for(trace.program, options, accumulates, plan, read)
         program = self.program
         self.traces = pipeline.Traces(trace.program, self._stages)
-        self._random_state = RandomState(program)
+        self.random_state = RandomState(program)
         self.versions: Versions | None = None
         self._is_flush = update is not None
         self._runner: _torch.Boxed | None = None
@@ -158,7 +158,7 @@ class Launcher:
         if self._probe is None:
             return None
         runner, positions = self._probe
-        with torch.no_grad(), _torch.DisableAutocast(), self._random_state.preserved():
+        with torch.no_grad(), _torch.DisableAutocast(), self.random_state.preserved():
             try:
                 answers = runner(self._inputs.for_call(fetched, state))[0].tolist()
             except ir.Strayed as strayed:
@@ -171,7 +171,7 @@ class Launcher:
         call, inputs = Call(fetched, ()), self._inputs.for_call(fetched, state, trusted)
         is_repeatable = self.trace.assumed or may_repeat
         if is_repeatable or self._may_be_repaired or self.raises_on_host:
-            self._draws = self._random_state.save()
+            self._draws = self.random_state.save()
         if not is_repeatable:  # freed now, their memory serves for the new ones
             for tensor in self.trace.stale_grads:
                 tensor(call).grad = None
@@ -196,11 +196,11 @@ class Launcher:
             self._parts[cut] = found, run, Inputs(self.trace, part)
         found, run, convention = self._parts[cut] if keep else self._parts.pop(cut)
         inputs = convention.for_dry_run(fetched, state, 1.0)
-        with torch.no_grad(), _torch.DisableAutocast(), self._random_state.preserved():
+        with torch.no_grad(), _torch.DisableAutocast(), self.random_state.preserved():
             return found, [output.tolist() for output in run(inputs)]
 
     def rewind_draws(self) -> None:
-        self._random_state.restore(self._draws)
+        self.random_state.restore(self._draws)
 
     def report(self, call: Call, name: str) -> Tensor | None:
         index = self.signature.reports.get(name)

@@ -86,8 +86,7 @@ def _has_wide_state(saved: Any) -> bool:
 @contextlib.contextmanager
 def _one_tensor_at_a_time(optimizer: Optimizer) -> Iterator[None]:
     """Torch's other forms sort the tensors by dtype in C++, which sees how they are stored."""
-    is_stock = any(x.__module__.startswith("torch.optim.") for x in type(optimizer).__mro__[:-2])
-    groups = optimizer.param_groups if is_stock else []
+    groups = optimizer.param_groups if optimizer_methods.is_stock(optimizer) else []
     before: list[dict[str, Any]] = [
         {key: group[key] for key in ("foreach", "fused") if key in group} for group in groups
     ]

@@ -40,9 +40,8 @@ def describe_sums(program: Program, gradients: dict[fx.Node, str]) -> dict[str, 
 def require_a_split(program: Program, gradients: dict[fx.Node, str]) -> None:
     """Refuse a step whose update needs more of the calls than their mean gradient and loss."""
     every = program.find(ir.gradient)
-    feeding = ir.ancestors(*(node.all_input_nodes[0] for node in every))
     for node in every:
-        if node in feeding and ir.notes(node).parameter and ir.notes(node).accumulates:
+        if node not in gradients and ir.notes(node).parameter and ir.notes(node).accumulates:
             later = ir.descendants(program.graph, {node}) - {node}
             _refuse(
                 f"a later backward pass depends on the gradient of {ir.notes(node).parameter}, or "

@@ -54,6 +54,11 @@ def has_half_weights(optimizer: Optimizer) -> bool:
     return any(is_half(p) for group in optimizer.param_groups for p in group["params"])
 
 
+def is_stock(optimizer: Optimizer) -> bool:
+    """Whether it is one of torch's, or derives from one."""
+    return any(base.__module__.startswith("torch.optim.") for base in type(optimizer).__mro__[:-2])
+
+
 def optimizer_in(value: Any) -> Optimizer | None:
     """An optimizer itself, or the one in a wrapper that shows its groups and is no `Optimizer`."""
     kind = type(value)

@@ -25,7 +25,12 @@ import torch
 
 from amppass import _torch
 from amppass.capture.base import PROGRAM, Owner, fields_in, module_owner
-from amppass.capture.base.optimizer_methods import has_half_weights, optimizer_in, wrap_methods
+from amppass.capture.base.optimizer_methods import (
+    has_half_weights,
+    is_stock,
+    optimizer_in,
+    wrap_methods,
+)
 from amppass.capture.guards import Proxy, Source, show
 from amppass.capture.recording import RealTensors, TraceContext
 from amppass.capture.state.containers import Containers
@@ -327,7 +332,7 @@ class Visitor:
         self._reachable.optimizers.append((optimizer, source))
         for name in ("param_groups", "state", "defaults"):
             self._walker.mention_on(optimizer, name)
-        if any(base.__module__.startswith("torch.optim.") for base in type(optimizer).__mro__[:-2]):
+        if is_stock(optimizer):
             # One tensor at a time is the form that traces, and Inductor fuses it anyway.
             for group in optimizer.param_groups:
                 for key in {"foreach", "fused"}.intersection(group):

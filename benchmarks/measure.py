@@ -16,6 +16,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
+import kernel_times
 import recipes
 import torch
 import workloads
@@ -25,8 +26,9 @@ import amppass
 T = TypeVar("T")
 # The call that creates the optimizer's state, the one that compiles, and one that is steady.
 STARTUP_CALLS = 3
-# Steps per timing on a GPU, so that the host can run ahead of it as it does in training.
-GPU_BURST = 10
+# Steps per timing on a GPU, so that the host can run ahead of it as it does in training. Each batch
+# comes as often as any other, since their lengths may differ.
+GPU_BURST = 2 * workloads.BATCHES
 HEAVY_OPS = ("mm", "convolution", "attention")
 
 
@@ -45,7 +47,9 @@ class Timing:
     # The shares of its time in matmuls, convolutions and attention, and of their FLOPs in 16 bits.
     heavy_share: float | None = None
     narrow_share: float | None = None
-    kernels: int | None = None
+    # On a GPU: what a steady call launches, and its peak in bytes.
+    kernels: list[kernel_times.Kernel] = dataclasses.field(default_factory=list)
+    peak: int | None = None
 
 
 def _new_process(cache: Path) -> ProcessPoolExecutor:
@@ -136,7 +140,8 @@ def warmed_up(names: dict[Job, list[str]], cache: Path, at_once: int = 1) -> Ite
         }
 
         def warm_up(job: Job, name: str) -> None:
-            error = field[job][name].submit(_burst, job, name, STARTUP_CALLS).exception()
+            calls = STARTUP_CALLS if job.device == "cpu" else GPU_BURST
+            error = field[job][name].submit(_burst, job, name, calls).exception()
             if error and name.startswith("amppass"):
                 raise error
             if error:
@@ -190,15 +195,18 @@ def _described(job: Job, name: str, timing: Timing) -> Timing:
     contender = _contender(job, name)
     if name.startswith("amppass"):
         timing.narrow_share = contender.step.explain().share_in_16_bits  # type: ignore[attr-defined]
-    if name == "amppass" or (job.device != "cpu" and not name.startswith("eager")):
-        _profile(contender, timing, job.device)
+    if job.device != "cpu":
+        timing.peak = _peak(contender, job.device)
+        timing.kernels = kernel_times.of_step(lambda: contender.run(1))
+    if name == "amppass":
+        timing.heavy_share = _heavy_share(contender, job.device)
     torch.cuda.empty_cache()
     return timing
 
 
-def _profile(contender: Contender, timing: Timing, device: str, count: int = 3) -> None:
+def _heavy_share(contender: Contender, device: str) -> float:
     with torch.profiler.profile() as profile:
-        seconds, _ = contender.run(count)
+        seconds, _ = contender.run(kernel_times.CALLS)
 
     def is_heavy(event: Any) -> bool:
         return event.name.startswith("aten::") and any(op in event.name for op in HEAVY_OPS)
@@ -210,10 +218,7 @@ def _profile(contender: Contender, timing: Timing, device: str, count: int = 3) 
 
     heavy = [event for event in profile.events() if is_heavy(event) and is_outermost(event)]
     spent = sum(e.cpu_time_total if device == "cpu" else e.device_time_total for e in heavy)
-    timing.heavy_share = spent / 1e6 / seconds
-    if device != "cpu":
-        on_device = torch.autograd.DeviceType.CUDA
-        timing.kernels = sum(event.device_type == on_device for event in profile.events()) // count
+    return spent / 1e6 / seconds
 
 
 def rewriting(job: Job, trace_memory: bool) -> float:

@@ -123,8 +123,10 @@ def stock_step(workload: Workload, recipe: str, mode: str, dtype: torch.dtype) -
     average, parameters = averager(workload), list(model.parameters())
     scaler = torch.amp.GradScaler(device, enabled=dtype == torch.float16)
     loss_of, clips, mixed = workload.loss, workload.clips, dtype != torch.float32
+    # Torch remembers which sizes have changed, even from another workload in another process.
+    dynamic = None if len({batch[0].shape for batch in workload.batches}) > 1 else False
     if recipe == "compile model":
-        loss_of = torch.compile(loss_of, mode=mode or None, dynamic=False)
+        loss_of = torch.compile(loss_of, mode=mode or None, dynamic=dynamic)
 
     def train_step(*batch: Tensor) -> Tensor:
         with torch.autocast(device, dtype if mixed else torch.bfloat16, enabled=mixed):
@@ -140,5 +142,5 @@ def stock_step(workload: Workload, recipe: str, mode: str, dtype: torch.dtype) -
         return loss.detach()
 
     if recipe == WHOLE_STEP:
-        return torch.compile(train_step, mode=mode or None, dynamic=False)
+        return torch.compile(train_step, mode=mode or None, dynamic=dynamic)
     return train_step

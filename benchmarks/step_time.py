@@ -8,6 +8,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
+import kernel_times
 import recipes
 import torch
 import workloads
@@ -61,7 +62,10 @@ def show(timings: dict[str, Timing], dtype: torch.dtype) -> None:
     print(f"  {'':32}{'ms/step':>9}{'quartiles':>20}{'last loss':>11}")
     for name, timing in timings.items():
         low, middle, high = statistics.quantiles(timing.milliseconds)
-        notes = [f"{timing.kernels} kernels"] if timing.kernels else []
+        notes = [f"peak {timing.peak / 1e6:.0f} MB"] if timing.peak else []
+        if timing.kernels:
+            busy = kernel_times.total(timing.kernels)
+            notes.append(f"{busy.launches:.0f} kernels in {busy.milliseconds:.3g} ms")
         if timing.heavy_share:
             notes.append(f"{timing.heavy_share:.0%} in matmuls, convolutions and attention")
         if timing.narrow_share:
@@ -79,10 +83,16 @@ def contenders(job: Job) -> list[str]:
     return recipes.ours(device) + recipes.peers(device, job.dtype)
 
 
+def show_kernels(timings: dict[str, Timing], most: int) -> None:
+    for name, timing in timings.items():
+        if most and timing.kernels:
+            print(f"  The slowest kernels of {name}:\n{kernel_times.table(timing.kernels, most)}")
+
+
 def timed(job: Job, field: Field, rounds: int) -> tuple[float, str, str, dict[str, Timing]]:
     """Our speed over the best peer's, the fastest of ours and of the peers, and all timings."""
     timings = interleaved(job, field, rounds)
-    ours = recipes.ours(torch.device(job.device))
+    ours = [name for name in timings if name.startswith("amppass")]
     peers = [name for name in timings if name not in ours]
     show(timings, job.dtype)
     own = min(ours, key=lambda name: median(timings[name]))
@@ -94,15 +104,17 @@ def announce(job: Job) -> None:
     print(f"\n{job.workload} in {job.dtype} on {job.device}", flush=True)
 
 
-def speeds_alone(jobs: list[Job], rounds: int, cache: Path, at_once: int) -> dict[str, float]:
+def speeds_alone(jobs: list[Job], args: argparse.Namespace, cache: Path) -> dict[str, float]:
     """Compiling takes most of the time, so with cores to spare all workloads do it together."""
     speeds = {}
-    for together in [jobs] if at_once > 1 else [[job] for job in jobs]:
-        with warmed_up({job: contenders(job) for job in together}, cache, at_once) as field:
+    for together in [jobs] if args.jobs > 1 else [[job] for job in jobs]:
+        names = {job: args.contenders or contenders(job) for job in together}
+        with warmed_up(names, cache, args.jobs) as field:
             for job in together:
                 announce(job)
-                speeds[job.workload], own, best, _ = timed(job, field, rounds)
+                speeds[job.workload], own, best, timings = timed(job, field, args.steps)
                 print(f"  {own} runs at {speeds[job.workload]:.2f}x the speed of {best}")
+                show_kernels({name: timings[name] for name in (own, best)}, args.kernels)
     return speeds
 
 
@@ -190,6 +202,8 @@ def parse() -> argparse.Namespace:
     add("--scaling", action="store_true", help="instead, capture with ten times the layers")
     add("--speed", action="store_true", help="instead, the speeds alone")
     add("--jobs", type=int, default=1, help="with --speed, warm so many contenders up at once")
+    add("--contenders", nargs="+", help="with --speed, only these of recipes.py")
+    add("--kernels", type=int, default=0, help="with --speed on a GPU, list so many of the slowest")
     add("--cache", type=Path, help="keep compiled code here, for all but the start-up times")
     args = parser.parse_args()
     if args.steps < 2:
@@ -216,7 +230,7 @@ def main() -> None:
         if args.scaling:
             return scaling(jobs[0], shared)
         if args.speed and not pairs:
-            return show_means(speeds_alone(jobs, args.steps, shared, args.jobs))
+            return show_means(speeds_alone(jobs, args, shared))
         for job in jobs:
             announce(job)
             if pairs:

@@ -1,6 +1,7 @@
 """What the benchmark trains. Each workload has the same weights and batches on every run."""
 
 import dataclasses
+import math
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -106,6 +107,27 @@ def large_llama(layers: int = 16) -> Workload:
     return from_config("llama", "CausalLM", 4, 2048, num_hidden_layers=layers, **sizes, **heads)
 
 
+def padded_loss(model: nn.Module, tokens: Tensor, mask: Tensor, labels: Tensor) -> Tensor:
+    return model(input_ids=tokens, attention_mask=mask, labels=labels, use_cache=False).loss
+
+
+def padded_batch(size: int, vocabulary: int) -> Batch:
+    """Log-normal lengths around 300, padded to the longest. The first 40% of each has no label."""
+    lengths = torch.empty(size, 1).log_normal_(math.log(300), 0.6).clamp(16, 1024).long()
+    places = torch.arange(int(lengths.max()))
+    tokens, mask = torch.randint(vocabulary, (size, len(places))), places < lengths
+    return tokens, mask.long(), tokens.where(mask & (places >= 0.4 * lengths), -100)
+
+
+def padded_qwen(layers: int = 24) -> Workload:
+    """The architecture of Qwen2.5-0.5B, on batches of which each has another length."""
+    sizes = {"hidden_size": 896, "intermediate_size": 4864, "vocab_size": 151936}
+    heads = {"num_attention_heads": 14, "num_key_value_heads": 2, "tie_word_embeddings": True}
+    dense = from_config("qwen2", "CausalLM", 1, 1, num_hidden_layers=layers, **sizes, **heads)
+    batches = [padded_batch(8, sizes["vocab_size"]) for _ in range(BATCHES)]
+    return dataclasses.replace(dense, batches=batches, loss=padded_loss)
+
+
 def bert(size: int, length: int, dropout: float = 0.0, layers: int = 12, **sizes: int) -> Workload:
     shares = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
     return from_config(
@@ -159,14 +181,16 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "convnet": conv_net,
     "gpt2": gpt2,
     "resnet50": large_resnet,
+    "bert-base": partial(bert, 32, 512),
+    "llama-1b": large_llama,
+    "qwen-padded": padded_qwen,
 }
 # Those of memory.py.
 LARGE: dict[str, Callable[[], Workload]] = {
     "distilgpt2-8x512": partial(pretrained, "distilbert/distilgpt2", 8, 512),
     "deep-gpt": deep_gpt,
-    "llama-1b": large_llama,
 }
-TOO_LARGE_FOR_A_CPU = ("gpt2", "resnet50")
+TOO_LARGE_FOR_A_CPU = ("gpt2", "resnet50", "bert-base", "llama-1b", "qwen-padded")
 
 
 def build(name: str, device: torch.device, layers: int = 6) -> Workload:

@@ -57,9 +57,10 @@ def chosen(parts: dict[str, Part], patterns: list[str]) -> dict[str, Part]:
 
 def batches(parts: dict[str, Part]) -> list[dict[str, Part]]:
     """The parts that share nine minutes."""
-    together = {name: part for name, part in parts.items() if part.shares_time}
-    alone = [{name: part} for name, part in parts.items() if not part.shares_time]
-    return [together, *alone] if together else alone
+    found: dict[str, dict[str, Part]] = {}
+    for name, part in parts.items():
+        found.setdefault(part.group or name, {})[name] = part
+    return list(found.values())
 
 
 def save(path: Path, results: Any) -> None:

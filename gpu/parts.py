@@ -34,8 +34,8 @@ class Part:
     environment: Environment = dict
     # Why it does not apply to the card, if it does not.
     left_out: str | None = None
-    # The parts that share their time also run side by side.
-    shares_time: bool = False
+    # The parts of one group run side by side, and share one time limit.
+    group: str | None = None
     good_codes: tuple[int, ...] = (0,)
 
 
@@ -60,7 +60,7 @@ def _smoke(capability: tuple[int, int], environment: Environment, *options: str)
 
 def _tests(environment: Environment, *options: str) -> dict[str, Part]:
     """pytest ends with 5 if every test of a file is left out."""
-    pytest, parts = ["-m", "pytest", "-q", "-rfEs", "--tb=short", *options], {}
+    pytest, parts = ["-m", "pytest", "-q", "-rfEs", "--tb=short", "--durations=3", *options], {}
     for file in sorted((ROOT / "tests/gpu").glob("test_*.py")):
         name = file.stem.replace("test", "tests", 1).replace("_", "-")
         parts[name] = Part([*pytest, str(file.relative_to(ROOT))], environment, good_codes=(0, 5))
@@ -111,23 +111,29 @@ def on_device(device: str, corpus: Path | None) -> dict[str, Part]:
     launch = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node"]
     sharding = ["2"] if device == "cpu" else ["gpu"]
     speeds["speed-fsdp"] = [*launch, *sharding, "benchmarks/sharding.py"]
-    commands = speeds | _corpus(corpus, device)
-    parts = _tests(dict) | {name: Part(arguments) for name, arguments in commands.items()}
+    timed = {name: Part(arguments) for name, arguments in speeds.items()}
+    scripts = {name: Part(arguments) for name, arguments in _corpus(corpus, device).items()}
+    checks = _tests(dict) | scripts
     if device == "cpu":
-        return parts
+        return checks | timed
     # Without a GPU, the parts are only listed.
     capability = torch.cuda.get_device_capability() if torch.cuda.is_available() else (9, 0)
-    parts["speed-fp8-llama-1b"].left_out = _without_fp8(capability)
-    parts["host-time"] = Part(_host_time(capability))
-    # Each of the processes would start a compiler for every core.
+    timed["speed-fp8-llama-1b"].left_out = _without_fp8(capability)
+    timed["host-time"] = Part(_host_time(capability))
+    return _together("smoke", _smoke(capability, dict)) | _together("checks", checks) | timed
+
+
+def _together(group: str, parts: dict[str, Part]) -> dict[str, Part]:
     settings = {
-        "TORCHINDUCTOR_CACHE_DIR": str(CACHE / "smoke"),
+        "TORCHINDUCTOR_CACHE_DIR": str(CACHE / group),
+        # Each of the processes would start a compiler and a thread for every core.
         "TORCHINDUCTOR_COMPILE_THREADS": "4",
+        "OMP_NUM_THREADS": "1",
     }
-    first = _smoke(capability, settings.copy)
     return {
-        name: dataclasses.replace(part, shares_time=True) for name, part in first.items()
-    } | parts
+        name: dataclasses.replace(part, environment=settings.copy, group=group)
+        for name, part in parts.items()
+    }
 
 
 def simulated(card: str, quick: bool, corpus: Path | None) -> dict[str, Part]:

@@ -65,9 +65,10 @@ def test_a_card_leaves_out_what_it_cannot_do_and_says_why():
 
 def test_the_smoke_run_comes_first_and_has_one_time_limit():
     parts = on_device("cuda", None)
-    first, *rest = command.batches(command.chosen(parts, []))
+    first, tests, *rest = command.batches(command.chosen(parts, []))
     assert first == command.chosen(parts, ["smoke"]) and next(iter(first)) == "smoke-left-padding"
     assert len(first) == len(smoke.ITEMS) and all(len(batch) == 1 for batch in rest)
+    assert tests == command.chosen(parts, ["tests-*"])  # they time nothing
 
 
 def test_parts_run_side_by_side_until_the_deadline():

@@ -7,15 +7,16 @@ import time
 
 import torch
 
-from gpu import calls, smoke
+from gpu import calls, simulator, smoke
 from gpu.parts import ROOT
 from gpu.smoke import turns
 
 sys.path.insert(0, str(ROOT / "benchmarks"))
+import kernel_times
 import recipes
 import workloads
 
-LAYERS, LAST_TO_COMPILE = 16, 2
+LAYERS, LAST_TO_COMPILE, KERNELS_SHOWN = 16, 2, 30
 
 
 def layers_that_fit() -> int:
@@ -47,3 +48,5 @@ def train(recipe: str, quick: bool) -> None:
             print(smoke.line_for(number, seconds, peak, loss))
         if not math.isfinite(loss):
             sys.exit(f"The loss of call {number} is {loss}")
+    if not simulator.is_running():
+        print(kernel_times.table(kernel_times.of_step(lambda: step(batches[0])), KERNELS_SHOWN))

@@ -1,9 +1,12 @@
 """These tests need a GPU, or the simulated one of `./run gpu --simulate`."""
 
+import os
+
 import pytest
 import torch
 
 from gpu import simulator
+from gpu.parts import DEADLINE
 
 
 @pytest.fixture(autouse=True)
@@ -22,3 +25,9 @@ def context_survives():
         from gpu.simulator import faults
 
         assert not (cause := faults.reset()), f"the CUDA context has ended in {cause}"
+
+
+def pytest_runtest_logreport(report):
+    """A part that runs out of time never gets to pytest's summary."""
+    if report.failed and DEADLINE in os.environ:
+        print(f"\n{report.nodeid} has failed:\n{report.longreprtext}", flush=True)

@@ -4,7 +4,8 @@
    attention would never be picked on CUDA. A `flex_attention` has just one kernel.
 2. An attention that stays in fp32 may also use the kernels that take fp32, if none of those that
    are allowed is sure to.
-3. The backward node becomes the derivative of that kernel, from `ir.attention_kernels`.
+3. cuDNN's comes last if its lengths change and cannot be rounded, since it compiles for each.
+4. The backward node becomes the derivative of that kernel, from `ir.attention_kernels`.
 
     out = attention(q, k, v)    ->    out, lse, ... = _scaled_dot_product_flash_attention(q, k, v)
 """
@@ -67,8 +68,17 @@ def _kernel_for(program: Program, args: Any, allowed: list[SDPBackend]) -> type[
     q, k, v = (program.fake_like(x).requires_grad_() for x in operands)  # some kernels only infer
     if q.dtype not in ir.HALF_DTYPES and SDPBackend.MATH not in allowed:
         allowed = [*allowed, *ir.FP32_ATTENTION_BACKENDS]
-    with sdpa_kernel(allowed), program.faking(), torch.enable_grad():
-        backend = _torch.attention_backend_for(
-            q, k, v, mask, dropout, causal, scale=scale, enable_gqa=gqa
-        )
+
+    def choice(backends: list[SDPBackend]) -> SDPBackend:
+        with sdpa_kernel(backends), program.faking(), torch.enable_grad():
+            return _torch.attention_backend_for(
+                q, k, v, mask, dropout, causal, scale=scale, enable_gqa=gqa
+            )
+
+    backend = choice(allowed)
+    changes = any(type(x.shape[2]) is not int for x in (q, k))
+    is_cudnn = backend == SDPBackend.CUDNN_ATTENTION
+    if is_cudnn and changes and not kernels.Cudnn.can_hide_keys(q, k, mask, causal):
+        other = choice([*(each for each in allowed if each != backend), SDPBackend.MATH])
+        backend = backend if other == SDPBackend.MATH else other
     return (_ON_CPU if q.is_cpu else _ON_CUDA).get(backend, kernels.ByMatmuls)

@@ -126,46 +126,76 @@ class Flash(Attention):
 
 
 class Cudnn(Attention):
-    """With a mask and 64 keys beyond a multiple of 128, its backward scores 64 more as zero. That
-    makes NaN of a row whose true scores are very low (pytorch#196678), so it gets other lengths.
+    """Its lengths are rounded up to whole tiles, which it would compute anyway, in two cases.
+
+    - They change. cuDNN builds a kernel for each new length, which takes as long as many steps.
+    - With a mask and half a tile of keys left over, its backward scores the other half as zero.
+      That makes NaN of a row whose true scores are very low (pytorch#196678).
     """
+
+    TILE = 128
+
+    @staticmethod
+    def can_hide_keys(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> bool:
+        """Whether keys can be added that no query sees."""
+        return mask is not None or (causal and symbols.known_equal(q.shape[2], k.shape[2]))
 
     def _forward(self, *operands: Any) -> None:
         q, k, v, mask, dropout, causal, scale = operands
-        length = val(k).shape[2]
-        is_safe = mask is None or (type(length) is int and length % 128 != 64)
-        self._extra_keys = None if is_safe else (VECTOR - length) % (2 * VECTOR)
-        self._bias = None if mask is None else self._bias_from(mask, length)
-        op, qkv = aten._scaled_dot_product_cudnn_attention, (q, *map(self._lengthened, (k, v)))
+        queries, keys = (val(x).shape[2] for x in (q, k))
+        changes = type(queries) is not int or type(keys) is not int
+        self._rounds = self.can_hide_keys(val(q), val(k), mask and val(mask), causal) and (
+            changes or (mask is not None and keys % self.TILE == self.TILE // 2)
+        )
+        self._bias = None if mask is None else self._bias_from(mask, keys)
+        op, qkv = aten._scaled_dot_product_cudnn_attention, map(self._lengthened, (q, k, v))
         self._results = self._call(op, *qkv, self._bias, True, dropout, causal, scale=scale)
-        self.out = self._results[0]
+        self.out = self._shortened(self._results[0], q)
 
-    def _bias_from(self, mask: Any, length: Any) -> fx.Node:
-        if (key := (mask, dtype_of(self._given.q), str(length))) not in self._masks:
+    def _bias_from(self, mask: Any, keys: Any) -> fx.Node:
+        if (key := (mask, dtype_of(self._given.q), str(keys), self._rounds)) not in self._masks:
             # The kernel would read a mask of another dtype as if it had that of the queries.
             bias = self._program.convert(self._added(mask) or mask, dtype=key[1])
-            if self._extra_keys is not None:
-                bias = self._emit(aten.expand.default, bias, [*val(bias).shape[:-1], length])
-                padding = [0, self._extra_keys]
-                bias = self._emit(aten.constant_pad_nd.default, bias, padding, -math.inf)
+            if self._rounds:
+                *outer, rows, _ = val(bias).shape
+                bias = self._emit(aten.expand.default, bias, [*outer, rows, keys])
+                bias = self._whole_tiles(bias, -1, -math.inf)
+                bias = bias if symbols.known_equal(rows, 1) else self._whole_tiles(bias, -2, 0.0)
             self._masks[key] = bias
         return self._masks[key]
 
+    def _whole_tiles(self, node: fx.Node, dim: int, filler: float) -> fx.Node:
+        length = val(node).shape[dim]
+        extra = (length + self.TILE - 1) // self.TILE * self.TILE - length
+        padding = [0, 0] * (-dim - 1) + [0, extra]
+        return self._emit(aten.constant_pad_nd.default, node, padding, filler)
+
     def _lengthened(self, node: fx.Node) -> fx.Node:
-        if self._extra_keys is None:
+        """The heads of a token stay together in memory, where a model has them."""
+        if not self._rounds:
             return node
-        return self._emit(aten.constant_pad_nd.default, node, [0, 0, 0, self._extra_keys])
+        by_token = self._whole_tiles(self._emit(aten.transpose.int, node, 1, 2), -3, 0.0)
+        return self._emit(aten.transpose.int, self._emit(aten.contiguous.default, by_token), 1, 2)
+
+    def _shortened(self, node: fx.Node, like: fx.Node) -> fx.Node:
+        """A slice would have gaps at some lengths and none at others, and be compiled for each."""
+        if not self._rounds:
+            return node
+        emit, given = self._emit, val(like)
+        tokens = emit(aten.arange.default, given.shape[2], device=given.device)
+        by_token = emit(aten.index_select.default, emit(aten.transpose.int, node, 1, 2), 1, tokens)
+        return emit(aten.transpose.int, by_token, 1, 2)
 
     def backward(self, grad: Any, *qkv: Any) -> list[fx.Node]:
-        (q, k, v), (*_, dropout, causal, scale) = qkv, self._given
+        *_, dropout, causal, scale = self._given
         out, logsumexp, *lengths, seed, offset, _ = self._results
-        of_q, of_k, of_v = self._call(
+        gradients = self._call(
             aten._scaled_dot_product_cudnn_attention_backward,
-            *(grad, q, *map(self._lengthened, (k, v)), out, logsumexp, seed, offset, self._bias),
+            *(*map(self._lengthened, (grad, *qkv)), out, logsumexp, seed, offset, self._bias),
             *(*lengths, dropout, causal),
             scale=scale,
         )
-        return [of_q, self._cut(of_k, k, 2), self._cut(of_v, v, 2)]
+        return list(map(self._shortened, gradients, qkv))
 
 
 class Efficient(Attention):

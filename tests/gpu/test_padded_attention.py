@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import BF16, FP16, assert_same, eager, nodes
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 import amppass
 
@@ -73,3 +74,24 @@ def test_very_low_scores_at_the_lengths_that_cudnn_gets_wrong(length):
     assert kernel.args[2].meta["val"].shape[2] % 128 != 64
     got[1], want[1] = got[1][..., 1:], want[1][..., 1:]  # the first is zero but for rounding
     assert_same(got, want, 0.03)
+
+
+@has_cudnn_attention
+@pytest.mark.parametrize("hides", ["rows", "keys", "future", "nothing"])
+def test_cudnn_sees_few_lengths_however_many_the_batches_have(hides):
+    def step(q, k, v, mask, seed):
+        qkv = [x.detach().requires_grad_() for x in (q, k, v)]
+        mask = {"rows": mask, "keys": mask[:, :, -1:]}.get(hides)
+        out = F.scaled_dot_product_attention(*qkv, mask, is_causal=hides == "future")
+        return out.detach(), *torch.autograd.grad(out, qkv, seed)
+
+    compiled = eager(step, dtype=BF16, audit=False)
+    for length in (40, 50, 64, 128, 130):
+        given = (*operands(length), left_padded(length), torch.randn(2, 2, length, 32))
+        got = compiled(*(x.cuda() for x in given))
+        assert_same([x.cpu() for x in got], list(step(*given)), 0.01)
+    assert compiled.trace_count <= 2
+    kernels = nodes(compiled.graph, "_scaled_dot_product_cudnn_attention")
+    lengths = [x.meta["val"].shape[2] for kernel in kernels for x in kernel.args[:3]]
+    assert len(lengths) == (0 if hides == "nothing" else 3)
+    assert all(statically_known_true(length % 128 == 0) for length in lengths)

@@ -28,6 +28,10 @@ def cuda_settings(program: ir.Program) -> dict[str, Any]:
     # varying length. It sees that in time only if it merges loops before it fuses them.
     is_square = any(map(_has_a_derived_size_twice, map(ir.val, program.nodes)))
     settings = _ALWAYS | ({"loop_ordering_after_fusion": False} if is_square else {})
+    # Inductor joins a norm's two reductions from a certain number of rows on, and would compile the
+    # whole step again for a batch on the other side of it.
+    if program.shape_env.var_to_range:
+        settings["triton.mix_order_reduction"] = False
     # This kernel's seed is on the CPU, but its fake one is not. Inductor would use it again for a
     # number on the GPU.
     has_seed_on_host = program.find(ir.aten._scaled_dot_product_efficient_attention.default)

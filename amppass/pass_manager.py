@@ -3,23 +3,41 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
+from amppass import ir
 from amppass.ir import Program
+from amppass.layouts import following_layouts
 from amppass.user_passes import UserPass
-from amppass.verify import Verifier
+from amppass.verify import Form, Verifier
 
 T = TypeVar("T")
 Pass = Callable[[Program], Any]
 
 
+class Stage(NamedTuple):
+    passes: Sequence[Pass]
+    # The form that the graph has after each of them.
+    form: Form
+
+
+Stages = dict[str, Stage]
+
+
 class PassManager:
-    def __init__(self, program: Program, is_lowering: bool = False) -> None:
-        """The lowering starts from a program that has been verified, and has fewer rules."""
-        self.program, self._verifier = program, Verifier(is_lowering)
-        if is_lowering:
+    """In the optimized form, our passes may change layouts, and they also run on every body."""
+
+    def __init__(self, program: Program, form: Form = Form.MIXED) -> None:
+        """A program in a later form has been verified before."""
+        self.program, self._form, self._verifier = program, form, Verifier()
+        if form is not Form.MIXED:
             self._verifier.trust(program)
+
+    def run_stage(self, stage: Stage) -> None:
+        self._form = stage.form
+        self.run(*stage.passes)
 
     def run(self, *passes: Pass) -> None:
         for each in passes:
@@ -27,10 +45,40 @@ class PassManager:
 
     def apply(self, run: Callable[[Program], T]) -> T:
         """Run one pass, and return what it returns."""
-        result = run(self.program)
+        result: Any
         if isinstance(run, UserPass):
-            self._verifier.check(self.program, f"your pass {run.name}", is_ours=False)
+            result, name = run(self.program), f"your pass {run.name}"
         else:
             function: Any = run.func if isinstance(run, functools.partial) else run
-            self._verifier.check(self.program, f"the pass {function.__name__}")
+            is_optimized, name = self._form is Form.OPTIMIZED, f"the pass {function.__name__}"
+            result = self._optimize(run) if is_optimized else run(self.program)
+        self._verifier.check(self.program, name, self._form, not isinstance(run, UserPass))
         return result
+
+    def _optimize(self, run: Callable[[Program], T]) -> T:
+        for node in self.program.find(ir.call):
+            inner = PassManager(ir.val(node.args[0]).program.copy(), self._form)
+            inner.apply(run)
+            ir.replace_program(self.program, node, inner.program)
+        with following_layouts(self.program):
+            return run(self.program)
+
+
+def rewrite(given: Program, stages: Stages) -> Program:
+    """A copy that has been through the stages."""
+    manager = PassManager(given.copy(), next(iter(stages.values())).form)
+    for name, stage in stages.items():
+        before = set(manager.program.graph.nodes)
+        manager.run_stage(stage)
+        if not before.issuperset(manager.program.graph.nodes):
+            manager.program.changed_by += (name,)
+    return manager.program
+
+
+def up_to(stages: Stages, end: str) -> Stages:
+    """The stages in front of the one named."""
+    return dict(itertools.takewhile(lambda stage: stage[0] != end, stages.items()))
+
+
+def between(stages: Stages, first: str, end: str) -> Stages:
+    return dict(itertools.dropwhile(lambda stage: stage[0] != first, up_to(stages, end).items()))

@@ -1,20 +1,48 @@
-"""The passes, in their order. They are grouped in stages, whose names are the keys of `traces`."""
+"""Every pass from capture to the backend, in one table of stages.
+
+Both backends, the audit and `compare` take their passes from it. It has four parts.
+
+1. Mixed precision. The runtime reads the graph that these stages leave.
+2. Rewrites that save work or memory. Their result is `step.graph`. The stages up to here are the
+   keys of `step.traces`, and a user's pass can follow any of them.
+3. What a device or a backend needs. A memory budget then trims the graph, if there is one.
+4. Kernels that write in place. The backend runs these stages.
+"""
 
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Iterator, Mapping
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import fx
 
+from amppass import _torch
 from amppass.ir import HALF_DTYPES, PrecisionPlan, Program
 from amppass.ir.graph_module import StepGraph
+from amppass.lowering.backend import Backend
+from amppass.lowering.cpu.emulation import emulate_fp8, emulate_half_ops, keep_roundings
+from amppass.lowering.cpu.overflow_checks import place_overflow_checks
+from amppass.lowering.cpu.short_attention import unfuse_short_attention
+from amppass.lowering.cuda.multi_tensor import convert_parameters_last, launch_together
+from amppass.lowering.cuda.padding import pad_matmuls
+from amppass.lowering.cuda.reductions import spell_out_reductions
+from amppass.lowering.cuda.stacks import select_instead_of_stacking
+from amppass.lowering.eager import commit_in_place, make_zeros_late, return_without_cloning
+from amppass.lowering.inductor.sizes import divide_means_by_count, state_known_sizes
+from amppass.lowering.rewrites.channels_last import convolve_channels_last
+from amppass.lowering.rewrites.checkpoints import pin_recomputation
+from amppass.lowering.rewrites.feature_maps import store_feature_maps_narrow
+from amppass.lowering.rewrites.narrow_storage import read_narrow_copies, store_masks_as_bools
+from amppass.lowering.rewrites.pooling import spell_out_pooling
+from amppass.lowering.rewrites.scalars import compute_scalars_once
+from amppass.lowering.rewrites.shared_reductions import share_reductions
 from amppass.options import DynamicScale, Options, require
-from amppass.pass_manager import Pass, PassManager
+from amppass.pass_manager import Pass, PassManager, Stage, Stages, between, rewrite, up_to
 from amppass.passes.add_masters import add_masters
+from amppass.passes.add_rows_in_place import add_rows_in_place
 from amppass.passes.apply_precision_plan import apply_precision_plan
 from amppass.passes.bucket_shards import bucket_gathers, bucket_scatters
 from amppass.passes.check_branches import check_branches
@@ -24,6 +52,7 @@ from amppass.passes.check_operands import check_operands_of_gradients, check_oth
 from amppass.passes.check_updates import check_updates
 from amppass.passes.choose_attention_kernels import choose_attention_kernels
 from amppass.passes.choose_fp8 import choose_fp8
+from amppass.passes.chunks.logits import chunk_logits
 from amppass.passes.clean_up import clean_up
 from amppass.passes.compare_exchanges import compare_exchanges
 from amppass.passes.decide_skip import decide_skip
@@ -35,12 +64,14 @@ from amppass.passes.insert_casts import insert_casts
 from amppass.passes.keep_out_of_range_ops import keep_out_of_range_ops
 from amppass.passes.keep_sensitive_ops import keep_sensitive_ops
 from amppass.passes.keep_state_exact import keep_state_exact
+from amppass.passes.leave_out_unused_rows import leave_out_unused_rows
 from amppass.passes.mark_averages import mark_averages
 from amppass.passes.merge_small_sums import merge_small_sums
 from amppass.passes.multiply_in_fp8 import multiply_in_fp8
 from amppass.passes.name_values import name_values
 from amppass.passes.narrow_gathers import narrow_gathers
 from amppass.passes.pin_foreign_layouts import pin_foreign_layouts
+from amppass.passes.recompute_activations import recompute_activations
 from amppass.passes.replace_fixed_masks import replace_fixed_masks
 from amppass.passes.scale_operands import scale_operands
 from amppass.passes.scale_seeds import scale_seeds
@@ -49,8 +80,11 @@ from amppass.passes.split_for_accumulation import keep_update_alone, split_for_a
 from amppass.passes.transpose_widened_convolutions import transpose_widened_convolutions
 from amppass.passes.update_loss_scale import update_loss_scale
 from amppass.user_passes import UserPass, name_for
+from amppass.verify import Form
 
-Stages = dict[str, list[Pass]]
+Table = dict[str, list[Pass]]
+# The first stage of the second, the third and the fourth part.
+OPTIMIZING, LOWERING, KERNELS = "unused_rows", "reductions", "kernels"
 _NO_REPAIRS = PrecisionPlan()
 _SHARDING: list[Pass] = [
     narrow_gathers,
@@ -59,6 +93,22 @@ _SHARDING: list[Pass] = [
     bucket_scatters,
     merge_small_sums,
 ]
+_CUDA_KERNELS: list[Pass] = [
+    spell_out_reductions,
+    convert_parameters_last,
+    launch_together,
+    select_instead_of_stacking,
+]
+
+
+class Target(NamedTuple):
+    """How a graph is to run."""
+
+    # Inductor gets it. Otherwise it runs op by op, maybe only once.
+    fuses: bool
+    runs_once: bool = False
+    # Memory matters more than time.
+    smallest_chunks: bool = False
 
 
 def stages_for(
@@ -67,12 +117,16 @@ def stages_for(
     accumulates: bool = False,
     plan: PrecisionPlan = _NO_REPAIRS,
     flushed: frozenset[int] | None = None,
+    target: Target | None = None,
 ) -> Stages:
     """The passes of each stage. A stage that these options leave out has none.
 
     `accumulates` asks for the graph of a call that is not the last of its window. `plan` holds the
-    repairs so far. `flushed` asks for the graph of a flush, with these outputs.
+    repairs so far. `flushed` asks for the graph of a flush, with these outputs. The `target`
+    is that of the options by default.
     """
+    fuses, runs_once, smallest_chunks = target or Target(options.backend == "inductor")
+    on_cuda = program.device.type == "cuda"
     dtype, steps = options.dtype or program.default_dtype, options.accumulation_steps
     scale, checks, group = options.scale_for(dtype), options.skip_nonfinite, options.process_group
     is_half, is_fp16 = dtype in HALF_DTYPES or options.fp8, dtype == torch.float16
@@ -86,33 +140,32 @@ def stages_for(
     in_grad = program.accumulates_in_grad and not options.retries
     verdict = partial(decide_skip, in_window=steps > 1, watches=is_fp16, in_grad=in_grad)
     keep_state = partial(keep_state_exact, is_fp16=is_fp16, has_checks=checks)
-    stages: Stages = {
+    sharding = _if(program.is_sharded, *_SHARDING)
+    mixed: Table = {
         "capture": [Program.remove_dead_code],
         "masters": [add_masters, pin_foreign_layouts, name_values],
-        "widen": [partial(apply_precision_plan, plan=plan, dtype=dtype)] if is_half else [],
-        "ranges": [partial(keep_out_of_range_ops, dtype=narrow)] if is_half else [],
-        "dataflow": [keep_sensitive_ops, keep_state] if is_half else [],
+        "widen": _if(is_half, partial(apply_precision_plan, plan=plan, dtype=dtype)),
+        "ranges": _if(is_half, partial(keep_out_of_range_ops, dtype=narrow)),
+        "dataflow": _if(is_half, keep_sensitive_ops, keep_state),
         "cast": [scale_operands, *choose, partial(insert_casts, dtype=dtype)],
-        "scale": [scale_seeds] if scale else [],
-        "unscale": [sink_unscales] if scale or checks else [],
+        "scale": _if(scale, scale_seeds),
+        "unscale": _if(scale or checks, sink_unscales),
         "average": [partial(mark_averages, group=group.group_name, ranks=group.size())]
         if group
         else [],
-        "finite_check": [check_gradients] if checks else [],
-        "watch": [check_forward_overflow] if checks and is_fp16 else [],
-        "blame": [find_skip_cause] if checks else [],
-        "window": [split] if steps > 1 else [],
+        "finite_check": _if(checks, check_gradients),
+        "watch": _if(checks and is_fp16, check_forward_overflow),
+        "blame": _if(checks, find_skip_cause),
+        "window": _if(steps > 1, split),
         "verdict": [check_operands_of_gradients, verdict, compare_exchanges],
-        "check_update": [check_updates] if checks else [],
+        "check_update": _if(checks, check_updates),
         "gate": [check_other_operands, partial(gate_writes, has_retries=options.retries > 0)],
-        "update_scale": [update_loss_scale] if isinstance(scale, DynamicScale) else [],
+        "update_scale": _if(isinstance(scale, DynamicScale), update_loss_scale),
         "assumptions": [
             partial(stop_on_offense, has_retries=options.retries > 0),
             *[check_branches] * bool(program.assumptions),
         ],
-        "all_reduce": [*_SHARDING * program.is_sharded, insert_all_reduces]
-        if group or program.groups
-        else [],
+        "all_reduce": _if(group or program.groups, *sharding, insert_all_reduces),
         "attention": [replace_fixed_masks, choose_attention_kernels],
         "cleanup": [
             *[multiply_in_fp8] * options.fp8,
@@ -120,49 +173,82 @@ def stages_for(
             clean_up,
         ],
     }
-    return _with_user_passes(stages, options.passes or {})
+    optimizing: Table = {
+        "unused_rows": _if(fuses, leave_out_unused_rows, add_rows_in_place),
+        "padding": _if(fuses and on_cuda, pad_matmuls),
+        "chunks": [partial(chunk_logits, at_any_cost=smallest_chunks)],
+        "recompute": _if(fuses, recompute_activations),
+    }
+    emulate = partial(emulate_half_ops, fused=fuses)
+    lowering: Table = {
+        "reductions": _if(fuses, share_reductions),
+        "short_attention": _if(fuses and not on_cuda, unfuse_short_attention),
+        "channels_last": _if(fuses, convolve_channels_last),
+        "emulation": [emulate_fp8, emulate, keep_roundings] if fuses else [emulate],
+        "narrow_storage": _if(fuses, store_feature_maps_narrow, read_narrow_copies),
+        "checkpoints": _if(fuses, pin_recomputation),
+        "fusion": _if(fuses, spell_out_pooling, store_masks_as_bools, place_overflow_checks),
+        "copies": _if(not fuses, return_without_cloning) + _if(runs_once, make_zeros_late),
+    }
+    kernels: Table = {
+        "kernels": _if(on_cuda, *_CUDA_KERNELS) if fuses else [commit_in_place],
+        # Each graph that Inductor gets goes through this one, a body too.
+        "inductor": _if(fuses, divide_means_by_count, compute_scalars_once, state_known_sizes),
+    }
+    shown = _in_form(mixed, Form.MIXED) | _in_form(optimizing, Form.OPTIMIZED)
+    hidden = _in_form(lowering, Form.OPTIMIZED) | _in_form(kernels, Form.KERNELS)
+    return _with_user_passes(shown, options.passes or {}, taken=hidden) | hidden
 
 
-def _with_user_passes(ours: Stages, theirs: Mapping[str, tuple[object, ...]]) -> Stages:
+def _if(applies: object, *passes: Pass) -> list[Pass]:
+    return list(passes) if applies else []
+
+
+def _in_form(table: Table, form: Form) -> Stages:
+    return {name: Stage(passes, form) for name, passes in table.items()}
+
+
+def _with_user_passes(
+    ours: Stages, theirs: Mapping[str, tuple[object, ...]], taken: Stages
+) -> Stages:
     """Each of the user's passes is a stage of its own."""
     stages: Stages = {}
-    for stage, passes in ours.items():
-        stages[stage] = passes
-        for function in theirs.get(stage, ()):
-            name = name_for(function, taken={*ours, *stages})
-            stages[name] = [UserPass(name, function)]
+    for name, stage in ours.items():
+        stages[name] = stage
+        for function in theirs.get(name, ()):
+            own = name_for(function, taken={*ours, *stages, *taken})
+            stages[own] = Stage([UserPass(own, function)], stage.form)
     return stages
 
 
 def require_known_stages(options: Options) -> None:
     for stage in options.passes or ():
-        known = stages_for(Program(), Options())
+        known = up_to(stages_for(Program(), Options()), LOWERING)
         require(stage in known, "each key of passes", stage, f"one of {', '.join(known)}")
 
 
-def up_to(stages: Stages, end: str) -> Stages:
-    """The stages in front of the one named."""
-    return dict(itertools.takewhile(lambda stage: stage[0] != end, stages.items()))
+def lowered(mixed: Program, stages: Stages) -> Program:
+    """A copy that has been through the second and the third part."""
+    return rewrite(mixed, between(stages, OPTIMIZING, KERNELS))
 
 
-def rewrite(captured: Program, stages: Stages) -> Program:
-    """A copy that has been through the stages."""
-    manager = PassManager(captured.copy())
-    manager.run(*itertools.chain(*stages.values()))
-    return manager.program
+def compile_part(part: Program, backend: Backend) -> _torch.Boxed:
+    """For a graph that has been cut from a step, which a user's pass need not understand."""
+    stages = stages_for(part, Options(), target=Target(backend.fuses))
+    return backend.compile(lowered(part, stages), stages)
 
 
 class Traces(Mapping[str, fx.GraphModule]):
     """The graph as captured and after each stage. Few look, so the passes are run again for it."""
 
     def __init__(self, captured: Program, stages: Stages) -> None:
-        self._captured, self._stages = captured, stages
+        self._captured, self._stages = captured, up_to(stages, LOWERING)
 
     @functools.cached_property
     def _modules(self) -> dict[str, fx.GraphModule]:
         manager, modules = PassManager(self._captured.copy()), dict[str, fx.GraphModule]()
-        for name, passes in self._stages.items():
-            manager.run(*passes)
+        for name, stage in self._stages.items():
+            manager.run_stage(stage)
             modules[name] = StepGraph.of(manager.program)
         return modules
 

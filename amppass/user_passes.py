@@ -126,7 +126,8 @@ def _described(arg: Any) -> Any:
 
 def _ends(graph: fx.Graph) -> list[str]:
     outputs: Any = graph.output_node().args[0]
-    return list(map(_described, outputs))
+    gated = (isinstance(each, fx.Node) and ir.is_gated(each) for each in outputs)
+    return [_described(x) + " behind the gate" * g for x, g in zip(outputs, gated, strict=True)]
 
 
 def _operands(node: fx.Node) -> Any:

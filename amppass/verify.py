@@ -3,13 +3,15 @@
 1. The graph is in order, and every node has a fake value and a source line.
 2. Each node's value is what its op gives for its inputs, and a matmul's operands share one dtype.
 3. Nothing is mutated, except inputs by the `copy_` nodes at the end, once each and without a cast.
-4. No scaled value reaches an op that is not homogeneous in it, an output or a write.
+4. Each write to a tensor of the user's, or to its master, is behind the gate.
+5. No scaled value reaches an op that is not homogeneous in it, an output or a write.
 
-The lowering keeps the first two. It adds kernels that write in place, and ops of no known degree.
+The body of a `call` keeps them too. `Form` says which of them the later stages give up.
 """
 
 from __future__ import annotations
 
+import enum
 import operator
 from typing import Any, NoReturn
 
@@ -21,6 +23,19 @@ from amppass import _torch, ir, symbols
 from amppass.errors import AmpError
 from amppass.ir import Program
 from amppass.passes.analysis.scale_degrees import Degrees
+
+
+class Form(enum.Enum):
+    # Every invariant holds.
+    MIXED = enum.auto()
+    # All but the last do, since there are ops of no known degree.
+    OPTIMIZED = enum.auto()
+    # The first two do, since there are kernels that write in place.
+    KERNELS = enum.auto()
+
+
+# The step's own small tensors, and the sums of a window, change on a skipped call too.
+_UNGATED_ROLES = ("control", "sum")
 
 
 def _type(value: Any) -> Any:
@@ -60,21 +75,22 @@ def _has_own_sizes(node: fx.Node) -> bool:
 class Verifier:
     """Remembers the calls that it has found well typed, since most survive a pass."""
 
-    def __init__(self, is_lowering: bool = False) -> None:
-        self._is_lowering = is_lowering
+    def __init__(self) -> None:
         self._well_typed: dict[fx.Node, tuple[Any, ...]] = {}
         self._types: dict[int, tuple[Any, Any]] = {}
-        self._stage, self._is_ours = "", True
+        self._stage, self._form, self._is_ours = "", Form.MIXED, True
 
     def trust(self, program: Program) -> None:
         """Take the calls as they are now to be well typed."""
         self._well_typed = {node: _parts(node) for node in program.graph.nodes}
 
-    def check(self, program: Program, stage: str, is_ours: bool = True) -> None:
-        self._stage, self._is_ours = stage, is_ours
+    def check(
+        self, program: Program, stage: str, form: Form = Form.MIXED, is_ours: bool = True
+    ) -> None:
+        self._stage, self._form, self._is_ours = stage, form, is_ours
         degrees, written = Degrees(), set[Any]()
         types: dict[fx.Node, Any] = {}
-        has_scale = not self._is_lowering and (program.find(ir.scale) or program.find(ir.unscale))
+        has_scale = form is Form.MIXED and (program.find(ir.scale) or program.find(ir.unscale))
         for node in program.graph.nodes:
             if "val" not in node.meta or "stack_trace" not in node.meta:
                 self._fail(node, "has no value or no source line")
@@ -84,13 +100,18 @@ class Verifier:
             if ir.is_write(node):
                 self._check_write(program, node, types, written)
             elif node.op == "call_function":
-                if written and not self._is_lowering:
+                if written and form is not Form.KERNELS:
                     self._fail(node, "comes after a write")
                 self._check_call(program, node, types)
             degree = degrees.derive(node) if has_scale else 0
             if degree is None or degree < 0:
                 self._fail(node, "is given a scaled value, or unscales a true one")
             degrees[node] = degree
+        for write in program.writes if form is not Form.KERNELS and not program.is_ungated else ():
+            target, new = write.all_input_nodes[0], write.all_input_nodes[-1]
+            if ir.notes(target).role not in _UNGATED_ROLES and not ir.is_gated(new, target):
+                name = ir.notes(target).source or target.name
+                self._fail(write, f"writes around the gate, so a skipped call would change {name}")
 
     def _type_of(self, value: Any) -> Any:
         if id(value) not in self._types:
@@ -114,11 +135,13 @@ class Verifier:
         mutates = (
             isinstance(node.target, _torch.OpOverload) and _torch.schema(node.target).is_mutable
         )
-        if mutates and not self._is_lowering:
+        if mutates and self._form is not Form.KERNELS:
             self._fail(node, "mutates its arguments")
         dtypes = set(map(ir.dtype_of, node.all_input_nodes)) - {None}
         if ir.packet(node) in ir.MATMULS | ir.CONVOLUTIONS and len(dtypes) > 1:
             self._fail(node, f"mixes {dtypes}")
+        if body := ir.body_of(node):
+            self._check_body(node, body)
         if node.target is operator.getitem:
             expected = types[node.args[0]][node.args[1]]
         elif _has_own_sizes(node):
@@ -128,6 +151,12 @@ class Verifier:
         if not _agree(expected, types[node], program):
             self._fail(node, f"claims to be {types[node]}, but is {expected}")
         self._well_typed[node] = parts
+
+    def _check_body(self, node: fx.Node, body: ir.Body) -> None:
+        given, taken = (list(map(ir.dtype_of, x)) for x in (node.args[1:], body.program.inputs))
+        if given != taken:
+            self._fail(node, f"gives {given} to a body that takes {taken}")
+        self.check(body.program, self._stage, self._form, self._is_ours)
 
     def _fail(self, node: fx.Node, problem: str) -> NoReturn:
         blame = " This is a bug in amppass." if self._is_ours else ""

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from workloads import Workload
 
 import amppass
-from amppass.lowering.chunks import logits
+from amppass.passes.chunks import logits
 
 Step = Callable[..., Tensor]
 WHOLE_STEP = "compile step"

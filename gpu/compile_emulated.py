@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import amppass
 import gpu.simulator.device  # noqa: F401
-from amppass.lowering.chunks import logits, loop
+from amppass.passes.chunks import logits
 from gpu.simulator import kernels, running_card
 
 
@@ -31,7 +31,7 @@ def compiles(stored_in: torch.dtype, fp8: bool) -> bool:
     x = torch.zeros(512, 128, dtype=stored_in, device="cuda")
     with mock.patch.multiple(logits, MIN_BYTES=0, MAX_SLOWDOWN=torch.inf):
         step(x, x[:, 0].long())
-        has_chunks = bool(step._runner.last.launcher.versions.program.find(loop.in_chunks))
+        has_chunks = "chunked_loss" in step.graph.code
     target, count = running_card().architecture, len(kernels.compiled_for_card())
     print(f"weights in {stored_in}, {fp8=}, {has_chunks=}: {count} kernels compiled for {target}")
     return bool(count) and has_chunks and ("scaled_mm" in step.graph.code) == fp8

@@ -113,6 +113,25 @@ def set_outputs(module, choose):
     output.args = (choose(output.args[0]),)
 
 
+def decay_around_the_gate(module):
+    write = first(module, "copy_")
+    with module.graph.inserting_before(write):
+        write.update_arg(1, module.graph.call_function(aten.mul.Tensor, (write.args[1], 0.99)))
+
+
+def decay_on_a_skip(module):
+    gate = first(module, "copy_").args[1]
+    with module.graph.inserting_before(gate):
+        gate.update_arg(2, module.graph.call_function(aten.mul.Tensor, (gate.args[2], 0.99)))
+
+
+def write_to_the_batch(module):
+    x = next(n for n in module.graph.find_nodes(op="placeholder") if n.meta["role"] == "argument")
+    with module.graph.inserting_before(first(module, "copy_")):
+        negated = module.graph.call_function(aten.neg.default, (x,))
+        module.graph.call_function(aten.copy_.default, (x, negated))
+
+
 @pytest.mark.parametrize(
     ("stage", "damage", "message"),
     [
@@ -127,6 +146,12 @@ def set_outputs(module, choose):
         ),
         ("cast", lambda m: first(m, "mm").append(first(m, "relu")), "broken graph"),
         ("unscale", lambda m: bypass(m, "unscale"), "is given a scaled value"),
+        *(
+            (stage, decay_around_the_gate, "around the gate, so a skipped call would change model")
+            for stage in ("capture", "gate", "cleanup", "chunks")
+        ),
+        ("cleanup", decay_on_a_skip, "around the gate"),
+        ("cleanup", write_to_the_batch, "around the gate"),
         ("gate", lambda m: set_outputs(m, lambda old: old[:1]), "outputs, and has left 1"),
         ("gate", lambda m: set_outputs(m, lambda old: (first(m, "relu"), *old[1:])), "output 0"),
     ],
@@ -141,6 +166,24 @@ def test_a_faulty_pass_is_named_and_nothing_is_trained(stage, damage, message):
         step(*batch())
     assert "bug in amppass" not in str(caught.value)
     assert_same(state_of(model), before, 0)
+
+
+def test_a_pass_cannot_take_assigned_state_from_behind_the_gate():
+    model, opt = sgd(nn.Linear(8, 4))
+    model.average, train = torch.zeros(4), textbook(model, opt)
+
+    def step(*batch):
+        train(*batch)
+        model.average = 0.9 * model.average + 0.1 * model.bias.detach()
+
+    def faulty(module):
+        bypassed = next(
+            n for n in module.graph.output_node().args[0] if n in nodes(module, "commit")
+        )
+        bypassed.replace_all_uses_with(bypassed.args[1])
+
+    with pytest.raises(amppass.AmpError, match=r"Your pass faulty has changed .* behind the gate"):
+        eager(step, passes={"gate": faulty})(*batch())
 
 
 @pytest.mark.parametrize(

@@ -16,15 +16,18 @@ from amppass.audit.interpreter import OpFailed, Visitor, WrongGuess, interpret
 from amppass.audit.lockstep import anyone_runs, finishing_exchanges
 from amppass.ir import PrecisionPlan, Program
 from amppass.ir.shards import shard_bounds
-from amppass.lowering.cpu.emulation import emulate_half_ops
-from amppass.lowering.inductor.backend import ROUNDING_REWRITES
 from amppass.lowering.one_run import Goal, a_third, fitted
 from amppass.options import Options
-from amppass.pass_manager import PassManager
+from amppass.pass_manager import PassManager, between, rewrite, up_to
 from amppass.passes.analysis.scale_degrees import ZEROS, Degrees
 from amppass.passes.gather_again import gather_again
 from amppass.passes.multiply_in_fp8 import multiply_in_fp8
 from amppass.randomness import RandomState
+from amppass.verify import Form
+
+# The later stages that change where a value is rounded, and leave each value in the graph. The
+# chunks do not, so only `compare` runs them.
+_ROUNDING_STAGES = ("attention", "short_attention", "narrow_storage")
 
 
 @dataclasses.dataclass
@@ -83,7 +86,7 @@ class GradientGraphs:
                 node.update_arg(mask + 1, 0.0)
         stages = pipeline.stages_for(program, self.options)
         # In fp32, with all that is known before the casts are made.
-        self.base = pipeline.rewrite(program, pipeline.up_to(stages, "cast"))
+        self.base = rewrite(program, up_to(stages, "cast"))
         if not options.passes:  # a user's pass may count on seeing the whole step
             _cut_to_gradients(self.base)
         self._last: tuple[PrecisionPlan, GradientGraph] | None = None
@@ -114,24 +117,28 @@ class GradientGraphs:
                     self.exact.run_along(bind(self.exact.program))
 
     def as_trained(self, plan: PrecisionPlan) -> GradientGraph:
-        return self._build(self.options, plan, self.options.fp8)
+        return self._build(self.options, plan, whole=True)
 
-    def _build(self, options: Options, plan: PrecisionPlan, in_fp8: bool = False) -> GradientGraph:
+    def _build(self, options: Options, plan: PrecisionPlan, whole: bool = False) -> GradientGraph:
         stages = pipeline.stages_for(self.base, options, plan=plan)
-        done, wanted = pipeline.up_to(stages, "cast"), pipeline.up_to(stages, "average")
-        shaping = {name: passes for name, passes in wanted.items() if name not in done}
-        program = pipeline.rewrite(self.base, {"widen": stages["widen"]} | shaping)
+        shaping = between(stages, "cast", "average")
+        program = rewrite(self.base, {"widen": stages["widen"]} | shaping)
         narrowed = {ir.target_of(node) for node in program.nodes if ir.notes(node).narrowed}
         degrees = Degrees()
         for node in program.nodes if program.control("loss_scale") else ():
             degrees[node] = degrees.derive(node) or 0
         by_id = {ir.notes(n).value_id: k for n, k in degrees.items() if k not in (0, ZEROS)}
         _cut_to_gradients(program)
-        manager = PassManager(program, is_lowering=True)
-        manager.run(gather_again, *stages["attention"], *[multiply_in_fp8] * in_fp8)
-        manager.run(*ROUNDING_REWRITES * (options.backend == "inductor"))
-        manager.run(functools.partial(emulate_half_ops, fused=False))
-        manager.run(_let_go_of_gradients)
+        by_ops = pipeline.stages_for(program, options, target=pipeline.Target(fuses=False))
+        passes = [
+            gather_again,
+            *(each for name in _ROUNDING_STAGES for each in stages[name].passes),
+        ]
+        if whole:
+            passes += [*[multiply_in_fp8] * options.fp8, *stages["chunks"].passes]
+        manager = PassManager(program, Form.OPTIMIZED)
+        manager.run(*passes, *by_ops["emulation"].passes)
+        _let_go_of_gradients(program)
         return GradientGraph(fitted(program, self._goal)[0], by_id, narrowed)
 
 

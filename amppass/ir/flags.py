@@ -10,7 +10,7 @@ from torch import fx
 
 from amppass.ir.nodes import val
 from amppass.ir.notes import notes
-from amppass.ir.ops import aten, collectives, commit
+from amppass.ir.ops import aten, cast, collectives, commit, follow, propose
 from amppass.ir.program import Program
 
 
@@ -48,3 +48,18 @@ def hold_writes(program: Program, flag: fx.Node) -> None:
                 gate, new = both(new.args[0]), new.args[1]
             write.update_arg(1, program.emit(commit, gate, new, target))
     program.remove_dead_code()
+
+
+def is_gated(value: Any, target: fx.Node | None = None) -> bool:
+    """Whether a skipped call gives zeros or an input, which must be the `target` if given."""
+    while value.target is aten.clone.default:
+        value = value.args[0]
+    if value.target not in (propose, commit):
+        return False
+    old = value.args[-1]
+    while old.target in (cast, follow, aten.clone.default):
+        if old.target is follow and target in old.args:
+            return True
+        old = old.args[0]
+    is_zero = old.target is aten.full.default and old.args[1] == 0
+    return is_zero or old is target or (not target and old.op == "placeholder")

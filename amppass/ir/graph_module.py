@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import operator
+import textwrap
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx
+from torch import Tensor, fx, nn
 
 from amppass import _torch
+from amppass.ir.body import Body, Driver
 from amppass.ir.program import Program
 
 
@@ -21,14 +23,40 @@ class StepGraph(fx.GraphModule):
     def of(cls, program: Program) -> StepGraph:
         shown = program.copy()
         shown.drop_held_outputs()
-        module = cls(shown.constants, shown.graph, "TrainStep")
+        constants = {
+            name: ShownBody(cls.of(x.program), x.driver) if isinstance(x, Body) else x
+            for name, x in shown.constants.items()
+        }
+        module = cls(constants, shown.graph, "TrainStep")
         module.meta.update(signature=shown.signature, reports=shown.signature.reports)
         return module
+
+    @property
+    def code(self) -> str:
+        """That of the step, and then that of each body that it calls."""
+        bodies = ((n, x) for n, x in self.named_children() if isinstance(x, ShownBody))
+        return super().code + "".join(body.listing(name) for name, body in bodies)
 
     def __reduce__(self) -> Any:
         attributes = map(str, (node.target for node in self.graph.find_nodes(op="get_attr")))
         constants = {name: operator.attrgetter(name)(self) for name in attributes}
         return load_graph, (list(map(_saved, self.graph.nodes)), constants, self.meta)
+
+
+class ShownBody(nn.Module):
+    """A `Body` in a form that can be read and saved."""
+
+    def __init__(self, body: StepGraph, driver: Driver) -> None:
+        super().__init__()
+        self.body, self.driver = body, driver
+
+    def forward(self, *operands: Tensor) -> list[Tensor]:
+        return self.driver.run(lambda inputs: self.body(*inputs), operands)
+
+    def listing(self, name: str) -> str:
+        code = self.body.code.strip().replace("def forward(", f"def {name}(", 1)
+        comment = textwrap.fill(str(self.driver), 100, initial_indent="# ", subsequent_indent="# ")
+        return f"\n\n{comment}\n{code}\n"
 
 
 class _Reference(NamedTuple):

@@ -116,9 +116,6 @@ class Notes:
     in_flow: bool = False
     # In the lowering: its part of a kernel's name, in place of its op's name.
     label: str | None = None
-    # Of a loop over chunks: what it runs, and about how long it takes.
-    loop: Any = None
-    loop_seconds: float = 0.0
 
     def __init__(self, node: fx.Node | dict[str, Any]) -> None:
         """A dict is the meta of nodes that are yet to be made, such as `Program.origin`."""

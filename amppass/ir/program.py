@@ -98,6 +98,12 @@ class Program:
         self.accumulates_in_grad = False
         # The dtype that such a library's own mixed precision is set to.
         self.library_dtype: torch.dtype | None = None
+        # It has no flag that a write could wait for, since it checks nothing.
+        self.is_ungated = False
+        # Another graph calls it.
+        self.is_body = False
+        # The stages that have added nodes to it.
+        self.changed_by: tuple[str, ...] = ()
         self._roles: tuple[Output, ...] = ()
         self._results = FakeResults()
         graph = fx.Graph()
@@ -368,8 +374,8 @@ class Program:
         notes(node).role, notes(node).source = described
         return node
 
-    def add_constant(self, constant: Any) -> fx.Node:
-        name = f"constant{len(self.constants)}"
+    def add_constant(self, constant: Any, name: str = "constant") -> fx.Node:
+        name += str(len(self.constants))
         self.constants[name] = constant
         with self.graph.inserting_before(self._cursor):
             node = self.graph.get_attr(name)
@@ -439,3 +445,8 @@ class Program:
     def module(self) -> fx.GraphModule:
         """A `GraphModule` around this very graph."""
         return fx.GraphModule(self.constants, self.graph, "TrainStep")
+
+    def by_ops(self) -> _torch.Boxed:
+        """Runs this very graph, op by op."""
+        forward = self.module().forward
+        return lambda inputs: forward(*inputs)

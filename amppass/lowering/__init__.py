@@ -1,7 +1,6 @@
 """Turns a rewritten graph into a callable, which takes the inputs as a list and may empty it.
 
-`eager` runs the graph op by op. `inductor` compiles it, after the rewrites that make its code
-faster: those in `rewrites` on any device, and those in `cpu` or in `cuda`. Both have `chunks`
-keep the logits small. `versions` stands between them and the runtime, and has `memory` fit the
-graph into a budget.
+`eager` runs the graph op by op, and `inductor` compiles it. The passes in `rewrites` make its code
+faster on any device, and those in `cpu` and `cuda` on one. `pipeline` says in which order they run.
+`memory` fits a graph into a budget.
 """

@@ -7,7 +7,6 @@ calls after it.
 from __future__ import annotations
 
 import collections
-import dataclasses
 import operator
 from functools import partial
 from typing import Any
@@ -16,36 +15,16 @@ import torch
 
 from amppass import _torch, ir
 from amppass.ir import Program, aten
-from amppass.lowering.backend import Prepared
-from amppass.lowering.chunks.logits import chunk_logits
-from amppass.lowering.cpu.emulation import emulate_half_ops
-from amppass.pass_manager import PassManager
+from amppass.pass_manager import PassManager, Stages
+from amppass.verify import Form
 
 
-@dataclasses.dataclass(frozen=True)
 class Eager:
-    runs_once: bool = False
     fuses = False
 
-    def prepare(self, rewritten: Program, smallest_chunks: bool = False) -> Prepared:
-        manager = PassManager(rewritten.copy(), is_lowering=True)
-        manager.run(partial(emulate_half_ops, fused=False), _return_without_cloning)
-        has_logits = manager.apply(
-            partial(chunk_logits, lower=_by_ops, backend="eager", at_any_cost=smallest_chunks)
-        )
-        if self.runs_once:
-            manager.run(_make_zeros_late)
-        return Prepared(manager.program, _finish, has_logits)
-
-
-def _finish(program: Program, is_trimmed: bool) -> _torch.Boxed:
-    PassManager(program, is_lowering=True).run(_commit_in_place)
-    return _by_ops(program)
-
-
-def _by_ops(program: Program) -> _torch.Boxed:
-    forward = program.module().forward
-    return lambda inputs: forward(*inputs)
+    def compile(self, program: Program, stages: Stages, is_trimmed: bool = False) -> _torch.Boxed:
+        PassManager(program, Form.KERNELS).run_stage(stages["kernels"])
+        return program.by_ops()
 
 
 def _write_all(writes: list[tuple[Any, ...]]) -> None:
@@ -62,7 +41,7 @@ def _write_all(writes: list[tuple[Any, ...]]) -> None:
     collections.deque(map(operator.methodcaller("__call__"), calls), maxlen=0)
 
 
-def _commit_in_place(program: Program) -> None:
+def commit_in_place(program: Program) -> None:
     writes: list[tuple[Any, ...]] = []
     for write in program.writes:
         target, value = write.all_input_nodes[0], write.all_input_nodes[-1]
@@ -80,7 +59,7 @@ def _commit_in_place(program: Program) -> None:
             program.add(_write_all, (writes,), {}, None)
 
 
-def _return_without_cloning(program: Program) -> None:
+def return_without_cloning(program: Program) -> None:
     clones: list[Any] = [n for n in set(program.outputs) if n.target is aten.clone.default]
     claims = collections.Counter(map(ir.base_of, (*program.outputs, *(n.args[0] for n in clones))))
     for clone in clones:
@@ -92,7 +71,7 @@ def _return_without_cloning(program: Program) -> None:
             program.bypass(clone)
 
 
-def _make_zeros_late(program: Program) -> None:
+def make_zeros_late(program: Program) -> None:
     """An optimizer creates the state of all parameters before it updates the first."""
     for zeros in program.find(aten.zeros_like.default):
         if zeros.users and zeros.all_input_nodes[0].op == "placeholder":

@@ -8,11 +8,14 @@ logits come in chunks, and its backward pass computes the forward again.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from amppass.ir import Program
-from amppass.lowering.eager import Eager
 from amppass.lowering.memory.timeline import Footprint, peak_of, resident_in
 from amppass.lowering.memory.trimming import trimmed
+from amppass.pass_manager import PassManager
+from amppass.passes.chunks.logits import chunk_logits
+from amppass.verify import Form
 
 # Is given the bytes of a graph's inputs and its peak as it is, and returns the peak to keep to.
 Goal = Callable[[int, int], float]
@@ -39,6 +42,7 @@ def fitted(program: Program, goal: Goal) -> tuple[Program, bool]:
     aim = resident + (1 - MARGIN) * (limit - resident)
     if peak <= aim:
         return program, True
-    chunked = Eager().prepare(program, smallest_chunks=True).program
+    chunked = program.copy()
+    PassManager(chunked, Form.OPTIMIZED).run(partial(chunk_logits, at_any_cost=True))
     footprint = trimmed(chunked, False, aim, {}, is_hasty=True)
     return footprint.program, peak_of(footprint.timeline({})) <= NEAR_ENOUGH * limit

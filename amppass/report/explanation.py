@@ -19,6 +19,14 @@ from amppass.report.memory import at_peak, memory_section
 from amppass.report.nodes import dtype_name, is_inserted, op_label
 from amppass.report.page import page
 
+# By stage, what it has done if it has changed the graph.
+_SAVINGS = {
+    "unused_rows": "Rows that nothing reads are left out, or an embedding adds its rows in place.",
+    "padding": "A matmul's sizes are padded for the tensor cores.",
+    "chunks": "The loss runs in chunks of rows, so the logits are never whole.",
+    "recompute": "The backward pass computes some activations again instead of holding them.",
+}
+
 
 class Explanation:
     """A step as it was when `explain()` was called. Print it, show it in a notebook, or save it."""
@@ -61,7 +69,7 @@ class Explanation:
             sections = [Section(facts.name, ["It has not run yet, so it has no graph."])]
         else:
             sections = [self._summary(facts.graph), self._modules(), _inserted(facts.graph)]
-        sections.append(memory_section(facts.memory, facts.budget))
+        sections += [_savings(facts), memory_section(facts.memory, facts.budget)]
         calls = Table(("call", "line", "made"), list(facts.opaque_calls))
         sections.append(Section("Opaque calls", [calls] if facts.opaque_calls else []))
         sections += [Section("Widened at run time", facts.widened), _traces(facts), _skips(facts)]
@@ -106,6 +114,11 @@ def _inserted(graph: fx.Graph) -> Section:
     counts = collections.Counter(map(op_label, filter(is_inserted, graph.nodes)))
     listed = ", ".join(f"{count:,} {kind}" for kind, count in counts.most_common())
     return Section("Inserted nodes", [listed or "None."])
+
+
+def _savings(facts: Facts) -> Section:
+    said = [f"{stage}: {_SAVINGS[stage]}" for stage in facts.changed_by if stage in _SAVINGS]
+    return Section("Work and memory saved", said)
 
 
 def _traces(facts: Facts) -> Section:

@@ -27,6 +27,8 @@ class Facts:
     device: torch.device | None = None
     fp8: bool = False
     traces: Mapping[str, fx.GraphModule] = dataclasses.field(default_factory=dict)
+    # The stages that have added nodes to the graph of a steady call.
+    changed_by: tuple[str, ...] = ()
     # The last call was not the last of its window, so its graph has no update.
     only_accumulates: bool = False
 

@@ -16,20 +16,21 @@ from amppass.audit.schedule import path_through
 from amppass.capture import Call, Effect, Miss, Request, Trace, When
 from amppass.errors import AmpError
 from amppass.ir.graph_module import StepGraph
-from amppass.lowering.backend import Backend, finished
+from amppass.lowering.backend import Backend
 from amppass.lowering.cpu.emulation import warn_if_emulated
 from amppass.lowering.eager import Eager
 from amppass.lowering.memory.budget import Budget
 from amppass.lowering.one_run import Goal, a_third, fitted
-from amppass.lowering.rewrites.costs import bytes_of
-from amppass.lowering.versions import Versions
 from amppass.options import Options
+from amppass.pass_manager import between, rewrite, up_to
+from amppass.passes.analysis.costs import bytes_of
 from amppass.passes.check_operands import make_operands_safe
 from amppass.randomness import RandomState
 from amppass.runtime import probes
 from amppass.runtime.inputs import Inputs
 from amppass.runtime.kept_inputs import Keeper
 from amppass.runtime.state import State
+from amppass.runtime.versions import Versions
 
 T = TypeVar("T")
 
@@ -46,9 +47,11 @@ class Launcher:
         """Given the effects of the `update`, it is the launcher of a flush."""
         self.trace, self._options, self.plan = trace, options, plan
         read = None if update is None else frozenset(i for each in update for i in each.reads)
-        self._stages = pipeline.stages_for(trace.program, options, accumulates, plan, read)
+        self._stages_for = functools.partial(
+            pipeline.stages_for, trace.program, options, accumulates, plan, read
+        )
+        self._stages, self._target = self._stages_for(), pipeline.Target(options.backend != "eager")
         program = self.program
-        self.traces = pipeline.Traces(trace.program, self._stages)
         self.random_state = RandomState(program)
         self.versions: Versions | None = None
         self._is_flush = update is not None
@@ -72,12 +75,19 @@ class Launcher:
             check.is_rounded for check in program.checks
         )
         self._draws: list[Tensor] = []
-        self._module: fx.GraphModule | None = None
+        self._modules: dict[pipeline.Target, fx.GraphModule] = {}
+        self._traces: dict[pipeline.Target, pipeline.Traces] = {}
         self._parts: dict[Any, tuple[Any, _torch.Boxed, Inputs]] = {}
 
     @functools.cached_property
     def program(self) -> ir.Program:
-        return pipeline.rewrite(self.trace.program, self._stages)
+        """In mixed precision, and not yet optimized."""
+        return rewrite(self.trace.program, up_to(self._stages, pipeline.OPTIMIZING))
+
+    @property
+    def traces(self) -> pipeline.Traces:
+        unread = pipeline.Traces(self.trace.program, self._stages_for(self._target))
+        return self._traces.setdefault(self._target, unread)
 
     @functools.cached_property
     def raises_on_host(self) -> bool:
@@ -112,10 +122,11 @@ class Launcher:
             inputs = self._inputs.for_call(fetched, state)
             return [x.detach() if isinstance(x, Tensor) else x for x in inputs]
 
-        if self._module is None:
-            self._module = StepGraph.of(self.program)
-            self._module.inputs_for = inputs_for  # type: ignore[assignment]
-        return self._module
+        if (target := self._target) not in self._modules:
+            stages = between(self._stages_for(target), pipeline.OPTIMIZING, pipeline.LOWERING)
+            self._modules[target] = StepGraph.of(rewrite(self.program, stages))
+            self._modules[target].inputs_for = inputs_for  # type: ignore[assignment]
+        return self._modules[target]
 
     def fit(self, backend: Backend, budget: Budget | None, fetched: Sequence[Any]) -> None:
         """Choose how to run a call. Raises if it cannot stay within the budget."""
@@ -126,6 +137,7 @@ class Launcher:
             outputs = enumerate(trace.program.outputs if trace.creates_optimizer_state else ())
             self.versions = Versions(
                 self.program,
+                self._stages_for,
                 backend,
                 None if is_exempt or trace.raises else budget,
                 created={i: bytes_of(ir.val(n)) for i, n in outputs if ir.notes(n).optimizer_state},
@@ -138,14 +150,14 @@ class Launcher:
         if self._runner is None:
             warn_if_emulated(self.program)
             self._probe = self._lowered_probe(self.versions.backend) if self.needs_probe else None
-        self._runner = self.versions.run
+        self._runner, self._target = self.versions.ready()
 
     def _lowered_probe(self, backend: Backend) -> tuple[_torch.Boxed, list[int]] | None:
-        probe = pipeline.rewrite(self.trace.program, pipeline.up_to(self._stages, "cleanup"))
+        probe = rewrite(self.trace.program, up_to(self._stages, "cleanup"))
         if not (positions := probes.branch_probe(probe)):
             return None
-        probe = pipeline.rewrite(probe, {"cleanup": self._stages["cleanup"]})
-        return finished(backend.prepare(probe)), positions
+        probe = rewrite(probe, {"cleanup": self._stages["cleanup"]})
+        return pipeline.compile_part(probe, backend), positions
 
     def unload(self) -> None:
         """Let go of all that can be made again from the trace."""
@@ -189,10 +201,10 @@ class Launcher:
     ) -> tuple[T, list[Any]]:
         """Run a part of a call again in fp32. Returns what `cut` does, and the part's outputs."""
         if cut not in self._parts:
-            part = pipeline.rewrite(self.trace.program, pipeline.up_to(self._stages, "cast"))
+            part = rewrite(self.trace.program, up_to(self._stages, "cast"))
             found = cut(part)
             make_operands_safe(part)
-            run = finished(Eager().prepare(fitted(part, self.goal)[0]))
+            run = pipeline.compile_part(fitted(part, self.goal)[0], Eager())
             self._parts[cut] = found, run, Inputs(self.trace, part)
         found, run, convention = self._parts[cut] if keep else self._parts.pop(cut)
         inputs = convention.for_dry_run(fetched, state, 1.0)

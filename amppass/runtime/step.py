@@ -140,6 +140,7 @@ class Step(Generic[P, R]):
         runner = self._runner
         launcher = runner.last.launcher if runner.last else None
         program = launcher.program if launcher else None
+        versions = launcher.versions if launcher else None
         skipped_calls, last_skip = runner.skips.summary()
         event = "skip or retry" if runner.options.retries else "skip"
         facts = Facts(
@@ -148,9 +149,10 @@ class Step(Generic[P, R]):
             dtype=runner.options.dtype or program.default_dtype if program else None,
             device=program.device if program else None,
             traces=launcher.traces if launcher else {},
+            changed_by=versions.program.changed_by if versions else (),
             only_accumulates=bool(program and program.only_accumulates),
             fp8=runner.options.fp8,
-            memory=launcher.versions.timeline() if launcher and launcher.versions else {},
+            memory=versions.timeline() if versions else {},
             budget=runner.budget.limit if runner.budget else None,
             calls=runner.variants.calls,
             trace_count=self.trace_count,

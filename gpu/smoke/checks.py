@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import amppass
-from amppass.lowering.chunks import logits, loop
+from amppass.passes.chunks import logits
 from gpu import simulator
 
 FP16, BF16 = torch.float16, torch.bfloat16
@@ -148,8 +148,8 @@ def chunks(quick: bool, fp8: bool = False) -> None:
     step = amppass.compile(gradients, dtype=BF16, fp8=fp8, audit=False)
     # A step that is hardly more than its loss could not afford the time of chunks.
     with mock.patch.multiple(logits, MIN_BYTES=0, MAX_SLOWDOWN=torch.inf):
-        got, lowered = step(x), step._runner.last.launcher.versions.program
-    require(lowered.find(loop.in_chunks), "the loss runs in chunks")
+        got = step(x)
+    require("chunked_loss" in step.graph.code, "the loss runs in chunks")
     require(("scaled_mm" in step.graph.code) == fp8, f"fp8 is {'on' if fp8 else 'off'}")
     compare("the loss and gradients", got, gradients(x), 0.08 if fp8 else TOLERANCES[BF16])
 

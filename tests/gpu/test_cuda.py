@@ -25,8 +25,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import amppass
 from amppass.audit import interpreter
-from amppass.lowering.chunks import logits as chunking
 from amppass.lowering.cuda import padding
+from amppass.passes.chunks import logits as chunking
 from gpu import simulator
 
 SCALE = amppass.DynamicScale(1024.0)
@@ -252,7 +252,7 @@ def test_logits_in_chunks_with_a_padded_vocabulary(mode, monkeypatch):
     step = amppass.compile(gradients, dtype=BF16, mode=mode, audit=False)
     for _ in range(3 if mode else 1):
         assert_same(step(x.requires_grad_()), gradients(x), 0.02)
-    assert nodes(step._runner.last.launcher.versions.program, "in_chunks")
+    assert "chunked_loss" in step.graph.code
 
 
 @pytest.mark.slow

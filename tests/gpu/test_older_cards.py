@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import amppass
-from amppass.lowering.chunks import logits
+from amppass.passes.chunks import logits
 
 pytestmark = pytest.mark.filterwarnings("ignore:This GPU has no instructions")
 
@@ -28,7 +28,7 @@ def test_the_loss_in_chunks_works_in_bf16(backend, monkeypatch):
 
     step = amppass.compile(gradients, dtype=BF16, backend=backend, audit=False)
     assert_same(step(x), gradients(x), 0.02)
-    assert nodes(step._runner.last.launcher.versions.program, "in_chunks")
+    assert "chunked_loss" in step.graph.code
 
 
 def test_a_model_that_is_stored_in_bf16_compiles():

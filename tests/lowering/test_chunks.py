@@ -1,13 +1,15 @@
 """A loss in chunks of rows, against plain PyTorch on the whole logits."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support import BF16, FP16, FP32, assert_same, both_ways, eager, nodes, peak_bytes
-from torch import nn
+from torch import fx, nn
 
 import amppass
-from amppass.lowering.chunks import logits as chunking
+from amppass.passes.chunks import logits as chunking
 
 CLASSES = 300
 WEIGHTS = torch.linspace(0.5, 2, CLASSES)
@@ -81,9 +83,8 @@ def tokens(*shape, classes=CLASSES):
 
 
 def loops_in(step):
-    program = step._runner.last.launcher.versions.program
-    widest = max(x.numel() for n in program.nodes if torch.is_tensor(x := n.meta["val"]))
-    return len(nodes(program, "in_chunks")), widest
+    widest = max(x.numel() for n in step.graph.graph.nodes if torch.is_tensor(x := n.meta["val"]))
+    return len(nodes(step.graph, "call")), widest
 
 
 @pytest.mark.parametrize("name", LOSSES)
@@ -103,10 +104,32 @@ def test_sizes_that_change(small_chunks, backend, dtype):
         x = tokens(*shape)
         ((loss, _), gradients), ((want, _), wanted) = step(x), language_step(everything)(x)
         assert_same((loss, gradients), (want, wanted), 1e-5 if dtype == FP32 else 0.02)
-    assert (
-        step.trace_count == 2
-        and len(nodes(step._runner.last.launcher.versions.program, "in_chunks")) == 1
-    )
+    assert step.trace_count == 2 and len(nodes(step.graph, "call")) == 1
+
+
+def test_the_chunked_loss_can_be_read_and_saved(small_chunks, tmp_path):
+    step, x = eager(language_step(flat)), tokens(5, 11)
+    loss, _ = step(x)
+    outer, inner = step.graph.code.split("def chunked_loss")
+    assert "log_softmax" in inner and "log_softmax" not in outer
+    assert "chunked_loss" in step.traces["chunks"].code and "in chunks" in str(step.explain())
+    torch.save((step.graph, step.graph.inputs_for(x)), tmp_path / "step.pt")
+    graph, inputs = torch.load(tmp_path / "step.pt", weights_only=False)
+    assert graph.code == step.graph.code
+    assert_same(graph(*inputs)[0], loss)
+
+
+@pytest.mark.parametrize("neutral", [copy.deepcopy, lambda m: fx.Transformer(m).transform()])
+def test_a_users_pass_can_come_before_and_after_the_chunks(small_chunks, neutral):
+    seen = []
+
+    def look(module):
+        seen.append(len(nodes(module, "call")))
+        return neutral(module)
+
+    step, x = eager(language_step(flat), passes={"cleanup": look, "chunks": look}), tokens(5, 11)
+    assert_same(step(x), language_step(flat)(x))
+    assert seen == [0, 1]
 
 
 def test_logits_that_are_returned_stay_whole(small_chunks):

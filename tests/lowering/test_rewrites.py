@@ -222,6 +222,22 @@ def test_short_attention_runs_as_matmuls_where_bf16_is_native(masking, graphs, m
     assert "flash_attention" not in graphs[0].code
 
 
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_compare_reports_the_error_of_the_step_that_trains(backend, monkeypatch):
+    monkeypatch.setattr(_torch, "cpu_is_native", lambda _: True)
+    model, x = nn.Linear(16, 48), 4 * torch.randn(4, 2, 12, 16) + 2
+
+    def gradient(x):
+        model.zero_grad()
+        F.scaled_dot_product_attention(*model(x).chunk(3, -1)).square().sum().backward()
+        return model.weight.grad
+
+    step, want = amppass.compile(gradient, dtype=BF16, backend=backend, audit=False), gradient(x)
+    error = ((step(x) - want).norm() / want.norm()).item()
+    [row] = (row for row in amppass.compare(step, x) if row.parameter.endswith("weight"))
+    assert row.relative_error == pytest.approx(error, rel=0.02)
+
+
 def test_the_backward_of_a_relu_layer_reads_16_bits_alone(graphs, monkeypatch):
     monkeypatch.setattr("amppass.lowering.cpu.threads.MAX_MULTIPLICATIONS", 0)
     monkeypatch.setattr(_torch, "cpu_is_native", lambda _: True)

@@ -28,7 +28,7 @@ from amppass.capture.recording import TraceContext, Values, is_fake
 from amppass.capture.symbolic.expressions import Expr, HasExpr
 from amppass.ir import aten
 from amppass.lowering.one_run import a_third, fitted
-from amppass.lowering.rewrites.costs import bytes_of
+from amppass.passes.analysis.costs import bytes_of
 from amppass.randomness import RandomState
 
 _MOST_PATHS = 4

@@ -35,8 +35,8 @@ def unfuse_short_attention(program: Program) -> None:
                 with program.before(backward):
                     gradients = attention.backward(*backward.args[:4])
                 for item in backward.users:
-                    item.replace_all_uses_with(gradients[item.args[1]])  # type: ignore[index]
-            items[0].replace_all_uses_with(attention.out)
+                    program.hand_over(item, gradients[item.args[1]])  # type: ignore[index]
+            program.hand_over(items[0], attention.out)
             # These ops count as random, so they would not go as dead code.
             for node in (*backwards, forward):
                 for each in (*node.users, node):

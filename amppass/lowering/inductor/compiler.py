@@ -18,12 +18,9 @@ from amppass.lowering.cuda.launch import compile_kernels
 from amppass.lowering.inductor.aliases import with_separate_outputs
 from amppass.lowering.inductor.failures import NOTHING_RUNS, RUNS_BY_OPS, describe_failure
 from amppass.lowering.inductor.sizes import (
-    divide_means_by_count,
     has_sizes_from_data,
-    state_known_sizes,
 )
-from amppass.lowering.rewrites.scalars import compute_scalars_once
-from amppass.pass_manager import PassManager
+from amppass.pass_manager import PassManager, Stage
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +43,8 @@ class _Version:
 class Compiler:
     name: str
     config: dict[str, Any]
+    # What each graph goes through last.
+    stage: Stage
     on_recompile: Callable[[str], None]
 
     def compile(self, program: Program, static: Sequence[int] = ()) -> _torch.Boxed:
@@ -87,9 +86,7 @@ class Compiler:
             logger.log(level, "amppass: compiling %s (%d nodes) with Inductor ...", self.name, size)
             started.append(time.perf_counter())
 
-        PassManager(program, is_lowering=True).run(
-            divide_means_by_count, compute_scalars_once, state_known_sizes
-        )
+        PassManager(program, self.stage.form).run_stage(self.stage)
         inputs, assumed, places = _example_inputs(program, real)
         try:
             with torch.no_grad(), _torch.DisableAutocast():
@@ -110,8 +107,7 @@ class Compiler:
 
 def _by_ops(program: Program) -> _Version:
     """A version for any sizes."""
-    forward, nothing = program.module().forward, symbols.Symbols(Program().shape_env)
-    return _Version(lambda inputs: forward(*inputs), nothing, [])
+    return _Version(program.by_ops(), symbols.Symbols(Program().shape_env), [])
 
 
 def _new_sizes(program: Program, version: _Version, inputs: Sequence[Any]) -> str:

@@ -22,7 +22,7 @@ from amppass import _torch, ir
 from amppass.ir import Program, aten
 from amppass.ir.operands import arguments
 from amppass.lowering.memory.timeline import Footprint, Launch, peak_of, timeline_of
-from amppass.lowering.rewrites.costs import seconds_of
+from amppass.passes.analysis.costs import seconds_of
 from amppass.symbols import Sizes
 
 # A value that more than this many others are computed from, such as a mask, would join all groups.

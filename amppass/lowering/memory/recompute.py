@@ -73,7 +73,7 @@ class _Copier:
 
     def note_passed(self, node: fx.Node) -> None:
         op, value = ir.op_behind(node), ir.val(node)
-        is_library = ir.is_heavy(op) or ir.is_attention_kernel(op) or ir.notes(op).loop
+        is_library = ir.is_heavy(op) or ir.is_attention_kernel(op) or op.target is ir.call
         is_first = op is node or node.args[1] == 0
         if is_library and is_first and ir.dtype_of(node) and symbols.known_positive(value.numel()):
             self._anchor, self._flag = node, None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Hashable, Sequence
@@ -13,7 +14,7 @@ from torch import fx
 
 from amppass import _torch, ir, symbols
 from amppass.ir import Program
-from amppass.lowering.memory.kernels import kernels_of
+from amppass.lowering.memory.kernels import Kernels, kernels_of
 from amppass.symbols import Sizes
 
 WEIGHTS, STATE, GRADIENTS, ACTIVATIONS = KINDS = (
@@ -77,10 +78,12 @@ class Footprint:
     """
 
     def __init__(self, program: Program, fused: bool, created: Sequence[int] = ()) -> None:
-        self.program, self.fused, self.kernels = program, fused, kernels_of(program, fused)
-        outputs = program.outputs
+        self.program, self.fused, outputs = program, fused, program.outputs
         self._created = {ir.base_of(outputs[index]) for index in created}
-        self._kinds = self._find_kinds()
+
+    @functools.cached_property
+    def kernels(self) -> Kernels:
+        return kernels_of(self.program, self.fused)
 
     def blocks(self, sizes: Sizes) -> dict[fx.Node, Block]:
         measure, blocks = _Measure(sizes, self.program.device), {}
@@ -104,13 +107,14 @@ class Footprint:
         return timeline_of([Launch(n, blocks[n], reads) for n, reads in self.kernels.items()])
 
     def _inside(self, node: Any) -> int:
-        """What the body of a loop over chunks holds."""
-        if not (loop := ir.notes(node).loop):
+        """What the body of a call holds."""
+        if not (called := ir.body_of(node)):
             return 0
-        body = Footprint(loop.body, self.fused).timeline({})
+        body = Footprint(called.program, self.fused).timeline({})
         return peak_of(body) - resident_in(body)
 
-    def _find_kinds(self) -> dict[fx.Node, str]:
+    @functools.cached_property
+    def _kinds(self) -> dict[fx.Node, str]:
         kinds: dict[fx.Node, str] = {}
         read_in = collections.defaultdict(set)
         for node, reads in self.kernels.items():

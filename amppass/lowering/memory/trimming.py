@@ -11,6 +11,7 @@ from amppass.lowering.memory.recompute import apply_masks_separately, recompute
 from amppass.lowering.memory.timeline import Footprint, peak_of
 from amppass.pass_manager import PassManager
 from amppass.symbols import Sizes
+from amppass.verify import Form
 
 _ROUNDS = 3
 
@@ -27,14 +28,14 @@ def trimmed(
 
     A hasty search takes the first copy that does, which is quicker to find and slower to run.
     """
-    base = PassManager(program.copy(), is_lowering=True)
+    base = PassManager(program.copy(), Form.OPTIMIZED)
     base.run(apply_masks_separately)
     chooser = Chooser(Footprint(base.program, fused, created), sizes)
     choose = chooser.first_within if is_hasty else chooser.within
     places, aim = {node: place for place, node in enumerate(base.program.nodes)}, goal
     for attempt in range(_ROUNDS + 1):
         choice = choose(aim if attempt < _ROUNDS else 0)
-        manager = PassManager(base.program.copy(), is_lowering=True)
+        manager = PassManager(base.program.copy(), Form.OPTIMIZED)
         dropped = [places[node] for node in choice.dropped]
         manager.run(functools.partial(recompute, fused=fused, dropped=dropped))
         footprint = Footprint(manager.program, fused, created)

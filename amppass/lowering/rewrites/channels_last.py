@@ -23,8 +23,6 @@ _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def convolve_channels_last(program: Program) -> None:
-    """Leaves stale layouts behind, for `layouts.following_layouts` to bring up to date."""
-
     @functools.cache
     def transposed(node: fx.Node) -> fx.Node:
         layout = _FORMATS[ir.val(node).ndim]

@@ -51,7 +51,8 @@ def read_narrow_copies(program: Program) -> None:
 
 
 def _is_operand(node: fx.Node) -> bool:
-    on_the_way = (user for user in node.users if ir.is_view(user) or ir.packet(user) is aten.clone)
+    copies = (aten.clone, aten.cat)  # into another layout, or with padding
+    on_the_way = (user for user in node.users if ir.is_view(user) or ir.packet(user) in copies)
     return any(map(ir.is_heavy, node.users)) or any(map(_is_operand, on_the_way))
 
 

@@ -17,7 +17,7 @@ from torch import fx
 from amppass import _torch, ir, symbols
 from amppass.ir import aten
 from amppass.ir.operands import arguments, ops
-from amppass.lowering.chunks.frames import (
+from amppass.passes.chunks.frames import (
     Frame,
     Slice,
     frame_of,
@@ -51,7 +51,7 @@ class Chunk(Protocol):
 Rule = Callable[[Chunk, Any, Frame], Any]
 NLL = {aten.nll_loss_forward.default, aten.nll_loss2d_forward.default}
 NLL_BACKWARD = {aten.nll_loss_backward.default, aten.nll_loss2d_backward.default}
-_AMPPASS_POINTWISE = (ir.cast, ir.scale, ir.unscale, _torch.rounded, _torch.materialized)
+_AMPPASS_POINTWISE = (ir.cast, ir.scale, ir.unscale)
 
 
 def on_rows(chunk: Chunk, node: fx.Node, frame: Frame) -> Any:

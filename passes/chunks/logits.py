@@ -8,12 +8,12 @@
    whole. Under a budget that is hard to meet, neither their size nor the time counts.
 
     l = mm(h, w); loss = nll(l); dh = mm(g(l), w.T); dw = mm(h.T, g(l))
-        ->      losses, dh, dw = in_chunks([h, labels], [w]); loss = sum(losses)
+        ->      losses, dh, dw = call(chunked_loss, h, labels, w); loss = sum(losses)
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -22,14 +22,13 @@ from torch import fx
 from amppass import _torch, ir, symbols
 from amppass.ir import Program, aten
 from amppass.ir.operands import arguments, multiplicands
-from amppass.ir.structure import structure_of
-from amppass.lowering.chunks.body import Body, Exit
-from amppass.lowering.chunks.frames import from_matrix
-from amppass.lowering.chunks.loop import Loop, in_chunks
-from amppass.lowering.chunks.region import Region, region_of
-from amppass.lowering.chunks.rules import NLL, NLL_BACKWARD, MixesRows
-from amppass.lowering.rewrites.costs import bytes_of, seconds_of, speeds_on
+from amppass.passes.analysis.costs import bytes_of, seconds_of, speeds_on
 from amppass.passes.analysis.gradient_flow import value_inputs
+from amppass.passes.chunks.body import BodyBuilder, Exit
+from amppass.passes.chunks.frames import from_matrix
+from amppass.passes.chunks.loop import InChunks
+from amppass.passes.chunks.region import Region, region_of
+from amppass.passes.chunks.rules import NLL, NLL_BACKWARD, MixesRows
 
 MAX_SLOWDOWN = 0.02
 # Logits matter from this size on, if they are also this share of the inputs and the forward's
@@ -42,22 +41,23 @@ _SOFTMAXES = (aten._log_softmax.default, aten.logsumexp.default)
 _MEAN = 1
 
 
-def chunk_logits(
-    program: Program, lower: Callable[[Program], _torch.Boxed], backend: str, at_any_cost: bool
-) -> bool:
-    """Returns whether there are any logits. `backend` tells one `lower` from another."""
-    has_logits = False
+def chunk_logits(program: Program, at_any_cost: bool = False) -> None:
+    if program.is_body:  # it runs on a chunk already
+        return
+    for matmul, region in logits_in(program):
+        if at_any_cost or _matters(program, matmul):
+            _Rewrite(program, matmul).run(region, at_any_cost)
+
+
+def logits_in(program: Program) -> Iterator[tuple[fx.Node, Region]]:
+    """Those that could be computed in chunks."""
     softmaxes = [node for op in _SOFTMAXES for node in program.find(op)]
     behind = ir.ancestors(*softmaxes, stop=ir.is_heavy)
     for matmul in sorted(n for n in behind if n.target in (aten.mm.default, aten.addmm.default)):
         if not (matmul.users and _is_wide(matmul) and (region := region_of(matmul))):
             continue
-        if not any(user.target in _SOFTMAXES for node in region.wide for user in node.users):
-            continue
-        has_logits = True
-        if at_any_cost or _matters(program, matmul):
-            _Rewrite(program, matmul, lower, backend).run(region, at_any_cost)
-    return has_logits
+        if any(user.target in _SOFTMAXES for node in region.wide for user in node.users):
+            yield matmul, region
 
 
 def _is_wide(matmul: Any) -> bool:
@@ -101,10 +101,8 @@ def _extra_seconds(matmul: Any, rows: int) -> float:
 
 
 class _Rewrite:
-    def __init__(
-        self, program: Program, matmul: fx.Node, lower: Callable[[Program], Any], backend: str
-    ) -> None:
-        self._program, self._matmul, self._lower, self._backend = program, matmul, lower, backend
+    def __init__(self, program: Program, matmul: fx.Node) -> None:
+        self._program, self._matmul = program, matmul
 
     def run(self, region: Region, at_any_cost: bool) -> None:
         program, matmul, rows = self._program, self._matmul, MIN_ROWS
@@ -150,7 +148,7 @@ class _Rewrite:
         fixed = {n for n in program.nodes if n > first and n not in region.wide and _stays(n)}
         exits = {exit.node for exit in region.exits}
         waiting = ir.descendants(program.graph, fixed | exits) | region.wide.keys()
-        body, found = Body(program, dependent, region.least_width, rows), {}
+        body, found = BodyBuilder(program, dependent, region.least_width, rows), {}
         body.count_rows_by(multiplicands(self._matmul)[0])
         for exit in region.exits:
             try:
@@ -171,17 +169,15 @@ class _Rewrite:
             self._call(body, found, rows)
         return True
 
-    def _call(self, body: Body, found: dict[Exit, tuple[fx.Node, ...]], rows: int) -> None:
+    def _call(self, body: BodyBuilder, found: dict[Exit, tuple[fx.Node, ...]], rows: int) -> None:
         program = self._program
         split, shared = body.finish([each for part in found.values() for each in part])
         terms = tuple(len(part) * bool(exit.source) for exit, part in found.items())
-        key = f"{self._backend} {structure_of(body.program)} {terms}"
-        loop = Loop(body.program, terms, self._lower).registered(key)
-        call = program.emit(in_chunks, key, rows, split, shared)
         once = sum(seconds_of(node, program.device) for node in body.program.nodes[:-1])
         count = symbols.typical(ir.val(self._matmul).shape[0]) / rows
-        ir.notes(call).loop = loop
-        ir.notes(call).loop_seconds = count * once + _extra_seconds(self._matmul, rows)
+        seconds = count * once + _extra_seconds(self._matmul, rows)
+        loop = ir.Body(body.program, InChunks(rows, len(split), terms), seconds)
+        call = ir.add_call(program, "chunked_loss", loop, [*split, *shared])
         for index, (node, frame, source) in enumerate(found):
             result, like = program.item(call, index), ir.val(node)
             program.origin = {key: node.meta[key] for key in ir.ORIGIN_KEYS if key in node.meta}
@@ -213,9 +209,7 @@ def _dependent_on(program: Program, nodes: set[fx.Node]) -> set[fx.Node]:
 def _use_unrounded(program: Program, old: fx.Node, total: fx.Node) -> None:
     """A gradient that has been summed in fp32 is not rounded to 16 bits on its way."""
     for user in list(old.users):
-        if user.target is _torch.rounded or (
-            user.target is ir.cast and user.args[1] == ir.dtype_of(total)
-        ):
+        if user.target is ir.cast and user.args[1] == ir.dtype_of(total):
             user.replace_all_uses_with(total)
         elif ir.is_view(user) and user.all_input_nodes == [old] and ir.dtype_of(user):
             _use_unrounded(program, user, program.emit(user.target, total, *user.args[1:]))

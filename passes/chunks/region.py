@@ -12,10 +12,10 @@ from torch import Tensor, fx
 
 from amppass import ir
 from amppass.ir import aten
-from amppass.lowering.chunks.body import Exit
-from amppass.lowering.chunks.frames import Frame, Slice, frame_of, slice_at, width_of
-from amppass.lowering.chunks.rules import NLL, MixesRows, on_rows, result_of, summed_over_rows
 from amppass.passes.analysis.gradient_flow import value_inputs
+from amppass.passes.chunks.body import Exit
+from amppass.passes.chunks.frames import Frame, Slice, frame_of, slice_at, width_of
+from amppass.passes.chunks.rules import NLL, MixesRows, on_rows, result_of, summed_over_rows
 
 
 @dataclasses.dataclass

@@ -1,14 +1,11 @@
-"""Decides what the backward pass computes again, and keeps that in the backward pass.
+"""Has the backward pass compute again what is cheaper to compute than to hold.
 
 1. An activation such as GELU is computed again for the next layer's weight gradient, if what it is
    made from is held for its own derivative anyway. The two then share a loop.
 2. On a CPU, so is the result of a layer norm, from the statistics that its derivative holds. That
    takes a kernel of its own, so a GPU, which pays for each launch, holds the result.
-3. A checkpoint's recomputation depends on the forward alone, so Inductor would fuse it into the
-   forward, and everything would be held after all. Its inputs are copied by an op that waits for
-   the last matmul before.
 
-    g = mm(...); h = relu(x)  # in a checkpoint      ->      g = mm(...); h = relu(copy_after(x, g))
+    h = gelu(x); ...; dw = mm(t(h), g)      ->      h = gelu(x); ...; dw = mm(t(gelu(x)), g)
 """
 
 from __future__ import annotations
@@ -19,9 +16,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from amppass import _torch, ir, symbols
+from amppass import ir, symbols
 from amppass.ir import Program, aten
-from amppass.lowering.rewrites.conversions import ROUNDINGS
 
 # The most ops that are run again for one operand. GELU written out has nine.
 MAX_RECOMPUTED = 16
@@ -41,7 +37,7 @@ def recompute_activations(program: Program) -> None:
 
 def _is_cheap(node: fx.Node) -> bool:
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    return (is_pointwise or node.target in ROUNDINGS or ir.is_view(node)) and not ir.is_random(node)
+    return (is_pointwise or node.target is ir.cast or ir.is_view(node)) and not ir.is_random(node)
 
 
 class _Recomputer:
@@ -56,7 +52,7 @@ class _Recomputer:
             return
         chain = sorted(ir.ancestors(operand, stop=lambda node: not _is_cheap(node)))
         steps = list(filter(_is_cheap, chain))
-        work = [node for node in steps if not ir.is_view(node) and node.target not in ROUNDINGS]
+        work = [node for node in steps if not ir.is_view(node) and node.target is not ir.cast]
         if len(chain) != len(steps) + 1 or _is_cheap(source := chain[0]):
             return
         twins: dict[fx.Node, fx.Node] = {}
@@ -95,40 +91,3 @@ class _Recomputer:
             again = emit(aten.add.Tensor, again, bias) if bias else again
             self._norms[result] = self._program.laid_out_like(again, ir.val(result))
         return self._norms[result]
-
-
-def pin_recomputation(program: Program) -> None:
-    anchor: fx.Node | None = None
-    copies: dict[fx.Node, fx.Node] = {}
-    for node in program.nodes:
-        if not ir.notes(node).recomputed:
-            if ir.is_heavy(node) or ir.is_attention_kernel(node):
-                anchor, copies = (
-                    (node if ir.dtype_of(node) else min(node.users, default=anchor)),
-                    {},
-                )
-            continue
-        for arg in node.all_input_nodes if anchor else ():
-            if (
-                anchor
-                and arg < anchor < node
-                and not ir.notes(arg).recomputed
-                and _is_activation(arg)
-            ):
-                if arg not in copies:
-                    with program.before(node):
-                        copies[arg] = program.emit(_torch.copy_after, arg, anchor)
-                node.replace_input_with(arg, copies[arg])
-
-
-def _is_activation(node: fx.Node) -> bool:
-    """Not a weight, a cast of one, a mask that is broadcast, or a random draw."""
-    value, base = ir.val(node), ir.base_of(node)
-    if not (ir.dtype_of(node) or torch.bool).is_floating_point or not value.ndim:
-        return False
-    while base.target in (*ROUNDINGS, ir.follow):
-        base = ir.base_of(base.all_input_nodes[0])
-    if base.op == "placeholder" and ir.notes(base).role != "argument":
-        return False
-    is_broadcast = any(symbols.known_equal(stride, 0) for stride in value.stride())
-    return not (is_broadcast or ir.is_random(base))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +12,8 @@ from torch import fx
 
 from amppass import ir, symbols
 from amppass.ir import Program, aten
-from amppass.lowering.chunks.frames import Frame, Slice, as_matrix, frame_of, rows_taken
-from amppass.lowering.chunks.rules import MixesRows, on_rows, result_of, summed_over_rows
+from amppass.passes.chunks.frames import Frame, Slice, as_matrix, frame_of, rows_taken
+from amppass.passes.chunks.rules import MixesRows, on_rows, result_of, summed_over_rows
 
 
 class Exit(NamedTuple):
@@ -24,7 +24,7 @@ class Exit(NamedTuple):
     source: fx.Node | None = None
 
 
-class Body:
+class BodyBuilder:
     """It computes the `dependent` nodes itself, and any other that is as wide as the logits."""
 
     def __init__(
@@ -32,7 +32,7 @@ class Body:
     ) -> None:
         self._outer, self._dependent, self._least_width = program, dependent, least_width
         self.program = Program()
-        self.program.device = program.device
+        self.program.device, self.program.is_body = program.device, True
         self.size = symbols.Symbols(self.program.shape_env).new(rows)
         self._values: dict[Any, fx.Node] = {}
         # By input: the node of the step that it is made from, if any, and what makes it.
@@ -45,7 +45,7 @@ class Body:
             self.rows(matrix, frame_of(ir.val(matrix), (), 1))
 
     def outputs_for(self, exit: Exit) -> tuple[fx.Node, ...]:
-        with self.program.before(self.program.output, like=exit.node):
+        with self._standing_for(exit.node):
             if exit.source:
                 return summed_over_rows(self, exit.node, exit.source, exit.frame)
             return (on_rows(self, exit.node, exit.frame),)
@@ -87,10 +87,7 @@ class Body:
         if type(width) is not int:
             raise MixesRows
         if shape is None and (node in self._dependent or width >= self._least_width):
-            with (
-                contextlib.suppress(MixesRows),
-                self.program.before(self.program.output, like=node),
-            ):
+            with contextlib.suppress(MixesRows), self._standing_for(node):
                 return on_rows(self, node, frame)
         if not ir.dtype_of(node):
             raise MixesRows
@@ -99,7 +96,7 @@ class Body:
             whole = node if shape is None else outer.emit(aten.expand.default, node, shape)
             return as_matrix(outer, whole, frame)
 
-        given = self._input([self.size, width], value.dtype, value.device)
+        given = self._input(node.name, [self.size, width], value.dtype, value.device)
         self.split[given] = node, make
         return given
 
@@ -110,18 +107,28 @@ class Body:
             value = ir.val(node)
             if not all(type(size) is int for size in value.shape):
                 raise MixesRows
-            self._values[node] = self._input(value.shape, value.dtype, value.device)
+            self._values[node] = self._input(node.name, value.shape, value.dtype, value.device)
             self.common[self._values[node]] = node
         return self._values[node]
 
     def taken(self, slices: tuple[Slice, ...]) -> fx.Node:
         if slices not in self._values:
             device = self.program.device
-            given = self._values[slices] = self._input([self.size, 1], torch.bool, device)
+            given = self._values[slices] = self._input(
+                "is_taken", [self.size, 1], torch.bool, device
+            )
             self.split[given] = None, functools.partial(rows_taken, self._outer, slices, device)
         return self._values[slices]
 
-    def _input(self, shape: Any, dtype: torch.dtype, device: torch.device) -> fx.Node:
+    @contextlib.contextmanager
+    def _standing_for(self, node: fx.Node) -> Iterator[None]:
+        """The later passes find a narrowed op's derivative in the body as they do in the step."""
+        with self.program.before(self.program.output, like=node):
+            inner, outer = ir.notes(self.program.origin), ir.notes(node)
+            inner.forward_op, inner.narrowed = outer.forward_op, outer.narrowed
+            yield
+
+    def _input(self, name: str, shape: Any, dtype: torch.dtype, device: torch.device) -> fx.Node:
         with self.program.faking():
             value = torch.empty(shape, dtype=dtype, device=device)
-        return self.program.add_input("given", value)
+        return self.program.add_input(name, value)

@@ -19,8 +19,8 @@ from torch import fx
 
 from amppass import ir
 from amppass.ir import Program, aten
-from amppass.lowering.rewrites.row_axes import RESHAPES, Cut, Rows, cut_at
 from amppass.passes.analysis.gradient_flow import value_inputs
+from amppass.passes.analysis.row_axes import RESHAPES, Cut, Rows, cut_at
 from amppass.passes.analysis.scale_degrees import Degrees
 
 # Picking rows copies them, which pays only if it leaves out enough.

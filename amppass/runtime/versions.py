@@ -7,15 +7,18 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from amppass import _torch, ir, symbols
+from amppass import _torch, ir, pipeline, symbols
 from amppass.ir import Program
-from amppass.lowering.backend import Backend, Prepared, finished
+from amppass.lowering.backend import Backend
 from amppass.lowering.eager import Eager
 from amppass.lowering.memory.budget import Budget
 from amppass.lowering.memory.timeline import STATE, Footprint, Timeline, peak_of, resident_in
 from amppass.lowering.memory.trimming import trimmed
 from amppass.lowering.one_run import fitted
-from amppass.lowering.rewrites.costs import seconds_of
+from amppass.pass_manager import Stages
+from amppass.passes.analysis.costs import seconds_of
+from amppass.passes.chunks.logits import logits_in
+from amppass.pipeline import Target
 from amppass.symbols import Sizes
 
 # Of what a call adds to its inputs, this share is kept free for what the prediction misses. With
@@ -25,15 +28,11 @@ MARGIN, ROOM_TO_GROW = 0.04, 0.15
 
 @dataclasses.dataclass
 class _Version:
-    prepared: Prepared
+    target: Target
     footprint: Footprint
     # It holds less than the graph does without a budget.
-    is_trimmed: bool
-
-    @functools.cached_property
-    def run(self) -> _torch.Boxed:
-        copy = self.prepared._replace(program=self.prepared.program.copy())
-        return finished(copy, self.is_trimmed)
+    is_trimmed: bool = False
+    run: _torch.Boxed | None = None
 
     def needs(self, sizes: Sizes) -> int:
         timeline = self.footprint.timeline(sizes)
@@ -47,13 +46,15 @@ class Versions:
     def __init__(
         self,
         rewritten: Program,
+        stages_for: Callable[[Target], Stages],
         backend: Backend,
         budget: Budget | None,
         created: Mapping[int, int],
         runs_once: bool,
     ) -> None:
         # A graph that runs once is not worth a compile, unless that is to save memory.
-        self.backend = Eager(runs_once=True) if runs_once and not budget else backend
+        self.backend = Eager() if runs_once and not budget else backend
+        self._stages_for, self._runs_once = stages_for, runs_once
         self._rewritten, self._steady, self._budget = rewritten, backend, budget
         self._created, self._created_bytes = list(created), sum(created.values())
         self._places = symbols.places_of(map(ir.val, rewritten.inputs))
@@ -80,9 +81,14 @@ class Versions:
         timeline = self._plain.footprint.timeline({})
         return resident + self._created_bytes + peak_of(timeline) - resident_in(timeline)
 
-    @property
-    def run(self) -> _torch.Boxed:
-        return self._current.run if self._current else self._run_without_budget
+    def ready(self) -> tuple[_torch.Boxed, Target]:
+        """The callable for the last call's sizes, and what it has been made for."""
+        version = self._current or self._without_budget
+        if not version.run:
+            backend = self._steady if version.target.fuses else Eager()
+            program, stages = version.footprint.program.copy(), self._stages_for(version.target)
+            version.run = backend.compile(program, stages, version.is_trimmed)
+        return version.run, version.target
 
     def timeline(self) -> Timeline:
         """For the last call's sizes, on the step's own backend."""
@@ -90,24 +96,28 @@ class Versions:
 
     @property
     def program(self) -> Program:
-        return (self._current or self._plain).prepared.program
+        return (self._current or self._plain).footprint.program
 
-    @functools.cached_property
-    def _run_without_budget(self) -> _torch.Boxed:
-        prepared = self.backend.prepare(self._rewritten)
-        if self._steady.fuses and not self.backend.fuses:
-            program, fits = fitted(prepared.program, self.goal)
-            # A CPU has memory to spare more often than time, and a GPU the other way round.
-            if not fits and program.device.type != "cpu":
-                return self._plain.run
-            prepared = prepared._replace(program=program)
-        return finished(prepared)
+    def _lowered(self, target: Target) -> _Version:
+        program = pipeline.lowered(self._rewritten, self._stages_for(target))
+        return _Version(target, Footprint(program, target.fuses, self._created))
 
     @functools.cached_property
     def _plain(self) -> _Version:
-        prepared = self._steady.prepare(self._rewritten)
-        footprint = Footprint(prepared.program, self._steady.fuses, self._created)
-        return _Version(prepared, footprint, is_trimmed=False)
+        return self._lowered(Target(self._steady.fuses))
+
+    @functools.cached_property
+    def _without_budget(self) -> _Version:
+        if not self._runs_once:
+            return self._plain
+        once = self._lowered(Target(fuses=False, runs_once=True))
+        if not self._steady.fuses:
+            return once
+        program, fits = fitted(once.footprint.program, self.goal)
+        # A CPU has memory to spare more often than time, and a GPU the other way round.
+        if not fits and program.device.type != "cpu":
+            return self._plain
+        return _Version(once.target, Footprint(program, fused=False))
 
     @property
     def _sizes(self) -> Sizes:
@@ -126,9 +136,9 @@ class Versions:
                 break
         else:
             goal = limit - bool(sizes) * ROOM_TO_GROW * (limit - resident)
-            starts = [self._plain.prepared]
-            if self._plain.prepared.has_logits:
-                starts.append(self._steady.prepare(self._rewritten, smallest_chunks=True))
+            starts = [self._plain]
+            if any(logits_in(self._rewritten)):
+                starts.append(self._lowered(Target(self._steady.fuses, smallest_chunks=True)))
             found = [self._trimmed(start, sizes, goal, resident) for start in starts]
             version = min(found, key=lambda each: (max(each.needs(sizes), limit), _seconds(each)))
             if (least := version.needs(sizes)) > limit:
@@ -137,15 +147,15 @@ class Versions:
             self._versions.append(version)
         return version
 
-    def _trimmed(self, start: Prepared, sizes: Sizes, goal: float, resident: int) -> _Version:
+    def _trimmed(self, start: _Version, sizes: Sizes, goal: float, resident: int) -> _Version:
         """The cheapest version that needs `goal` at most, or else the smallest."""
         aim = resident + (goal - resident) / (1 + MARGIN)
-        footprint = trimmed(start.program, self._steady.fuses, aim, sizes, self._created)
-        return _Version(start._replace(program=footprint.program), footprint, is_trimmed=True)
+        footprint = trimmed(start.footprint.program, start.target.fuses, aim, sizes, self._created)
+        return _Version(start.target, footprint, is_trimmed=True)
 
 
 def _seconds(version: _Version) -> float:
     """Up to what all versions of a graph have in common."""
     program, kernels = version.footprint.program, version.footprint.kernels
     total = sum(seconds_of(node, program.device) for node in kernels if node.op == "call_function")
-    return total + sum(ir.notes(node).loop_seconds for node in kernels)
+    return total + sum(body.seconds for body in map(ir.body_of, kernels) if body)

@@ -1,0 +1,70 @@
+"""The node that calls another graph.
+
+    losses, dh, dw = call(self.chunked_loss, h, labels, w)
+
+Its first operand is a `get_attr` node that holds a `Body`. The body's driver says how the graph is
+run on the other operands: once for each chunk of their rows, for example.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from torch import Tensor, fx
+
+from amppass import _torch
+from amppass.ir.nodes import val
+from amppass.ir.program import Program
+
+
+class Driver(Protocol):
+    """It can be pickled. Its `str` is for a reader, and equal drivers have an equal `repr`."""
+
+    def run(self, body: _torch.Boxed, operands: Sequence[Tensor]) -> list[Tensor]: ...
+
+    def empty_results(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> list[Tensor]:
+        """Tensors like those that `run` gives, if the body's `outputs` are like these."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Body:
+    """It is never changed, so copies of a graph share it. It has an input for each operand."""
+
+    program: Program
+    driver: Driver
+    # About how long the whole call takes.
+    seconds: float = 0.0
+
+    def __call__(self, *operands: Tensor) -> list[Tensor]:
+        if isinstance(operands[0], _torch.FakeTensor):
+            return self.driver.empty_results(list(map(val, self.program.outputs)), operands)
+        return self.driver.run(self._by_ops, operands)
+
+    def __deepcopy__(self, _: Any) -> Body:
+        return self
+
+    @functools.cached_property
+    def _by_ops(self) -> _torch.Boxed:
+        return self.program.copy().by_ops()
+
+
+def call(body: Any, *operands: Tensor) -> list[Tensor]:
+    return body(*operands)
+
+
+def add_call(program: Program, name: str, body: Body, operands: Sequence[fx.Node]) -> fx.Node:
+    return program.emit(call, program.add_constant(body, name), *operands)
+
+
+def body_of(node: fx.Node) -> Body | None:
+    return val(node.args[0]) if node.target is call else None
+
+
+def replace_program(caller: Program, node: fx.Node, program: Program) -> None:
+    """Has a call run another graph, which takes and gives the same."""
+    holder = node.all_input_nodes[0]
+    body = dataclasses.replace(val(holder), program=program)
+    holder.meta["val"] = caller.constants[str(holder.target)] = body

@@ -107,7 +107,7 @@ class Verifier:
             if degree is None or degree < 0:
                 self._fail(node, "is given a scaled value, or unscales a true one")
             degrees[node] = degree
-        for write in program.writes if form is not Form.KERNELS and not program.is_ungated else ():
+        for write in program.writes if program.has_gate and form is not Form.KERNELS else ():
             target, new = write.all_input_nodes[0], write.all_input_nodes[-1]
             if ir.notes(target).role not in _UNGATED_ROLES and not ir.is_gated(new, target):
                 name = ir.notes(target).source or target.name

@@ -26,7 +26,7 @@ def gate_writes(program: Program, has_retries: bool = False) -> None:
     if program.finite and program.accepted:
         with program.after(max(program.finite, program.accepted)):
             flag = program.emit(aten.logical_and.default, program.finite, program.accepted)
-    program.is_ungated = not flag
+    program.has_gate = bool(flag)
     logs = logs_of(program) if program.finite else {}
     for proposal in program.find(ir.propose) if flag else ():
         with program.before(proposal):

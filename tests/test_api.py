@@ -101,12 +101,12 @@ def test_the_traces_show_each_pass():
     step = eager(textbook(*sgd()), dtype=FP16)
     step(*batch())
     names = list(step.traces)
-    assert (names[0], names[-1]) == ("capture", "cleanup")
+    assert (names[0], names[-1]) == ("capture", "recompute")
     firsts = {"cast": "cast", "scale": "scale", "finite_check": "finite_check", "gate": "commit"}
     for name, op in (firsts | {"update_scale": "update_scale"}).items():
         before = step.traces[names[names.index(name) - 1]]
         assert f"amppass.{op}." in step.traces[name].code and f"amppass.{op}." not in before.code
-    assert len(step.traces["cleanup"].graph.nodes) == len(step.graph.graph.nodes)
+    assert step.traces[names[-1]].code == step.graph.code
 
 
 def test_rewrite_trains_nothing_and_its_graph_can_be_called():

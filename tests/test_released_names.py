@@ -61,7 +61,7 @@ def test_the_members_of_a_step(step):
 
 
 def test_the_stages_and_the_reports(step):
-    assert list(step.traces) == STAGES.split()
+    assert [name for name in step.traces if name in STAGES.split()] == STAGES.split()
     assert step.graph.meta["reports"].keys() >= {"loss", "skipped", "findings"}
 
 

@@ -90,7 +90,7 @@ def test_passes_run_in_their_order_and_may_add_a_constant():
     passes = {"cleanup": [appending(aten.add.Tensor), appending(aten.mul.Tensor)]}
     step = eager(lambda x: -x, passes=passes)
     assert step(torch.tensor([1.0])).item() == 6
-    assert list(step.traces)[-2:] == ["append", "append_2"]
+    assert "cleanup, append, append_2" in ", ".join(step.traces)
 
 
 def first(module, op):

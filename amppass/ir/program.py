@@ -98,8 +98,8 @@ class Program:
         self.accumulates_in_grad = False
         # The dtype that such a library's own mixed precision is set to.
         self.library_dtype: torch.dtype | None = None
-        # It has no flag that a write could wait for, since it checks nothing.
-        self.is_ungated = False
+        # Its writes are proposed, or wait for a flag. A graph that checks nothing gets no flag.
+        self.has_gate = False
         # Another graph calls it.
         self.is_body = False
         # The stages that have added nodes to it.

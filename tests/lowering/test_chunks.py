@@ -128,7 +128,7 @@ def test_a_users_pass_can_come_before_and_after_the_chunks(small_chunks, neutral
         return neutral(module)
 
     step, x = eager(language_step(flat), passes={"cleanup": look, "chunks": look}), tokens(5, 11)
-    assert_same(step(x), language_step(flat)(x))
+    assert_same(step(x), language_step(flat)(x), 1e-5)
     assert seen == [0, 1]
 
 

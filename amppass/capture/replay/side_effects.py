@@ -282,6 +282,7 @@ class Effects:
         for buffer, proposal in zip(written, proposals, strict=True):
             assert buffer.input
             self._program.write(buffer.input, proposal)
+        self._program.has_gate = True
 
 
 def _call_method(container: Any, name: str, args: tuple[Any, ...]) -> None:

@@ -5,13 +5,15 @@ Both backends, the audit and `compare` take their passes from it. It has four pa
 1. Mixed precision. The runtime reads the graph that these stages leave.
 2. Rewrites that save work or memory. Their result is `step.graph`. The stages up to here are the
    keys of `step.traces`, and a user's pass can follow any of them.
-3. What a device or a backend needs. A memory budget then trims the graph, if there is one.
+3. What a device or a backend needs. A memory budget then trims the graph, if there is one,
+   and `step.graph` shows that result instead.
 4. Kernels that write in place. The backend runs these stages.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
@@ -85,6 +87,8 @@ from amppass.verify import Form
 Table = dict[str, list[Pass]]
 # The first stage of the second, the third and the fourth part.
 OPTIMIZING, LOWERING, KERNELS = "unused_rows", "reductions", "kernels"
+# In the traces, the third part and the trimming count as one stage of this name.
+BUDGET = "memory_budget"
 _NO_REPAIRS = PrecisionPlan()
 _SHARDING: list[Pass] = [
     narrow_gathers,
@@ -241,8 +245,15 @@ def compile_part(part: Program, backend: Backend) -> _torch.Boxed:
 class Traces(Mapping[str, fx.GraphModule]):
     """The graph as captured and after each stage. Few look, so the passes are run again for it."""
 
-    def __init__(self, captured: Program, stages: Stages) -> None:
+    def __init__(self, captured: Program, stages: Stages, trimmed: Program | None) -> None:
+        """`trimmed` is the graph that runs, if a budget has changed it."""
         self._captured, self._stages = captured, up_to(stages, LOWERING)
+        self._trimmed = {BUDGET: trimmed} if trimmed else {}
+
+    def last(self, mixed: Program) -> fx.GraphModule:
+        """From the graph that the first part has left, which saves running that again."""
+        optimizing = between(self._stages, OPTIMIZING, LOWERING)
+        return StepGraph.of(self._trimmed.get(BUDGET) or rewrite(mixed, optimizing))
 
     @functools.cached_property
     def _modules(self) -> dict[str, fx.GraphModule]:
@@ -250,16 +261,16 @@ class Traces(Mapping[str, fx.GraphModule]):
         for name, stage in self._stages.items():
             manager.run_stage(stage)
             modules[name] = StepGraph.of(manager.program)
-        return modules
+        return modules | {name: StepGraph.of(each) for name, each in self._trimmed.items()}
 
     def __getitem__(self, name: str) -> fx.GraphModule:
         return self._modules[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._stages)
+        return itertools.chain(self._stages, self._trimmed)
 
     def __len__(self) -> int:
-        return len(self._stages)
+        return len(self._stages) + len(self._trimmed)
 
     def __repr__(self) -> str:
         return f"Traces({', '.join(self)})"

@@ -61,7 +61,7 @@ def bucket_scatters(program: Program) -> None:
             arrival = program.emit(collectives.wait_tensor.default, start)
             shards = _shards(program, arrival, members)
         waiting = ir.descendants_before(under_way, start)
-        if start.args[0] not in waiting and not any(map(ir.is_random, waiting)):
+        if start.args[0] not in waiting and not any(map(ir.is_pinned, waiting)):
             program.put_off(under_way, until=arrival)
         under_way = [arrival]
         for member, shard in zip(members, shards, strict=True):
@@ -82,7 +82,7 @@ def _made_for(nodes: list[fx.Node], point: fx.Node) -> set[fx.Node]:
 def _can_move_up(nodes: list[fx.Node], starts: list[fx.Node]) -> bool:
     """Not if the shards come from an update in the same step."""
     others = (node for node in nodes if node not in starts)
-    return not any(ir.is_collective(n) or ir.is_heavy(n) or ir.is_random(n) for n in others)
+    return not any(ir.is_pinned(n) or ir.is_heavy(n) for n in others)
 
 
 def _rows_first(program: Program, node: Any, dim: int, length: int) -> fx.Node:

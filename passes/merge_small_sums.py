@@ -24,7 +24,8 @@ def merge_small_sums(program: Program) -> None:
     for node in sorted(filter(_is_small_sum, program.find(collectives.all_reduce.default))):
         members = by_group.setdefault(node.args[2], [])
         waiting = ir.descendants_before(members, node)
-        if not waiting.isdisjoint(node.all_input_nodes) or any(map(_cannot_wait, waiting)):
+        cannot_wait = (ir.is_pinned(n) or ir.is_heavy(n) for n in waiting.difference(members))
+        if not waiting.isdisjoint(node.all_input_nodes) or any(cannot_wait):
             _merge(program, members)
             members.clear()
         program.put_off(members, until=node)
@@ -39,10 +40,6 @@ def _is_small_sum(node: Any) -> bool:
     is_small = value.ndim <= 1 and type(value.numel()) is int and value.numel() <= MAX_ELEMENTS
     is_late = ir.notes(node).phase == "update" or ir.notes(node).is_vote
     return is_small and is_late and node.args[1] == "sum" and value.dtype == torch.float32
-
-
-def _cannot_wait(node: fx.Node) -> bool:
-    return ir.is_random(node) or ir.is_heavy(node) or node.target is ir.opaque
 
 
 def _merge(program: Program, members: list[Any]) -> None:

@@ -22,6 +22,7 @@ from amppass.ir.nodes import (
     is_exchange,
     is_foreign,
     is_heavy,
+    is_pinned,
     is_random,
     is_unwritten,
     is_view,

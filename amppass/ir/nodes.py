@@ -20,6 +20,7 @@ from amppass.ir.ops import (
     average,
     bernoulli,
     cast,
+    collectives,
     gradient,
     grouped_mm,
     scaled_mm,
@@ -147,6 +148,15 @@ def is_collective(node: fx.Node) -> bool:
 def is_exchange(node: fx.Node) -> bool:
     """A collective, or a node that a pass will turn into one."""
     return node.target in (average, gather, scatter_sum) or is_collective(node)
+
+
+def is_pinned(node: fx.Node) -> bool:
+    """Whether a pass may not move it, since its effect has an order.
+
+    That holds for a random draw, an opaque call and the start of an exchange with other ranks.
+    """
+    starts_exchange = is_exchange(node) and node.target is not collectives.wait_tensor.default
+    return is_random(node) or node.target is opaque or starts_exchange
 
 
 def group_of(node: fx.Node) -> list[str]:

@@ -25,6 +25,7 @@ _SAVINGS = {
     "padding": "A matmul's sizes are padded for the tensor cores.",
     "chunks": "The loss runs in chunks of rows, so the logits are never whole.",
     "recompute": "The backward pass computes some activations again instead of holding them.",
+    "memory_budget": "The backward pass computes as much again as the budget demands.",
 }
 
 

@@ -15,14 +15,13 @@ from amppass.audit.graphs import GradientGraphs, parameter_gradients
 from amppass.audit.schedule import path_through
 from amppass.capture import Call, Effect, Miss, Request, Trace, When
 from amppass.errors import AmpError
-from amppass.ir.graph_module import StepGraph
 from amppass.lowering.backend import Backend
 from amppass.lowering.cpu.emulation import warn_if_emulated
 from amppass.lowering.eager import Eager
 from amppass.lowering.memory.budget import Budget
 from amppass.lowering.one_run import Goal, a_third, fitted
 from amppass.options import Options
-from amppass.pass_manager import between, rewrite, up_to
+from amppass.pass_manager import rewrite, up_to
 from amppass.passes.analysis.costs import bytes_of
 from amppass.passes.check_operands import make_operands_safe
 from amppass.randomness import RandomState
@@ -30,7 +29,7 @@ from amppass.runtime import probes
 from amppass.runtime.inputs import Inputs
 from amppass.runtime.kept_inputs import Keeper
 from amppass.runtime.state import State
-from amppass.runtime.versions import Versions
+from amppass.runtime.versions import Version, Versions
 
 T = TypeVar("T")
 
@@ -50,7 +49,7 @@ class Launcher:
         self._stages_for = functools.partial(
             pipeline.stages_for, trace.program, options, accumulates, plan, read
         )
-        self._stages, self._target = self._stages_for(), pipeline.Target(options.backend != "eager")
+        self._stages = self._stages_for()
         program = self.program
         self.random_state = RandomState(program)
         self.versions: Versions | None = None
@@ -75,8 +74,8 @@ class Launcher:
             check.is_rounded for check in program.checks
         )
         self._draws: list[Tensor] = []
-        self._modules: dict[pipeline.Target, fx.GraphModule] = {}
-        self._traces: dict[pipeline.Target, pipeline.Traces] = {}
+        self._version: Version | None = None
+        self._module: fx.GraphModule | None = None
         self._parts: dict[Any, tuple[Any, _torch.Boxed, Inputs]] = {}
 
     @functools.cached_property
@@ -84,10 +83,13 @@ class Launcher:
         """In mixed precision, and not yet optimized."""
         return rewrite(self.trace.program, up_to(self._stages, pipeline.OPTIMIZING))
 
-    @property
+    @functools.cached_property
     def traces(self) -> pipeline.Traces:
-        unread = pipeline.Traces(self.trace.program, self._stages_for(self._target))
-        return self._traces.setdefault(self._target, unread)
+        """Of the version that has run last."""
+        version = self._version
+        stages = self._stages_for(version.target) if version else self._stages
+        trimmed = version.footprint.program if version and version.is_trimmed else None
+        return pipeline.Traces(self.trace.program, stages, trimmed)
 
     @functools.cached_property
     def raises_on_host(self) -> bool:
@@ -122,11 +124,10 @@ class Launcher:
             inputs = self._inputs.for_call(fetched, state)
             return [x.detach() if isinstance(x, Tensor) else x for x in inputs]
 
-        if (target := self._target) not in self._modules:
-            stages = between(self._stages_for(target), pipeline.OPTIMIZING, pipeline.LOWERING)
-            self._modules[target] = StepGraph.of(rewrite(self.program, stages))
-            self._modules[target].inputs_for = inputs_for  # type: ignore[assignment]
-        return self._modules[target]
+        if self._module is None:
+            self._module = self.traces.last(self.program)
+            self._module.inputs_for = inputs_for  # type: ignore[assignment]
+        return self._module
 
     def fit(self, backend: Backend, budget: Budget | None, fetched: Sequence[Any]) -> None:
         """Choose how to run a call. Raises if it cannot stay within the budget."""
@@ -150,7 +151,9 @@ class Launcher:
         if self._runner is None:
             warn_if_emulated(self.program)
             self._probe = self._lowered_probe(self.versions.backend) if self.needs_probe else None
-        self._runner, self._target = self.versions.ready()
+        if (version := self.versions.ready()) is not self._version:
+            self._version, self._runner, self._module = version, version.run, None
+            vars(self).pop("traces", None)
 
     def _lowered_probe(self, backend: Backend) -> tuple[_torch.Boxed, list[int]] | None:
         probe = rewrite(self.trace.program, up_to(self._stages, "cleanup"))
@@ -161,7 +164,7 @@ class Launcher:
 
     def unload(self) -> None:
         """Let go of all that can be made again from the trace."""
-        self._runner = self._probe = self.versions = None
+        self._runner = self._probe = self.versions = self._version = None
         for name in ("program", "gradient_graphs"):
             vars(self).pop(name, None)
 

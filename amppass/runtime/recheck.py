@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import fx
 
 from amppass import ir
 from amppass.capture import History, Request, Trace, capture
+from amppass.ir.structure import calls_in
 from amppass.options import Options
 
 # A trace is checked on these of its uses. From then on the intervals double, and a check is left
@@ -65,13 +65,12 @@ class Recheck:
 def _contents(trace: Trace) -> Iterator[tuple[Any, str]]:
     """All that the trace has taken from Python, each with its line."""
     program = trace.program
-    places = {node: f"%{index}" for index, node in enumerate(program.graph.nodes)}
-    for node in program.graph.nodes:
-        if node.op == "get_attr" and ir.dtype_of(node):
-            yield program.constants[node.target], ir.line_of(node)
-        elif node.op == "call_function":
-            arguments = fx.map_arg((node.args, node.kwargs), places.__getitem__)
-            yield repr((node.target, arguments)), ir.line_of(node)
+    nodes = [node for node in program.graph.nodes if node.op not in ("placeholder", "output")]
+    for node, call in calls_in(program.inputs, nodes).items():
+        if node.op == "call_function":
+            yield call, ir.line_of(node)
+        elif ir.dtype_of(node):
+            yield program.constants[str(node.target)], ir.line_of(node)
     yield from trace.literals
 
 

@@ -26,8 +26,8 @@ from amppass.symbols import Sizes
 MARGIN, ROOM_TO_GROW = 0.04, 0.15
 
 
-@dataclasses.dataclass
-class _Version:
+@dataclasses.dataclass(eq=False)
+class Version:
     target: Target
     footprint: Footprint
     # It holds less than the graph does without a budget.
@@ -60,9 +60,9 @@ class Versions:
         self._places = symbols.places_of(map(ir.val, rewritten.inputs))
         # Of the sizes that change, in the last call.
         self.lengths: tuple[int, ...] | None = None
-        self._versions: list[_Version] = []
-        self._chosen: dict[Any, _Version] = {}
-        self._current: _Version | None = None
+        self._versions: list[Version] = []
+        self._chosen: dict[Any, Version] = {}
+        self._current: Version | None = None
 
     def choose(self, given: Callable[[int], Any]) -> None:
         """For the sizes of the inputs, which `given` finds by place. Raises if they cannot fit."""
@@ -81,14 +81,14 @@ class Versions:
         timeline = self._plain.footprint.timeline({})
         return resident + self._created_bytes + peak_of(timeline) - resident_in(timeline)
 
-    def ready(self) -> tuple[_torch.Boxed, Target]:
-        """The callable for the last call's sizes, and what it has been made for."""
+    def ready(self) -> Version:
+        """The version for the last call's sizes, with its callable."""
         version = self._current or self._without_budget
         if not version.run:
             backend = self._steady if version.target.fuses else Eager()
             program, stages = version.footprint.program.copy(), self._stages_for(version.target)
             version.run = backend.compile(program, stages, version.is_trimmed)
-        return version.run, version.target
+        return version
 
     def timeline(self) -> Timeline:
         """For the last call's sizes, on the step's own backend."""
@@ -98,16 +98,16 @@ class Versions:
     def program(self) -> Program:
         return (self._current or self._plain).footprint.program
 
-    def _lowered(self, target: Target) -> _Version:
+    def _lowered(self, target: Target) -> Version:
         program = pipeline.lowered(self._rewritten, self._stages_for(target))
-        return _Version(target, Footprint(program, target.fuses, self._created))
+        return Version(target, Footprint(program, target.fuses, self._created))
 
     @functools.cached_property
-    def _plain(self) -> _Version:
+    def _plain(self) -> Version:
         return self._lowered(Target(self._steady.fuses))
 
     @functools.cached_property
-    def _without_budget(self) -> _Version:
+    def _without_budget(self) -> Version:
         if not self._runs_once:
             return self._plain
         once = self._lowered(Target(fuses=False, runs_once=True))
@@ -117,14 +117,14 @@ class Versions:
         # A CPU has memory to spare more often than time, and a GPU the other way round.
         if not fits and program.device.type != "cpu":
             return self._plain
-        return _Version(once.target, Footprint(program, fused=False))
+        return Version(once.target, Footprint(program, fused=False))
 
     @property
     def _sizes(self) -> Sizes:
         pairs = zip(self._places.items(), self.lengths or (), strict=False)
         return {symbol: length // place.factor for (symbol, place), length in pairs}
 
-    def _fitting(self, budget: Budget, sizes: Sizes) -> _Version:
+    def _fitting(self, budget: Budget, sizes: Sizes) -> Version:
         timeline = self._plain.footprint.timeline(sizes)
         budget.state_bytes = max(budget.state_bytes, timeline[STATE][0])
         unseen, resident = budget.state_bytes - timeline[STATE][0], resident_in(timeline)
@@ -143,18 +143,19 @@ class Versions:
             version = min(found, key=lambda each: (max(each.needs(sizes), limit), _seconds(each)))
             if (least := version.needs(sizes)) > limit:
                 raise budget.refusal(min(least, peak_of(timeline)) + unseen, resident + unseen)
-        if not any(each is version for each in self._versions):
+        if version not in self._versions:
             self._versions.append(version)
         return version
 
-    def _trimmed(self, start: _Version, sizes: Sizes, goal: float, resident: int) -> _Version:
+    def _trimmed(self, start: Version, sizes: Sizes, goal: float, resident: int) -> Version:
         """The cheapest version that needs `goal` at most, or else the smallest."""
         aim = resident + (goal - resident) / (1 + MARGIN)
         footprint = trimmed(start.footprint.program, start.target.fuses, aim, sizes, self._created)
-        return _Version(start.target, footprint, is_trimmed=True)
+        footprint.program.changed_by += (pipeline.BUDGET,)
+        return Version(start.target, footprint, is_trimmed=True)
 
 
-def _seconds(version: _Version) -> float:
+def _seconds(version: Version) -> float:
     """Up to what all versions of a graph have in common."""
     program, kernels = version.footprint.program, version.footprint.kernels
     total = sum(seconds_of(node, program.device) for node in kernels if node.op == "call_function")

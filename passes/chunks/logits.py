@@ -145,7 +145,7 @@ class _Rewrite:
         program, first = self._program, min(exit.node for exit in region.exits)
         dependent = _dependent_on(program, set(region.wide))
         # These cannot move in front of the first exit.
-        fixed = {n for n in program.nodes if n > first and n not in region.wide and _stays(n)}
+        fixed = {n for n in program.nodes if n > first and n not in region.wide and ir.is_pinned(n)}
         exits = {exit.node for exit in region.exits}
         waiting = ir.descendants(program.graph, fixed | exits) | region.wide.keys()
         body, found = BodyBuilder(program, dependent, region.least_width, rows), {}
@@ -193,10 +193,6 @@ class _Rewrite:
                 _use_unrounded(program, node, total)
             else:
                 node.replace_all_uses_with(from_matrix(program, result, frame, like))
-
-
-def _stays(node: fx.Node) -> bool:
-    return ir.is_random(node) or ir.is_exchange(node) or node.target is ir.opaque
 
 
 def _dependent_on(program: Program, nodes: set[fx.Node]) -> set[fx.Node]:

@@ -83,8 +83,11 @@ def tokens(*shape, classes=CLASSES):
 
 
 def loops_in(step):
-    widest = max(x.numel() for n in step.graph.graph.nodes if torch.is_tensor(x := n.meta["val"]))
-    return len(nodes(step.graph, "call")), widest
+    """Their number, and the most elements that a tensor outside them stores."""
+    tensors = (x for n in step.graph.graph.nodes if torch.is_tensor(x := n.meta["val"]))
+    return len(nodes(step.graph, "call")), max(
+        x.untyped_storage().nbytes() // x.itemsize for x in tensors
+    )
 
 
 @pytest.mark.parametrize("name", LOSSES)
@@ -94,7 +97,7 @@ def test_one_loop_gives_the_loss_and_the_gradients(small_chunks, name, dtype, to
     step, x = eager(language_step(LOSSES[name]), dtype=dtype, audit=False, **scale), tokens(5, 11)
     assert_same(step(x), language_step(LOSSES[name])(x), tolerance)
     count, widest = loops_in(step)
-    assert count == 1 and (widest < 40 * CLASSES or name == "soft_labels")
+    assert count == 1 and widest < 40 * CLASSES
 
 
 @pytest.mark.parametrize(("backend", "dtype"), [("eager", FP32), ("inductor", BF16)])

@@ -74,7 +74,7 @@ def test_shared_sweeps_give_the_plain_update(name, clears_first, graphs):
         return [step(*batch()) for _ in range(3)], observe()
 
     both_ways(scenario, backend="inductor")
-    assert len(graphs) == 2 or name == "Adafactor"
+    assert len(graphs) == 2
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(FP32, 1e-4), (FP16, 0.02)])

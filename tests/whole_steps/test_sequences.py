@@ -33,7 +33,9 @@ from support import BF16, FP16, FP32, assert_same, swapping
 
 SEQUENCES = int(os.environ.get("AMPPASS_SEQUENCES", 30))
 # A compile takes as long as twenty eager sequences.
-INDUCTOR_EVERY = 200
+INDUCTOR_EVERY = 15
+# Only fp32 can be held against plain PyTorch, but users compile in bf16.
+DTYPES = {"eager": [FP32, FP32, FP32, BF16, FP16], "inductor": [BF16]}
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
 
 
@@ -44,7 +46,7 @@ def recipes(draw, backend):
         *(draw(st.booleans()) for _ in range(4)),
         stored=draw(st.sampled_from([BF16, FP32, FP16])),
         optimizer=draw(st.sampled_from(sorted(OPTIMIZERS))),
-        dtype=draw(st.sampled_from([FP32, FP32, FP32, BF16, FP16])),
+        dtype=draw(st.sampled_from(DTYPES[backend])),
         window=window,
         retries=retries,
         backend=backend,
@@ -288,6 +290,5 @@ def test_sequences_of_events():
     run_sequences(Training, SEQUENCES - SEQUENCES // INDUCTOR_EVERY, events=6)
 
 
-@pytest.mark.skipif(SEQUENCES < INDUCTOR_EVERY, reason="the long mode alone has time to compile")
 def test_sequences_of_events_with_inductor():
-    run_sequences(TrainingWithInductor, SEQUENCES // INDUCTOR_EVERY, events=6)
+    run_sequences(TrainingWithInductor, max(1, SEQUENCES // INDUCTOR_EVERY), events=6)

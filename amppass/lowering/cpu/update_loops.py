@@ -24,6 +24,7 @@ from torch import Tensor, fx
 
 from amppass import _torch, ir, symbols
 from amppass.ir import Program, aten
+from amppass.ir.structure import calls_in
 from amppass.lowering.rewrites.conversions import CONVERSIONS, convert_last
 from amppass.lowering.rewrites.memory_order import memory_order
 
@@ -76,12 +77,10 @@ class _Loop:
 
     def form(self) -> str:
         """Equal for loops that one kernel can serve."""
-        places = {node: i for i, node in enumerate([*self.operands, *self.nodes])}
-        kinds = [(x.dtype, x.device, x.ndim > 0) for x in map(ir.val, places)]
-        calls = [
-            (n.target, fx.map_arg((n.args, n.kwargs), lambda a: [places[a]])) for n in self.nodes
-        ]
-        return repr((kinds, calls, [places[node] for node in self.results]))
+        operands = self.operands
+        kinds = [(x.dtype, x.device, x.ndim > 0) for x in map(ir.val, (*operands, *self.nodes))]
+        calls = list(calls_in(operands, self.nodes).values())
+        return repr((kinds, calls, list(map(self.nodes.index, self.results))))
 
 
 def split_off_update_loops(program: Program) -> list[Kernel]:

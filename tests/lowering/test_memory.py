@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from support import BF16, FP32, assert_same, backends, eager, peak_bytes, state_of, textbook
+from support import BF16, FP32, assert_same, backends, eager, nodes, peak_bytes, state_of, textbook
 from torch import nn
 
 import amppass
@@ -149,3 +149,14 @@ def test_the_report_gives_the_peak_by_kind_and_plots_it(tmp_path):
 def test_a_wrong_budget_is_rejected(budget):
     with pytest.raises(ValueError, match="memory_budget"):
         amppass.compile(memory_budget=budget)
+
+
+def test_the_graph_shows_what_a_budget_computes_again():
+    plain, thrifty = (eager(textbook(*transformer(3)), memory_budget=b) for b in (None, 0.6))
+    for step in (plain, plain, thrifty, thrifty):
+        step(*sequences())
+    assert len(nodes(thrifty.graph, "gelu")) > len(nodes(plain.graph, "gelu")) == 3
+    assert thrifty.traces["memory_budget"].code == thrifty.graph.code
+    assert "memory_budget:" in str(thrifty.explain()) and "memory_budget" not in plain.traces
+    got, want = (s.graph(*s.graph.inputs_for(*sequences()))[0] for s in (thrifty, plain))
+    assert_same(got, want, 1e-6)

@@ -23,6 +23,10 @@ WORKLOADS = {
     "small": ["llama", "bert"],
     "resnet50": ["resnet50"],
     "tiny": ["convnet", "mlp"],
+    "bert-base": ["bert-base"],
+    # All eight contenders would not fit on a card together.
+    "llama-1b": ["llama-1b", "--contenders", "amppass", "compile model"],
+    "qwen-padded": ["qwen-padded", "--contenders", "amppass", "compile model"],
 }
 TRAINERS = ("Trainer", "Lightning", "Accelerate")
 Environment = Callable[[], dict[str, str]]
@@ -93,6 +97,7 @@ def on_device(device: str, corpus: Path | None) -> dict[str, Part]:
     """A rehearsal on the CPU has no smoke run, and times the smallest workload in every part."""
     benchmark = ["benchmarks/step_time.py", "--speed", "--device", device, "--cache", str(CACHE)]
     benchmark += ["--steps", "2" if device == "cpu" else "6", "--jobs", str(os.cpu_count())]
+    benchmark += ["--kernels", "12"]
     speeds = {
         f"speed-{dtype}-{name}": [
             *(*benchmark, "--dtype", dtype, "--workloads"),

@@ -45,7 +45,11 @@ from amppass.passes.replace_fixed_masks import replace_fixed_masks
 from amppass.passes.scale_operands import scale_operands
 from amppass.passes.scale_seeds import scale_seeds
 from amppass.passes.sink_unscales import sink_unscales
-from amppass.passes.split_for_accumulation import keep_update_alone, split_for_accumulation
+from amppass.passes.split_for_accumulation import (
+    keep_unused_gradients,
+    keep_update_alone,
+    split_for_accumulation,
+)
 from amppass.passes.transpose_widened_convolutions import transpose_widened_convolutions
 from amppass.passes.update_loss_scale import update_loss_scale
 from amppass.user_passes import UserPass, name_for
@@ -87,7 +91,7 @@ def stages_for(
     verdict = partial(decide_skip, in_window=steps > 1, watches=is_fp16, in_grad=in_grad)
     keep_state = partial(keep_state_exact, is_fp16=is_fp16, has_checks=checks)
     stages: Stages = {
-        "capture": [Program.remove_dead_code],
+        "capture": [*[keep_unused_gradients] * (steps > 1), Program.remove_dead_code],
         "masters": [add_masters, pin_foreign_layouts, name_values],
         "widen": [partial(apply_precision_plan, plan=plan, dtype=dtype)] if is_half else [],
         "ranges": [partial(keep_out_of_range_ops, dtype=narrow)] if is_half else [],

@@ -23,6 +23,7 @@ from torch import fx
 
 from amppass import ir
 from amppass.ir import Program, aten
+from amppass.passes.analysis.gradient_flow import final_gradients
 from amppass.passes.analysis.window_updates import (
     describe_sums,
     loss_root,
@@ -34,6 +35,18 @@ from amppass.passes.analysis.window_updates import (
 
 def _sum_input(program: Program, gradient: fx.Node, name: str) -> fx.Node:
     return program.input_beside("sum", name, ir.val(gradient), ir.val(gradient).dtype)
+
+
+def keep_unused_gradients(program: Program) -> None:
+    """Of a parameter that this call does not update, since the window's last call may."""
+    gradients, used = final_gradients(program), ir.ancestors(program.output, *program.writes)
+    updated = {ir.notes(node).parameter for node in gradients & used}
+    unused = {node: ir.notes(node) for node in sorted(gradients - used)}
+    # The step throws away the gradients of these backward passes.
+    cleared = {each.backward_pass for each in unused.values() if each.parameter in updated}
+    for node, each in unused.items():
+        if each.accumulates and each.backward_pass not in cleared:
+            program.add_output(node, ir.Output("held", "unused"))
 
 
 def split_for_accumulation(program: Program, steps: int, accumulates: bool) -> None:

@@ -250,3 +250,25 @@ def test_two_backward_passes_and_a_head_that_the_last_call_does_not_use(passes, 
     step(True), step(False)
     counted = sum((0 if clears else 2, 20)[number] for number in passes)
     assert (trunk.item(), head.item()) == (-20 if clears else -22, -counted / 2)
+
+
+@pytest.mark.parametrize("at_first", ["trunk", "another model"])
+@pytest.mark.parametrize("clears", [False, True])
+@pytest.mark.parametrize("flushes", [False, True])
+def test_a_new_optimizer_gets_the_gradients_that_the_old_one_did_not_use(at_first, clears, flushes):
+    trunk, head = parameter(0), parameter(0)
+    optimizer = optim.SGD([trunk if at_first == "trunk" else parameter(0)], lr=1)
+
+    @eager(accumulation_steps=2 + flushes)
+    def step(x):
+        if clears and at_first == "trunk":
+            (100 * (trunk + head)).sum().backward()
+            trunk.grad = head.grad = None
+        (x * (trunk + head)).sum().backward()
+        optimizer.step()
+        trunk.grad = head.grad = None
+
+    step(tensor(2.0))
+    optimizer = optim.SGD([trunk, head], lr=1)
+    step(tensor(6.0)), step.flush()
+    assert (trunk.item(), head.item()) == (-4, -4)

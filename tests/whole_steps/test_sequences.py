@@ -180,7 +180,6 @@ class Training(RuleBasedStateMachine):
         self.do("replace", how, len(self.log))
         gc.collect()  # or the old head's masters are saved too, under numbered names
         self.train(calls)
-        self.flush(0)  # a window keeps no gradient that the update would not read
         self.new_optimizer(keeps_state=False)
 
     @rule(by_the_step=st.booleans())

@@ -47,13 +47,16 @@ def require_a_split(program: Program, gradients: dict[fx.Node, str]) -> None:
                 f"a later backward pass depends on the gradient of {ir.notes(node).parameter}, or "
                 "on the update made from it",
                 min(later.intersection(every)),
-                "Compile each backward pass with its update as a step of its own.",
+                "Compile each backward pass with its update as a step of its own. If they share "
+                "one update, as in FGM or SAM, leave accumulation_steps out, divide the loss, and "
+                "call the optimizer and zero_grad() under an `if`.",
             )
     if stray := _trained_by(program, set(every) - gradients.keys(), gradients):
         _refuse(
             "it trains with a gradient that is not that of a parameter as it stands",
             stray,
-            "Differentiate the whole batch's loss by the parameters, and update them in place.",
+            "Differentiate the whole batch's loss by the parameters, and update them in place. Or "
+            "leave accumulation_steps out, and call the optimizer and zero_grad() under an `if`.",
         )
     if reader := _reader_of_the_batch(program, gradients):
         _refuse(

@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, batch, eager, line_marked, mlp, parameter, sgd, state_of
+from support import assert_same, batch, both_ways, eager, line_marked, mlp, parameter, sgd, state_of
 from torch import func, nn, optim, tensor
 
 import amppass
@@ -230,6 +230,34 @@ def test_adversarial_training(attack, clears):
         return step, lambda: state_of(model)
 
     assert_equals_large_batch(build)
+
+
+def test_an_attack_on_a_weight_is_refused_in_a_window_and_accumulates_as_the_error_says():
+    def build():
+        model, optimizer = sgd()
+
+        def step(x, y, updates=True):
+            F.mse_loss(model(x), y).backward()
+            weight, backup = model[0].weight, model[0].weight.data.clone()
+            weight.data.add_(weight.grad / weight.grad.norm())
+            F.mse_loss(model(x), y).backward()
+            weight.data = backup
+            if updates:
+                optimizer.step()
+                optimizer.zero_grad()
+
+        return model, step
+
+    def by_hand(wrap):
+        model, step = build()
+        step = wrap(step)
+        for number in range(4):
+            step(*batch(), number % 2 == 1)
+        return state_of(model)
+
+    with pytest.raises(amppass.CaptureError, match="leave accumulation_steps out"):
+        eager(build()[1], accumulation_steps=2)(*batch())
+    both_ways(by_hand)
 
 
 @pytest.mark.parametrize("passes", [(0, 1), (0,), (1,)])

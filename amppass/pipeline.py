@@ -21,6 +21,7 @@ from amppass.passes.check_branches import check_branches
 from amppass.passes.check_forward_overflow import check_forward_overflow
 from amppass.passes.check_gradients import check_gradients
 from amppass.passes.check_operands import check_operands_of_gradients, check_other_operands
+from amppass.passes.check_results import check_results
 from amppass.passes.check_updates import check_updates
 from amppass.passes.choose_attention_kernels import choose_attention_kernels
 from amppass.passes.choose_fp8 import choose_fp8
@@ -111,6 +112,7 @@ def stages_for(
         "gate": [check_other_operands, partial(gate_writes, has_retries=options.retries > 0)],
         "update_scale": [update_loss_scale] if isinstance(scale, DynamicScale) else [],
         "assumptions": [
+            *[partial(check_results, has_retries=options.retries > 0)] * (checks and is_fp16),
             partial(stop_on_offense, has_retries=options.retries > 0),
             *[check_branches] * bool(program.assumptions),
         ],

@@ -6,7 +6,8 @@ Such an overflow can leave every gradient finite and wrong, and no loss scale cu
    That may follow from an earlier check: a GELU is no larger than the result that it is made from.
 2. Only the first check that fails counts. If the value there was infinite in fp32 already, the
    fault is not fp16's. A NaN fails no check.
-3. Left alone: gradients, and what neither a gradient nor stored state depends on.
+3. Left alone: gradients, and what neither a gradient nor stored state depends on. That cannot
+   spoil the update, and `check_results` sees to it.
 
     y = mm(cast(x, f16), w)      ->      overflowed = first(overflow_check(x), overflow_check(y))
 """
@@ -29,39 +30,56 @@ from amppass.passes.analysis.ranges import bounds_given
 def check_forward_overflow(program: Program) -> None:
     if program.finite is None:
         return
-    emit, checks = program.emit, []
-    for value, (is_result, ops) in sorted(_watched(program).items()):
-        with program.before(value.next if value.op != "placeholder" else ops[0], like=ops[0]):
-            check = emit(ir.overflow_check, value, is_result)
-            checks.append(program.convert(check, device=program.device))
-        ir.notes(check).sites = tuple(sorted({ir.notes(op).site for op in ops}))
-    if not checks:
-        return
-    with program.after(max(checks)):
-        excess = emit(aten.stack.default, sorted(checks))
-        failed = emit(aten.gt.Scalar, excess, 0)
-        first = ir.first_true(program, failed)
-        is_first = emit(
-            aten.eq.Tensor, emit(aten.arange.default, len(checks), device=program.device), first
-        )
-        is_ours = emit(aten.logical_and.default, is_first, emit(aten.lt.Scalar, excess, math.inf))
-        program.overflowed = emit(aten.logical_and.default, is_ours, failed)
-        program.fits = emit(aten.logical_not.default, emit(aten.any.default, program.overflowed))
-    program.rename(program.overflowed, "overflowed")
-
-
-def _watched(program: Program) -> dict[fx.Node, tuple[bool, list[fx.Node]]]:
-    """The values, each with whether it is a result, and the ops that it belongs to."""
-    flow, needed = gradient_flow(program), ir.ancestors(*program.find(ir.gradient))
+    needed = ir.ancestors(*program.find(ir.gradient))
     # What follows the update cannot decide about it. `keep_state_exact` has widened that.
     needed |= ir.ancestors(*program.stored_values) - after_gradients(program)
-    ops = sorted(op for op in needed if ir.notes(op).narrowed)
+    if not (checks := watch(program, needed)):
+        return
+    with program.after(checks[-1]):
+        program.overflowed = overflowed = first_overflow(program, checks)
+        program.fits = program.emit(
+            aten.logical_not.default, program.emit(aten.any.default, overflowed)
+        )
+    program.rename(overflowed, "overflowed")
+
+
+def watch(program: Program, needed: set[fx.Node]) -> list[fx.Node]:
+    """Check the ops among these that have no checks yet, and return the new ones in their order."""
+    checks = []
+    for value, (is_result, ops) in sorted(_watched(program, needed).items()):
+        with program.before(value.next if value.op != "placeholder" else ops[0], like=ops[0]):
+            check = program.emit(ir.overflow_check, value, is_result)
+            checks.append(program.convert(check, device=program.device))
+        ir.notes(check).sites = tuple(sorted({ir.notes(op).site for op in ops}))
+    return sorted(checks)
+
+
+def first_overflow(program: Program, checks: list[fx.Node]) -> fx.Node:
+    """For each check, whether it is the one that rule 2 blames."""
+    emit = program.emit
+    excess = emit(aten.stack.default, checks)
+    failed = emit(aten.gt.Scalar, excess, 0)
+    first = ir.first_true(program, failed)
+    is_first = emit(
+        aten.eq.Tensor, emit(aten.arange.default, len(checks), device=program.device), first
+    )
+    is_ours = emit(aten.logical_and.default, is_first, emit(aten.lt.Scalar, excess, math.inf))
+    return emit(aten.logical_and.default, is_ours, failed)
+
+
+def _watched(program: Program, needed: set[fx.Node]) -> dict[fx.Node, tuple[bool, list[fx.Node]]]:
+    """The values, each with whether it is a result, and the ops that it belongs to."""
+    ops = sorted(op for op in needed if ir.notes(op).narrowed and not ir.notes(op).is_watched)
+    if not ops:
+        return {}
+    flow = gradient_flow(program)
     # An attention averages values that have been checked, and an RNN's gates bound its results.
     results = {op for op in ops if op not in flow and op.target not in (ir.attention, ir.rnn)}
     widened = {n for n in program.find(ir.cast) if under_views(n.all_input_nodes[0]) in results}
     bounds = bounds_given(program, needed - flow, widened, torch.finfo(torch.float16).max)
     watched: dict[fx.Node, tuple[bool, list[fx.Node]]] = {}
     for op in ops:
+        ir.notes(op).is_watched = True
         for source in map(_narrowed_from, ir.factors(op)):
             if not source or source in flow or _is_known_to_fit(source):
                 continue

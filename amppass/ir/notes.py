@@ -98,6 +98,8 @@ class Notes:
     # Of a matmul, convolution or attention: its dtype with the reason, and whether that is 16 bits.
     precision: str | None = None
     narrowed: bool = False
+    # It has the overflow checks that it needs.
+    is_watched: bool = False
     # Its operands are to be brought into range by powers of two.
     scaled: bool = False
     # With the option `fp8`: it is a matmul that is to run in that, or why it is not.

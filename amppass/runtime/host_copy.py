@@ -24,6 +24,11 @@ class HostCopy:
     def has_arrived(self) -> bool:
         return not self._arrival or self._arrival.query()
 
+    @property
+    def can_be_read(self) -> bool:
+        """The host must not wait while a CUDA graph is recorded, as a finalizer might."""
+        return not (self.is_asynchronous and torch.cuda.is_current_stream_capturing())
+
     def __getitem__(self, index: int) -> Any:
         """One of the tensors, as Python numbers."""
         if index not in self._read:

@@ -80,7 +80,7 @@ def _error(name: str, call: int, checks: list[ir.OperandCheck], findings: ir.Fin
 def _log_unread(name: str, unread: _Unread) -> None:
     """No call has followed that could have raised."""
     for call, (checks, sent) in unread.items():
-        if sent.is_asynchronous and torch.cuda.is_current_stream_capturing():
-            return  # the host must not wait now
+        if not sent.can_be_read:
+            return
         if (findings := ir.Findings.read(sent[0])).offense and findings.fits:
             logger.error("amppass: %s", _error(name, call, checks, findings))

@@ -221,7 +221,9 @@ class Runner:
                     continue
                 launcher.rewind_draws()
                 # An overflow must not choose the branch, as it would in `if loss.isnan()`.
-                has_overflowed = not (launcher.program.groups or launcher.findings(call).fits)
+                found, program = launcher.findings(call), launcher.program
+                has_overflowed = not (program.groups or found.fits)
+                has_overflowed |= bool(found.overflow) and not program.exchanges
                 if has_overflowed and self.skips.repair(launcher, fetched, branch=len(answers) - 1):
                     continue
                 strayed = launcher, fetched, trusted, request
@@ -234,6 +236,12 @@ class Runner:
         state, program = self._state, launcher.program
         scaling = "fixed" if state.is_overridden else state.scaling
         report = CallReport(self.variants.calls, launcher, call, scaling)
+        if launcher.awaits_results:
+            if number := report.findings.overflow:
+                launcher.rewind_draws()
+                if self.skips.repair(launcher, call.fetched, program.skip_causes[number - 1]):
+                    return False
+            launcher.awaits_results = program.stops_on_overflow
         if program.stops_on_offense and report.findings.offense:
             check = program.checks[report.findings.offense - 1]
             if check.is_rounded:

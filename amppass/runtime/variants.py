@@ -132,7 +132,7 @@ class Variants:
     def _put_first(self, variant: Variant) -> None:
         self._variants.insert(0, variant)
         if (self._options.dtype or variant.trace.program.default_dtype) == torch.float16:
-            # Only a graph that trains is watched, and an overflow may be why one returns early.
+            # An overflow may be why a call returns early, which ranks learn only if it trains.
             self._variants.sort(key=lambda each: bool(each.trace.assumed) and not each.trains)
 
     def free_first_traces(self) -> None:

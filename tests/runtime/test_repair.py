@@ -273,3 +273,58 @@ def test_an_infinity_in_a_16_bit_batch_widens_nothing():
     x[0, 0] = math.inf
     step(x.half(), y)
     assert step.skipped and step.state_dict()["widened"] == []
+
+
+def test_an_evaluation_that_overflows_is_repaired_and_repeated(caplog):
+    model, (x, _), calls = Loud(), batch(), torch.zeros(())
+
+    def evaluate(x):
+        calls.add_(1)
+        return F.dropout(model(x), 0.5).detach()
+
+    step = eager(evaluate, dtype=FP16)
+    torch.manual_seed(1)
+    want = evaluate(x)
+    torch.manual_seed(1)
+    with caplog.at_level(logging.WARNING, "amppass.runtime"):
+        assert_same(step(x), want, 0.01)
+    assert in_fp32(step) == {"loud"} and "model.loud overflows" in caplog.text
+    assert calls == 2 and not step.skipped
+
+
+def test_an_overflow_chooses_no_branch_in_an_evaluation():
+    model, (x, _) = Loud(), batch()
+    step = eager(lambda x: bool(model(x).isfinite().all()), dtype=FP16)
+    assert step(x) and step.trace_count == 1
+
+
+@pytest.mark.parametrize("window", [1, 2])
+def test_an_overflow_in_what_a_training_step_only_returns(window):
+    (model, optimizer), other, data = sgd(), Loud(), batch()
+    twin = copy.deepcopy(model)
+    train = textbook(model, optimizer)
+    step = eager(
+        lambda x, y: (train(x, y), other(x))[1],
+        dtype=FP16,
+        loss_scale=SCALE,
+        accumulation_steps=window,
+    )
+    for _ in range(window):
+        assert_same(step(*data), other(data[0]).detach(), 0.01)
+    textbook(*sgd(twin))(*data)
+    assert_same(weights(model), weights(twin), 1e-3)
+    assert step.state_dict()["_growth_tracker"] == 1
+
+
+def test_an_evaluation_that_cannot_be_repeated_warns_of_its_results():
+    model, (x, _), seen = Loud(), batch(), []
+
+    @amppass.host
+    def score(out):
+        seen.append(out)
+        return out.sum().item()
+
+    step = eager(lambda x: 2 * torch.as_tensor(score(model(x).detach())), dtype=FP16)
+    with pytest.warns(RuntimeWarning, match="results of call . .* may be wrong.*model.loud"):
+        step(x), step(x)
+    assert step(x).isfinite() and len(seen) == 3

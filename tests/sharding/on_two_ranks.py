@@ -347,6 +347,17 @@ def an_overflow_in_one_shard_is_repaired_on_all(rank):
     assert found[0] == found[1] and "model.blocks.0.up#1" in found[0] and not step.skipped
 
 
+@scenario
+def an_overflow_in_an_evaluation_is_repaired_on_all(rank):
+    model = Model(layers=1)
+    model.blocks[0].up.weight.data[-1, 0] = 1e5
+    step = compiler(dtype=FP16)(torch.no_grad()(sharded(model).__call__))
+    with pytest.warns(RuntimeWarning, match="results of call . .* may be wrong"):
+        logits = [step(tokens(0)) for _ in range(3)]
+    assert not logits[0].isfinite().all()
+    assert_same(logits[-1], model(tokens(0)).detach(), 0.01)
+
+
 class Cancelling(Model):
     """Only a batch that starts with 0 gives a difference that 16 bits cannot hold."""
 

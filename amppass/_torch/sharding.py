@@ -14,6 +14,8 @@ FSDP_STATE_MODULE = f"{FSDP2_PACKAGE}._fsdp_state"
 FSDP_HOOKS = "_pre_forward", "_post_forward"
 # The method of a group of parameters that reduces their gradients in a plain backward pass.
 FSDP_REDUCE = "post_backward"
+# The one that `reset_iter_state()` calls, from torch 2.13 on.
+FSDP_RESET = "_reset_iter_state"
 _ACCUMULATED = "unsharded_accumulated_grad"
 _FSDP_COLLECTIVES = f"{FSDP2_PACKAGE}._fsdp_collectives"
 
@@ -180,6 +182,11 @@ def fsdp_take_gradients(group: Any) -> list[tuple[int, Tensor]]:
                 taken.append((index, local.to(each.sharded_param.dtype)))
                 setattr(holder, name, None)
     return taken
+
+
+def fsdp_reset_drops_gradients(group: Any) -> bool:
+    """Torch 2.13 says that it drops the whole gradients too, but keeps them."""
+    return "grad" in getattr(type(group), FSDP_RESET).__code__.co_names
 
 
 def fsdp_give_gradient(group: Any, index: int, grad: Tensor) -> None:

@@ -168,7 +168,7 @@ def rows(call):
     return tokens(call)[:, :4] / 5
 
 
-def windows_of_heads(setter, calls, mesh=None):
+def windows_of_heads(setter, calls, mesh=None, resets_before=None):
     """Each call has a head, whether it syncs, and whether it may be compiled."""
 
     def run(wrap):
@@ -182,6 +182,8 @@ def windows_of_heads(setter, calls, mesh=None):
 
         step = wrap(plain)
         for call, (head, syncs, is_compiled) in enumerate(calls):
+            if call == resets_before:
+                model.reset_iter_state()
             (step if is_compiled else plain)(rows(call), head, bool(syncs))
             seen.append(whole(model.state_dict()))
         return seen
@@ -205,6 +207,14 @@ def plain_and_compiled_calls_share_a_window(rank):
 def gradients_that_wait_for_the_replicas(rank):
     calls, mesh = [(0, 0, 1), (0, 1, 1), (0, 0, 1), (0, 1, 0)], mesh_of(2, 1, names=("a", "b"))
     assert_follows(windows_of_heads("set_requires_all_reduce", calls, mesh))
+
+
+@scenario
+def a_reset_drops_what_it_drops_of_plain_calls(rank):
+    calls, mesh = [(0, 1, 0), (0, 0, 1), (0, 1, 1)], mesh_of(2, 1, names=("a", "b"))
+    if hasattr(FSDPModule, "reset_iter_state"):
+        assert_follows(windows_of_heads("set_requires_all_reduce", calls, mesh, resets_before=2))
+        assert_follows(windows_of_heads("set_requires_gradient_sync", calls, resets_before=2))
 
 
 @scenario

@@ -31,6 +31,7 @@ def unsynced_of(group: Any) -> Unsynced:
     if group not in _by_group:
         _by_group[group] = Unsynced({}, {})
         setattr(group, sharding.FSDP_REDUCE, functools.partial(_reduce_plainly, group))
+        setattr(group, sharding.FSDP_RESET, functools.partial(_reset, group))
     return _by_group[group]
 
 
@@ -55,3 +56,11 @@ def _reduce_plainly(group: Any, *args: Any) -> None:
         grad = sharding.in_place_of(parameter, shards.pop(index))
         parameter.grad = grad if parameter.grad is None else parameter.grad + grad
     getattr(type(group), sharding.FSDP_REDUCE)(group, *args)
+
+
+def _reset(group: Any) -> None:
+    wholes, shards = _by_group[group]
+    shards.clear()
+    if sharding.fsdp_reset_drops_gradients(group):
+        wholes.clear()
+    getattr(type(group), sharding.FSDP_RESET)(group)

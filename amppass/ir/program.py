@@ -90,6 +90,8 @@ class Program:
         self.checked_weights: list[str] = []
         # The process groups that gradients are averaged over, by name, with their sizes.
         self.groups: dict[str, int] = {}
+        # The names of the parameters whose gradients it averages for `process_group`.
+        self.averaged: Sequence[str] = ()
         # Some of its tensors are the local parts of DTensors.
         self.is_sharded = False
         # By name, the sums of a window that it adds to.

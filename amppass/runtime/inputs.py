@@ -27,11 +27,16 @@ class Inputs:
         self._grads = {name for name in masters if ir.Input("grad", name) in described}
         self.sums = frozenset(name for role, name, _ in self._owned if role == "sum")
         self._read = {position for position, node in enumerate(program.inputs) if node.users}
+        self._averaged = dict.fromkeys(program.averaged)
         self._numbers: tuple[list[Any], list[Tensor]] = [], []
 
     def for_call(self, fetched: Sequence[Any], state: State, trusted: int = 0) -> list[Any]:
         """A master or a sum that does not exist yet is made."""
         inputs, lasting = self._of_user(fetched), self._trace.lasting
+        if self._averaged:
+            homes = lasting.homes(fetched, self._averaged)
+            if bits := state.origins.new_bits(homes, self._averaged):
+                state.assign(origins=bits)
         controls = state.on(self._device) if self._owned else {}
         owned, has_met = state.owned, False
         for role, name, like in self._owned:

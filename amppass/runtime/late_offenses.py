@@ -15,6 +15,7 @@ import torch
 
 from amppass import ir
 from amppass.errors import AmpError
+from amppass.passes.compare_exchanges import DEMAND
 from amppass.runtime import probes
 from amppass.runtime.auditor import Auditor
 from amppass.runtime.call_report import CallReport
@@ -54,6 +55,8 @@ class LateOffenses:
             report = self._under_way.popleft()
             checks, _ = self._unread.pop(report.number)
             if report.findings.offense and not self._is_from_rounding(report):
+                if DEMAND in checks[report.findings.offense - 1].limit.demand:
+                    self._state.origins = self._state.origins.afresh()
                 raise _error(self._name, report.number, checks, report.findings)
 
     def _is_from_rounding(self, report: CallReport) -> bool:

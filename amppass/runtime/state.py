@@ -14,6 +14,7 @@ from torch import Tensor
 from amppass.audit.schedule import AuditSchedule
 from amppass.ir import PrecisionPlan
 from amppass.options import DynamicScale
+from amppass.runtime.origins import Origins
 from amppass.runtime.owned_tensors import OwnedTensors, unnumbered
 
 # The 0-d inputs of a graph besides the scale's, each with the value that it starts from.
@@ -30,6 +31,7 @@ _DTYPES = {
     "loss_scale": torch.float32,
     "loss_sum": torch.float32,
     "loss_count": torch.float32,
+    "origins": torch.float32,
     "carried": torch.bool,
     "carried_fit": torch.bool,
     "is_last_attempt": torch.bool,
@@ -40,7 +42,7 @@ _DTYPES = {
 class State:
     def __init__(self) -> None:
         self.device = torch.device("cpu")
-        self.owned = OwnedTensors()
+        self.owned, self.origins = OwnedTensors(), Origins()
         # How many calls of the open window have run.
         self.position = 0
         # The names of the sums that those calls have added to.

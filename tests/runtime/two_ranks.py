@@ -334,6 +334,38 @@ def other_gradients_on_each_rank_of_a_group_raise(rank):
         assert_same(weights(model), before)
 
 
+@scenario
+def other_starting_weights_on_each_rank_of_a_group_raise_until_they_are_equal(rank):
+    model, opt = sgd()
+    model[2].bias.data[-1] += rank
+    step, before = grouped(textbook(model, opt)), weights(model)
+    with pytest.raises(amppass.AmpError, match="start from equal weights"):
+        step(*batch())
+    assert_same(weights(model), before)
+    dist.broadcast(model[2].bias.data, 0)
+    step(*batch(8 + rank))
+    assert not step.skipped
+    assert_ranks_agree(weights(model))
+
+
+@scenario
+def heads_that_are_passed_as_an_argument_are_told_apart(rank):
+    heads = [nn.Linear(8, 4)]
+    heads += [copy.deepcopy(heads[0]), nn.Linear(8, 4)]
+
+    @grouped
+    def step(head):
+        head(torch.ones(8)).sum().backward()
+        for p in head.parameters():
+            p.data -= p.grad
+            p.grad = None
+
+    for chosen in ([0, 0], [1, 1], [0, 0], [0, 1], [1, 1], [1, 2]):
+        with pytest.raises(amppass.AmpError) if len({*chosen}) > 1 else contextlib.nullcontext():
+            step(heads[chosen[rank]])
+    assert_ranks_agree([weights(head) for head in heads])
+
+
 def with_buffers():
     return nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 4))
 

@@ -7,6 +7,7 @@
 4. An overflow in the forward skips too. It travels as a flag of its own, since it must not back
    off the loss scale.
 5. The loss, whether the call was skipped, and the `ir.Findings` become the last outputs.
+6. Where the step asks whether it is skipped, it gets the answer.
 
     finite      ->      finite = all_reduce(~(finite & carried)) == 0; copy_(carried, True)
 """
@@ -17,6 +18,7 @@ import torch
 from torch import fx
 
 from amppass import ir
+from amppass.errors import CaptureError
 from amppass.ir import Program, aten
 
 
@@ -46,8 +48,9 @@ def decide_skip(program: Program, in_window: bool, watches: bool, in_grad: bool 
         fresh = program.scalar(True, torch.bool, program.device)
         finite, program.fits = flags["carried"], flags.get("carried_fit")
         finite = emit(aten.logical_and.default, finite, program.fits) if program.fits else finite
-        program.report("skipped", emit(aten.logical_not.default, finite))
+        program.report("skipped", skipped := emit(aten.logical_not.default, finite))
         is_at_floor = _is_at_floor(program)
+    _tell_the_step(program, skipped)
     ir.report_findings(
         program,
         first_cause=program.first_cause,
@@ -61,6 +64,21 @@ def decide_skip(program: Program, in_window: bool, watches: bool, in_grad: bool 
         program.finite = finite
         _count_skips(program, finite)
     program.rename(program.finite, "finite")
+
+
+def _tell_the_step(program: Program, skipped: fx.Node) -> None:
+    for node in [node for node in program.nodes if ir.notes(node).is_skip]:
+        if node in ir.ancestors(skipped):
+            raise CaptureError(
+                "A backward pass depends on whether this call is skipped, which all of its "
+                f"gradients decide together.\n{node.meta['stack_trace']}Ask after the last one."
+            )
+        with program.after(skipped):
+            answer = program.emit(aten._to_copy.default, skipped, device=ir.val(node).device)
+        if node < answer:
+            program.put_off([node], until=answer)
+        node.replace_all_uses_with(answer)
+        program.graph.erase_node(node)
 
 
 def _is_at_floor(program: Program) -> fx.Node | None:

@@ -156,7 +156,7 @@ class Tracer:
         self._backward = rules.Backward(
             context, tensors, values, recorder, mode, ddp, fsdp, walker, anomalies, request.absent
         )
-        self._accelerate = rules.Accelerate(context, walker, templates, effects)
+        self._accelerate = rules.Accelerate(context, values, walker, templates, effects)
         attention = rules.Attention(context, values, draws, recorder, numbers)
         output = rules.Output(context, walker, host_calls)
         overrides = rules.BuiltinOverrides(context, numbers, walker, reader, output)

@@ -91,6 +91,8 @@ class _Batch:
     def __init__(self, trainer: Any) -> None:
         self.model, self.trainer = trainer.model, trainer
         self.train_without_update = trainer.training_step
+        # The trainer's count with this batch, if a callback is to see it before the loop has it.
+        self.tokens_seen: int | None = None
 
     def training_step(self, inputs: Any, num_items_in_batch: Any = None) -> tuple[Any, Any]:
         """Returns the loss, and the norm of the gradients if it has updated."""
@@ -100,6 +102,8 @@ class _Batch:
         loss = self.train_without_update(wrapped, inputs, num_items_in_batch)
         if not trainer.accelerator.sync_gradients:
             return loss, None
+        if self.tokens_seen is not None:
+            trainer.state.num_input_tokens_seen = self.tokens_seen
         norm = trainer._clip_grad_norm(wrapped) if trainer.args.max_grad_norm > 0 else None
         norm = trainer._get_grad_norm(wrapped, grad_norm=norm)
         if _listens(handler, "on_pre_optimizer_step"):
@@ -136,6 +140,7 @@ class _Attachment:
         self._follow_model()
         if not model.training:  # or the call after an evaluation would need a trace of its own
             model.train()
+        self._batch.tokens_seen = self._count_ahead(inputs)
         with contextlib.ExitStack() as scope:
             scope.enter_context(messages_above_progress_bars())
             # This list grows with each epoch, which would retrace, and only its last item counts.
@@ -148,6 +153,16 @@ class _Attachment:
         if self._trainer.accelerator.sync_gradients:
             self._pass_over_update(norm)
         return loss
+
+    def _count_ahead(self, inputs: Any) -> int | None:
+        trainer = self._trainer
+        counts = trainer.args.include_num_input_tokens_seen != "no"
+        updates = counts and trainer.accelerator.sync_gradients
+        if not (updates and _listens(trainer.callback_handler, "on_pre_optimizer_step")):
+            return None
+        with replaced(trainer.state, num_input_tokens_seen=trainer.state.num_input_tokens_seen):
+            trainer._track_num_input_tokens(inputs)
+            return trainer.state.num_input_tokens_seen
 
     def _follow_model(self) -> None:
         """`model_init` makes a new one for each run, which inherits nothing from the last."""
@@ -178,6 +193,8 @@ class _Attachment:
 
         undo.enter_context(replaced(trainer, _clip_grad_norm=known_norm, _get_grad_norm=known_norm))
         undo.enter_context(replaced(trainer.optimizer, step=ignore))
+        if self._batch.tokens_seen is not None:
+            undo.enter_context(replaced(trainer, _track_num_input_tokens=ignore))
         undo.enter_context(
             replaced(handler, on_pre_optimizer_step=ignore, on_optimizer_step=resume)
         )

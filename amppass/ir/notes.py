@@ -58,6 +58,8 @@ class Notes:
     may_choose: bool = False
     # It says that a size from the data equals another, which the trace has assumed.
     equates_sizes: bool = False
+    # It is a `False` that stands for whether the call is skipped, until a pass has decided that.
+    is_skip: bool = False
     # The kernels that the user allows for an attention.
     attention_backends: list[SDPBackend]
 

@@ -39,6 +39,19 @@ class Classifier(lightning.LightningModule):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
+class Normalizing(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(8)
+
+    def training_step(self, batch):
+        self.log("loss", loss := self.norm(batch[0]).exp().mean())
+        return loss / self.trainer.callback_metrics["loss"]
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
 class Gan(lightning.LightningModule):
     def __init__(self):
         super().__init__()

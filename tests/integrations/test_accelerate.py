@@ -48,6 +48,26 @@ def test_an_overflow_does_what_it_does_under_the_scaler(spoiled):
     assert ours.step.get_scale() == stock.accelerator.scaler.get_scale() == 32.0
 
 
+def test_the_step_itself_can_ask_whether_it_was_skipped():
+    def run(wrap):
+        def asking(train_step):
+            def step(x, y):
+                train_step(x, y)
+                seen.append(loop.accelerator.optimizer_step_was_skipped)
+
+            return wrap(step)
+
+        seen, settings = [], {"mixed_precision": "fp16", "gradient_accumulation_steps": 2}
+        loop = Loop(asking, scaler(), 3, count=18, **settings)
+        for x, y in loop.data:
+            loop.step(x, y)
+        return seen, loop.scheduler.get_last_lr(), loop.model.state_dict()
+
+    want, got = run(plain), run(with_its_dtype)
+    assert got[0] == want[0] == [False] * 3 + [True] * 2 + [False]
+    torch.testing.assert_close(got, want, rtol=0, atol=2e-3)
+
+
 def test_resuming_is_exact(tmp_path):
     def make():
         loop = Loop(with_its_dtype, scaler(), mixed_precision="fp16", gradient_accumulation_steps=2)

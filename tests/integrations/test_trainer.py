@@ -287,3 +287,15 @@ class StopsEarly(transformers.TrainerCallback):
 
 def test_the_control_that_a_callback_returns_in_front_of_the_update(tmp_path):
     assert_follows_stock(lambda: trainer_for(tmp_path, extras={"callbacks": [StopsEarly()]}))
+
+
+class ScalesByTokens(transformers.TrainerCallback):
+    def on_pre_optimizer_step(self, args, state, control, model, **_):
+        model.lm_head.weight.grad *= state.num_input_tokens_seen / 100
+
+
+def test_a_callback_in_front_of_the_update_sees_the_tokens_of_its_batch(tmp_path):
+    settings = {"include_num_input_tokens_seen": "non_padding", "gradient_accumulation_steps": 2}
+    assert_follows_stock(
+        lambda: trainer_for(tmp_path, extras={"callbacks": [ScalesByTokens()]}, **settings)
+    )

@@ -157,6 +157,10 @@ if importlib.util.find_spec("lightning"):
         follows_stock_lightning("Classifier", accumulate_grad_batches=2, gradient_clip_val=0.5)
 
     @scenario
+    def lightning_reads_its_metrics_behind_a_broadcast_of_buffers(rank):
+        follows_stock_lightning("Normalizing", limit_train_batches=2)
+
+    @scenario
     def lightning_manual(rank):
         follows_stock_lightning("Gan")
 

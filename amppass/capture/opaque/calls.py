@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import operator
 import sys
 import types
 from collections.abc import Callable
@@ -43,6 +44,7 @@ from amppass.capture.symbolic import Branches, Expr, Number, Numbers, Sizes
 
 # Its last argument holds the stand-ins for the leaves of the results, which it may replace.
 OnResults = Callable[[Key, Planned, Outcome, list[Any]], None]
+_TRAINING_NORM = ir.aten._native_batch_norm_legit_functional.default
 _MOST_FORMS = 3
 _PROGRAM_OBJECTS = (torch.nn.Module, types.FunctionType, types.MethodType)
 
@@ -187,7 +189,7 @@ class OpaqueCalls:
     def _outcome(self, site: Site, planned: Planned, name: str, escalated: str) -> Outcome:
         """Makes the call now, unless the journal has it."""
         nodes = self._nodes(planned)
-        if site.kind is not Kind.KERNEL and any(map(ir.is_collective, ir.ancestors(*nodes))):
+        if site.kind is not Kind.KERNEL and _comes_from_other_ranks(nodes):
             refuse(
                 f"The step computes with {name}() of a value that comes from other ranks.",
                 "Return that value, and make the call after the step.",
@@ -389,3 +391,18 @@ def _cannot_be_written(arguments: Any) -> bool:
 def _call_unless_made(journal: Journal, key: Key, function: Any, args: Any, kwargs: Any) -> Any:
     """Another trace may have made it at its place, before it turned out not to fit."""
     return None if key in journal.entries else function(*args, **kwargs)
+
+
+def _comes_from_other_ranks(nodes: list[fx.Node]) -> bool:
+    """A batch norm that trains reads its running statistics, which DDP sends, only to move them."""
+    pending, seen = list(nodes), set(nodes)
+    while pending:
+        if ir.is_collective(node := pending.pop()):
+            return True
+        reads = node.all_input_nodes
+        if node.target is operator.getitem and reads[0].target is _TRAINING_NORM:
+            operands = [each for each in reads[0].args[:3] if isinstance(each, fx.Node)]
+            reads = reads if node.args[1] in (3, 4) else operands
+        pending += set(reads) - seen
+        seen.update(reads)
+    return False

@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
+from amppass import ir
 from amppass.capture.base import Rules, refuse
 from amppass.capture.guards import Source
-from amppass.capture.recording import TraceContext
+from amppass.capture.recording import TraceContext, Values
 from amppass.capture.replay import Call, Effects, Templates
 from amppass.capture.state import Walker
 
@@ -47,17 +48,25 @@ def unsupported_setting(accelerator: Any) -> str | None:
 
 class Accelerate:
     def __init__(
-        self, context: TraceContext, walker: Walker, templates: Templates, effects: Effects
+        self,
+        context: TraceContext,
+        values: Values,
+        walker: Walker,
+        templates: Templates,
+        effects: Effects,
     ) -> None:
-        self._context, self._walker = context, walker
+        self._context, self._values, self._walker = context, values, walker
         self._templates, self._effects = templates, effects
         self.scaler: torch.amp.GradScaler | None = None
         self._shortened: set[int] = set()
+        # The optimizers that have updated in this call, each with the flag of the graph.
+        self._flags: list[tuple[Any, torch.Tensor]] = []
 
     def register(self, rules: Rules) -> None:
         if accelerate := sys.modules.get("accelerate"):
             rules.objects[accelerate.Accelerator] = self._reach_accelerator
             rules.objects[accelerate.optimizer.AcceleratedOptimizer] = self._reach_optimizer
+            rules.objects[accelerate.scheduler.AcceleratedScheduler] = self._reach_scheduler
             rules.objects[accelerate.state.GradientState] = self._reach_gradient_state
 
     def _reach_accelerator(self, accelerator: Any, source: Source) -> None:
@@ -75,6 +84,10 @@ class Accelerate:
         self._walker.mention_on(optimizer, "step")
         step = functools.partial(self._step, optimizer.step, optimizer, source)
         self._pretend(optimizer, "step", step)
+
+    def _reach_scheduler(self, scheduler: Any, source: Source) -> None:
+        self._walker.mention_on(scheduler, "step")
+        self._pretend(scheduler, "step", functools.partial(self._schedule, scheduler.step))
 
     def _reach_gradient_state(self, state: Any, source: Source) -> None:
         """Only the last of its loaders counts. Each one that is left early stays in the list."""
@@ -100,10 +113,25 @@ class Accelerate:
         result = step(*args, **kwargs)
         with self._context.paused():
             self._context.rules.note_window()
-            # The trace takes the path of an applied update, and a skip withholds what that does.
-            self._pretend(optimizer, SKIP_FLAG, False)
-            if optimizer.gradient_state.sync_gradients:
-                self._effects.add(_note_skip, self._templates.source(source), lambda call: call)
+            if not optimizer.gradient_state.sync_gradients:
+                return result
+            self._effects.add(_note_skip, self._templates.source(source), lambda call: call)
+        with self._context.internal():
+            node = self._context.program.scalar(False, torch.bool, torch.device("cpu"))
+            ir.notes(node).is_skip = True
+            self._flags.append((optimizer, flag := self._values.tensor(node)))
+            self._pretend(optimizer, SKIP_FLAG, flag)
+        return result
+
+    def _schedule(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """It takes the path of an applied update, which needs no branch: a skip withholds it."""
+        with self._context.paused():
+            for optimizer, _ in self._flags:
+                self._pretend(optimizer, SKIP_FLAG, False)
+        result = step(*args, **kwargs)
+        with self._context.paused():
+            for optimizer, flag in self._flags:
+                self._pretend(optimizer, SKIP_FLAG, flag)
         return result
 
 

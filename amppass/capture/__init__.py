@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from amppass.capture.base import History, Restart, active_rules, is_capturing
+from amppass.capture.base import History, Restart, active_rules, is_capturing, refuse
 from amppass.capture.guards import Miss
 from amppass.capture.replay import Call, Effect, Host, When
+from amppass.capture.symbolic import AS_A_FORMAT
 from amppass.capture.tracer import Request, Trace, Tracer
 from amppass.options import Options
 
@@ -38,4 +39,23 @@ def capture(function: Any, request: Request, options: Options, history: History)
             raise
         if trace.raises:  # so the stand-ins were not to blame
             history.concrete = concrete
+        elif trace.lengths:
+            _require_no_width(trace, function, request, options, history.frozen())
         return trace
+
+
+def _require_no_width(
+    trace: Trace, function: Any, request: Request, options: Options, history: History
+) -> None:
+    history.has_short_tokens = True
+    try:
+        short = Tracer(function, request.answered(trace.assumed), options, history).trace().lengths
+    except (Exception, Restart):  # it has done something else with a token, which is not a width
+        return
+    for (length, line), (other, _) in zip(trace.lengths, short, strict=False):
+        if length != other and len(short) == len(trace.lengths):
+            refuse(
+                "The step gives a width to a string that holds a value from the graph.",
+                AS_A_FORMAT,
+                line,
+            )

@@ -81,6 +81,8 @@ class Trace:
     # The numbers and texts that it holds outside the graph, each with its line.
     literals: list[tuple[str, str]]
     assigned_literals: dict[tuple[str, str], list[tuple[str, str]]]
+    # The lengths of its strings that hold values of the graph, if a width may have changed one.
+    lengths: list[tuple[int, str]]
     # The `GradScaler` of a training library, whose place the step takes.
     library_scaler: torch.amp.GradScaler | None
 
@@ -158,7 +160,7 @@ class Tracer:
         )
         self._accelerate = rules.Accelerate(context, values, walker, templates, effects)
         attention = rules.Attention(context, values, draws, recorder, numbers)
-        output = rules.Output(context, walker, host_calls)
+        output = rules.Output(context, host_calls)
         overrides = rules.BuiltinOverrides(context, numbers, walker, reader, output)
         self._profile_hook = rules.ProfileHook(context, walker, overrides, escalation)
 
@@ -326,6 +328,7 @@ class Tracer:
             opaque_calls=list(self._opaque_calls.listed),
             literals=context.literals,
             assigned_literals=context.assigned_literals,
+            lengths=self._strings.lengths if self._walker.may_pad else [],
             library_scaler=self._accelerate.scaler,
         )
 

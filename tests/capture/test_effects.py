@@ -241,7 +241,14 @@ def test_a_running_value_and_a_host_call_in_front_of_the_backward_pass():
     both_ways(scenario)
 
 
-@pytest.mark.parametrize("use", [lambda s: s.rjust(9), lambda s: s[:5], lambda s: "-" * len(s)])
+@pytest.mark.parametrize(
+    "use",
+    [
+        *(lambda s: s.rjust(9), lambda s: s[:5], lambda s: "-" * len(s)),
+        *(lambda s: f"{s:>9}|", lambda s: f"{'loss ' + s:{10 + 20}}|", lambda s: format(s, "^9")),
+        *(lambda s: "%-9s|" % s, lambda s: "{:>20}".format(s)),  # noqa: UP031, UP032
+    ],
+)
 def test_the_layout_of_a_text_with_a_value_is_right_or_refused(use):
     def scenario(wrap):
         step = wrap(lambda x: use(f"{x.sum().item():.2f}"))
@@ -251,3 +258,11 @@ def test_the_layout_of_a_text_with_a_value_is_right_or_refused(use):
         both_ways(scenario)
     except amppass.CaptureError as refusal:
         assert "string that holds a value from the graph" in str(refusal)
+
+
+def test_a_width_beside_a_value_is_no_reason_to_refuse():
+    def scenario(wrap):
+        step = wrap(lambda i, x: f"{'loss':<8}{i:5} {x.item():9} {json.dumps(f'{x:.2f}')}")
+        return [step(i, torch.tensor(i * 12.5)) for i in range(3)]
+
+    both_ways(scenario)

@@ -1,10 +1,12 @@
 """However the step reaches a number, it sees each change."""
 
+import argparse
 import array
 import builtins
 import collections
 import contextlib
 import contextvars
+import copy
 import decimal
 import enum
 import functools
@@ -14,6 +16,7 @@ import logging
 import mmap
 import operator
 import os
+import pickle
 import random
 import sqlite3
 import sys
@@ -328,3 +331,42 @@ def test_a_file_that_numpy_opens_in_c(tmp_path):
     path = tmp_path / "value.bin"
     np.ones(1).tofile(path)
     assert_follows(lambda: float(np.fromfile(path)[0]), lambda value: np.array(value).tofile(path))
+
+
+@pytest.mark.parametrize("kind", [types.SimpleNamespace, argparse.Namespace])
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda held: f"{[held]}",
+        lambda held: list(vars(copy.copy(held)).values()),
+        lambda held: list(vars(copy.deepcopy([held])[0]).values()),
+        lambda held: list(vars(pickle.loads(pickle.dumps(held))).values()),
+    ],
+)
+def test_an_attribute_that_no_code_names(kind, read):
+    held = kind(unnamed=1.0)
+    step = eager(lambda: read(held))
+    for value in (2.0, 3.0, 4.0):
+        held.unnamed = value
+        assert step() == read(held)
+
+
+@pytest.mark.parametrize("wrap", [lambda table: table, Box])
+@pytest.mark.parametrize(
+    "look_up",
+    [
+        lambda holder, name: operator.attrgetter(name)(holder),
+        lambda holder, name: holder.__getattribute__(name),
+        lambda _, name: globals()[name],
+    ],
+)
+def test_a_container_whose_name_is_built(wrap, look_up, monkeypatch):
+    table, holder, number = {"gain": 1.0}, Box(None), 7
+    holder.table7 = wrap(table)
+    monkeypatch.setitem(globals(), "table7", holder.table7)
+
+    def read():
+        found = look_up(holder, f"table{number}")
+        return getattr(found, "held", found)["gain"]
+
+    assert_follows(read, lambda value: table.update(gain=value))

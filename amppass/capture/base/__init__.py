@@ -8,7 +8,7 @@ optimizer its 16-bit weights in fp32. `registry` has the tables through which a 
 higher one.
 """
 
-from amppass.capture.base.bytecode import Names, fields_in, names_in
+from amppass.capture.base.bytecode import Names, fields_in, names_in, pads
 from amppass.capture.base.frames import (
     PROGRAM,
     Owner,

@@ -15,6 +15,8 @@ _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"
 _GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME"}
 _CELL_HANDLING = {"MAKE_CELL", "LOAD_CLOSURE"}
 _FIELD = re.compile(r"{(\w*(?:\.\w+)+)")
+_NUMBER_FORMATS = tuple("bcdeEfFgGnoxX%")
+_PADDED_FIELD = re.compile(r"%(\(\w+\))?-?[\d*.]+[sra]|{[^{}]*:[^{}]*(\ds?}|{)")
 _DOTTED_NAME = re.compile(r"[A-Za-z_][\w.]*")
 
 
@@ -31,6 +33,8 @@ class Names:
     # The x of each `x.__dict__`.
     opened: set[str] = dataclasses.field(default_factory=set)
     imports: set[str] = dataclasses.field(default_factory=set)
+    # It has a format with a width that a string would accept.
+    pads: bool = False
 
 
 def _strings(constants: tuple[Any, ...] | frozenset[Any]) -> Iterator[str]:
@@ -46,6 +50,11 @@ def _strings(constants: tuple[Any, ...] | frozenset[Any]) -> Iterator[str]:
 def fields_in(text: str) -> list[str]:
     """The attributes that a format string reads: `avg`, in "{meter.avg:.2f}"."""
     return [name for field in _FIELD.findall(text) for name in field.split(".")[1:]]
+
+
+def pads(text: Any) -> bool:
+    """Whether this is a format string that gives a string a width, as "%-9s" and "{:>9}" do."""
+    return isinstance(text, str) and bool(_PADDED_FIELD.search(text))
 
 
 @functools.lru_cache(maxsize=8192)
@@ -71,9 +80,12 @@ def names_in(code: CodeType) -> Names:
             names.stored.add(name)
         elif kind == "IMPORT_NAME":
             names.imports.add(name)
+        elif kind == "FORMAT_WITH_SPEC" or (kind == "FORMAT_VALUE" and (instruction.arg or 0) & 4):
+            names.pads |= not (isinstance(previous, str) and previous.endswith(_NUMBER_FORMATS))
         # From Python 3.13 on, one instruction can load or store two locals.
         for each in name if "FAST" in kind and isinstance(name, tuple) else [name]:
             if isinstance(each, str) and "FREE" not in kind and kind not in _CELL_HANDLING:
                 names.lines.setdefault(each, line)
         previous = name
+    names.pads |= "format" in names.globals or any(map(pads, code.co_consts))
     return names

@@ -32,6 +32,8 @@ class History:
     concrete: set[str] = dataclasses.field(default_factory=set)
 
     has_symbols: bool = False
+    # The trace is made only to see whether the step pads a string that holds a value of the graph.
+    has_short_tokens: bool = False
     # After an error in the present capture: each set of stand-ins that it was tried without.
     tried: list[set[str]] = dataclasses.field(default_factory=list)
     # By source line: the ints that it has put into a name which the step hands out.

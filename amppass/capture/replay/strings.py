@@ -6,6 +6,9 @@ Wherever the string ends up, each token is replaced by the real text.
 A token would make a wrong key, as in `heads[f"task{i}"]`, and such a use cannot be seen. So an int
 gets its real text, under a guard, if its string goes to no output or reads as a name. An int from
 the graph gets it if its line writes it right behind a name, and the string goes to no output.
+
+A width, as in `f"{text:>20}"`, would count the token's characters, and Python has no hook for it.
+It shows in a second trace whose tokens are one character long, since that is padded otherwise.
 """
 
 from __future__ import annotations
@@ -26,6 +29,9 @@ _END_OF_NAME = re.compile(r"[A-Za-z_][_./-]?$")
 _FIELD_BEHIND_NAME = re.compile(r"[A-Za-z][_./-]?{")
 # An int in a name that has had this many values is a counter, as in f"checkpoint_{step}".
 _MOST_NAMES = 16
+# The short tokens are Yi syllables, which `repr` keeps. JSON escapes them.
+_FIRST_SHORT, _SHORT_COUNT = 0xA000, 1024
+_SHORT = re.compile(r"[\ua000-\ua3ff]|\\ua[0-3][0-9a-f]{2}")
 
 
 class Strings:
@@ -36,6 +42,9 @@ class Strings:
         # By token: the source line of an int that may be part of a key.
         self._maybe_keys: dict[int, str] = {}
         self._lines: dict[int, str] = {}
+        self._made_at: list[str] = []
+        # For each string with tokens that leaves the step: its length without them, and a line.
+        self.lengths: list[tuple[int, str]] = []
 
     def register(self, rules: Rules) -> None:
         rules.token, self._templates.of_text = self.token, self.template
@@ -60,12 +69,21 @@ class Strings:
             fetch = self._templates.plan_now(value)
         self._outputs.append(outputs)
         self._tokens.append(lambda call: render(fetch(call), *args))
+        self._made_at.append(innermost_line())
+        if history.has_short_tokens:
+            return chr(_FIRST_SHORT + len(self._tokens) % _SHORT_COUNT)
         return f"<~amppass{len(self._tokens) - 1}~>"
 
     def template(self, text: str) -> Template | None:
         """How to fill in a string, if it has tokens."""
         if self._tokens and _PIECE_OF_TOKEN.search(TOKEN.sub("", text)):
             refuse("The step cuts a string that holds a value from the graph.", AS_A_FORMAT)
+        if found := TOKEN.search(text):
+            self.lengths.append(
+                (len(_SHORT.sub("", TOKEN.sub("", text))), self._made_at[int(found[1])])
+            )
+        elif self._context.history.has_short_tokens and _SHORT.search(text):
+            self.lengths.append((len(_SHORT.sub("", text)), ""))
         tokens = {}
         for match in TOKEN.finditer(text):
             index = int(match[1])
@@ -86,7 +104,7 @@ class Strings:
                 self._maybe_keys[-1 - index] = self._lines[index]
 
     def suspected_keys(self) -> set[str]:
-        return set(self._maybe_keys.values())
+        return set() if self._context.history.has_short_tokens else set(self._maybe_keys.values())
 
 
 def _is_integer(value: Any) -> bool:

@@ -17,7 +17,6 @@ from amppass.capture.base import Owner, Rules, active_rules, owner, stack
 from amppass.capture.opaque import Opaque
 from amppass.capture.recording import TraceContext
 from amppass.capture.replay import HostCalls
-from amppass.capture.state import Walker
 
 _LEVELS = {n: getattr(logging, n.upper()) for n in "debug info warning error critical".split()}
 # Functions that return nothing, and are simply called after the graph has run.
@@ -29,8 +28,8 @@ _DEFERRED = [
 
 
 class Output:
-    def __init__(self, context: TraceContext, walker: Walker, host_calls: HostCalls) -> None:
-        self._context, self._walker, self._record = context, walker, host_calls.record_output
+    def __init__(self, context: TraceContext, host_calls: HostCalls) -> None:
+        self._context, self._record = context, host_calls.record_output
 
     def register(self, rules: Rules) -> None:
         warn = {"warn": self.warn}
@@ -43,9 +42,6 @@ class Output:
 
     def print(self, *values: Any, file: Any = None, **kwargs: Any) -> None:
         # Formatted now, because the step may go on to change a list that it prints.
-        for value in values:
-            if isinstance(value, types.SimpleNamespace):  # its repr is written in C
-                self._walker.reach_attribute(value, None)
         texts = [str(value) for value in values]
         if type(file) is Opaque:  # in order with the other uses of that file
             line = io.StringIO()

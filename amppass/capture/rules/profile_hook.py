@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import contextvars
+import copy
 import datetime
 import io
 import os
@@ -51,6 +53,10 @@ _FILE_READERS = ("fromfile", "from_file", "imread")
 # These would pad or change the token in a string, and not the text that it stands for.
 _TEXT_LAYOUT = set("ljust rjust center zfill expandtabs upper title swapcase".split())
 _READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
+# By the id of their code: these read every attribute of their first argument, and name none.
+_READS_WHOLE_OBJECT = {
+    id(function.__code__) for function in (copy.copy, copy.deepcopy, argparse.Namespace.__repr__)
+}
 _STATELESS = (contextvars.ContextVar, type(threading.Lock()), type(threading.RLock()))
 # Modules that do their own business while the step runs, on the first call alone.
 _BYSTANDERS = (
@@ -155,6 +161,9 @@ class ProfileHook:
         code = frame.f_code
         if code is _READS_ENVIRONMENT and not self._reachable.source_of(os.environ):
             self._guard_variable(frame)
+        if id(code) in _READS_WHOLE_OBJECT and self._context.is_tracing():
+            with self._context.without_modes():
+                self._walker.mention_on(frame.f_locals[code.co_varnames[0]], None)
         if id(code) in self._seen:
             if "__dict__" in code.co_names and owner(frame) is Owner.USER:  # of another object
                 with self._context.without_modes():

@@ -13,6 +13,7 @@ import functools
 import gc
 import inspect
 import math
+import re
 import sys
 import types
 from collections.abc import Iterable
@@ -29,6 +30,7 @@ from amppass.capture.base import (
     file_owner,
     module_owner,
     names_in,
+    pads,
 )
 from amppass.capture.guards import Source
 from amppass.capture.recording import TraceContext
@@ -49,7 +51,11 @@ _LOOKUPS_BY_TEXT = {"attrgetter", "methodcaller", "__getattribute__", "getattr_s
 _BLIND_READS = {
     *_LOOKUPS_BY_TEXT,
     *("__dict__", "__globals__", "f_globals", "__getstate__", "__reduce_ex__", "getmembers"),
+    "pickle",
 }
+_PIECE_OF_NAME = re.compile(r"[A-Za-z_]\w*")
+# Among the concrete slots: the step shows a namespace.
+_SHOWN = "repr(namespace)"
 _IMPORTERS = ("sys", "importlib", "import_module", "__import__")
 _IMMUTABLE_TYPE = 1 << 8  # among the flags of a class
 
@@ -90,6 +96,13 @@ class Walker:
         self.fixed_slots = FixedSlots(context)
         # The snapshots of the user's own objects, until a blind read opens their plain values.
         self._own: list[Snapshot] | None = []
+        # From then on their other slots wait for a string from which the step could build the name.
+        self._unnamed: list[tuple[Snapshot, str]] = []
+        self._pieces: set[str] = set()
+        # How the `repr` of each namespace starts.
+        self._namespaces: set[str] = set()
+        # The program has a format that can give a string a width.
+        self.may_pad = False
 
     def mention(self, frame: types.FrameType, names: Names, owner: Owner) -> None:
         """Reach all that the code of this frame may use."""
@@ -98,6 +111,7 @@ class Walker:
         self._ran.add(id(code))
         self._known_code.update(map(id, code.co_consts))
         self.program_code += [code] if in_program else []
+        self.may_pad |= in_program and names.pads
         if owner is Owner.USER:
             self._mention_by_user(frame, names)
         self._reads_closures |= owner is Owner.USER and "__closure__" in names.attributes
@@ -133,6 +147,7 @@ class Walker:
     def _mention_by_user(self, frame: types.FrameType, names: Names) -> None:
         code, used = frame.f_code, names.attributes | names.globals
         self.fixed_slots.mention(names.attributes)
+        self._note_pieces(code.co_consts)
         if set(code.co_freevars) - {"__class__"} and id(code) not in self._known_code:
             # Torch or Python has called it, and only the collector knows of its function.
             for found in gc.get_referrers(code):
@@ -148,12 +163,27 @@ class Walker:
                 self._note_own(snapshot)
 
     def _note_own(self, snapshot: Snapshot) -> None:
-        """After a blind read, any number or string that the user's objects hold may be read."""
+        """After a blind read, anything that the user's objects hold may be read.
+
+        To follow all of it would guard whole data sets, so only plain values need no likely name.
+        """
         if self._own is not None:
             self._own.append(snapshot)
             return
         for name, value in snapshot.original.items():
-            if type(value) in PLAIN and type(name) is str and not name.startswith("__"):
+            if type(name) is not str or name.startswith("__"):
+                continue
+            if type(value) in PLAIN or _is_built_from(name, self._pieces):
+                self._enter(snapshot, name)
+            else:
+                self._unnamed.append((snapshot, name))
+
+    def _note_pieces(self, texts: Iterable[Any]) -> None:
+        words = (text for text in texts if isinstance(text, str) and " " not in text)
+        fresh = {piece for word in words for piece in _PIECE_OF_NAME.findall(word)} - self._pieces
+        self._pieces |= fresh
+        for snapshot, name in list(self._unnamed) if fresh else ():
+            if _is_built_from(name, fresh):
                 self._enter(snapshot, name)
 
     def mention_attributes(self, names: Iterable[str], in_program: bool = True) -> None:
@@ -168,10 +198,23 @@ class Walker:
                 self._enter(snapshot, name)
 
     def note_text(self, text: str) -> None:
+        self.may_pad |= pads(text)
+        self._note_pieces([text])
         if self._words is None:
             self.mention_attributes(text.split("."))
         else:
             self._words.update(text.split("."))
+
+    def _note_namespace(self, kind: type) -> bool:
+        """Returns whether the step is known to show one."""
+        self._namespaces.add("namespace" if kind is types.SimpleNamespace else kind.__name__)
+        return _SHOWN in self._context.history.concrete
+
+    def note_result(self, text: str) -> None:
+        """A namespace's `repr` is written in C, so only its text shows that all slots were read."""
+        history = self._context.history
+        if _SHOWN not in history.concrete and any(f"{name}(" in text for name in self._namespaces):
+            history.restart_without(_SHOWN)
 
     def take_texts_for_names(self) -> None:
         """The step can look an attribute up by a string, so any string may name one."""
@@ -306,7 +349,8 @@ class Walker:
             self._wait_for_names(instance, snapshot, library)
             if module_owner(kind.__module__) is Owner.USER or kind.__name__.endswith("Namespace"):
                 self._note_own(snapshot)
-            if source.name in self._opened:
+            is_shown = issubclass(kind, types.SimpleNamespace) and self._note_namespace(kind)
+            if is_shown or source.name in self._opened:
                 self.mention_on(instance, None)
         return attributes is not None
 
@@ -409,6 +453,10 @@ class Walker:
     def restore(self) -> None:
         for snapshot in reversed(self.snapshots.values()):
             snapshot.restore(snapshot.original)
+
+
+def _is_built_from(name: str, pieces: set[str]) -> bool:
+    return any(name[:cut] in pieces or name[cut:] in pieces for cut in range(1, len(name)))
 
 
 def _is_setting(name: str, value: Any) -> bool:

@@ -210,3 +210,22 @@ def test_masked_rows_that_inductor_cannot_compile_run_op_by_op(caplog, monkeypat
     monkeypatch.setattr(_torch, "inductor_compile", fail)
     both_ways(on_masked_rows("cdist"), backend="inductor")
     assert re.search("(?s)the cause.*op by op", caplog.text)
+
+
+def test_a_stand_in_has_the_type_that_it_stands_for():
+    table = [1.0] * 50
+
+    def kinds(x, i):
+        values = x, 2 * x, i, i / 2, x.sum().item(), len(x), len(x) / 2, len(x) > 1, table, "%d"
+        made = type("Made", (), {})
+        return (
+            [type(value).__name__ for value in values],
+            [[isinstance(value, kind) for kind in (int, float, bool)] for value in values],
+            (type(x) is torch.Tensor, type(i) is int, type(made) is type, made.__module__),
+        )
+
+    def scenario(wrap):
+        step = wrap(kinds)
+        return [step(torch.ones(i), i) for i in (2, 3, 4)]
+
+    assert both_ways(scenario).trace_count == 2

@@ -17,11 +17,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amppass.capture.base import Names, Rules, cannot_follow
+from amppass.capture.base import PROGRAM, Names, Rules, cannot_follow, owner
 from amppass.capture.opaque import Opaque, holds_opaque
 from amppass.capture.recording import TraceContext, tensors_in
 from amppass.capture.rules.legacy_constructors import LegacyConstructors
 from amppass.capture.rules.output import Output
+from amppass.capture.rules.plain_types import SHADOWS
 from amppass.capture.rules.type_override import type_override
 from amppass.capture.state import (
     CONVERSIONS,
@@ -77,6 +78,8 @@ class BuiltinOverrides:
         # `type(x) is float` needs the real type.
         used -= {"float", "int", "range"} - (set() if "type" in names.globals else names.called)
         shadows = {name: self._all[name] for name in used if name not in frame.f_globals}
+        asked = names.called.intersection(SHADOWS) if owner(frame) in PROGRAM else ()
+        shadows |= {name: SHADOWS[name] for name in asked if name not in frame.f_globals}
         return shadows | self._constructors.shadows(frame, names)
 
     def install(self, scope: dict[str, Any], shadows: dict[str, Any]) -> None:

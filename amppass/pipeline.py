@@ -18,10 +18,9 @@ from amppass.passes.add_masters import add_masters
 from amppass.passes.apply_precision_plan import apply_precision_plan
 from amppass.passes.bucket_shards import bucket_gathers, bucket_scatters
 from amppass.passes.check_branches import check_branches
-from amppass.passes.check_forward_overflow import check_forward_overflow
+from amppass.passes.check_forward_overflow import check_forward_overflow, check_results
 from amppass.passes.check_gradients import check_gradients
 from amppass.passes.check_operands import check_operands_of_gradients, check_other_operands
-from amppass.passes.check_results import check_results
 from amppass.passes.check_updates import check_updates
 from amppass.passes.choose_attention_kernels import choose_attention_kernels
 from amppass.passes.choose_fp8 import choose_fp8

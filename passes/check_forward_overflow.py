@@ -6,8 +6,14 @@ Such an overflow can leave every gradient finite and wrong, and no loss scale cu
    That may follow from an earlier check: a GELU is no larger than the result that it is made from.
 2. Only the first check that fails counts. If the value there was infinite in fp32 already, the
    fault is not fp16's. A NaN fails no check.
-3. Left alone: gradients, and what neither a gradient nor stored state depends on. That cannot
-   spoil the update, and `check_results` sees to it.
+3. Gradients are left alone. So at first is what neither a gradient nor stored state depends on.
+
+`check_results` later watches that rest, which is all of an evaluation:
+
+4. An overflow there skips no update. It joins the findings, unless the call is skipped anyway.
+5. If the host looks at those before it goes on, every write keeps its old value, so that the call
+   can be repaired and repeated. One that sends anything or makes an opaque call cannot be.
+6. Widening the reader of a gathered weight changes what travels, so there the ranks vote.
 
     y = mm(cast(x, f16), w)      ->      overflowed = first(overflow_check(x), overflow_check(y))
 """
@@ -21,7 +27,7 @@ import torch
 from torch import fx
 
 from amppass import ir
-from amppass.ir import Program, aten
+from amppass.ir import Program, SkipCause, aten
 from amppass.ir.operands import under_views
 from amppass.passes.analysis.gradient_flow import after_gradients, gradient_flow
 from amppass.passes.analysis.ranges import bounds_given
@@ -33,17 +39,48 @@ def check_forward_overflow(program: Program) -> None:
     needed = ir.ancestors(*program.find(ir.gradient))
     # What follows the update cannot decide about it. `keep_state_exact` has widened that.
     needed |= ir.ancestors(*program.stored_values) - after_gradients(program)
-    if not (checks := watch(program, needed)):
+    if not (checks := _watch(program, needed)):
         return
     with program.after(checks[-1]):
-        program.overflowed = overflowed = first_overflow(program, checks)
+        program.overflowed = overflowed = _first_overflow(program, checks)
         program.fits = program.emit(
             aten.logical_not.default, program.emit(aten.any.default, overflowed)
         )
     program.rename(overflowed, "overflowed")
 
 
-def watch(program: Program, needed: set[fx.Node]) -> list[fx.Node]:
+def check_results(program: Program, has_retries: bool) -> None:
+    earlier = set(program.find(ir.overflow_check))
+    if not (checks := _watch(program, set(program.nodes))):
+        return
+    emit, start = program.emit, len(program.skip_causes)
+    added = sorted(set(program.find(ir.overflow_check)) - earlier)
+    program.skip_causes += [SkipCause.at(n, "overflow", sites=ir.notes(n).sites) for n in added]
+    program.checks_results = True
+    program.votes_on_results = any(map(_is_of_gathered_weight, added))
+    with program.epilogue():
+        overflowed = _first_overflow(program, checks)
+        if program.finite:
+            overflowed = emit(aten.logical_and.default, overflowed, program.finite)
+        fits = emit(aten.logical_not.default, emit(aten.any.default, overflowed))
+        number = emit(aten.add.Tensor, ir.first_true(program, overflowed), start + 1)
+        number = emit(aten.masked_fill.Scalar, number, fits, -1)
+        for group in program.groups if program.votes_on_results else ():
+            fits = ir.agree(program, fits, group)
+        number = emit(aten.masked_fill.Scalar, number, fits, 0)
+    ir.report_findings(program, overflow=number)
+    if not (program.exchanges or program.find(ir.opaque)):
+        program.stops_on_overflow = program.host_waits(has_retries)
+        program.is_repeatable = program.stops_on_overflow or not program.writes
+    if program.stops_on_overflow:
+        ir.hold_writes(program, fits)
+
+
+def _is_of_gathered_weight(check: fx.Node) -> bool:
+    return under_views(check.all_input_nodes[0]).target is ir.gather
+
+
+def _watch(program: Program, needed: set[fx.Node]) -> list[fx.Node]:
     """Check the ops among these that have no checks yet, and return the new ones in their order."""
     checks = []
     for value, (is_result, ops) in sorted(_watched(program, needed).items()):
@@ -54,7 +91,7 @@ def watch(program: Program, needed: set[fx.Node]) -> list[fx.Node]:
     return sorted(checks)
 
 
-def first_overflow(program: Program, checks: list[fx.Node]) -> fx.Node:
+def _first_overflow(program: Program, checks: list[fx.Node]) -> fx.Node:
     """For each check, whether it is the one that rule 2 blames."""
     emit = program.emit
     excess = emit(aten.stack.default, checks)

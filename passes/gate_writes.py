@@ -48,12 +48,8 @@ def _gate_of_log(program: Program, checked: fx.Node | None, may_retry: bool) -> 
     return emit(aten.logical_and.default, gate, program.accepted) if program.accepted else gate
 
 
-def host_waits(program: Program, has_retries: bool) -> bool:
-    return program.device.type == "cpu" or bool(program.assumptions) or has_retries
-
-
 def stop_on_offense(program: Program, has_retries: bool) -> None:
     is_alone = not (program.groups or program.exchanges)  # a rank cannot take back a call alone
-    if program.accepted and is_alone and host_waits(program, has_retries):
+    if program.accepted and is_alone and program.host_waits(has_retries):
         program.stops_on_offense = True
         ir.hold_writes(program, program.accepted)

@@ -182,6 +182,10 @@ class Program:
     def exchanges(self) -> list[fx.Node]:
         return [node for node in self.graph.nodes if is_exchange(node)]
 
+    def host_waits(self, has_retries: bool) -> bool:
+        """Whether the host waits for each call anyway, and so can look at its findings at once."""
+        return self.device.type == "cpu" or bool(self.assumptions) or has_retries
+
     def keep_own_buffers(self) -> None:
         """Drop the broadcast of buffers, for a graph that one rank runs alone."""
         for node in self.exchanges:

@@ -33,10 +33,8 @@ class Inputs:
     def for_call(self, fetched: Sequence[Any], state: State, trusted: int = 0) -> list[Any]:
         """A master or a sum that does not exist yet is made."""
         inputs, lasting = self._of_user(fetched), self._trace.lasting
-        if self._averaged:
-            homes = lasting.homes(fetched, self._averaged)
-            if bits := state.origins.new_bits(homes, self._averaged):
-                state.assign(origins=bits)
+        if self._averaged and (bits := state.origins.new_bits(lasting, fetched, self._averaged)):
+            state.assign(origins=bits)
         controls = state.on(self._device) if self._owned else {}
         owned, has_met = state.owned, False
         for role, name, like in self._owned:

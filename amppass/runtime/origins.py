@@ -9,14 +9,19 @@ from __future__ import annotations
 
 import itertools
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from amppass.capture.base import ByHome, Home
+from amppass.capture.state import Lasting
 from amppass.passes.compare_exchanges import bits_of
 
+# A checksum, and a serial number that tells apart heads which start out equal.
+_Origin = tuple[int, int]
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Shared, since one step may meet a model that another has trained.
 _checksums = ByHome[int]()
@@ -24,29 +29,38 @@ _checksums = ByHome[int]()
 
 class Origins:
     def __init__(self) -> None:
-        # Each checksum with a serial number, which tells apart heads that start out equal.
-        self._met, self._count = ByHome[tuple[int, int]](), itertools.count()
-        # For weights in no module, which the step may replace in every call.
-        self._by_name: dict[str, tuple[int, int]] = {}
-        self._last: list[tuple[int, int]] | None = None
+        self._met, self._count = ByHome[_Origin](), itertools.count()
+        # A weight in no module may get new memory in every call. By name: the last one's id, if it
+        # is a `Parameter` and so keeps that, and its origin.
+        self._by_name: dict[str, tuple[int | None, _Origin]] = {}
+        self._last: list[_Origin] | None = None
 
-    def new_bits(self, homes: Mapping[str, Home], names: Iterable[str]) -> list[float] | None:
+    def new_bits(
+        self, lasting: Lasting, fetched: Sequence[Any], names: Collection[str]
+    ) -> list[float] | None:
         """None if they are those of the last call. It waits for a parameter that is new."""
-        found = [self._origin(name, homes[name]) for name in names if name in homes]
+        homes, found = lasting.homes(fetched, names), []
+        for name in filter(homes.__contains__, names):
+            if homes[name].is_slot:
+                found.append(self._origin(homes[name]))
+            else:
+                found.append(self._follow(name, homes[name], fetched[lasting.tensors[name][0]]))
         if found == self._last:
             return None
         self._last = found
         return bits_of(zlib.crc32(repr(found).encode()) & ~1)
 
-    def _origin(self, name: str, home: Home) -> tuple[int, int]:
-        if known := self._met.get(home) or self._by_name.get(name):
-            return known
-        if (checksum := _checksums.get(home)) is None:
-            _checksums.set(home, checksum := _checksum(home.tensor()))
-        self._met.set(home, origin := (checksum, next(self._count)))
-        if not home.is_slot:
-            self._by_name[name] = origin
+    def _origin(self, home: Home) -> _Origin:
+        if (origin := self._met.get(home)) is None:
+            if (checksum := _checksums.get(home)) is None:
+                _checksums.set(home, checksum := _checksum(home.tensor()))
+            self._met.set(home, origin := (checksum, next(self._count)))
         return origin
+
+    def _follow(self, name: str, home: Home, weight: Tensor) -> _Origin:
+        key, last = id(weight) if isinstance(weight, Parameter) else None, self._by_name.get(name)
+        self._by_name[name] = last if last and last[0] == key else (key, self._origin(home))
+        return self._by_name[name][1]
 
     def afresh(self) -> Origins:
         """After the ranks have differed, since the user may make them equal."""

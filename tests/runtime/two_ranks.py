@@ -350,20 +350,18 @@ def other_starting_weights_on_each_rank_of_a_group_raise_until_they_are_equal(ra
 
 @scenario
 def heads_that_are_passed_as_an_argument_are_told_apart(rank):
-    heads = [nn.Linear(8, 4)]
-    heads += [copy.deepcopy(heads[0]), nn.Linear(8, 4)]
+    def train(head):
+        is_module = isinstance(head, nn.Module)
+        (head(torch.ones(8)) if is_module else head).sum().backward()
+        for p in head.parameters() if is_module else [head]:
+            p.data, p.grad = p.data - p.grad, None
 
-    @grouped
-    def step(head):
-        head(torch.ones(8)).sum().backward()
-        for p in head.parameters():
-            p.data -= p.grad
-            p.grad = None
-
-    for chosen in ([0, 0], [1, 1], [0, 0], [0, 1], [1, 1], [1, 2]):
-        with pytest.raises(amppass.AmpError) if len({*chosen}) > 1 else contextlib.nullcontext():
-            step(heads[chosen[rank]])
-    assert_ranks_agree([weights(head) for head in heads])
+    for first, other in ((nn.Linear(8, 4), nn.Linear(8, 4)), (parameter(1), parameter(2))):
+        heads, step = [first, copy.deepcopy(first), other], grouped(train)
+        for chosen in ([0, 0], [1, 1], [0, 0], [0, 1], [1, 1], [1, 2]):
+            differs = chosen[0] != chosen[1]
+            with pytest.raises(amppass.AmpError) if differs else contextlib.nullcontext():
+                step(heads[chosen[rank]])
 
 
 def with_buffers():

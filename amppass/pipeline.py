@@ -48,7 +48,7 @@ from amppass.passes.add_rows_in_place import add_rows_in_place
 from amppass.passes.apply_precision_plan import apply_precision_plan
 from amppass.passes.bucket_shards import bucket_gathers, bucket_scatters
 from amppass.passes.check_branches import check_branches
-from amppass.passes.check_forward_overflow import check_forward_overflow
+from amppass.passes.check_forward_overflow import check_forward_overflow, check_results
 from amppass.passes.check_gradients import check_gradients
 from amppass.passes.check_operands import check_operands_of_gradients, check_other_operands
 from amppass.passes.check_updates import check_updates
@@ -78,7 +78,11 @@ from amppass.passes.replace_fixed_masks import replace_fixed_masks
 from amppass.passes.scale_operands import scale_operands
 from amppass.passes.scale_seeds import scale_seeds
 from amppass.passes.sink_unscales import sink_unscales
-from amppass.passes.split_for_accumulation import keep_update_alone, split_for_accumulation
+from amppass.passes.split_for_accumulation import (
+    keep_unused_gradients,
+    keep_update_alone,
+    split_for_accumulation,
+)
 from amppass.passes.transpose_widened_convolutions import transpose_widened_convolutions
 from amppass.passes.update_loss_scale import update_loss_scale
 from amppass.user_passes import UserPass, name_for
@@ -144,9 +148,9 @@ def stages_for(
     in_grad = program.accumulates_in_grad and not options.retries
     verdict = partial(decide_skip, in_window=steps > 1, watches=is_fp16, in_grad=in_grad)
     keep_state = partial(keep_state_exact, is_fp16=is_fp16, has_checks=checks)
-    sharding = _if(program.is_sharded, *_SHARDING)
+    sharding, has_retries = _if(program.is_sharded, *_SHARDING), options.retries > 0
     mixed: Table = {
-        "capture": [Program.remove_dead_code],
+        "capture": [*_if(steps > 1, keep_unused_gradients), Program.remove_dead_code],
         "masters": [add_masters, pin_foreign_layouts, name_values],
         "widen": _if(is_half, partial(apply_precision_plan, plan=plan, dtype=dtype)),
         "ranges": _if(is_half, partial(keep_out_of_range_ops, dtype=narrow)),
@@ -163,16 +167,17 @@ def stages_for(
         "window": _if(steps > 1, split),
         "verdict": [check_operands_of_gradients, verdict, compare_exchanges],
         "check_update": _if(checks, check_updates),
-        "gate": [check_other_operands, partial(gate_writes, has_retries=options.retries > 0)],
+        "gate": [check_other_operands, partial(gate_writes, has_retries=has_retries)],
         "update_scale": _if(isinstance(scale, DynamicScale), update_loss_scale),
         "assumptions": [
-            partial(stop_on_offense, has_retries=options.retries > 0),
-            *[check_branches] * bool(program.assumptions),
+            *_if(checks and is_fp16, partial(check_results, has_retries=has_retries)),
+            partial(stop_on_offense, has_retries=has_retries),
+            *_if(program.assumptions, check_branches),
         ],
         "all_reduce": _if(group or program.groups, *sharding, insert_all_reduces),
         "attention": [replace_fixed_masks, choose_attention_kernels],
         "cleanup": [
-            *[multiply_in_fp8] * options.fp8,
+            *_if(options.fp8, multiply_in_fp8),
             partial(transpose_widened_convolutions, plan=plan),
             clean_up,
         ],

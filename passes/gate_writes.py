@@ -50,8 +50,7 @@ def _gate_of_log(program: Program, checked: fx.Node | None, may_retry: bool) -> 
 
 
 def stop_on_offense(program: Program, has_retries: bool) -> None:
-    host_waits = program.device.type == "cpu" or bool(program.assumptions) or has_retries
-    # A rank cannot take back a call alone.
-    if program.accepted and host_waits and not (program.groups or program.exchanges):
+    is_alone = not (program.groups or program.exchanges)  # a rank cannot take back a call alone
+    if program.accepted and is_alone and program.host_waits(has_retries):
         program.stops_on_offense = True
         ir.hold_writes(program, program.accepted)

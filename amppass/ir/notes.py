@@ -58,6 +58,8 @@ class Notes:
     may_choose: bool = False
     # It says that a size from the data equals another, which the trace has assumed.
     equates_sizes: bool = False
+    # It is a `False` that stands for whether the call is skipped, until a pass has decided that.
+    is_skip: bool = False
     # The kernels that the user allows for an attention.
     attention_backends: list[SDPBackend]
 
@@ -98,6 +100,8 @@ class Notes:
     # Of a matmul, convolution or attention: its dtype with the reason, and whether that is 16 bits.
     precision: str | None = None
     narrowed: bool = False
+    # It has the overflow checks that it needs.
+    is_watched: bool = False
     # Its operands are to be brought into range by powers of two.
     scaled: bool = False
     # With the option `fp8`: it is a matmul that is to run in that, or why it is not.

@@ -82,10 +82,16 @@ class Program:
         self.checks: list[OperandCheck] = []
         # If one of them fails, the graph writes nothing at all, and the host looks at once.
         self.stops_on_offense = False
+        # It looks for an overflow that spoils only results, and the ranks vote on that.
+        self.checks_results = self.votes_on_results = False
+        # The call can be repeated after one, and the host looks at once since nothing was written.
+        self.is_repeatable = self.stops_on_overflow = False
         # The names of the parameters in the report "spoiled".
         self.checked_weights: list[str] = []
         # The process groups that gradients are averaged over, by name, with their sizes.
         self.groups: dict[str, int] = {}
+        # The names of the parameters whose gradients it averages for `process_group`.
+        self.averaged: Sequence[str] = ()
         # Some of its tensors are the local parts of DTensors.
         self.is_sharded = False
         # By name, the sums of a window that it adds to.
@@ -181,6 +187,10 @@ class Program:
     @property
     def exchanges(self) -> list[fx.Node]:
         return [node for node in self.graph.nodes if is_exchange(node)]
+
+    def host_waits(self, has_retries: bool) -> bool:
+        """Whether the host waits for each call anyway, and so can look at its findings at once."""
+        return self.device.type == "cpu" or bool(self.assumptions) or has_retries
 
     def keep_own_buffers(self) -> None:
         """Drop the broadcast of buffers, for a graph that one rank runs alone."""

@@ -15,6 +15,7 @@ import torch
 
 from amppass import ir
 from amppass.errors import AmpError
+from amppass.passes.compare_exchanges import DEMAND
 from amppass.runtime import probes
 from amppass.runtime.auditor import Auditor
 from amppass.runtime.call_report import CallReport
@@ -54,6 +55,8 @@ class LateOffenses:
             report = self._under_way.popleft()
             checks, _ = self._unread.pop(report.number)
             if report.findings.offense and not self._is_from_rounding(report):
+                if DEMAND in checks[report.findings.offense - 1].limit.demand:
+                    self._state.origins = self._state.origins.afresh()
                 raise _error(self._name, report.number, checks, report.findings)
 
     def _is_from_rounding(self, report: CallReport) -> bool:
@@ -80,7 +83,7 @@ def _error(name: str, call: int, checks: list[ir.OperandCheck], findings: ir.Fin
 def _log_unread(name: str, unread: _Unread) -> None:
     """No call has followed that could have raised."""
     for call, (checks, sent) in unread.items():
-        if sent.is_asynchronous and torch.cuda.is_current_stream_capturing():
-            return  # the host must not wait now
+        if not sent.can_be_read:
+            return
         if (findings := ir.Findings.read(sent[0])).offense and findings.fits:
             logger.error("amppass: %s", _error(name, call, checks, findings))

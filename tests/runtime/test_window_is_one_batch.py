@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, batch, eager, line_marked, mlp, parameter, sgd, state_of
+from support import assert_same, batch, both_ways, eager, line_marked, mlp, parameter, sgd, state_of
 from torch import func, nn, optim, tensor
 
 import amppass
@@ -232,6 +232,34 @@ def test_adversarial_training(attack, clears):
     assert_equals_large_batch(build)
 
 
+def test_an_attack_on_a_weight_is_refused_in_a_window_and_accumulates_as_the_error_says():
+    def build():
+        model, optimizer = sgd()
+
+        def step(x, y, updates=True):
+            F.mse_loss(model(x), y).backward()
+            weight, backup = model[0].weight, model[0].weight.data.clone()
+            weight.data.add_(weight.grad / weight.grad.norm())
+            F.mse_loss(model(x), y).backward()
+            weight.data = backup
+            if updates:
+                optimizer.step()
+                optimizer.zero_grad()
+
+        return model, step
+
+    def by_hand(wrap):
+        model, step = build()
+        step = wrap(step)
+        for number in range(4):
+            step(*batch(), number % 2 == 1)
+        return state_of(model)
+
+    with pytest.raises(amppass.CaptureError, match="leave accumulation_steps out"):
+        eager(build()[1], accumulation_steps=2)(*batch())
+    both_ways(by_hand)
+
+
 @pytest.mark.parametrize("passes", [(0, 1), (0,), (1,)])
 @pytest.mark.parametrize("clears", [False, True])
 def test_two_backward_passes_and_a_head_that_the_last_call_does_not_use(passes, clears):
@@ -250,3 +278,25 @@ def test_two_backward_passes_and_a_head_that_the_last_call_does_not_use(passes, 
     step(True), step(False)
     counted = sum((0 if clears else 2, 20)[number] for number in passes)
     assert (trunk.item(), head.item()) == (-20 if clears else -22, -counted / 2)
+
+
+@pytest.mark.parametrize("at_first", ["trunk", "another model"])
+@pytest.mark.parametrize("clears", [False, True])
+@pytest.mark.parametrize("flushes", [False, True])
+def test_a_new_optimizer_gets_the_gradients_that_the_old_one_did_not_use(at_first, clears, flushes):
+    trunk, head = parameter(0), parameter(0)
+    optimizer = optim.SGD([trunk if at_first == "trunk" else parameter(0)], lr=1)
+
+    @eager(accumulation_steps=2 + flushes)
+    def step(x):
+        if clears and at_first == "trunk":
+            (100 * (trunk + head)).sum().backward()
+            trunk.grad = head.grad = None
+        (x * (trunk + head)).sum().backward()
+        optimizer.step()
+        trunk.grad = head.grad = None
+
+    step(tensor(2.0))
+    optimizer = optim.SGD([trunk, head], lr=1)
+    step(tensor(6.0)), step.flush()
+    assert (trunk.item(), head.item()) == (-4, -4)

@@ -334,6 +334,36 @@ def other_gradients_on_each_rank_of_a_group_raise(rank):
         assert_same(weights(model), before)
 
 
+@scenario
+def other_starting_weights_on_each_rank_of_a_group_raise_until_they_are_equal(rank):
+    model, opt = sgd()
+    model[2].bias.data[-1] += rank
+    step, before = grouped(textbook(model, opt)), weights(model)
+    with pytest.raises(amppass.AmpError, match="start from equal weights"):
+        step(*batch())
+    assert_same(weights(model), before)
+    dist.broadcast(model[2].bias.data, 0)
+    step(*batch(8 + rank))
+    assert not step.skipped
+    assert_ranks_agree(weights(model))
+
+
+@scenario
+def heads_that_are_passed_as_an_argument_are_told_apart(rank):
+    def train(head):
+        is_module = isinstance(head, nn.Module)
+        (head(torch.ones(8)) if is_module else head).sum().backward()
+        for p in head.parameters() if is_module else [head]:
+            p.data, p.grad = p.data - p.grad, None
+
+    for first, other in ((nn.Linear(8, 4), nn.Linear(8, 4)), (parameter(1), parameter(2))):
+        heads, step = [first, copy.deepcopy(first), other], grouped(train)
+        for chosen in ([0, 0], [1, 1], [0, 0], [0, 1], [1, 1], [1, 2]):
+            differs = chosen[0] != chosen[1]
+            with pytest.raises(amppass.AmpError) if differs else contextlib.nullcontext():
+                step(heads[chosen[rank]])
+
+
 def with_buffers():
     return nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 4))
 

@@ -168,7 +168,7 @@ def rows(call):
     return tokens(call)[:, :4] / 5
 
 
-def windows_of_heads(setter, calls, mesh=None):
+def windows_of_heads(setter, calls, mesh=None, resets_before=None):
     """Each call has a head, whether it syncs, and whether it may be compiled."""
 
     def run(wrap):
@@ -182,6 +182,8 @@ def windows_of_heads(setter, calls, mesh=None):
 
         step = wrap(plain)
         for call, (head, syncs, is_compiled) in enumerate(calls):
+            if call == resets_before:
+                model.reset_iter_state()
             (step if is_compiled else plain)(rows(call), head, bool(syncs))
             seen.append(whole(model.state_dict()))
         return seen
@@ -205,6 +207,14 @@ def plain_and_compiled_calls_share_a_window(rank):
 def gradients_that_wait_for_the_replicas(rank):
     calls, mesh = [(0, 0, 1), (0, 1, 1), (0, 0, 1), (0, 1, 0)], mesh_of(2, 1, names=("a", "b"))
     assert_follows(windows_of_heads("set_requires_all_reduce", calls, mesh))
+
+
+@scenario
+def a_reset_drops_what_it_drops_of_plain_calls(rank):
+    calls, mesh = [(0, 1, 0), (0, 0, 1), (0, 1, 1)], mesh_of(2, 1, names=("a", "b"))
+    if hasattr(FSDPModule, "reset_iter_state"):
+        assert_follows(windows_of_heads("set_requires_all_reduce", calls, mesh, resets_before=2))
+        assert_follows(windows_of_heads("set_requires_gradient_sync", calls, resets_before=2))
 
 
 @scenario
@@ -345,6 +355,17 @@ def an_overflow_in_one_shard_is_repaired_on_all(rank):
     found = [None, None]
     dist.all_gather_object(found, step.state_dict()["widened"])
     assert found[0] == found[1] and "model.blocks.0.up#1" in found[0] and not step.skipped
+
+
+@scenario
+def an_overflow_in_an_evaluation_is_repaired_on_all(rank):
+    model = Model(layers=1)
+    model.blocks[0].up.weight.data[-1, 0] = 1e5
+    step = compiler(dtype=FP16)(torch.no_grad()(sharded(model).__call__))
+    with pytest.warns(RuntimeWarning, match="results of call . .* may be wrong"):
+        logits = [step(tokens(0)) for _ in range(3)]
+    assert not logits[0].isfinite().all()
+    assert_same(logits[-1], model(tokens(0)).detach(), 0.01)
 
 
 class Cancelling(Model):

@@ -21,7 +21,7 @@ from amppass import _torch
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # The value of each symbol.
-Sizes = Mapping[Any, int]
+SymbolValues = Mapping[Any, int]
 # The Python function for each sympy function that a size is made with, by the latter's name.
 PYTHON_FORMS: dict[str, Callable[..., Any]] = {
     **{"Add": operator.add, "Mul": operator.mul, "Max": torch.sym_max, "Min": torch.sym_min},
@@ -85,14 +85,14 @@ def typical(size: Any) -> int:
     return int(bounds.upper) if bounds.upper < 2**31 else int(max(bounds.lower, 1))
 
 
-def value_of(size: Any, sizes: Sizes) -> int:
+def value_of(size: Any, sizes: SymbolValues) -> int:
     """A size in a call with these `sizes`, or its typical value if those do not decide it."""
     if isinstance(size, torch.SymInt) and expression(size).free_symbols <= sizes.keys():
         return int(expression(size).subs(sizes))
     return typical(size)
 
 
-class Place(NamedTuple):
+class SymbolSource(NamedTuple):
     """Where the inputs of a graph show the value of a symbol."""
 
     position: int
@@ -108,15 +108,15 @@ class Place(NamedTuple):
         return self.length_in(inputs[self.position]) // self.factor
 
 
-def places_of(inputs: Iterable[Any]) -> dict[Any, Place]:
+def places_of(inputs: Iterable[Any]) -> dict[Any, SymbolSource]:
     """By symbol, for the fake inputs of a graph."""
-    places: dict[Any, Place] = {}
+    places: dict[Any, SymbolSource] = {}
     for position, value in enumerate(inputs):
         sizes = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
         for dim, size in sizes:
             if isinstance(size, torch.SymInt) and not expression(size).is_number:
                 factor, rest = expression(size).as_coeff_Mul()
-                places.setdefault(rest, Place(position, dim, int(factor)))
+                places.setdefault(rest, SymbolSource(position, dim, int(factor)))
     return places
 
 

@@ -21,7 +21,7 @@ from amppass.ir.operands import multiplicands
 from amppass.passes.analysis import intervals as iv
 from amppass.passes.analysis.gradient_flow import gradient_flow
 from amppass.passes.analysis.intervals import Range
-from amppass.passes.analysis.range_rules import Call, product_range
+from amppass.passes.analysis.range_rules import RangedCall, product_range
 from amppass.passes.analysis.ranges import Ranges
 
 
@@ -49,7 +49,7 @@ def _keep(node: fx.Node, reason: str) -> None:
 
 def _narrowed_values(node: fx.Node, ranges: Ranges, flow: set[fx.Node]) -> list[tuple[str, Range]]:
     """What the cast pass would hold in 16 bits for this op, short of gradients."""
-    call = Call(node, ranges.of)
+    call = RangedCall(node, ranges.of)
     operands = [arg for name, arg in call.args.items() if name != "mask" and ir.dtype_of(arg)]
     result = ranges.of(node)
     if ir.packet(node) in (aten.addmm, aten.baddbmm) and ir.val(node.args[0]).ndim > 1:

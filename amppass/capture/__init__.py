@@ -10,7 +10,7 @@ from typing import Any
 
 from amppass.capture.base import History, Restart, active_rules, is_capturing, refuse
 from amppass.capture.guards import Miss
-from amppass.capture.replay import Call, Effect, Host, When
+from amppass.capture.replay import CallValues, Effect, Host, When
 from amppass.capture.symbolic import AS_A_FORMAT
 from amppass.capture.tracer import Request, Trace, Tracer
 from amppass.options import Options

@@ -21,7 +21,7 @@ from amppass.capture.base import History, Journal, frames, is_capturing
 from amppass.capture.guards import Check, Guards, Miss, Source, global_state
 from amppass.capture.recording import Draws, RealTensors, Recorder, TraceContext, Values
 from amppass.capture.state import Containers, Lasting, Reader, TensorNames, Visitor, Walker
-from amppass.capture.symbolic import Branches, Numbers, Question, Sizes
+from amppass.capture.symbolic import Branches, Numbers, Question, SymbolicSizes
 from amppass.errors import CaptureError
 from amppass.options import Options
 
@@ -111,7 +111,7 @@ class Tracer:
         recorder = self._recorder = Recorder(context, values, draws)
 
         branches = self._branches = Branches(context, values, request.known)
-        sizes = self._sizes = Sizes(context, values, branches)
+        sizes = self._sizes = SymbolicSizes(context, values, branches)
         numbers = self._numbers = Numbers(context, values, branches, sizes)
 
         walker = self._walker = Walker(context)

@@ -28,7 +28,7 @@ from amppass.capture import note_window
 from amppass.capture.base.optimizer_methods import share_methods
 from amppass.integrations._common import messages_above_progress_bars, reject_options, replaced
 from amppass.runtime.checkpoint import SCALER_KEYS
-from amppass.runtime.one_file import without_shards
+from amppass.runtime.migrations import without_shards
 from amppass.runtime.step import state_of_all_ranks
 
 __all__ = ["AmppassPrecision"]

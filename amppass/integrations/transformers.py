@@ -23,7 +23,7 @@ from amppass.capture.rules.accelerate import DTYPES, SKIP_FLAG, unsupported_sett
 from amppass.integrations._common import messages_above_progress_bars, reject_options, replaced
 from amppass.ir.default_dtype import suited_dtype
 from amppass.runtime.host_copy import HostCopy
-from amppass.runtime.one_file import without_shards
+from amppass.runtime.migrations import without_shards
 from amppass.runtime.step import Step, state_of_all_ranks
 
 __all__ = ["attach"]

@@ -16,7 +16,7 @@ from amppass import ir
 from amppass.report.document import counted
 from amppass.report.layout import Diagram, Layouts
 from amppass.report.nodes import dtype_name, is_inserted, op_label, source_line, tensors_of
-from amppass.report.places import Place, Places
+from amppass.report.places import BoxPath, Places
 from amppass.report.views import Box, Groups, Neighbour, View
 
 # In pixels, for the monospaced fonts of page.css.
@@ -117,7 +117,7 @@ class _Pictures:
             "frames": list(zip(titles, view.frames, strict=True)),
         }
 
-    def _label(self, box: Box, here: Place) -> Label:
+    def _label(self, box: Box, here: BoxPath) -> Label:
         if isinstance(box, fx.Node):
             return self._nodes[box]
         if isinstance(box, Neighbour):
@@ -151,7 +151,7 @@ class _Pictures:
         return Label("node", _shortened(op_label(node)), _shortened("".join(types[:1])), rest)
 
 
-def _title(place: Place, here: Place) -> str:
+def _title(place: BoxPath, here: BoxPath) -> str:
     """A bare number says little, so it gets the name of its parent."""
     return _shortened(".".join(place[len(here) - place[len(here)].isdigit() :]))
 

@@ -11,18 +11,18 @@ from torch import fx
 
 from amppass import ir
 
-Place = tuple[str, ...]
+BoxPath = tuple[str, ...]
 
 
 class Places:
     """Give it the graphs of one step in the order of the passes."""
 
     def __init__(self) -> None:
-        self._by_name: dict[str, Place] = {}
+        self._by_name: dict[str, BoxPath] = {}
         # By node name: the parameter whose gradient, state or new value it holds.
         self._owners: dict[str, str] = {}
 
-    def of(self, graph: fx.Graph) -> dict[fx.Node, Place]:
+    def of(self, graph: fx.Graph) -> dict[fx.Node, BoxPath]:
         """All nodes but the output, in the graph's order."""
         self._note_owners(graph)
         calls = [node for node in graph.nodes if node.op == "call_function"]
@@ -57,7 +57,7 @@ class Places:
             phases.append(phase)
         return phases
 
-    def _place(self, node: fx.Node, phase: str) -> Place:
+    def _place(self, node: fx.Node, phase: str) -> BoxPath:
         module = ir.module_of(node)
         if phase == "forward" or (phase == "backward" and module):
             return _under(phase, module)
@@ -82,10 +82,10 @@ class Places:
         return next((arg for arg in node.all_input_nodes if arg.name in self._owners), None)
 
 
-def _under(phase: str, name: str) -> Place:
+def _under(phase: str, name: str) -> BoxPath:
     return (phase, *name.split(".")) if name else (phase,)
 
 
-def _beside_first_user(node: fx.Node, places: dict[fx.Node, Place]) -> Place:
+def _beside_first_user(node: fx.Node, places: dict[fx.Node, BoxPath]) -> BoxPath:
     """The step's arguments stand outside all phases."""
     return () if ir.notes(node).role == "argument" else places.get(min(node.users), ())

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import fx
 
-from amppass.report.places import Place
+from amppass.report.places import BoxPath
 
 # A group of no more nodes than this is drawn with nothing folded.
 UNFOLDED_NODES = 40
@@ -23,29 +23,29 @@ class Neighbour(NamedTuple):
     """A group outside the picture."""
 
     direction: str
-    place: Place
+    place: BoxPath
 
 
 # A node, a folded group or a neighbour.
-Box = fx.Node | Place | Neighbour
+Box = fx.Node | BoxPath | Neighbour
 
 
 class View(NamedTuple):
-    place: Place
+    place: BoxPath
     boxes: list[Box]
     arrows: list[tuple[int, int]]
     # The groups that are drawn unfolded, each with its boxes.
-    frames: dict[Place, list[int]]
+    frames: dict[BoxPath, list[int]]
 
 
 class Groups:
-    def __init__(self, places: dict[fx.Node, Place]) -> None:
+    def __init__(self, places: dict[fx.Node, BoxPath]) -> None:
         self._places = dict(places)
         # The nodes of each group, with those of the groups inside it.
-        self.members: dict[Place, list[fx.Node]] = {}
+        self.members: dict[BoxPath, list[fx.Node]] = {}
         self._add((), list(places))
 
-    def _add(self, place: Place, nodes: list[fx.Node]) -> None:
+    def _add(self, place: BoxPath, nodes: list[fx.Node]) -> None:
         self.members[place], depth = nodes, len(place)
         children = self._children(nodes, depth)
         if len(children) > MOST_BOXES:
@@ -55,14 +55,14 @@ class Groups:
             if not isinstance(child, fx.Node):
                 self._add(child, inside)
 
-    def _children(self, nodes: list[fx.Node], depth: int) -> dict[fx.Node | Place, list[fx.Node]]:
-        children: dict[fx.Node | Place, list[fx.Node]] = collections.defaultdict(list)
+    def _children(self, nodes: list[fx.Node], depth: int) -> dict[fx.Node | BoxPath, list[fx.Node]]:
+        children: dict[fx.Node | BoxPath, list[fx.Node]] = collections.defaultdict(list)
         for node in nodes:
             place = self._places[node]
             children[place[: depth + 1] if len(place) > depth else node].append(node)
         return children
 
-    def _split(self, place: Place, children: dict[fx.Node | Place, list[fx.Node]]) -> None:
+    def _split(self, place: BoxPath, children: dict[fx.Node | BoxPath, list[fx.Node]]) -> None:
         def position(nodes: list[fx.Node]) -> fx.Node:
             last = nodes[-1]  # an input goes with the node that needs it
             return min(last.users) if last.op == "placeholder" else last
@@ -76,7 +76,7 @@ class Groups:
     def views(self) -> Iterator[View]:
         return map(self._view, self.members)
 
-    def _view(self, place: Place) -> View:
+    def _view(self, place: BoxPath) -> View:
         nodes = self.members[place]
         children = {
             self._deepest(child): inside
@@ -103,7 +103,7 @@ class Groups:
         }
         return View(place, boxes, arrows, frames)
 
-    def _deepest(self, child: fx.Node | Place) -> fx.Node | Place:
+    def _deepest(self, child: fx.Node | BoxPath) -> fx.Node | BoxPath:
         """A group that holds nothing but one other group gives way to that."""
         if isinstance(child, fx.Node):
             return child
@@ -111,7 +111,7 @@ class Groups:
         return child if others or isinstance(first, fx.Node) else self._deepest(first)
 
     def _neighbours(
-        self, direction: str, place: Place, links: list[tuple[fx.Node, fx.Node]]
+        self, direction: str, place: BoxPath, links: list[tuple[fx.Node, fx.Node]]
     ) -> list[tuple[Neighbour, fx.Node]]:
         """For pairs of a node outside and one inside: the outer one's group, seen from here."""
         groups = [_seen_from(place, self._places[outer]) for outer, _ in links]
@@ -122,7 +122,7 @@ class Groups:
         return [(Neighbour(direction, group), inner) for group, (_, inner) in pairs]
 
 
-def _seen_from(here: Place, there: Place) -> Place:
+def _seen_from(here: BoxPath, there: BoxPath) -> BoxPath:
     """`there`, down to the first level at which it differs."""
     differing = (i for i, (a, b) in enumerate(zip(here, there, strict=False)) if a != b)
     return there[: next(differing, len(there)) + 1]

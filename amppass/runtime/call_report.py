@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 
 from amppass import ir
-from amppass.capture import Call
+from amppass.capture import CallValues
 from amppass.runtime.host_copy import HostCopy
 from amppass.runtime.kept_inputs import KeptInputs
 from amppass.runtime.launch import Launcher
 
 
 class CallReport:
-    def __init__(self, number: int, launcher: Launcher, call: Call, scaling: str) -> None:
+    def __init__(self, number: int, launcher: Launcher, call: CallValues, scaling: str) -> None:
         self.number, self.launcher, self.scaling = number, launcher, scaling
         tensors = (launcher.report(call, name) for name in ("findings", "spoiled"))
         self.sent = HostCopy(*(each for each in tensors if each is not None))

@@ -64,25 +64,6 @@ def save(state: State, steps: int) -> dict[str, Any]:
     }
 
 
-def migrated(saved: Any) -> Any:
-    """A dict of an earlier format in today's. Anything else is left for `validate` to judge."""
-    if not isinstance(saved, Mapping):
-        return saved
-    saved = distributed_checkpoint.as_state_dict(saved)
-    if saved.get("format_version") == 1:
-        window = saved.get("window")
-        added = {"window": {**window, "fits": True}} if isinstance(window, Mapping) else {}
-        saved = {**saved, **added, "format_version": 2, "widened": []}
-    if saved.get("format_version") == 2:
-        saved = {
-            **saved,
-            "format_version": 3,
-            "repairs": [],
-            "audits": dataclasses.asdict(AuditSchedule()),
-        }
-    return saved
-
-
 @contextlib.contextmanager
 def refusing() -> Iterator[None]:
     try:
@@ -188,17 +169,6 @@ def _validate_window(window: Any, steps: int) -> None:
         )
     if position and not window["sums"]:
         raise ValueError("its window is open and has no sums. To save without them, flush() first")
-
-
-def without_strays(saved: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A validated dict, without the optimizer state of parameters that had been replaced.
-
-    Format 2 was once saved with such entries, under `None` for want of a name.
-    """
-    if "masters" not in saved:
-        return saved
-    masters = {key: wide for key, wide in saved["masters"].items() if not key.startswith("None.")}
-    return {**saved, "masters": masters}
 
 
 def scale_in(saved: Mapping[str, Any]) -> dict[str, Any]:

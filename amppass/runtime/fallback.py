@@ -12,7 +12,7 @@ from torch import Tensor
 
 from amppass import ir
 from amppass.audit.interpreter import is_out_of_memory
-from amppass.capture import Call
+from amppass.capture import CallValues
 from amppass.errors import CaptureError
 from amppass.runtime.launch import Launcher
 
@@ -33,7 +33,7 @@ class Fallback:
             return self._is_on
         return self._is_on and not (self.is_ruled_out or is_out_of_memory(error))
 
-    def launch(self, launcher: Launcher, fetched: Sequence[Any], *args: Any) -> Call:
+    def launch(self, launcher: Launcher, fetched: Sequence[Any], *args: Any) -> CallValues:
         """A compiled graph may fail between its writes, so a new one is checked for any."""
         if not self._is_on:
             return launcher.launch(fetched, *args)

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from amppass import _torch, ir, pipeline
 from amppass.audit.graphs import GradientGraphs, parameter_gradients
 from amppass.audit.schedule import path_through
-from amppass.capture import Call, Effect, Miss, Request, Trace, When
+from amppass.capture import CallValues, Effect, Miss, Request, Trace, When
 from amppass.errors import AmpError
 from amppass.lowering.backend import Backend
 from amppass.lowering.cpu.emulation import warn_if_emulated
@@ -183,9 +183,11 @@ class Launcher:
         seen = dict(enumerate(self.trace.assumed)) | dict(zip(positions, answers, strict=True))
         return self._corrected(list(seen.values()), known)
 
-    def launch(self, fetched: Sequence[Any], state: State, trusted: int, may_repeat: bool) -> Call:
+    def launch(
+        self, fetched: Sequence[Any], state: State, trusted: int, may_repeat: bool
+    ) -> CallValues:
         assert self._runner
-        call, inputs = Call(fetched, ()), self._inputs.for_call(fetched, state, trusted)
+        call, inputs = CallValues(fetched, ()), self._inputs.for_call(fetched, state, trusted)
         is_repeatable = self.trace.assumed or may_repeat
         if is_repeatable or self._may_be_repaired or self.awaits_results or self.raises_on_host:
             self._draws = self.random_state.save()
@@ -219,16 +221,16 @@ class Launcher:
     def rewind_draws(self) -> None:
         self.random_state.restore(self._draws)
 
-    def report(self, call: Call, name: str) -> Tensor | None:
+    def report(self, call: CallValues, name: str) -> Tensor | None:
         index = self.signature.reports.get(name)
         return None if index is None else call.outputs[index]
 
-    def findings(self, call: Call) -> ir.Findings:
+    def findings(self, call: CallValues) -> ir.Findings:
         """This waits for the device."""
         report = self.report(call, "findings")
         return ir.Findings() if report is None else ir.Findings.read(report.tolist())
 
-    def wrong_guess(self, call: Call, trusted: int) -> list[int] | None:
+    def wrong_guess(self, call: CallValues, trusted: int) -> list[int] | None:
         """If a branch went another way: the true answers, up to and including that one."""
         branches = self.report(call, "branches")
         if branches is None:
@@ -241,7 +243,7 @@ class Launcher:
         wrong = (i for i in range(start, len(seen)) if seen[i] != self.trace.assumed[i])
         return next(([*self.trace.assumed[:index], seen[index]] for index in wrong), None)
 
-    def apply_effects(self, call: Call, state: State) -> None:
+    def apply_effects(self, call: CallValues, state: State) -> None:
         """Do to the user's Python objects what the step does."""
         call.skipped, was_skipped = self.report(call, "skipped"), None
         for planned, is_left_out in self._effects:
@@ -266,7 +268,7 @@ class Launcher:
         return not self.signature.left_out.isdisjoint(effect.outputs)
 
 
-def _survives(effect: Effect, call: Call, state: State) -> bool:
+def _survives(effect: Effect, call: CallValues, state: State) -> bool:
     """Whether a skipped call makes it all the same."""
     if effect.scheduler and state.schedulers is not None:
         return all(each() is not effect.scheduler(call) for each in state.schedulers)

@@ -62,21 +62,3 @@ def _mean_window(window: dict[str, Any], group: Any, device: torch.device) -> di
     flags = {flag: all(part[flag] for part in parts) for flag in ("finite", "fits")}
     loss_sum = sum(part["loss_sum"] for part in parts) / len(parts)
     return window | flags | {"loss_sum": loss_sum, "sums": sums}
-
-
-def without_shards(saved: Any) -> Any:
-    """Earlier releases wrote the shards of one rank, which are of no use to the others.
-
-    Training then goes on from the model and the optimizer, with a new window.
-    """
-    if not isinstance(saved, Mapping) or "format_version" not in saved:
-        return saved
-    masters, window = saved.get("masters", {}), saved.get("window", {})
-    if any(map(_is_one_of_many, window.get("sums", {}).values())):
-        window = window | {"position": 0, "loss_sum": 0.0, "sums": {}}
-    masters = {} if any(map(_is_one_of_many, masters.values())) else masters
-    return {**saved, "masters": masters, "window": window}
-
-
-def _is_one_of_many(tensor: Any) -> bool:
-    return is_dtensor(tensor) and tensor.device_mesh.size() > 1

@@ -22,7 +22,7 @@ from amppass.passes.check_operands import check_other_operands
 # What would overflow if it grew by this much is likely to soon, and each repair costs a compile.
 HEADROOM = 1.1
 # By node, in the graph's order: the largest magnitude that a probe has found there.
-Sizes = dict[fx.Node, float]
+Magnitudes = dict[fx.Node, float]
 
 
 def _out_of_reach(program: Program) -> set[fx.Node]:
@@ -112,7 +112,7 @@ def anomaly_probe(program: Program) -> tuple[list[fx.Node], list[tuple[int, fx.N
     return _measure(program, checked, [node for _, node, _ in guesses]), guesses
 
 
-def first_spoiled(sizes: Sizes) -> fx.Node | None:
+def first_spoiled(sizes: Magnitudes) -> fx.Node | None:
     """An infinity that the step means, as in a mask, is passed over until it makes a NaN."""
     meant: set[fx.Node] = set()
     for node, size in sizes.items():
@@ -126,7 +126,7 @@ def first_spoiled(sizes: Sizes) -> fx.Node | None:
     return None
 
 
-def spoiled_derivative(sizes: Sizes) -> tuple[fx.Node, fx.Node] | None:
+def spoiled_derivative(sizes: Magnitudes) -> tuple[fx.Node, fx.Node] | None:
     """Where a gradient stops being finite, and the first such value that this is computed from.
 
     The search goes back from the gradient, since a NaN that is masked on its way does no harm.
@@ -151,7 +151,7 @@ def _origin(node: fx.Node, among: set[fx.Node]) -> fx.Node:
         node = min(among.intersection(sources))
 
 
-def largest_product(sizes: Sizes) -> tuple[fx.Node, float] | None:
+def largest_product(sizes: Magnitudes) -> tuple[fx.Node, float] | None:
     """The heavy op of the backward pass that takes or gives the largest gradient, and its size."""
     flow = {node: size for node, size in sizes.items() if ir.notes(node).in_flow}
     found = [

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from amppass import ir
 from amppass.audit.interpreter import is_out_of_memory
-from amppass.capture import Call, Request, Trace
+from amppass.capture import CallValues, Request, Trace
 from amppass.errors import AmpError, CaptureError
 from amppass.lowering.eager import Eager
 from amppass.lowering.inductor.backend import Inductor
 from amppass.lowering.memory.budget import Budget
 from amppass.options import Options
-from amppass.runtime import checkpoint, checkpoint_matching, nan_search
+from amppass.runtime import checkpoint, checkpoint_matching, migrations, nan_search
 from amppass.runtime.auditor import Auditor
 from amppass.runtime.call_report import CallReport
 from amppass.runtime.fallback import Fallback
@@ -41,6 +41,23 @@ class Outcome:
     skipped: Tensor | None = None
     loss: Tensor | None = None
     updates: bool = False
+
+
+@dataclasses.dataclass
+class _Search:
+    """How far a call has got in finding the graph for the branches that its data takes."""
+
+    request: Request
+    flushes: bool
+    # It may still be audited.
+    audits: bool
+    # So many branches, from the first on, are known to be right.
+    trusted: int = 0
+    # The last launch that took another branch than its trace, and what it was asked for.
+    strayed: tuple[Launcher, Sequence[Any], int, Request] | None = None
+
+    def follow(self, answers: list[int]) -> None:
+        self.trusted, self.request = len(answers) or self.trusted, _answered(self.request, answers)
 
 
 class Runner:
@@ -129,7 +146,7 @@ class Runner:
         with torch.inference_mode(False), torch.enable_grad():
             self._conclude(*self._attempt(function, request, flushes=True))
 
-    def _conclude(self, launcher: Launcher, call: Call) -> None:
+    def _conclude(self, launcher: Launcher, call: CallValues) -> None:
         state, program = self._state, launcher.program
         skipped, loss = launcher.report(call, "skipped"), launcher.report(call, "loss")
         self.last = Outcome(launcher, skipped, loss, launcher.updates)
@@ -148,7 +165,7 @@ class Runner:
         if program.device.type == "cpu":
             self._late_offenses.raise_for_arrived()
 
-    def _attempt_with_retries(self, function: Any, request: Request) -> tuple[Launcher, Call]:
+    def _attempt_with_retries(self, function: Any, request: Request) -> tuple[Launcher, CallValues]:
         state = self._state
         counts = {name: state.read(name) for name in ("skips", "longest_skips")}
         for number in range(self.options.retries + 1):
@@ -164,72 +181,110 @@ class Runner:
 
     def _attempt(
         self, function: Any, request: Request, flushes: bool = False, audits: bool = True
-    ) -> tuple[Launcher, Call]:
+    ) -> tuple[Launcher, CallValues]:
         """Launch graphs until one has guessed every branch right."""
-        journal, trusted, may_repeat = request.journal, 0, self.options.retries > 0
-        # The last launch that took another branch than its trace, and what it was asked for.
-        strayed: tuple[Launcher, Sequence[Any], int, Request] | None = None
+        search = _Search(request, flushes, audits)
         while True:
             self._fallback.is_ruled_out = False
-            launcher, fetched = self.prepare(function, request, flushes)
+            launcher, fetched = self.prepare(function, search.request, flushes)
             if self.last and self.last.launcher.trace.creates_optimizer_state:
                 self.last.launcher = launcher
             self.variants.free_first_traces()  # before the compile, which needs the memory
-            # A check in Python may fail in 16 bits alone.
-            if launcher.trace.raises and strayed and self.auditor.after_failure(*strayed[:3], True):
-                trusted, request, strayed = strayed[2], strayed[3], None
-                continue
-            launcher.fit(self._inductor or Eager(), self.budget, fetched)
-            if launcher.needs_probe:
-                launcher.lower()
-                if answers := launcher.probe(fetched, self._state, len(request.known)):
-                    request = _answered(request, answers)
-                    continue
-            if launcher.trace.detects_anomalies and not flushes:
-                with contextlib.suppress(ir.Strayed):  # the launch will find that too
-                    nan_search.raise_on_anomaly(launcher, fetched, self._state, trusted)
-            if audits and self.auditor.is_due(launcher):
-                audits = not self.auditor.before_launch(launcher, fetched, len(request.known))
-                if launcher.plan != self._state.plan:
-                    continue
-            launcher.lower()
-            trusted = max(min(trusted, len(request.known)), len(journal.settled))
-            try:
-                call = self._fallback.launch(launcher, fetched, self._state, trusted, may_repeat)
-            except ir.Strayed as stop:
-                launcher.rewind_draws()
-                answers = stop.answers
-                # An overflow must not be what makes an opaque call fail.
-                is_own = stop.failed and not launcher.program.groups
-                if is_own and self.skips.repair(launcher, fetched, branch=len(answers) - 1):
-                    del journal.entries[stop.failed]
-                    continue
-            except (RuntimeError, IndexError) as error:
-                if not launcher.raises_on_host or launcher.program.groups:
-                    raise
-                launcher.rewind_draws()
-                if not is_out_of_memory(error) and self._mend(launcher, fetched, trusted):
-                    continue
-                # The branch that was guessed wrong may have been there to prevent just this.
-                if (answers := self._other_answers(function, request, launcher)) is None:
-                    raise
-            else:
-                if (answers := launcher.wrong_guess(call, trusted)) is None:
-                    self._fallback.is_ruled_out = True
-                    if self._stands(launcher, call, trusted):
-                        return launcher, call
-                    continue
-                launcher.rewind_draws()
-                # An overflow must not choose the branch, as it would in `if loss.isnan()`.
-                found, program = launcher.findings(call), launcher.program
-                has_overflowed = not (program.groups or found.fits)
-                has_overflowed |= bool(found.overflow) and not program.exchanges
-                if has_overflowed and self.skips.repair(launcher, fetched, branch=len(answers) - 1):
-                    continue
-                strayed = launcher, fetched, trusted, request
-            trusted, request = len(answers) or trusted, _answered(request, answers)
+            if self._is_cleared_to_launch(launcher, fetched, search) and (
+                call := self._launch(function, launcher, fetched, search)
+            ):
+                return launcher, call
 
-    def _stands(self, launcher: Launcher, call: Call, trusted: int) -> bool:
+    def _is_cleared_to_launch(
+        self, launcher: Launcher, fetched: Sequence[Any], search: _Search
+    ) -> bool:
+        """Does what comes before a launch. False if that has shown another graph to be needed."""
+        strayed, known = search.strayed, len(search.request.known)
+        # A check in Python may fail in 16 bits alone.
+        if launcher.trace.raises and strayed and self.auditor.after_failure(*strayed[:3], True):
+            search.trusted, search.request, search.strayed = strayed[2], strayed[3], None
+            return False
+        launcher.fit(self._inductor or Eager(), self.budget, fetched)
+        if launcher.needs_probe:
+            launcher.lower()
+            if answers := launcher.probe(fetched, self._state, known):
+                search.request = _answered(search.request, answers)
+                return False
+        if launcher.trace.detects_anomalies and not search.flushes:
+            with contextlib.suppress(ir.Strayed):  # the launch will find that too
+                nan_search.raise_on_anomaly(launcher, fetched, self._state, search.trusted)
+        if search.audits and self.auditor.is_due(launcher):
+            search.audits = not self.auditor.before_launch(launcher, fetched, known)
+            if launcher.plan != self._state.plan:
+                return False
+        launcher.lower()
+        return True
+
+    def _launch(
+        self, function: Any, launcher: Launcher, fetched: Sequence[Any], search: _Search
+    ) -> CallValues | None:
+        """None if the call is to be repeated: after a repair, or along another branch."""
+        request, may_repeat = search.request, self.options.retries > 0
+        trusted = max(min(search.trusted, len(request.known)), len(request.journal.settled))
+        search.trusted = trusted
+        try:
+            call = self._fallback.launch(launcher, fetched, self._state, trusted, may_repeat)
+        except ir.Strayed as stop:
+            self._after_straying(launcher, fetched, search, stop)
+        except (RuntimeError, IndexError) as error:
+            if not self._can_avoid(error, function, launcher, fetched, search):
+                raise
+        else:
+            if (answers := launcher.wrong_guess(call, trusted)) is None:
+                self._fallback.is_ruled_out = True
+                return call if self._stands(launcher, call, trusted) else None
+            self._after_wrong_guess(launcher, call, search, answers)
+        return None
+
+    def _after_straying(
+        self, launcher: Launcher, fetched: Sequence[Any], search: _Search, stop: ir.Strayed
+    ) -> None:
+        """The graph has stopped at an opaque call. An overflow must not be what makes that fail."""
+        launcher.rewind_draws()
+        is_own = stop.failed and not launcher.program.groups
+        if is_own and self.skips.repair(launcher, fetched, branch=len(stop.answers) - 1):
+            del search.request.journal.entries[stop.failed]
+        else:
+            search.follow(stop.answers)
+
+    def _can_avoid(
+        self,
+        error: Exception,
+        function: Any,
+        launcher: Launcher,
+        fetched: Sequence[Any],
+        search: _Search,
+    ) -> bool:
+        """Whether an op's error may come from 16 bits or from a wrong guess, and not the data."""
+        if not launcher.raises_on_host or launcher.program.groups:
+            return False
+        launcher.rewind_draws()
+        if not is_out_of_memory(error) and self._mend(launcher, fetched, search.trusted):
+            return True
+        # The branch that was guessed wrong may have been there to prevent just this.
+        if (answers := self._other_answers(function, search.request, launcher)) is not None:
+            search.follow(answers)
+        return answers is not None
+
+    def _after_wrong_guess(
+        self, launcher: Launcher, call: CallValues, search: _Search, answers: list[int]
+    ) -> None:
+        """An overflow must not choose the branch, as it would in `if loss.isnan()`."""
+        launcher.rewind_draws()
+        found, program = launcher.findings(call), launcher.program
+        has_overflowed = not (program.groups or found.fits)
+        has_overflowed |= bool(found.overflow) and not program.exchanges
+        if has_overflowed and self.skips.repair(launcher, call.fetched, branch=len(answers) - 1):
+            return
+        search.strayed = launcher, call.fetched, search.trusted, search.request
+        search.follow(answers)
+
+    def _stands(self, launcher: Launcher, call: CallValues, trusted: int) -> bool:
         """Take in what a launch has found. False if it has been repaired, and is to be repeated."""
         if "findings" not in launcher.signature.reports:
             return True
@@ -332,10 +387,10 @@ class Runner:
         self._loaded_scale = checkpoint.scale_in(saved)
 
     def _readable(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
-        saved = checkpoint.migrated(saved)
+        saved = migrations.migrated(saved)
         with checkpoint.refusing():
             checkpoint.validate(saved, self.options.accumulation_steps)
-        return checkpoint.without_strays(saved)
+        return migrations.without_strays(saved)
 
     def _meet(self, trace: Trace, fetched: Sequence[Any]) -> None:
         """Learn the tensors of a call, and match a loaded state dict with them."""

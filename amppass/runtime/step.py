@@ -19,7 +19,7 @@ from amppass.capture.base import refuse
 from amppass.errors import AmpError
 from amppass.options import Options, require_scale
 from amppass.report import Audit, Comparison, Explanation, Facts
-from amppass.runtime import one_file, optimizers, visible
+from amppass.runtime import migrations, one_file, optimizers, visible
 from amppass.runtime.compare import audit_now, compare_gradients
 from amppass.runtime.flush import KeptCall
 from amppass.runtime.runner import Outcome, Runner
@@ -209,7 +209,7 @@ class Step(Generic[P, R]):
         """Load what `state_dict()` of a step or of a `GradScaler` returned, or else nothing."""
         function = self.__wrapped__
         if one_file.is_asked_by_accelerate():
-            state_dict = one_file.without_shards(state_dict)
+            state_dict = migrations.without_shards(state_dict)
         self._runner.load(function, state_dict)
         models = visible.tensors_by_model(function).values()
         tensors = {name: tensor for named in models for name, tensor in named.items()}
@@ -257,8 +257,7 @@ class Step(Generic[P, R]):
         return memo[id(self)]
 
     def __setstate__(self, state: Any) -> None:
-        # An earlier release pickled the state dict alone.
-        saved, arguments = (state, None) if isinstance(state, Mapping) else state
+        saved, arguments = migrations.pickled_state(state)
         self._runner.inherit(saved)
         self._runner.kept_call = KeptCall(Request(*arguments)) if arguments else None
 

@@ -19,7 +19,7 @@ from amppass.pass_manager import Stages
 from amppass.passes.analysis.costs import seconds_of
 from amppass.passes.chunks.logits import logits_in
 from amppass.pipeline import Target
-from amppass.symbols import Sizes
+from amppass.symbols import SymbolValues
 
 # Of what a call adds to its inputs, this share is kept free for what the prediction misses. With
 # sizes that change, more is if it can be, so that a slightly larger batch needs no new compile.
@@ -34,7 +34,7 @@ class Version:
     is_trimmed: bool = False
     run: _torch.Boxed | None = None
 
-    def needs(self, sizes: Sizes) -> int:
+    def needs(self, sizes: SymbolValues) -> int:
         timeline = self.footprint.timeline(sizes)
         peak = peak_of(timeline)
         return peak + int(self.is_trimmed * MARGIN * (peak - resident_in(timeline)))
@@ -120,11 +120,11 @@ class Versions:
         return Version(once.target, Footprint(program, fused=False))
 
     @property
-    def _sizes(self) -> Sizes:
+    def _sizes(self) -> SymbolValues:
         pairs = zip(self._places.items(), self.lengths or (), strict=False)
         return {symbol: length // place.factor for (symbol, place), length in pairs}
 
-    def _fitting(self, budget: Budget, sizes: Sizes) -> Version:
+    def _fitting(self, budget: Budget, sizes: SymbolValues) -> Version:
         timeline = self._plain.footprint.timeline(sizes)
         budget.state_bytes = max(budget.state_bytes, timeline[STATE][0])
         unseen, resident = budget.state_bytes - timeline[STATE][0], resident_in(timeline)
@@ -147,7 +147,7 @@ class Versions:
             self._versions.append(version)
         return version
 
-    def _trimmed(self, start: Version, sizes: Sizes, goal: float, resident: int) -> Version:
+    def _trimmed(self, start: Version, sizes: SymbolValues, goal: float, resident: int) -> Version:
         """The cheapest version that needs `goal` at most, or else the smallest."""
         aim = resident + (goal - resident) / (1 + MARGIN)
         footprint = trimmed(start.footprint.program, start.target.fuses, aim, sizes, self._created)

@@ -27,7 +27,7 @@ _LARGEST_INT64 = math.nextafter(2.0**63, 0)
 _ZERO, _ONE = iv.number(0.0), iv.number(1.0)
 
 
-class Call:
+class RangedCall:
     """A node, with the ranges of its arguments by position or by name."""
 
     def __init__(self, node: fx.Node, known: Callable[[Any], Range]) -> None:
@@ -44,7 +44,7 @@ class Call:
 
 
 # An op with several results gives a list, which may leave out the last ones.
-Rule = Callable[[Call], Range | list[Range]]
+Rule = Callable[[RangedCall], Range | list[Range]]
 
 
 def size_range(size: Any) -> Range:
@@ -67,7 +67,7 @@ def _reduced_count(node: fx.Node) -> Interval:
     return _count([shape[dim] for dim in dims] if dims and shape else shape)
 
 
-def _arange(call: Call) -> Range:
+def _arange(call: RangedCall) -> Range:
     start = call["start"] if "start" in call.args else _ZERO
     end, step = call["end"], call.args.get("step", 1)
     is_whole = all(isinstance(x, int) for x in (call.args.get("start", 0), step))
@@ -82,7 +82,7 @@ def _arange(call: Call) -> Range:
     return iv.minimum(found, iv.within(_LARGEST_INT64, _LARGEST_INT64))
 
 
-def _spaced(call: Call) -> Range:
+def _spaced(call: RangedCall) -> Range:
     if not ir.val(call.node).is_floating_point():
         return UNKNOWN
     steps = _between(call[0], call[1])
@@ -98,7 +98,7 @@ def _between(start: Range, end: Range) -> Range:
     return iv.add(both, iv.within(-error, error))
 
 
-def _converted(call: Call, source: int) -> Range:
+def _converted(call: RangedCall, source: int) -> Range:
     x, before, after = call[source], ir.dtype_of(call.node.args[source]), ir.val(call.node).dtype
     if after.is_floating_point:
         return x if before == torch.float32 or x.bounds.magnitude <= 1 else iv.rounded(x, iv.EPS)
@@ -106,7 +106,7 @@ def _converted(call: Call, source: int) -> Range:
     return x if is_whole else iv.make(iv.EVERYTHING, x.reach)  # NaN becomes any integer
 
 
-def _filled(call: Call, position: int) -> Range:
+def _filled(call: RangedCall, position: int) -> Range:
     """A number may be cut to the integer dtype of the tensor that it fills."""
     value = [*call.args.values()][position]
     if isinstance(value, fx.Node) and ir.dtype_of(value):
@@ -130,14 +130,14 @@ def _written_out_norm(x: Any, factor: Any, exponent: float) -> Range | None:
     return _normalised(count) if is_mean else iv.rounded(_UNIT, iv.summing_error(count))
 
 
-def _mul(call: Call) -> Range:
+def _mul(call: RangedCall) -> Range:
     x, y = call.node.args
     if x is y:
         return iv.power(call[0], 2)
     return _written_out_norm(x, y, 1) or _written_out_norm(y, x, 1) or iv.mul(call[0], call[1])
 
 
-def _div(call: Call) -> Range:
+def _div(call: RangedCall) -> Range:
     quotient = iv.mul(call[0], iv.reciprocal(call[1]))
     if call.args.get("rounding_mode") or ir.packet(call.node) is aten.floor_divide:
         return _to_whole(quotient)
@@ -164,7 +164,7 @@ def _log(x: Range) -> Range:
     return iv.rising(lambda end: math.log(end) if end > 0 else -INF, x)
 
 
-def _pow(call: Call) -> Range:
+def _pow(call: RangedCall) -> Range:
     exponent = call.args["exponent"]
     if not isinstance(exponent, (int, float)):
         return _raised(call[0], call[1])
@@ -173,18 +173,18 @@ def _pow(call: Call) -> Range:
     return iv.rounded(iv.power(call[0], exponent), _EXPONENT_ERROR)
 
 
-def _lerp(call: Call) -> Range:
+def _lerp(call: RangedCall) -> Range:
     weight = call[2].bounds
     return _between(call[0], call[1]) if weight.low >= 0 and weight.high <= 1 else UNKNOWN
 
 
-def _remainder(call: Call) -> Range:
+def _remainder(call: RangedCall) -> Range:
     if call[1].bounds.low <= 0:
         return UNKNOWN
     return iv.make(Interval(0.0, call[1].bounds.high), call[0].reach)
 
 
-def _clamp(call: Call) -> Range:
+def _clamp(call: RangedCall) -> Range:
     x = call[0]
     if call.args.get("min", call.args.get("min_val")) is not None:
         x = iv.maximum(x, call[1])
@@ -198,7 +198,7 @@ def _clamp(call: Call) -> Range:
 def _squashed(function: Callable[[float], float], low: float) -> Rule:
     """A function that rises from `low` to 1. Kernels compute it to within an absolute error."""
 
-    def rule(call: Call) -> Range:
+    def rule(call: RangedCall) -> Range:
         first, last = map(function, call[0].bounds)
         return iv.spanning(max(first - 8 * iv.EPS, low), min(last + 8 * iv.EPS, 1.0))
 
@@ -215,22 +215,22 @@ def _largest(x: Range) -> Range:
     return iv.make(x.bounds, Interval(x.reach.high, x.reach.high))
 
 
-def _extreme(call: Call, sign: int) -> Range | list[Range]:
+def _extreme(call: RangedCall, sign: int) -> Range | list[Range]:
     if "other" in call.args:
         return (iv.maximum if sign > 0 else iv.minimum)(call[0], call[1])
     values = _largest(call[0]) if sign > 0 else iv.neg(_largest(iv.neg(call[0])))
     return values if ir.dtype_of(call.node) else [values, _index(call)]
 
 
-def _index(call: Call) -> Range:
+def _index(call: RangedCall) -> Range:
     return iv.within(0.0, max(_reduced_count(call.node).high - 1, 0.0))
 
 
-def _summand(call: Call) -> Range:
+def _summand(call: RangedCall) -> Range:
     return _converted(call, 0) if call.args.get("dtype") else call[0]
 
 
-def _cumsum(call: Call) -> Range:
+def _cumsum(call: RangedCall) -> Range:
     term = _summand(call)
     return iv.hull(term, iv.total(term, _reduced_count(call.node)))
 
@@ -243,29 +243,29 @@ def _mean(x: Range, count: Interval) -> Range:
     return iv.rounded(x, iv.summing_error(count))
 
 
-def _logsumexp(call: Call) -> Range:
+def _logsumexp(call: RangedCall) -> Range:
     return iv.add(_largest(call[0]), iv.rounded(iv.within(0.0, _reduced_count(call.node).high)))
 
 
-def _affine(call: Call, normalised: Range) -> list[Range]:
+def _affine(call: RangedCall, normalised: Range) -> list[Range]:
     weight = _ONE if call.args["weight"] is None else call["weight"]
     bias = _ZERO if call.args.get("bias") is None else call["bias"]
     return [iv.add(iv.mul(normalised, weight), bias)]
 
 
-def _layer_norm(call: Call) -> list[Range]:
+def _layer_norm(call: RangedCall) -> list[Range]:
     count = _count(call.shape()[-len(call.args["normalized_shape"]) :])
     has_epsilon = call.args["eps"] is None or call.args["eps"] > 0
     return _affine(call, _normalised(count)) if has_epsilon else []
 
 
-def _group_norm(call: Call) -> list[Range]:
+def _group_norm(call: RangedCall) -> list[Range]:
     share = 1 / call.args["group"]
     count = _count(call.shape()[1:]).times(Interval(share, share))
     return _affine(call, _normalised(count)) if call.args["eps"] > 0 else []
 
 
-def _batch_norm(call: Call) -> list[Range]:
+def _batch_norm(call: RangedCall) -> list[Range]:
     """Running statistics are unknown, and so is what they normalise."""
     batch, _, *rest = call.shape()
     is_bounded = call.args["training"] and call.args["eps"] > 0
@@ -277,7 +277,7 @@ def _narrowed(x: Range) -> Range:
     return iv.make(x.bounds.padded(_NARROWING, half.tiny), x.reach)
 
 
-def product_range(call: Call) -> Range:
+def product_range(call: RangedCall) -> Range:
     """What a matmul gives before anything is added."""
     x, y = multiplicands(call.node)
     shape = ir.val(x).shape
@@ -286,14 +286,14 @@ def product_range(call: Call) -> Range:
     return _narrowed(iv.total(term, _count(inner)))
 
 
-def _matmul(call: Call) -> Range:
+def _matmul(call: RangedCall) -> Range:
     product = call.weighted(product_range(call), "alpha")
     if not call.args.get("beta"):
         return product
     return _narrowed(iv.add(product, call.weighted(_narrowed(call[0]), "beta")))
 
 
-def _convolution(call: Call) -> Range:
+def _convolution(call: RangedCall) -> Range:
     weight = call.shape(1)
     count = _count([weight[0 if call.args["transposed"] else 1], *weight[2:]])
     term = iv.mul(_narrowed(call[0]), _narrowed(call[1]))
@@ -307,13 +307,13 @@ def _kept(x: Range, dropout: float) -> Range:
     return iv.hull(iv.mul(x, iv.number(1 / (1 - dropout) if dropout < 1 else 0.0)), _ZERO)
 
 
-def _attention(call: Call) -> Range:
+def _attention(call: RangedCall) -> Range:
     """A mean of rows of v, or 0 where all are masked."""
     mean = _mean(_narrowed(call["v"]), _count(call.shape(2)[-2:-1]))
     return _narrowed(_kept(mean, call.args["dropout"]))
 
 
-def _scatter(call: Call) -> Range:
+def _scatter(call: RangedCall) -> Range:
     if call.args.get("reduce") or call.args.get("accumulate"):
         return UNKNOWN
     return iv.hull(call[0], _filled(call, 3 if "dim" in call.args else 2))

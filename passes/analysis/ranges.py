@@ -18,7 +18,7 @@ from amppass.ir import Program
 from amppass.ir.operands import is_plain_view
 from amppass.passes.analysis import intervals as iv
 from amppass.passes.analysis.intervals import UNKNOWN, Interval, Range
-from amppass.passes.analysis.range_rules import RULES, Call, size_range
+from amppass.passes.analysis.range_rules import RULES, RangedCall, size_range
 
 
 class Ranges:
@@ -56,7 +56,7 @@ class Ranges:
         if is_plain_view(node):
             return self.of(node.args[0])
         rule = RULES.get(ir.packet(node))
-        return rule(Call(node, self.of)) if rule else UNKNOWN
+        return rule(RangedCall(node, self.of)) if rule else UNKNOWN
 
 
 def _constant_range(constant: Any) -> Range:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -104,6 +105,27 @@ def test_each_released_format_still_opens(version):
     assert_same([new[key] for key in kept], [old[key] for key in kept])
     masters = resumable.run(saved, 17)["step"]["masters"]
     assert_same(masters, resumable.run(None, 17)["step"]["masters"], 0.01)
+
+
+def test_the_first_form_of_format_3_still_opens():
+    """It counts the calls for the audits in `training_calls`."""
+    saved = torch.load(FIXTURES / "checkpoint_v3_first.pt", weights_only=True)
+    old, new = dict(saved["step"]), resumable.run(saved, 8)["step"]
+    assert new["audits"]["calls"] == old.pop("training_calls") == 8
+    assert_same({key: new[key] for key in old}, old)
+    masters = resumable.run(saved, 17)["step"]["masters"]
+    assert_same(masters, resumable.run(None, 17)["step"]["masters"], 0.01)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_step_that_an_earlier_release_pickled_still_opens(version):
+    """A fixture is `torch.sin`, compiled for fp16 and given a scale of 128.
+
+    The release that wrote format 1 could not pickle a step.
+    """
+    step = pickle.loads((FIXTURES / f"step_v{version}.pickle").read_bytes())
+    assert step.get_scale() == 128
+    assert_same(step(torch.ones(2)), torch.ones(2).sin())
 
 
 @pytest.mark.parametrize("called", [False, True])

@@ -39,8 +39,8 @@ from amppass.capture.opaque.real_state import Entangled, RealState
 from amppass.capture.opaque.sites import HAS_CHANGED, Kind, Outcome, Site, Watcher, number_dtype
 from amppass.capture.opaque.watch import Watched, WatchPlanner
 from amppass.capture.recording import TraceContext, Values, cannot_hold, overrides_functions
-from amppass.capture.replay import Call, HostCalls, Template, Templates, ends_the_trace
-from amppass.capture.symbolic import Branches, Expr, Number, Numbers, Sizes
+from amppass.capture.replay import CallValues, HostCalls, Template, Templates, ends_the_trace
+from amppass.capture.symbolic import Branches, Expr, Number, Numbers, SymbolicSizes
 
 # Its last argument holds the stand-ins for the leaves of the results, which it may replace.
 OnResults = Callable[[Key, Planned, Outcome, list[Any]], None]
@@ -59,7 +59,7 @@ class OpaqueCalls:
         journal: Journal,
         values: Values,
         branches: Branches,
-        sizes: Sizes,
+        sizes: SymbolicSizes,
         numbers: Numbers,
         templates: Templates,
         host_calls: HostCalls,
@@ -202,7 +202,7 @@ class OpaqueCalls:
                     fetched = guards.value_now(guards.exports())
                     outputs: Any = dict(zip(planned.outputs, found, strict=True))
                     watcher = Watcher() if site.kind is Kind.KERNEL else state
-                    site.outcome(journal, Call(fetched, outputs), watcher)
+                    site.outcome(journal, CallValues(fetched, outputs), watcher)
                 if site.kind is not Kind.KERNEL:
                     journal.settle([answer for _, answer in self._program.assumptions])
         except Entangled as entangled:

@@ -24,7 +24,7 @@ from amppass.capture.opaque.sites import Kind, Outcome, Site
 from amppass.capture.recording import TraceContext
 
 # An operand or a result of a call: its key, and its place there.
-Place = tuple[Key, int]
+CallSlot = tuple[Key, int]
 
 
 class RealKernels:
@@ -56,7 +56,7 @@ class RealKernels:
     def _attach_derivative(
         self, name: str, key: Key, planned: Planned, outcome: Outcome, leaves: list[Any]
     ) -> None:
-        sources: dict[Place, Tensor] = {(key, i): planned.operands[i] for i in outcome.sources}
+        sources: dict[CallSlot, Tensor] = {(key, i): planned.operands[i] for i in outcome.sources}
         for operand in planned.operands:
             sources |= operand.amppass_depends_on if type(operand) is Opaque else {}
         with self._context.paused():
@@ -72,7 +72,7 @@ class RealKernels:
                 leaves[index] = result
 
     def _derivative(
-        self, name: str, key: Key, results: list[int], sources: list[Place], *grads: Tensor
+        self, name: str, key: Key, results: list[int], sources: list[CallSlot], *grads: Tensor
     ) -> Any:
         journal = self._calls.stand_in_for(None, Guards.JOURNAL)
         function = functools.partial(_gradients, key, results, sources)
@@ -87,7 +87,7 @@ def is_from_real_kernel(error: BaseException) -> bool:
 
 
 def _gradients(
-    key: Key, results: list[int], sources: list[Place], journal: Journal, *grads: Tensor
+    key: Key, results: list[int], sources: list[CallSlot], journal: Journal, *grads: Tensor
 ) -> Any:
     outputs = [journal.entries[key].outcome.leaves[index] for index in results]
     inputs = [journal.entries[at].outcome.sources[index] for at, index in sources]

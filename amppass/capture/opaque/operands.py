@@ -13,7 +13,7 @@ from amppass.capture.base import refuse
 from amppass.capture.opaque.sites import Kind
 from amppass.capture.opaque.watch import Slot
 from amppass.capture.recording import TraceContext
-from amppass.capture.replay import Call, Effects, Template, Templates, constant, once
+from amppass.capture.replay import CallValues, Effects, Template, Templates, constant, once
 from amppass.capture.state import (
     CONSTANTS,
     MISSING,
@@ -141,7 +141,7 @@ class Operands:
 
 def _private_copy(original: Template, requires_grad: bool) -> Template:
     @once
-    def build(call: Call) -> Tensor:
+    def build(call: CallValues) -> Tensor:
         tensor = original(call).detach()
         with _torch.autograd_restored(), torch.inference_mode(False):
             return tensor.requires_grad_(requires_grad).clone()

@@ -24,7 +24,7 @@ from amppass.capture.base import Entry, Journal, Key, has_memory, outside_captur
 from amppass.capture.opaque import generators
 from amppass.capture.opaque.forms import Form, Sort, generalized, take_apart
 from amppass.capture.opaque.watch import Change, Slot, Watch, Watched, differs
-from amppass.capture.replay import Call, Template
+from amppass.capture.replay import CallValues, Template
 from amppass.capture.state import MISSING
 
 # What a node answers in place of a form's number, if its call has changed an object in place.
@@ -92,14 +92,16 @@ class Site:
     outputs: list[int] = dataclasses.field(default_factory=list)
     answers: list[int] = dataclasses.field(default_factory=list)
 
-    def outcome(self, journal: Journal, call: Call, watcher: Watcher = _NO_WATCHER) -> Outcome:
+    def outcome(
+        self, journal: Journal, call: CallValues, watcher: Watcher = _NO_WATCHER
+    ) -> Outcome:
         if self.kind is Kind.KERNEL or self.key not in journal.entries:
             # A tensor subclass must act the same in a trace as in a launch.
             with outside_capture(), _torch.EnableTorchFunction():
                 journal.entries[self.key] = self._entry(call, watcher)
         return journal.entries[self.key].outcome
 
-    def _entry(self, call: Call, watcher: Watcher) -> Entry:
+    def _entry(self, call: CallValues, watcher: Watcher) -> Entry:
         function, args, kwargs, operands = self.arguments(call)
         rewind = generators.saved(self._generators(function))
         try:
@@ -112,7 +114,7 @@ class Site:
         return Entry(outcome, rewind, self.is_repeatable)
 
     def before_launch(self, journal: Journal, fetched: Sequence[Any]) -> Outcome:
-        return self.outcome(journal, Call(fetched, ()))
+        return self.outcome(journal, CallValues(fetched, ()))
 
     def handle(self, journal: Journal, fetched: Sequence[Any]) -> Tensor:
         return ir.handle_for(functools.partial(self._in_graph, journal, fetched))
@@ -137,7 +139,7 @@ class Site:
             self._require_answers(journal, seen)
         # Inductor reuses the memory of the operands, and writes to that of the results.
         given: Any = {index: x.clone() for index, x in zip(self.outputs, operands, strict=True)}
-        outcome = self.outcome(journal, Call(journal.fetched.get(self, fetched), given))
+        outcome = self.outcome(journal, CallValues(journal.fetched.get(self, fetched), given))
         if is_new:
             journal.settle(answers)
         if outcome.changes:
@@ -165,7 +167,7 @@ class Site:
         return [*others, *generators.torch_generators()] if self.is_early else others
 
     def _make(
-        self, run: functools.partial[Any], operands: list[Any], call: Call, watcher: Watcher
+        self, run: functools.partial[Any], operands: list[Any], call: CallValues, watcher: Watcher
     ) -> Outcome:
         originals = {
             place: original(call) if original else copy.copy(operands[place])

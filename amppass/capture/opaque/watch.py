@@ -23,7 +23,7 @@ from amppass import _torch
 from amppass.capture.base import Owner, file_owner, names_in
 from amppass.capture.guards import Source
 from amppass.capture.recording import TraceContext, Values
-from amppass.capture.replay import Call, Template, Templates
+from amppass.capture.replay import CallValues, Template, Templates
 from amppass.capture.state import (
     MISSING,
     ContainerProxy,
@@ -78,7 +78,7 @@ class Watched:
 class Watch:
     """The state as one call finds it."""
 
-    def __init__(self, watched: Watched, call: Call) -> None:
+    def __init__(self, watched: Watched, call: CallValues) -> None:
         self._read_before = watched.read_before
         owners = ((table, table.find(call)) for table in watched.tables)
         self._tables = [(table, owner, _slots(table, owner)) for table, owner in owners]

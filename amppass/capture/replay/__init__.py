@@ -13,7 +13,14 @@ from amppass.capture.replay.exceptions import (
     rule_out_the_trace,
 )
 from amppass.capture.replay.host_calls import Host, HostCalls
-from amppass.capture.replay.reconstruction import Call, Gate, Template, Templates, constant, once
+from amppass.capture.replay.reconstruction import (
+    CallValues,
+    Gate,
+    Template,
+    Templates,
+    constant,
+    once,
+)
 from amppass.capture.replay.side_effects import Effect, Effects, When
 from amppass.capture.replay.strings import Strings
 from amppass.capture.replay.update_writes import mark_update

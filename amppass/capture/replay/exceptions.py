@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from amppass.capture.base import PROGRAM, Owner, Restart, describe_line, owner, refuse
 from amppass.capture.recording import TraceContext, is_size_error
-from amppass.capture.replay.reconstruction import Call, Template, Templates
+from amppass.capture.replay.reconstruction import CallValues, Template, Templates
 from amppass.capture.symbolic import Number
 from amppass.errors import CaptureError
 
@@ -99,7 +99,7 @@ def raising(templates: Templates, error: BaseException) -> Template:
     message = templates.plan(error.args) if all(type(arg) is str for arg in error.args) else None
     where = error.__traceback__
 
-    def build(call: Call) -> NoReturn:
+    def build(call: CallValues) -> NoReturn:
         if parts is None:
             error.args = message(call) if message else error.args
             raise error

@@ -12,7 +12,7 @@ from amppass import _torch
 from amppass.capture.base import PROGRAM, Rules, active_rules, innermost_line, is_capturing, owner
 from amppass.capture.guards import Proxy, Source
 from amppass.capture.recording import TraceContext
-from amppass.capture.replay.reconstruction import Call, Templates, once
+from amppass.capture.replay.reconstruction import CallValues, Templates, once
 from amppass.capture.replay.side_effects import Effects, When
 
 P = ParamSpec("P")
@@ -95,7 +95,7 @@ class HostCalls:
             arguments = self._templates.plan_now(args)
 
             @once
-            def result(call: Call) -> Any:
+            def result(call: CallValues) -> Any:
                 return function(*arguments(call))
 
             self._effects.add(lambda _: None, result, when=when, stores=False)

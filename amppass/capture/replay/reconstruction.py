@@ -27,7 +27,7 @@ _BY_REFERENCE = (type, types.ModuleType, types.BuiltinFunctionType, logging.Logg
 
 
 @dataclasses.dataclass
-class Call:
+class CallValues:
     """One call of the step: what the guards fetched, and what the graph returned."""
 
     fetched: Sequence[Any]
@@ -37,7 +37,7 @@ class Call:
     skipped: Tensor | None = None
 
 
-Template = Callable[[Call], Any]
+Template = Callable[[CallValues], Any]
 # Is given a new tensor and what its slot held before. Returns the node to store.
 Gate = Callable[[fx.Node, Any], fx.Node]
 
@@ -49,7 +49,7 @@ def constant(value: Any) -> Template:
 def once(template: Template) -> Template:
     """An object that the trace shared is built once per call."""
 
-    def build(call: Call) -> Any:
+    def build(call: CallValues) -> Any:
         if id(template) not in call.built:
             call.built[id(template)] = template(call)
         return call.built[id(template)]
@@ -289,7 +289,7 @@ class Templates:
         defaults = self.plan((function.__defaults__, function.__kwdefaults__))
         code, scope = function.__code__, function.__globals__
 
-        def build(call: Call) -> Any:
+        def build(call: CallValues) -> Any:
             built: Any = types.FunctionType(
                 code, scope, closure=tuple(cell(call) for cell in cells)
             )
@@ -352,7 +352,7 @@ def _reconstruct(made: Any, state: Any, items: list[Any], pairs: list[Any]) -> A
 def _view_of(base: Template, views: Sequence[Any]) -> Template:
     """The view is taken outside the graph, so that it follows later writes to its base."""
 
-    def build(call: Call) -> Tensor:
+    def build(call: CallValues) -> Tensor:
         tensor = base(call).detach()
         for view in views:
             tensor = view.op(tensor, *view.args, **view.kwargs)

@@ -17,7 +17,7 @@ from amppass import ir
 from amppass.capture.base import Rules, refuse
 from amppass.capture.guards import Source
 from amppass.capture.recording import TraceContext, Values
-from amppass.capture.replay import Call, Effects, Templates
+from amppass.capture.replay import CallValues, Effects, Templates
 from amppass.capture.state import Walker
 
 DTYPES = {"no": None, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -135,6 +135,6 @@ class Accelerate:
         return result
 
 
-def _note_skip(optimizer: Any, call: Call) -> None:
+def _note_skip(optimizer: Any, call: CallValues) -> None:
     """The flag stays a tensor, so the host waits only if someone asks."""
     setattr(optimizer, SKIP_FLAG, False if call.skipped is None else call.skipped)

@@ -19,7 +19,7 @@ from amppass import _torch
 from amppass.capture.base import Rules
 from amppass.capture.guards import Source
 from amppass.capture.recording import TraceContext
-from amppass.capture.replay import Call, Effects, HostCalls, Template, Templates, When, once
+from amppass.capture.replay import CallValues, Effects, HostCalls, Template, Templates, When, once
 from amppass.capture.state import Snapshot, Walker
 from amppass.capture.symbolic import Expr, Number, Numbers, is_scalar
 
@@ -96,7 +96,7 @@ class Schedulers:
         def plan() -> Template:
             holder = self._templates.source(snapshot.source)
 
-            def read(call: Call) -> Any:
+            def read(call: CallValues) -> Any:
                 return functools.reduce(lambda found, key: found[key], keys, holder(call))
 
             reads.append(once(read))

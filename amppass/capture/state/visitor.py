@@ -35,7 +35,7 @@ from amppass.capture.guards import Proxy, Source, show
 from amppass.capture.recording import RealTensors, TraceContext
 from amppass.capture.state.containers import Containers
 from amppass.capture.state.walker import Walker
-from amppass.capture.symbolic import Numbers, Sizes, as_format, is_plain_number
+from amppass.capture.symbolic import Numbers, SymbolicSizes, as_format, is_plain_number
 
 # Immutable, and guarded by equality.
 CONSTANTS = (
@@ -92,7 +92,7 @@ class Visitor:
         self,
         context: TraceContext,
         tensors: RealTensors,
-        sizes: Sizes,
+        sizes: SymbolicSizes,
         numbers: Numbers,
         walker: Walker,
         containers: Containers,

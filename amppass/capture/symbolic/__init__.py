@@ -16,4 +16,4 @@ from amppass.capture.symbolic.format_strings import (
     with_formats,
 )
 from amppass.capture.symbolic.scalars import Number, Numbers, is_plain_number, is_scalar
-from amppass.capture.symbolic.sizes import Sizes
+from amppass.capture.symbolic.sizes import SymbolicSizes

@@ -31,7 +31,7 @@ from amppass.capture.recording import TraceContext, Values, refuse_value_read
 from amppass.capture.symbolic.branches import Branches
 from amppass.capture.symbolic.expressions import Expr, HasExpr
 from amppass.capture.symbolic.scalar_ops import ARITHMETIC, COMPARISONS, emit_call
-from amppass.capture.symbolic.sizes import Sizes
+from amppass.capture.symbolic.sizes import SymbolicSizes
 from amppass.ir import aten
 
 _CAN_RAISE: set[Any] = {operator.truediv, operator.floordiv, operator.mod, operator.pow}
@@ -185,7 +185,7 @@ class Numbers:
     """The expressions of one trace."""
 
     def __init__(
-        self, context: TraceContext, values: Values, branches: Branches, sizes: Sizes
+        self, context: TraceContext, values: Values, branches: Branches, sizes: SymbolicSizes
     ) -> None:
         self._context, self._values, self._branches, self._sizes = context, values, branches, sizes
         self.rules = context.rules

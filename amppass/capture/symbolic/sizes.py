@@ -26,7 +26,7 @@ def _dense(tensor: Tensor, order: list[int], inverse: list[int]) -> Tensor:
     return tensor if permuted.is_contiguous() else permuted.contiguous().permute(inverse)
 
 
-class Sizes:
+class SymbolicSizes:
     def __init__(self, context: TraceContext, values: Values, branches: Branches) -> None:
         self._context, self._values, self._branches = context, values, branches
         self._guards, self._inputs = context.guards, branches.size_inputs

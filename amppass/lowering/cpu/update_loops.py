@@ -36,7 +36,7 @@ _ELEMENTWISE |= {aten.clone.default, aten._to_copy.default, aten.zeros_like.defa
 
 
 @dataclasses.dataclass
-class Call:
+class LoopCall:
     """One loop. A place counts through the inputs and then the outputs of the main graph."""
 
     length: int
@@ -50,7 +50,7 @@ class Call:
 @dataclasses.dataclass
 class Kernel:
     program: Program
-    calls: list[Call]
+    calls: list[LoopCall]
 
 
 @dataclasses.dataclass(eq=False)
@@ -240,13 +240,13 @@ class _Handover:
         self._written = {write.args[0] for write in program.writes}
         self._taken = set(map(ir.base_of, self._outputs)) | set(self._inputs)
 
-    def call(self, loop: _Loop) -> Call:
+    def call(self, loop: _Loop) -> LoopCall:
         donors, targets = _donors(loop), loop.targets
         places = {
             node: self._private(node) if node in donors else self._stable(node, targets)
             for node in loop.operands
         }
-        call = Call(loop.length, list(places.values()), [], list(map(self._slot, loop.checks)))
+        call = LoopCall(loop.length, list(places.values()), [], list(map(self._slot, loop.checks)))
         for result, donor in zip(loop.results, donors, strict=True):
             value = ir.val(result)
             if not donor:

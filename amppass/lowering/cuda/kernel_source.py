@@ -39,7 +39,7 @@ def larger(a, b):
 
 
 @dataclasses.dataclass(frozen=True)
-class Place:
+class TensorSlot:
     """Where a task finds a value, or puts one."""
 
     tensor: fx.Node
@@ -72,7 +72,9 @@ def misalignment(value: Any) -> int:
     return offset * value.element_size() % ALIGNMENT if type(offset) is int else 1
 
 
-def job_for(task: Task, sources: dict[fx.Node, Place], targets: dict[fx.Node, Place]) -> Job:
+def job_for(
+    task: Task, sources: dict[fx.Node, TensorSlot], targets: dict[fx.Node, TensorSlot]
+) -> Job:
     """In the code, `@` stands for a prefix that keeps the variables of two forms apart."""
     nodes, length = [*task.borrowed, *task.nodes], task.shape.numel()
     names = {node: f"@v{i}" for i, node in enumerate([*sources, *nodes])}
@@ -84,7 +86,7 @@ def job_for(task: Task, sources: dict[fx.Node, Place], targets: dict[fx.Node, Pl
     inside: list[str] = []
     after: list[str] = []
 
-    def address(node: fx.Node, place: Place) -> str:
+    def address(node: fx.Node, place: TensorSlot) -> str:
         pointer = f"@p{pointers.index(place.tensor)}"
         if place.offset is not None:
             numbers[f"{names[node][1:]}_offset"] = place.offset

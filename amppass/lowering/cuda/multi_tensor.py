@@ -19,7 +19,7 @@ from torch import fx
 
 from amppass import ir
 from amppass.ir import Program, aten
-from amppass.lowering.cuda.kernel_source import PARTIALS, Job, Place, job_for, kernel_source
+from amppass.lowering.cuda.kernel_source import PARTIALS, Job, TensorSlot, job_for, kernel_source
 from amppass.lowering.cuda.launch import multi_tensor
 from amppass.lowering.cuda.tasks import (
     MAX_POINTERS,
@@ -116,7 +116,7 @@ class _Partials:
         self._matrices: dict[Any, fx.Node] = {}
         self._totals: dict[Any, fx.Node] = {}
 
-    def place(self, reduction: fx.Node) -> Place:
+    def place(self, reduction: fx.Node) -> TensorSlot:
         key, row = self._rows[reduction]
         if key not in self._matrices:
             shape, where = [self._heights[key], PARTIALS], {"device": self._program.device}
@@ -124,7 +124,7 @@ class _Partials:
                 aten.empty.memory_format, shape, dtype=torch.float32, **where
             )
         self._totals.pop(key, None)
-        return Place(self._matrices[key], offset=row * PARTIALS)
+        return TensorSlot(self._matrices[key], offset=row * PARTIALS)
 
     def result(self, reduction: fx.Node) -> fx.Node:
         key, row = self._rows[reduction]
@@ -145,7 +145,7 @@ class _Stage:
         self._written: set[fx.Node] = set()
         self._results: dict[fx.Node, fx.Node] = {}
         self._copies: dict[fx.Node, fx.Node] = {}
-        self._scalars: dict[fx.Node, Place] = {}
+        self._scalars: dict[fx.Node, TensorSlot] = {}
 
     def replace(self, tasks: list[Task]) -> None:
         program, nodes = self._program, sorted(node for task in tasks for node in task.nodes)
@@ -177,29 +177,29 @@ class _Stage:
     def _job(self, task: Task) -> Job:
         order = task.order
         sources = {node: self._source(node, order) for node in task.operands}
-        targets = {write: Place(write.all_input_nodes[0]) for write in task.writes}
+        targets = {write: TensorSlot(write.all_input_nodes[0]) for write in task.writes}
         targets |= {node: self._target(node, order) for node in task.stored}
         targets |= {node: self._partials.place(node) for node in task.reductions}
         self._read.update(place.tensor for place in sources.values())
         self._written.update(place.tensor for place in targets.values())
         return job_for(task, sources, targets)
 
-    def _source(self, node: fx.Node, order: list[int]) -> Place:
+    def _source(self, node: fx.Node, order: list[int]) -> TensorSlot:
         emit, value = self._program.emit, ir.val(node)
         if node.target is aten.select.int and ir.val(node.args[0]).ndim == 1:
             vector, _, index = node.args  # one pointer then serves all its scalars
             if type(index) is int and index >= 0:
-                return Place(self._packed(vector), offset=index)
+                return TensorSlot(self._packed(vector), offset=index)
         if not value.ndim:
-            return Place(node)
+            return TensorSlot(node)
         own = memory_order(value)
         transposed = _transposition(value.shape, order, own)
         if node.op == "placeholder" and (own == order or transposed):
-            return Place(node, transposed)
+            return TensorSlot(node, transposed)
         # The graph spells the order out, since Inductor is free to choose another layout.
         dims = _all_dims(own if own and transposed else order, value.ndim)
         ordered = emit(aten.permute.default, node, dims) if dims != sorted(dims) else node
-        return Place(self._packed(ordered), transposed)
+        return TensorSlot(self._packed(ordered), transposed)
 
     def _packed(self, node: Any) -> fx.Node:
         if node not in self._copies:
@@ -215,9 +215,9 @@ class _Stage:
         for nodes in groups.values():
             where = {"dtype": ir.dtype_of(nodes[0]), "device": self._program.device}
             vector = self._program.emit(aten.empty.memory_format, [len(nodes)], **where)
-            self._scalars |= {node: Place(vector, offset=i) for i, node in enumerate(nodes)}
+            self._scalars |= {node: TensorSlot(vector, offset=i) for i, node in enumerate(nodes)}
 
-    def _target(self, node: fx.Node, order: list[int]) -> Place:
+    def _target(self, node: fx.Node, order: list[int]) -> TensorSlot:
         value, emit = ir.val(node), self._program.emit
         if place := self._scalars.get(node):
             self._results[node] = emit(aten.select.int, place.tensor, 0, place.offset)
@@ -227,7 +227,7 @@ class _Stage:
             op, layout = aten.empty_strided.default, list(value.stride())
         where = {"dtype": value.dtype, "device": value.device}
         self._results[node] = emit(op, list(value.shape), layout, **where)
-        return Place(self._results[node])
+        return TensorSlot(self._results[node])
 
     def _launch(self, jobs: list[Job]) -> None:
         tensors = list(dict.fromkeys(tensor for job in jobs for tensor in job.pointers))

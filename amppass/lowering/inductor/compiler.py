@@ -33,7 +33,7 @@ class _Version:
     run: _torch.Boxed
     # Inductor may assume more of the sizes than the trace does.
     assumed: symbols.Symbols
-    places: list[symbols.Place]
+    places: list[symbols.SymbolSource]
 
     def sizes(self, inputs: Sequence[Any]) -> list[int]:
         return [place.read(inputs) for place in self.places]
@@ -126,7 +126,7 @@ def _with_sizes(run: _torch.Boxed, sizes: list[int]) -> _torch.Boxed:
 
 def _example_inputs(
     program: Program, real: Sequence[Any] | None
-) -> tuple[list[Any], symbols.Symbols, list[symbols.Place]]:
+) -> tuple[list[Any], symbols.Symbols, list[symbols.SymbolSource]]:
     """Fake inputs with symbols of their own: what Inductor assumes stays with its result.
 
     The symbols become the last inputs, or its cache would not keep those assumptions.

@@ -23,7 +23,7 @@ from amppass.ir import Program, aten
 from amppass.ir.operands import arguments
 from amppass.lowering.memory.timeline import Footprint, Launch, peak_of, timeline_of
 from amppass.passes.analysis.costs import seconds_of
-from amppass.symbols import Sizes
+from amppass.symbols import SymbolValues
 
 # A value that more than this many others are computed from, such as a mask, would join all groups.
 MAX_DEPENDENTS = 6
@@ -73,7 +73,7 @@ def _has_tensors(node: fx.Node) -> bool:
 
 
 class Chooser:
-    def __init__(self, footprint: Footprint, sizes: Sizes) -> None:
+    def __init__(self, footprint: Footprint, sizes: SymbolValues) -> None:
         self._program: Program = footprint.program
         self._kernels, self._blocks = footprint.kernels, footprint.blocks(sizes)
         self._held, self._fixed = lasting_values(footprint)

@@ -15,7 +15,7 @@ from torch import fx
 from amppass import _torch, ir, symbols
 from amppass.ir import Program
 from amppass.lowering.memory.kernels import Kernels, kernels_of
-from amppass.symbols import Sizes
+from amppass.symbols import SymbolValues
 
 WEIGHTS, STATE, GRADIENTS, ACTIVATIONS = KINDS = (
     "weights",
@@ -85,7 +85,7 @@ class Footprint:
     def kernels(self) -> Kernels:
         return kernels_of(self.program, self.fused)
 
-    def blocks(self, sizes: Sizes) -> dict[fx.Node, Block]:
+    def blocks(self, sizes: SymbolValues) -> dict[fx.Node, Block]:
         measure, blocks = _Measure(sizes, self.program.device), {}
         for node, kind in self._kinds.items():
             size, is_given = measure(ir.val(node)), node.op in ("placeholder", "get_attr")
@@ -102,7 +102,7 @@ class Footprint:
             blocks[self.program.output] = Block(STATE, 0, extra)
         return blocks
 
-    def timeline(self, sizes: Sizes) -> Timeline:
+    def timeline(self, sizes: SymbolValues) -> Timeline:
         blocks = self.blocks(sizes)
         return timeline_of([Launch(n, blocks[n], reads) for n, reads in self.kernels.items()])
 
@@ -145,7 +145,7 @@ class Footprint:
 class _Measure:
     """The bytes of fake tensors. Equal calls share one, so they are counted by shape."""
 
-    def __init__(self, sizes: Sizes, device: torch.device) -> None:
+    def __init__(self, sizes: SymbolValues, device: torch.device) -> None:
         self._sizes, self._device = sizes, device
         self._known: dict[Any, int] = {}
 

@@ -10,7 +10,7 @@ from amppass.lowering.memory.choice import Chooser
 from amppass.lowering.memory.recompute import apply_masks_separately, recompute
 from amppass.lowering.memory.timeline import Footprint, peak_of
 from amppass.pass_manager import PassManager
-from amppass.symbols import Sizes
+from amppass.symbols import SymbolValues
 from amppass.verify import Form
 
 _ROUNDS = 3
@@ -20,7 +20,7 @@ def trimmed(
     program: Program,
     fused: bool,
     goal: float,
-    sizes: Sizes,
+    sizes: SymbolValues,
     created: Sequence[int] = (),
     is_hasty: bool = False,
 ) -> Footprint:

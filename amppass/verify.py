@@ -34,8 +34,11 @@ class Form(enum.Enum):
     KERNELS = enum.auto()
 
 
-# The step's own small tensors, and the sums of a window, change on a skipped call too.
-_UNGATED_ROLES = ("control", "sum")
+def _escapes_the_gate(target: fx.Node, new: fx.Node) -> bool:
+    """The step's own tensors change on a skip too, and so does a `.grad` that is cleared."""
+    role = ir.notes(target).role
+    clears_a_gradient = new.target is ir.aten.zeros_like.default and role in ("grad", "master")
+    return not (role in ("control", "sum") or clears_a_gradient or ir.is_gated(new, target))
 
 
 def _type(value: Any) -> Any:
@@ -108,8 +111,7 @@ class Verifier:
                 self._fail(node, "is given a scaled value, or unscales a true one")
             degrees[node] = degree
         for write in program.writes if program.has_gate and form is not Form.KERNELS else ():
-            target, new = write.all_input_nodes[0], write.all_input_nodes[-1]
-            if ir.notes(target).role not in _UNGATED_ROLES and not ir.is_gated(new, target):
+            if _escapes_the_gate(target := write.all_input_nodes[0], write.all_input_nodes[-1]):
                 name = ir.notes(target).source or target.name
                 self._fail(write, f"writes around the gate, so a skipped call would change {name}")
 

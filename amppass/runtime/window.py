@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -53,6 +54,8 @@ class Window:
             if name not in self._anchors:
                 continue
             reference, is_slot = self._anchors[name]
+            if reference() is not None and reference() is not home.anchor:
+                gc.collect()  # a model that the user has dropped may linger in a cycle
             if (earlier := reference()) is None and is_slot:
                 self._drop(name)
             elif earlier is not None and earlier is not home.anchor:

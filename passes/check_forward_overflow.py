@@ -70,8 +70,8 @@ def check_results(program: Program, has_retries: bool) -> None:
         number = emit(aten.masked_fill.Scalar, number, fits, 0)
     ir.report_findings(program, overflow=number)
     if not (program.exchanges or program.find(ir.opaque)):
-        program.stops_on_overflow = program.host_waits(has_retries)
-        program.is_repeatable = program.stops_on_overflow or not program.writes
+        # The results of an evaluation are all that it is for, so they are worth the wait.
+        program.stops_on_overflow = program.host_waits(has_retries) or not program.finite
     if program.stops_on_overflow:
         ir.hold_writes(program, fits)
 

@@ -84,8 +84,8 @@ class Program:
         self.stops_on_offense = False
         # It looks for an overflow that spoils only results, and the ranks vote on that.
         self.checks_results = self.votes_on_results = False
-        # The call can be repeated after one, and the host looks at once since nothing was written.
-        self.is_repeatable = self.stops_on_overflow = False
+        # After one it writes nothing, and the host looks at once and repeats the call.
+        self.stops_on_overflow = False
         # The names of the parameters in the report "spoiled".
         self.checked_weights: list[str] = []
         # The process groups that gradients are averaged over, by name, with their sizes.

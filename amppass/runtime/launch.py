@@ -70,10 +70,8 @@ class Launcher:
         self._schedulers = [effect.scheduler for effect in trace.effects if effect.scheduler]
         self.updates = "loss" in self.signature.reports and not program.defers_skip
         self.keeper = Keeper(trace)
-        # A GPU is not waited for in a steady call, but most overflows show in the first.
-        self.awaits_results = program.is_repeatable
-        self._may_be_repaired = program.stops_on_offense and any(
-            check.is_rounded for check in program.checks
+        self._may_be_repaired = program.stops_on_overflow or (
+            program.stops_on_offense and any(check.is_rounded for check in program.checks)
         )
         self._draws: list[Tensor] = []
         self._version: Version | None = None
@@ -189,7 +187,7 @@ class Launcher:
         assert self._runner
         call, inputs = CallValues(fetched, ()), self._inputs.for_call(fetched, state, trusted)
         is_repeatable = self.trace.assumed or may_repeat
-        if is_repeatable or self._may_be_repaired or self.awaits_results or self.raises_on_host:
+        if is_repeatable or self._may_be_repaired or self.raises_on_host:
             self._draws = self.random_state.save()
         if not is_repeatable:  # freed now, their memory serves for the new ones
             for tensor in self.trace.stale_grads:

@@ -291,12 +291,10 @@ class Runner:
         state, program = self._state, launcher.program
         scaling = "fixed" if state.is_overridden else state.scaling
         report = CallReport(self.variants.calls, launcher, call, scaling)
-        if launcher.awaits_results:
-            if number := report.findings.overflow:
-                launcher.rewind_draws()
-                if self.skips.repair(launcher, call.fetched, program.skip_causes[number - 1]):
-                    return False
-            launcher.awaits_results = program.stops_on_overflow
+        if program.stops_on_overflow and (number := report.findings.overflow):
+            launcher.rewind_draws()
+            if self.skips.repair(launcher, call.fetched, program.skip_causes[number - 1]):
+                return False
         if program.stops_on_offense and report.findings.offense:
             check = program.checks[report.findings.offense - 1]
             if check.is_rounded:

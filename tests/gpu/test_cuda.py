@@ -285,3 +285,10 @@ def test_fp8_follows_fp32(backend):
     step = amppass.compile(gradients, dtype=BF16, fp8=True, backend=backend, audit=False)
     assert_same(step(x), gradients(x), 0.08)
     assert len(nodes(step.graph, "scaled_mm")) == 3
+
+
+def test_a_steady_evaluation_that_overflows_gives_what_fp32_gives():
+    model, x = nn.Linear(8, 8).cuda(), torch.randn(4, 8, device="cuda")
+    step = amppass.compile(torch.no_grad()(lambda x: model(x)), backend="eager")
+    for factor in (1, 1, 1, 1e6, 1):
+        assert_same(step(factor * x), model(factor * x).detach(), 0.01)

@@ -61,7 +61,10 @@ class PassManager:
             inner.apply(run)
             ir.replace_program(self.program, node, inner.program)
         with following_layouts(self.program):
-            return run(self.program)
+            result = run(self.program)
+        for write in self.program.writes:  # a pass may add a node in front of any user
+            self.program.output.prepend(write)
+        return result
 
 
 def rewrite(given: Program, stages: Stages) -> Program:

@@ -73,7 +73,6 @@ def return_without_cloning(program: Program) -> None:
 
 def make_zeros_late(program: Program) -> None:
     """An optimizer creates the state of all parameters before it updates the first."""
-    first_write = program.writes[:1]
     for zeros in program.find(aten.zeros_like.default):
         if zeros.users and zeros.all_input_nodes[0].op == "placeholder":
-            min([*zeros.users, *first_write]).prepend(zeros)
+            min(zeros.users).prepend(zeros)

@@ -148,9 +148,9 @@ def chunks(quick: bool, fp8: bool = False) -> None:
     step = amppass.compile(gradients, dtype=BF16, fp8=fp8, audit=False)
     # A step that is hardly more than its loss could not afford the time of chunks.
     with mock.patch.multiple(logits, MIN_BYTES=0, MAX_SLOWDOWN=torch.inf):
-        got = step(x)
-    require("chunked_loss" in step.graph.code, "the loss runs in chunks")
-    require(("scaled_mm" in step.graph.code) == fp8, f"fp8 is {'on' if fp8 else 'off'}")
+        got, code = step(x), step.graph.code
+    require("chunked_loss" in code, "the loss runs in chunks")
+    require(("scaled_mm" in code) == fp8, f"fp8 is {'on' if fp8 else 'off'}")
     compare("the loss and gradients", got, gradients(x), 0.08 if fp8 else TOLERANCES[BF16])
 
 

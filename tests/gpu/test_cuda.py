@@ -292,3 +292,18 @@ def test_a_steady_evaluation_that_overflows_gives_what_fp32_gives():
     step = amppass.compile(torch.no_grad()(lambda x: model(x)), backend="eager")
     for factor in (1, 1, 1, 1e6, 1):
         assert_same(step(factor * x), model(factor * x).detach(), 0.01)
+
+
+@pytest.mark.slow
+def test_a_batch_with_far_fewer_rows_needs_no_new_compile():
+    """Inductor would fuse a norm's two reductions only from 5 million elements on."""
+    norm = nn.LayerNorm(1024).cuda()
+
+    def gradients(x):
+        return torch.autograd.grad(norm(x).sin().sum(), (x, norm.weight))
+
+    step = amppass.compile(gradients, dtype=FP32)
+    for rows in (8, 5200, 16):
+        x = torch.randn(rows, 1024, device="cuda", requires_grad=True)
+        assert_same(step(x), gradients(x), 1e-4)
+    assert "outside the range" not in str(step.explain())

@@ -42,14 +42,14 @@ def compile_bodies(
     """`settings` tell one `lower` from another. Whoever runs the graph must keep the result."""
     used = []
     for node in program.find(ir.call):
-        holder, *operands = given = list[Any](node.args)
-        body: ir.Body = ir.val(given[0])
+        body, operands = ir.val(node.args[0]), list(node.args[1:])
         key = f"{settings} {body.driver!r} {structure_of(body.program)}"
         used.append(_compiled.get(key) or CompiledBody(body, _lowered(body.program, lower)))
         _compiled[key] = used[-1]
         node.target, node.args = torch.ops.amppass.call_compiled.default, (key, operands)
-        program.graph.erase_node(holder)
-        del program.constants[holder.target]
+    for holder in program.graph.find_nodes(op="get_attr"):
+        if isinstance(ir.val(holder), ir.Body):
+            program.graph.erase_node(holder)
     return used
 
 

@@ -27,7 +27,7 @@ Stages = dict[str, Stage]
 
 
 class PassManager:
-    """In the optimized form, our passes may change layouts, and they also run on every body."""
+    """In the optimized form, our passes may change layouts."""
 
     def __init__(self, program: Program, form: Form = Form.MIXED) -> None:
         """A program in a later form has been verified before."""
@@ -36,8 +36,12 @@ class PassManager:
             self._verifier.trust(program)
 
     def run_stage(self, stage: Stage) -> None:
+        """In the optimized form, each of our passes also runs on every body."""
         self._form = stage.form
-        self.run(*stage.passes)
+        for each in stage.passes:
+            if stage.form is Form.OPTIMIZED and not isinstance(each, UserPass):
+                self._run_on_bodies(each)
+            self.apply(each)
 
     def run(self, *passes: Pass) -> None:
         for each in passes:
@@ -55,11 +59,13 @@ class PassManager:
         self._verifier.check(self.program, name, self._form, not isinstance(run, UserPass))
         return result
 
-    def _optimize(self, run: Callable[[Program], T]) -> T:
+    def _run_on_bodies(self, run: Pass) -> None:
         for node in self.program.find(ir.call):
             inner = PassManager(ir.val(node.args[0]).program.copy(), self._form)
-            inner.apply(run)
+            inner.run_stage(Stage([run], self._form))
             ir.replace_program(self.program, node, inner.program)
+
+    def _optimize(self, run: Callable[[Program], T]) -> T:
         with following_layouts(self.program):
             result = run(self.program)
         for write in self.program.writes:  # a pass may add a node in front of any user

@@ -18,7 +18,7 @@ from amppass.ir import PrecisionPlan, Program
 from amppass.ir.shards import shard_bounds
 from amppass.lowering.one_run import Goal, a_third, fitted
 from amppass.options import Options
-from amppass.pass_manager import PassManager, between, rewrite, up_to
+from amppass.pass_manager import PassManager, Stage, between, rewrite, up_to
 from amppass.passes.analysis.scale_degrees import ZEROS, Degrees
 from amppass.passes.gather_again import gather_again
 from amppass.passes.multiply_in_fp8 import multiply_in_fp8
@@ -136,8 +136,8 @@ class GradientGraphs:
         ]
         if whole:
             passes += [*[multiply_in_fp8] * options.fp8, *stages["chunks"].passes]
-        manager = PassManager(program, Form.OPTIMIZED)
-        manager.run(*passes, *by_ops["emulation"].passes)
+        passes += by_ops["emulation"].passes
+        PassManager(program, Form.OPTIMIZED).run_stage(Stage(passes, Form.OPTIMIZED))
         _let_go_of_gradients(program)
         return GradientGraph(fitted(program, self._goal)[0], by_id, narrowed)
 

@@ -106,8 +106,6 @@ class Program:
         self.library_dtype: torch.dtype | None = None
         # Its writes are proposed, or wait for a flag. A graph that checks nothing gets no flag.
         self.has_gate = False
-        # Another graph calls it.
-        self.is_body = False
         # The stages that have added nodes to it.
         self.changed_by: tuple[str, ...] = ()
         self._roles: tuple[Output, ...] = ()

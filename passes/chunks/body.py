@@ -32,7 +32,7 @@ class BodyBuilder:
     ) -> None:
         self._outer, self._dependent, self._least_width = program, dependent, least_width
         self.program = Program()
-        self.program.device, self.program.is_body = program.device, True
+        self.program.device = program.device
         self.size = symbols.Symbols(self.program.shape_env).new(rows)
         self._values: dict[Any, fx.Node] = {}
         # By input: the node of the step that it is made from, if any, and what makes it.

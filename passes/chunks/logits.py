@@ -42,8 +42,6 @@ _MEAN = 1
 
 
 def chunk_logits(program: Program, at_any_cost: bool = False) -> None:
-    if program.is_body:  # it runs on a chunk already
-        return
     for matmul, region in logits_in(program):
         if at_any_cost or _matters(program, matmul):
             _Rewrite(program, matmul).run(region, at_any_cost)

@@ -175,6 +175,22 @@ def test_a_loss_over_sequences_takes_two_loops_and_only_under_a_budget():
     assert peak_bytes(lambda: thrifty(x)) < 2048 * 4000 * 4 < peak_bytes(lambda: plain(x))
 
 
+def test_a_budget_computes_layers_again_beside_a_chunked_loss():
+    def scenario(wrap):
+        layers = [each for _ in range(12) for each in (nn.Linear(64, 64), nn.GELU())]
+        model = nn.Sequential(nn.Embedding(2048, 64), *layers, nn.Linear(64, 2048))
+
+        @wrap
+        def step(ids):
+            flat(model(ids), ids).backward()
+            return model[1].weight.grad
+
+        return step(torch.randint(2048, (8, 512)))
+
+    step = both_ways(scenario, 1e-4, memory_budget=0.4)
+    assert nodes(step.graph, "call") and len(nodes(step.graph, "gelu")) > 12
+
+
 def test_large_logits_are_never_whole_by_default():
     step, x = eager(language_step(flat, 4000)), tokens(16, 512)
     step(x)

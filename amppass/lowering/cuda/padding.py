@@ -49,6 +49,8 @@ def pad_matmuls(program: Program) -> None:
         with program.before(node):
             operands = [*(padded(x, (n,)) for x in bias), padded(a, (m, k)), padded(b, (k, n))]
             result = program.emit(node.target, *operands, **node.kwargs)
+            new, old = ir.notes(result), ir.notes(node)  # a bias's gradient is found by these
+            new.forward_op, new.narrowed = old.forward_op, old.narrowed
             for dim in (dim for dim, extra in enumerate((m, n)) if extra):
                 result = program.emit(aten.slice.Tensor, result, dim, 0, ir.val(node).shape[dim])
         node.replace_all_uses_with(result)

@@ -167,7 +167,7 @@ def test_an_odd_vocabulary_is_padded_once_for_all_three_matmuls(graphs, monkeypa
     both_ways(scenario, 0.01, dtype=FP16, loss_scale=None, backend="inductor")
     pads = [zeros.args[0] for zeros in nodes(graphs[-1], "zeros")]
     assert pads == [[3], [3, 8], [16, 3]], "the bias, the weight and the gradient"
-    [of_bias] = (n for n in nodes(graphs[-1], "sum") if n.target is torch.ops.aten.sum.dim_IntList)
+    [of_bias] = (n for n in nodes(graphs[-1], "sum") if n.args[1:2] == ([0],))
     assert of_bias.args[0].target is torch.ops.aten._to_copy.default, "it reads the 16-bit copy"
 
 

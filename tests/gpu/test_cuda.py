@@ -297,13 +297,15 @@ def test_a_steady_evaluation_that_overflows_gives_what_fp32_gives():
 @pytest.mark.slow
 def test_a_batch_with_far_fewer_rows_needs_no_new_compile():
     """Inductor would fuse a norm's two reductions only from 5 million elements on."""
-    norm = nn.LayerNorm(1024).cuda()
+    weight = torch.randn(512, device="cuda", requires_grad=True)
 
     def gradients(x):
-        return torch.autograd.grad(norm(x).sin().sum(), (x, norm.weight))
+        x = x.detach().requires_grad_()
+        normed = x * x.square().mean(-1, keepdim=True).rsqrt() * weight
+        return torch.autograd.grad(normed.sin().sum(), (x, weight))
 
     step = amppass.compile(gradients, dtype=FP32)
-    for rows in (8, 5200, 16):
-        x = torch.randn(rows, 1024, device="cuda", requires_grad=True)
+    for length in (100, 1300, 90):
+        x = torch.randn(8, length, 512, device="cuda")
         assert_same(step(x), gradients(x), 1e-4)
-    assert "outside the range" not in str(step.explain())
+    assert step.trace_count == 2 and "outside the range" not in str(step.explain())

@@ -48,7 +48,11 @@ from amppass.passes.add_rows_in_place import add_rows_in_place
 from amppass.passes.apply_precision_plan import apply_precision_plan
 from amppass.passes.bucket_shards import bucket_gathers, bucket_scatters
 from amppass.passes.check_branches import check_branches
-from amppass.passes.check_forward_overflow import check_forward_overflow, check_results
+from amppass.passes.check_forward_overflow import (
+    check_forward_overflow,
+    check_results,
+    keep_results_in_range,
+)
 from amppass.passes.check_gradients import check_gradients
 from amppass.passes.check_operands import check_operands_of_gradients, check_other_operands
 from amppass.passes.check_updates import check_updates
@@ -149,12 +153,15 @@ def stages_for(
     verdict = partial(decide_skip, in_window=steps > 1, watches=is_fp16, in_grad=in_grad)
     keep_state = partial(keep_state_exact, is_fp16=is_fp16, has_checks=checks)
     sharding, has_retries = _if(program.is_sharded, *_SHARDING), options.retries > 0
+    in_range = partial(keep_results_in_range, has_retries=has_retries, has_group=bool(group))
     mixed: Table = {
         "capture": [*_if(steps > 1, keep_unused_gradients), Program.remove_dead_code],
         "masters": [add_masters, pin_foreign_layouts, name_values],
         "widen": _if(is_half, partial(apply_precision_plan, plan=plan, dtype=dtype)),
         "ranges": _if(is_half, partial(keep_out_of_range_ops, dtype=narrow)),
-        "dataflow": _if(is_half, keep_sensitive_ops, keep_state),
+        "dataflow": _if(
+            is_half, keep_sensitive_ops, keep_state, *_if(checks and is_fp16, in_range)
+        ),
         "cast": [scale_operands, *choose, partial(insert_casts, dtype=dtype)],
         "scale": _if(scale, scale_seeds),
         "unscale": _if(scale or checks, sink_unscales),
@@ -170,7 +177,7 @@ def stages_for(
         "gate": [check_other_operands, partial(gate_writes, has_retries=has_retries)],
         "update_scale": _if(isinstance(scale, DynamicScale), update_loss_scale),
         "assumptions": [
-            *_if(checks and is_fp16, partial(check_results, has_retries=has_retries)),
+            *_if(checks and is_fp16, check_results),
             partial(stop_on_offense, has_retries=has_retries),
             *_if(program.assumptions, check_branches),
         ],

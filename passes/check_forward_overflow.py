@@ -8,12 +8,12 @@ Such an overflow can leave every gradient finite and wrong, and no loss scale cu
    fault is not fp16's. A NaN fails no check.
 3. Gradients are left alone. So at first is what neither a gradient nor stored state depends on.
 
-`check_results` later watches that rest, which is all of an evaluation:
+The rest is what only results depend on, which is all of an evaluation:
 
-4. An overflow there skips no update. It joins the findings, unless the call is skipped anyway.
-5. If the host looks at those before it goes on, every write keeps its old value, so that the call
-   can be repaired and repeated. One that sends anything or makes an opaque call cannot be.
-6. Widening the reader of a gathered weight changes what travels, so there the ranks vote.
+4. `check_results` watches it. After an overflow there every write keeps its old value, and the
+   host repairs and repeats the call. It skips no update.
+5. A call that cannot be repeated has that rest in fp32, from `keep_results_in_range`. Such a call
+   sends something, makes an opaque call, or trains without the host waiting for it.
 
     y = mm(cast(x, f16), w)      ->      overflowed = first(overflow_check(x), overflow_check(y))
 """
@@ -36,10 +36,7 @@ from amppass.passes.analysis.ranges import bounds_given
 def check_forward_overflow(program: Program) -> None:
     if program.finite is None:
         return
-    needed = ir.ancestors(*program.find(ir.gradient))
-    # What follows the update cannot decide about it. `keep_state_exact` has widened that.
-    needed |= ir.ancestors(*program.stored_values) - after_gradients(program)
-    if not (checks := _watch(program, needed)):
+    if not (checks := _watch(program, _needed_for_update(program))):
         return
     with program.after(checks[-1]):
         program.overflowed = overflowed = _first_overflow(program, checks)
@@ -49,35 +46,38 @@ def check_forward_overflow(program: Program) -> None:
     program.rename(overflowed, "overflowed")
 
 
-def check_results(program: Program, has_retries: bool) -> None:
+def _needed_for_update(program: Program) -> set[fx.Node]:
+    # What follows the update cannot decide about it. `keep_state_exact` has widened that.
+    stored = ir.ancestors(*program.stored_values) - after_gradients(program)
+    return ir.ancestors(*program.find(ir.gradient)) | stored
+
+
+def keep_results_in_range(program: Program, has_retries: bool, has_group: bool) -> None:
+    trains = bool(program.find(ir.gradient))
+    is_final = program.exchanges or program.find(ir.opaque) or (trains and has_group)
+    # The results of an evaluation are all that it is for, so they are worth a wait.
+    if is_final or (trains and not program.host_waits(has_retries)):
+        for node in filter(ir.is_heavy, set(program.nodes) - _needed_for_update(program)):
+            ir.notes(node).keep_in_fp32("an overflow in a mere result would be seen too late")
+
+
+def check_results(program: Program) -> None:
     earlier = set(program.find(ir.overflow_check))
     if not (checks := _watch(program, set(program.nodes))):
         return
     emit, start = program.emit, len(program.skip_causes)
     added = sorted(set(program.find(ir.overflow_check)) - earlier)
     program.skip_causes += [SkipCause.at(n, "overflow", sites=ir.notes(n).sites) for n in added]
-    program.checks_results = True
-    program.votes_on_results = any(map(_is_of_gathered_weight, added))
     with program.epilogue():
         overflowed = _first_overflow(program, checks)
         if program.finite:
             overflowed = emit(aten.logical_and.default, overflowed, program.finite)
         fits = emit(aten.logical_not.default, emit(aten.any.default, overflowed))
         number = emit(aten.add.Tensor, ir.first_true(program, overflowed), start + 1)
-        number = emit(aten.masked_fill.Scalar, number, fits, -1)
-        for group in program.groups if program.votes_on_results else ():
-            fits = ir.agree(program, fits, group)
         number = emit(aten.masked_fill.Scalar, number, fits, 0)
     ir.report_findings(program, overflow=number)
-    if not (program.exchanges or program.find(ir.opaque)):
-        # The results of an evaluation are all that it is for, so they are worth the wait.
-        program.stops_on_overflow = program.host_waits(has_retries) or not program.finite
-    if program.stops_on_overflow:
-        ir.hold_writes(program, fits)
-
-
-def _is_of_gathered_weight(check: fx.Node) -> bool:
-    return under_views(check.all_input_nodes[0]).target is ir.gather
+    program.stops_on_overflow = True
+    ir.hold_writes(program, fits)
 
 
 def _watch(program: Program, needed: set[fx.Node]) -> list[fx.Node]:

@@ -6,7 +6,8 @@ A collective pairs values by their place, so two heads of one size would be mixe
    the readers of a weight also decide its dtype, and whether it is gathered again.
 2. Each rank describes its choices in a few bits. They are summed over the ranks, together with the
    vote on the flag if there is one. With `process_group`, the input `origins` adds which tensors
-   the names stand for, and what those held at first.
+   the names stand for, and what those held at first. Its second half describes the parameters that
+   have just been replaced, and is zero on a rank that has none.
 3. If they differ, an assertion fails on every rank, and holds back the writes like any other.
 4. Left alone: `DistributedDataParallel`, where the wrapper alone decides what is sent.
 
@@ -68,16 +69,20 @@ def _require_equal(program: Program, bits: torch.Tensor, group: str) -> None:
         own = program.add_constant(bits.to(program.device))
         means = (node for node in program.find(ir.average) if node.args[1] == group)
         if names := [name for node in means if (name := ir.notes(node).averages)]:
-            program.averaged, origins = names, program.state_input("origins", torch.float32, _BITS)
+            program.averaged = names
+            origins = program.state_input("origins", torch.float32, 2 * _BITS)
+            own = emit(aten.constant_pad_nd.default, own, [0, _BITS])
             own = emit(aten.abs.default, emit(aten.sub.Tensor, own, origins))
+        count = len(ir.val(own))
         joined = emit(aten.cat.default, [vote.args[0], own]) if vote else own
         sent = emit(collectives.all_reduce.default, joined, "sum", group)
         ir.notes(sent).is_vote, total = True, emit(collectives.wait_tensor.default, sent)
         if vote:
             [wait] = vote.users
-            wait.replace_all_uses_with(emit(aten.slice.Tensor, total, 0, 0, -_BITS))
-        theirs = emit(aten.slice.Tensor, total, 0, len(ir.val(total)) - _BITS)
-        ranks = emit(aten.select.int, theirs, 0, 0)
+            wait.replace_all_uses_with(emit(aten.slice.Tensor, total, 0, 0, -count))
+        theirs = emit(aten.slice.Tensor, total, 0, len(ir.val(total)) - count)
+        theirs = emit(aten.reshape.default, theirs, [-1, _BITS])
+        ranks = emit(aten.clamp_min.default, emit(aten.slice.Tensor, theirs, 1, 0, 1), 1)
         # Not against `own`, which Inductor may keep in the buffer that the sum overwrites.
         same = emit(aten.eq.Scalar, emit(aten.remainder.Tensor, theirs, ranks), 0)
         program.add(aten._assert_async.msg, (emit(aten.all.default, same), DEMAND), {}, None)

@@ -138,7 +138,7 @@ class Tracer:
             opaque.Operands(context, walker, templates, effects),
             real_state,
             escalation,
-            opaque.WatchPlanner(context, walker, values, templates),
+            opaque.WatchPlanner(context, walker, tensors, values, templates),
         )
         kernels = opaque.RealKernels(context, calls)
         stand_ins = opaque.StandIns(context, calls, escalation, kernels)

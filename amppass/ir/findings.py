@@ -26,8 +26,7 @@ class Findings(NamedTuple):
     # Which of `Program.checks` was first to fail, counted from 1, and a value that failed it.
     offense: int = 0
     offender: float = 0.0
-    # Which of `Program.skip_causes` has spoiled the results alone, counted from 1. It is -1 if that
-    # has happened on another rank.
+    # Which of `Program.skip_causes` has spoiled the results alone, counted from 1.
     overflow: int = 0
 
     @classmethod

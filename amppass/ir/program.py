@@ -82,9 +82,7 @@ class Program:
         self.checks: list[OperandCheck] = []
         # If one of them fails, the graph writes nothing at all, and the host looks at once.
         self.stops_on_offense = False
-        # It looks for an overflow that spoils only results, and the ranks vote on that.
-        self.checks_results = self.votes_on_results = False
-        # After one it writes nothing, and the host looks at once and repeats the call.
+        # The same holds after an overflow that spoils only results.
         self.stops_on_overflow = False
         # The names of the parameters in the report "spoiled".
         self.checked_weights: list[str] = []

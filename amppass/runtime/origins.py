@@ -3,6 +3,9 @@
 A name is not enough, since one variable may hold any head, and ranks may start from other weights.
 So a parameter goes by the values that it had at its first exchange. Later values would not do,
 since ranks with different kernels may round an update differently.
+
+A new parameter may take another's slot on one rank alone, as when that rank loads weights back
+after an evaluation. So its values are compared apart, once, among the ranks that have a new one.
 """
 
 from __future__ import annotations
@@ -33,7 +36,9 @@ class Origins:
         # A weight in no module may get new memory in every call. By name: the last one's id, if it
         # is a `Parameter` and so keeps that, and its origin.
         self._by_name: dict[str, tuple[int | None, _Origin]] = {}
-        self._last: list[_Origin] | None = None
+        # By slot, the id of its parameter. By name, the checksums of those that this call brings.
+        self._ids, self.replaced = ByHome[int](), dict[str, int]()
+        self._last: tuple[list[_Origin], list[int]] | None = None
 
     def new_bits(
         self, lasting: Lasting, fetched: Sequence[Any], names: Collection[str]
@@ -41,14 +46,17 @@ class Origins:
         """None if they are those of the last call. It waits for a parameter that is new."""
         homes, found = lasting.homes(fetched, names), []
         for name in filter(homes.__contains__, names):
-            if homes[name].is_slot:
-                found.append(self._origin(homes[name]))
-            else:
-                found.append(self._follow(name, homes[name], fetched[lasting.tensors[name][0]]))
-        if found == self._last:
+            home, weight = homes[name], fetched[lasting.tensors[name][0]]
+            found.append(self._origin(home) if home.is_slot else self._follow(name, home, weight))
+            if home.is_slot and isinstance(weight, Parameter):
+                if self._ids.get(home) not in (None, id(weight)):
+                    self.replaced[name] = _checksum(weight)
+                self._ids.set(home, id(weight))
+        if (now := (found, [*self.replaced.values()])) == self._last:
             return None
-        self._last = found
-        return bits_of(zlib.crc32(repr(found).encode()) & ~1)
+        self._last = now
+        lasting_digest, new_digest = (zlib.crc32(repr(each).encode()) for each in now)
+        return bits_of(lasting_digest & ~1) + bits_of(new_digest | 1 if self.replaced else 0)
 
     def _origin(self, home: Home) -> _Origin:
         if (origin := self._met.get(home)) is None:

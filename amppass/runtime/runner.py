@@ -153,6 +153,8 @@ class Runner:
         if launcher.sums:
             self._window.note_call(launcher, call.fetched)
             self.kept_call = self.kept_call if state.position else None
+        if program.averaged:
+            state.origins.replaced.clear()
         state.audits.calls += launcher.is_counted
         launcher.apply_effects(call, state)
         if launcher.trace.creates_optimizer_state:

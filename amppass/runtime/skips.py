@@ -8,7 +8,6 @@ import functools
 import itertools
 import logging
 import math
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +15,6 @@ from amppass import ir
 from amppass.ir import SkipCause
 from amppass.runtime import nan_search, probes
 from amppass.runtime.call_report import CallReport
-from amppass.runtime.host_copy import HostCopy
 from amppass.runtime.launch import Launcher
 from amppass.runtime.ranks import shared_plan
 from amppass.runtime.stalled_training import StallWarning
@@ -30,7 +28,6 @@ logger = logging.getLogger(__name__)
 GPU_LAG = 3
 # What it takes to run a part of a call again.
 Rerun = tuple[Launcher, Sequence[Any]]
-_Unread = dict[int, tuple[list[SkipCause], HostCopy]]
 
 
 class Skips:
@@ -42,16 +39,9 @@ class Skips:
         # The parameters that an update has spoiled, and with their calls those not yet warned of.
         self._spoiled: set[str] = set()
         self._unreported: list[tuple[int, str]] = []
-        # The warnings about results that an overflow has spoiled.
-        self._wrong_results: list[str] = []
-        # By the number of a call: its findings, in case no call follows that could warn.
-        self._unread: _Unread = {}
-        weakref.finalize(self, _log_unread, name, self._unread)
 
     def after_call(self, report: CallReport, fetched: Sequence[Any]) -> None:
         self._under_way.append(report)
-        if report.launcher.program.checks_results:
-            self._unread[report.number] = report.launcher.program.skip_causes, report.sent
         self._catch_up(GPU_LAG if report.sent.is_asynchronous else 0, (report.launcher, fetched))
 
     def note_retry(self) -> None:
@@ -65,9 +55,6 @@ class Skips:
             report = self._under_way.popleft()
             first_cause, is_clean, is_at_floor, fits, *_ = report.findings
             decides = not report.launcher.program.defers_skip
-            self._unread.pop(report.number, None)
-            if report.findings.overflow:
-                self._repair_results(report, newest)
             if is_clean:
                 if decides and "skipped" in report.launcher.signature.reports:
                     self._stall.note_update()
@@ -86,16 +73,6 @@ class Skips:
                 self._state.plan = shared_plan(self._state.plan, program.groups, program.device)
             if decides:
                 self._note_skip(report, is_at_floor, fits)
-
-    def _repair_results(self, report: CallReport, newest: Rerun | None) -> None:
-        program, number = report.launcher.program, report.findings.overflow
-        if number > 0:
-            cause = program.skip_causes[number - 1]
-            self.repair(report.launcher, report.inputs.fetched(), cause, instead=newest)
-        if program.votes_on_results:
-            self._state.plan = shared_plan(self._state.plan, program.groups, program.device)
-        text = _wrong_results(self._name, report.number, program.skip_causes, number)
-        self._wrong_results.append(f"{text} That runs in float32 from now on, so repeat the call.")
 
     def _note_spoiled(self, report: CallReport) -> None:
         for name in itertools.compress(report.launcher.program.checked_weights, report.spoiled):
@@ -121,13 +98,10 @@ class Skips:
                 f"every gradient was finite.{others} Look at the optimizer's settings, such as "
                 "eps and lr, and go back to an earlier checkpoint."
             )
-        while self._wrong_results:
-            warn(self._wrong_results.pop(0))
         self._stall.warn(self._name, self.last_cause)
 
     def forget(self) -> None:
         self._under_way.clear()
-        _log_unread(self._name, self._unread)
         self._spoiled.clear()
         self._stall.note_update()
 
@@ -193,19 +167,6 @@ class Skips:
             )
         state.plan = state.plan.with_overflows(site for cause in fresh for site in cause.sites)
         return bool(fresh)
-
-
-def _wrong_results(name: str, call: int, causes: list[SkipCause], number: int) -> str:
-    cause = causes[number - 1] if number > 0 else None
-    what = f"{cause.name or 'an op'} ({cause.where})" if cause else "an op on another rank"
-    return f"The results of call {call} of {name} may be wrong, since {what} overflowed float16."
-
-
-def _log_unread(name: str, unread: _Unread) -> None:
-    while unread:
-        call, (causes, sent) = unread.popitem()
-        if sent.can_be_read and (number := ir.Findings.read(sent[0]).overflow):
-            logger.error("amppass: %s", _wrong_results(name, call, causes, number))
 
 
 def describe_site(site: str) -> str:

@@ -10,6 +10,7 @@ import copy
 import decimal
 import enum
 import functools
+import gc
 import importlib
 import inspect
 import logging
@@ -349,6 +350,25 @@ def test_an_attribute_that_no_code_names(kind, read):
     for value in (2.0, 3.0, 4.0):
         held.unnamed = value
         assert step() == read(held)
+
+
+def test_two_namespaces_that_are_compared():
+    now, before = types.SimpleNamespace(unnamed=1.0), types.SimpleNamespace(unnamed=1.0)
+    step = eager(lambda: now == before)
+    for value in (1.0, 2.0, 1.0, 3.0):
+        now.unnamed = value
+        assert step() == (now == before)
+
+
+def test_state_behind_a_function_in_c():
+    before = gc.get_threshold()
+    try:
+        assert_follows(
+            lambda: float(gc.get_threshold()[2]),
+            lambda value: gc.set_threshold(*before[:2], int(value)),
+        )
+    finally:
+        gc.set_threshold(*before)
 
 
 @pytest.mark.parametrize("wrap", [lambda table: table, Box])

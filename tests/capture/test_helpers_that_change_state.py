@@ -123,3 +123,25 @@ def test_the_helper_sees_what_the_step_has_appended():
         return [step(torch.rand(2)) for _ in range(6)], weighting.losses
 
     assert_follows(scenario)
+
+
+@pytest.mark.parametrize("is_early", [True, False])
+@pytest.mark.parametrize("read", [lambda w: w.detach(), lambda w: w.grad])
+def test_a_helper_that_reads_a_written_tensor_in_later_calls_only(is_early, read):
+    w = parameter(1.0, 2.0)
+
+    def helper(x):
+        scale = float(np.abs(x))
+        return scale * read(w).sum().item() if scale > 2.5 else scale
+
+    @eager
+    def step(x):
+        w.grad = None
+        (w * x).sum().backward()
+        w.data.sub_(0.25 * w.grad)
+        return x * helper(x if is_early else x + 0)
+
+    assert [step(torch.tensor(x)) for x in (1.0, 2.0)] == [1, 4]
+    with pytest.raises(amppass.CaptureError, match="test_helpers_that_change_state"):
+        step(torch.tensor(3.0))
+    assert w.tolist() == [0.25, 1.25]

@@ -8,7 +8,9 @@ import types
 import numpy as np
 import pytest
 import torch
-from support import batch, both_ways, changes, eager, mlp, textbook, weights
+from support import assert_same, backends, batch, both_ways, changes, eager, mlp, textbook, weights
+
+import amppass
 
 NUMBERS = {
     "arithmetic": lambda i, v: (i // 2 + i % 3 - v) ** 2 / (1 + abs(v)) + divmod(i, 2)[1],
@@ -131,6 +133,45 @@ def test_the_step_can_catch_an_arithmetic_error():
 
     step = eager(perplexity)
     assert [step(torch.tensor(loss)) for loss in (0.0, 1e4, 0.0)] == [1, -1, 1]
+
+
+def test_any_except_catches_an_arithmetic_error():
+    def broadly(x):
+        try:
+            return x * (1 / x.item())
+        except Exception:
+            return x - 1
+
+    def barely(x):
+        try:
+            return x * math.log(x.item())
+        except:  # noqa: E722
+            return x - 1
+
+    for function in (broadly, barely):
+        step, given = eager(function), torch.tensor([2.0, 0.0, 2.0])
+        assert_same(list(map(step, given)), list(map(function, given)), 1e-6)
+
+
+@backends
+def test_arithmetic_that_python_raises_for_raises_and_changes_nothing(backend):
+    total = torch.zeros(())
+    step = eager(lambda x: total.add_(1 / x.item() + math.sqrt(x.item())), backend=backend)
+    step(torch.tensor(4.0))
+    for bad, name in ((0.0, "truediv"), (-1.0, "sqrt")):
+        with pytest.raises(amppass.AmpError, match=f"Python raises for {name}.*test_numbers.py"):
+            step(torch.tensor(bad))
+    assert total == 2.25
+    assert step(torch.tensor(math.inf)) == math.inf
+
+
+def test_a_comparison_of_a_changing_size_is_a_bool():
+    def function(x):
+        is_long, has_many = len(x) > 3, x[x > 0].shape[0] >= 4
+        return is_long is True, (x.shape[0] == 3) is False, has_many is True
+
+    step, given = eager(function), [torch.ones(n) for n in (2, 3, 4, 5, 3)]
+    assert list(map(step, given)) == list(map(function, given))
 
 
 def test_a_window_of_recent_values_and_an_interpolated_warmup():

@@ -20,40 +20,30 @@ def no_timed_rechecks():
     "use", [lambda x, n: x * n, lambda x, n: x * torch.tensor([n])[0], lambda x, n: n]
 )
 def test_a_later_capture_finds_a_value_that_no_guard_covers(use):
-    before = gc.get_threshold()
-
-    def train(x):
-        return use(x, gc.get_threshold()[2])
-
-    step = eager(train)
-    try:
-        for _ in range(20):
-            step(torch.ones(()))
-        assert step.trace_count == 1
-        gc.set_threshold(*before[:2], 77)
-        with pytest.warns(RuntimeWarning, match="cannot see it.*test_recheck.py") as caught:
-            results = [step(torch.ones(())) for _ in range(100)]
-    finally:
-        gc.set_threshold(*before)
-    assert (len(caught), results[-1], step.trace_count) == (1, 77, 2)
+    held = torch.zeros(())
+    step = eager(lambda x: use(x, held._version))
+    for _ in range(20):
+        step(torch.ones(()))
+    assert step.trace_count == 1
+    held.add_(1).add_(1)
+    with pytest.warns(RuntimeWarning, match="cannot see it.*test_recheck.py") as caught:
+        results = [step(torch.ones(())) for _ in range(100)]
+    assert (len(caught), results[-1], step.trace_count) == (1, 2, 2)
 
 
 def test_a_later_capture_finds_such_a_value_in_an_assignment():
-    before, log = gc.get_threshold(), types.SimpleNamespace()
+    held, log = torch.zeros(()), types.SimpleNamespace()
 
     @eager
     def step():
-        log.seen = gc.get_threshold()[2]
+        log.seen = held._version
 
     step()
-    try:
-        gc.set_threshold(*before[:2], 77)
-        with pytest.warns(RuntimeWarning, match="cannot see it"):
-            for _ in range(12):
-                step()
-    finally:
-        gc.set_threshold(*before)
-    assert log.seen == 77
+    held.add_(1)
+    with pytest.warns(RuntimeWarning, match="cannot see it"):
+        for _ in range(12):
+            step()
+    assert log.seen == 1
 
 
 @pytest.mark.filterwarnings("error")

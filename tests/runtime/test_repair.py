@@ -18,6 +18,7 @@ from support import (
     changes,
     eager,
     line_marked,
+    matmul_dtypes,
     mlp,
     nan_batch,
     nodes,
@@ -31,6 +32,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import amppass
+from amppass import ir
 
 SCALE = amppass.DynamicScale(256.0)
 
@@ -316,7 +318,7 @@ def test_an_overflow_in_what_a_training_step_only_returns(window):
     assert step.state_dict()["_growth_tracker"] == 1
 
 
-def test_an_evaluation_that_cannot_be_repeated_warns_of_its_results():
+def test_an_evaluation_that_cannot_be_repeated_does_not_overflow():
     model, (x, _), seen = Loud(), batch(), []
 
     @amppass.host
@@ -325,6 +327,13 @@ def test_an_evaluation_that_cannot_be_repeated_warns_of_its_results():
         return out.sum().item()
 
     step = eager(lambda x: 2 * torch.as_tensor(score(model(x).detach())), dtype=FP16)
-    with pytest.warns(RuntimeWarning, match="results of call . .* may be wrong.*model.loud"):
-        step(x), step(x)
-    assert step(x).isfinite() and len(seen) == 3
+    assert_same([step(x), step(x)], [2 * model(x).detach().sum()] * 2, 1e-5)
+    assert len(seen) == 2
+
+
+def test_what_a_step_only_returns_does_not_overflow_if_the_host_does_not_wait(monkeypatch):
+    monkeypatch.setattr(ir.Program, "host_waits", lambda *_: False)
+    other, data, train = Loud(), batch(), textbook(*sgd())
+    step = eager(lambda x, y: (train(x, y), other(x))[1], dtype=FP16, loss_scale=SCALE)
+    assert_same(step(*data), other(data[0]).detach(), 1e-5)
+    assert FP16 in matmul_dtypes(step.graph) and not step.skipped

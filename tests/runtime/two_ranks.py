@@ -349,6 +349,28 @@ def other_starting_weights_on_each_rank_of_a_group_raise_until_they_are_equal(ra
 
 
 @scenario
+def a_parameter_that_is_replaced_unequally_raises(rank):
+    model = nn.Linear(8, 4)
+
+    def train(x, y):
+        F.mse_loss(model(x), y).backward()
+        for p in model.parameters():
+            p.data, p.grad = p.data - p.grad, None
+
+    step = grouped(train)
+    step(*batch(8 + rank))
+    for replacing in ([0], [1], [0, 1], []):
+        if rank in replacing:
+            model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+        step(*batch(8 + rank))
+    model.bias = nn.Parameter(torch.full((4,), float(rank)))
+    before = weights(model)
+    with pytest.raises(amppass.AmpError, match="start from equal weights"):
+        step(*batch(8 + rank))
+    assert_same(weights(model), before)
+
+
+@scenario
 def heads_that_are_passed_as_an_argument_are_told_apart(rank):
     def train(head):
         is_module = isinstance(head, nn.Module)

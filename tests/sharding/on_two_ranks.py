@@ -358,14 +358,11 @@ def an_overflow_in_one_shard_is_repaired_on_all(rank):
 
 
 @scenario
-def an_overflow_in_an_evaluation_is_repaired_on_all(rank):
+def an_evaluation_does_not_overflow(rank):
     model = Model(layers=1)
     model.blocks[0].up.weight.data[-1, 0] = 1e5
     step = compiler(dtype=FP16)(torch.no_grad()(sharded(model).__call__))
-    with pytest.warns(RuntimeWarning, match="results of call . .* may be wrong"):
-        logits = [step(tokens(0)) for _ in range(3)]
-    assert not logits[0].isfinite().all()
-    assert_same(logits[-1], model(tokens(0)).detach(), 0.01)
+    assert_same(step(tokens(0)), model(tokens(0)).detach(), 1e-5)
 
 
 class Cancelling(Model):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import dis
 import functools
+import itertools
 import re
 import sys
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ _CELL_HANDLING = {"MAKE_CELL", "LOAD_CLOSURE"}
 _FIELD = re.compile(r"{(\w*(?:\.\w+)+)")
 _NUMBER_FORMATS = tuple("bcdeEfFgGnoxX%")
 _PADDED_FIELD = re.compile(r"%(\(\w+\))?-?[\d*.]+[sra]|{[^{}]*:[^{}]*(\ds?}|{)")
+_COVER_ARITHMETIC = {"Exception", "BaseException", "ValueError"}
+_COVER_ARITHMETIC |= {"ArithmeticError", "OverflowError", "ZeroDivisionError"}
 _DOTTED_NAME = re.compile(r"[A-Za-z_][\w.]*")
 
 
@@ -35,6 +38,8 @@ class Names:
     imports: set[str] = dataclasses.field(default_factory=set)
     # It has a format with a width that a string would accept.
     pads: bool = False
+    # It may catch an error of arithmetic.
+    catches: bool = False
 
 
 def _strings(constants: tuple[Any, ...] | frozenset[Any]) -> Iterator[str]:
@@ -64,7 +69,8 @@ def names_in(code: CodeType) -> Names:
     previous: Any = None
     line = code.co_firstlineno
     starts = dict(dis.findlinestarts(code))
-    for instruction in dis.get_instructions(code):
+    instructions = list(dis.get_instructions(code))
+    for instruction in instructions:
         kind, name = instruction.opname, instruction.argval
         line = starts.get(instruction.offset) or line
         if kind in _ATTRIBUTE_LOADS:
@@ -88,4 +94,7 @@ def names_in(code: CodeType) -> Names:
                 names.lines.setdefault(each, line)
         previous = name
     names.pads |= "format" in names.globals or any(map(pads, code.co_consts))
+    pairs = itertools.pairwise(each.opname for each in instructions)
+    has_bare_except = ("PUSH_EXC_INFO", "POP_TOP") in pairs
+    names.catches = has_bare_except or not _COVER_ARITHMETIC.isdisjoint(code.co_names)
     return names

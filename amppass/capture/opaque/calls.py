@@ -35,8 +35,9 @@ from amppass.capture.guards import Guards, Source
 from amppass.capture.opaque.escalation import Escalation
 from amppass.capture.opaque.forms import Form, Leaf, Sort
 from amppass.capture.opaque.operands import Operands, Planned
-from amppass.capture.opaque.real_state import Entangled, RealState
+from amppass.capture.opaque.real_state import RealState
 from amppass.capture.opaque.sites import HAS_CHANGED, Kind, Outcome, Site, Watcher, number_dtype
+from amppass.capture.opaque.tripwire import Entangled
 from amppass.capture.opaque.watch import Watched, WatchPlanner
 from amppass.capture.recording import TraceContext, Values, cannot_hold, overrides_functions
 from amppass.capture.replay import CallValues, HostCalls, Template, Templates, ends_the_trace
@@ -353,7 +354,7 @@ def _tensor_form(leaf: Leaf) -> ir.TensorForm | None:
 
 def _change(site: Site, name: str, before: int, now: int) -> str:
     if now == HAS_CHANGED:
-        return f"{name} has changed an object in place that the step uses too"
+        return f"{name} has reached an object that the step changes or reads too"
     return f"the result of {name} {site.forms[before].difference(site.forms[now])}"
 
 

@@ -120,7 +120,7 @@ class Escalation:
             and self.builtin[0] in frames
             and self.builtin[0].f_lasti == self.builtin[1]
         ):
-            self._try_builtin(self.builtin[2], has_effect)
+            self.try_builtin(self.builtin[2], has_effect)
         for frame in around:
             if name_of(frame.f_code) in self._history.transparent or _may_need_gradient(frame):
                 return  # what needs its gradient needs that of its callers too
@@ -144,7 +144,8 @@ class Escalation:
                 self._note_homes(name, frame.f_globals["__name__"], type(receiver).__mro__)
             self._history.make_opaque(name, has_effect)
 
-    def _try_builtin(self, function: Any, has_effect: bool) -> None:
+    def try_builtin(self, function: Any, has_effect: bool) -> None:
+        """Start over with a function in C opaque, unless it is Python's own or torch's."""
         holder = getattr(function, "__self__", None)
         source = self._context.reachable.source_of(holder)
         if source and type(holder) is not types.ModuleType:

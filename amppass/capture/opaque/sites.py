@@ -23,11 +23,12 @@ from amppass import _torch, ir
 from amppass.capture.base import Entry, Journal, Key, has_memory, outside_capture
 from amppass.capture.opaque import generators
 from amppass.capture.opaque.forms import Form, Sort, generalized, take_apart
+from amppass.capture.opaque.tripwire import Entangled
 from amppass.capture.opaque.watch import Change, Slot, Watch, Watched, differs
 from amppass.capture.replay import CallValues, Template
 from amppass.capture.state import MISSING
 
-# What a node answers in place of a form's number, if its call has changed an object in place.
+# What a node answers in place of a form's number, if its call has used the step's own state.
 HAS_CHANGED = -1
 
 
@@ -57,10 +58,11 @@ class Outcome:
 
 
 class Watcher:
-    """Looks on while a call is made. Only a trace has anything to look for."""
+    """Looks on while a call is made. A trace has more to look for."""
 
-    def run(self, function: Callable[[], Any], operands: Sequence[Any]) -> Any:
-        return function()
+    def run(self, function: Callable[[], Any], operands: Sequence[Any], watch: Watch) -> Any:
+        with watch.tripwire():
+            return function()
 
     def note_lasting_changes(self) -> None:
         pass
@@ -114,7 +116,10 @@ class Site:
         return Entry(outcome, rewind, self.is_repeatable)
 
     def before_launch(self, journal: Journal, fetched: Sequence[Any]) -> Outcome:
-        return self.outcome(journal, CallValues(fetched, ()))
+        try:
+            return self.outcome(journal, CallValues(fetched, ()))
+        except Entangled as entangled:  # any error is a miss, and a new trace will follow the call
+            raise LookupError from entangled
 
     def handle(self, journal: Journal, fetched: Sequence[Any]) -> Tensor:
         return ir.handle_for(functools.partial(self._in_graph, journal, fetched))
@@ -139,7 +144,10 @@ class Site:
             self._require_answers(journal, seen)
         # Inductor reuses the memory of the operands, and writes to that of the results.
         given: Any = {index: x.clone() for index, x in zip(self.outputs, operands, strict=True)}
-        outcome = self.outcome(journal, CallValues(journal.fetched.get(self, fetched), given))
+        try:
+            outcome = self.outcome(journal, CallValues(journal.fetched.get(self, fetched), given))
+        except Entangled:
+            raise ir.Strayed([*answers, HAS_CHANGED]) from None
         if is_new:
             journal.settle(answers)
         if outcome.changes:
@@ -186,7 +194,7 @@ class Site:
                 sources = {i: x for i, x in enumerate(operands) if _is_source(i, x, self.writable)}
                 try:
                     with torch.set_grad_enabled(self.is_grad_enabled):
-                        result = watcher.run(run, operands)
+                        result = watcher.run(run, operands, watch)
                 except Exception as raised:
                     if self.kind is Kind.KERNEL:
                         raise

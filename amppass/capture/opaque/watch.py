@@ -6,11 +6,13 @@ That is looked for in every call, since a function may assign in some calls only
 2. A container or an array is put back too. From then on each use of it is an opaque call, so the
    step and the function share the real one, and the change is made again at its place.
 3. So it is with a tensor that the step reads later. If it has read it already, that is refused.
+4. It must not read what the step has written by then. If it does, the step is traced again.
 """
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -22,7 +24,8 @@ from typing import Any, NamedTuple
 from amppass import _torch
 from amppass.capture.base import Owner, file_owner, names_in
 from amppass.capture.guards import Source
-from amppass.capture.recording import TraceContext, Values
+from amppass.capture.opaque.tripwire import Tripwire, address_of
+from amppass.capture.recording import RealTensors, TraceContext, Values
 from amppass.capture.replay import CallValues, Template, Templates
 from amppass.capture.state import (
     MISSING,
@@ -73,19 +76,27 @@ class Watched:
     containers: dict[str, Template] = dataclasses.field(default_factory=dict)
     tensors: dict[str, Template] = dataclasses.field(default_factory=dict)
     read_before: frozenset[str] = frozenset()
+    # The tensors that the step has written by then, and those whose `.grad` it has used.
+    written: list[Template] = dataclasses.field(default_factory=list)
+    with_grads: list[Template] = dataclasses.field(default_factory=list)
 
 
 class Watch:
     """The state as one call finds it."""
 
     def __init__(self, watched: Watched, call: CallValues) -> None:
-        self._read_before = watched.read_before
+        self._watched, self._call = watched, call
         owners = ((table, table.find(call)) for table in watched.tables)
         self._tables = [(table, owner, _slots(table, owner)) for table, owner in owners]
         held = ((path, find(call)) for path, find in watched.containers.items())
         self._containers = [(path, each, copy.copy(each)) for path, each in held]
         held = ((path, find(call)) for path, find in watched.tensors.items())
         self._tensors = [(path, x, _torch.version(x)) for path, x in held if not x.is_inference()]
+
+    def tripwire(self) -> contextlib.AbstractContextManager[Any]:
+        written = {address_of(find(self._call)): True for find in self._watched.written}
+        with_grads = {id(find(self._call)) for find in self._watched.with_grads}
+        return Tripwire(written, with_grads) if written or with_grads else contextlib.nullcontext()
 
     def assigned(self) -> list[tuple[Slot, Any]]:
         """Each slot that has been assigned since, with its old value."""
@@ -102,7 +113,7 @@ class Watch:
 
     def take_back_changes(self) -> list[Change]:
         changes = [
-            Change(path, lambda: None, path in self._read_before)
+            Change(path, lambda: None, path in self._watched.read_before)
             for path, tensor, version in self._tensors
             if _torch.version(tensor) != version
         ]
@@ -143,9 +154,14 @@ def _refill(container: Any, contents: Any) -> None:
 
 class WatchPlanner:
     def __init__(
-        self, context: TraceContext, walker: Walker, values: Values, templates: Templates
+        self,
+        context: TraceContext,
+        walker: Walker,
+        tensors: RealTensors,
+        values: Values,
+        templates: Templates,
     ) -> None:
-        self._context, self._walker = context, walker
+        self._context, self._walker, self._tensors = context, walker, tensors
         self._values, self._templates = values, templates
 
     def plan(self, earlier: Watched | None = None) -> Watched:
@@ -166,7 +182,11 @@ class WatchPlanner:
         for buffer in self._values.inputs:
             if buffer.source and self._context.reachable.source_of(buffer.real):
                 watched.tensors[buffer.source.path] = find(buffer.source)
-        watched.read_before = frozenset((earlier or watched).tensors)
+                watched.written += [find(buffer.source)] * buffer.is_written
+        watched.with_grads = [find(x.source) for x in self._tensors.touched.values() if x.grad]
+        at_call = earlier or watched
+        watched.written, watched.with_grads = at_call.written, at_call.with_grads
+        watched.read_before = frozenset(at_call.tensors)
         return watched
 
     def share_with(self, function: Any, is_past: bool = False) -> None:

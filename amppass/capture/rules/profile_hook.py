@@ -23,6 +23,7 @@ from amppass.capture.base import (
     Owner,
     Rules,
     cannot_follow,
+    module_owner,
     names_in,
     owner,
     refuse,
@@ -48,6 +49,7 @@ _IMPURE_MODULES = {
     ),
 }
 _HARMLESS = set("fspath getpid _path_normpath _path_splitroot_ex cpu_count text_encoding".split())
+_HARMLESS |= {"exc_info", "exception"}
 # These open a file in C, where no hook sees it.
 _FILE_READERS = ("fromfile", "from_file", "imread")
 # These would pad or change the token in a string, and not the text that it stands for.
@@ -227,6 +229,8 @@ class ProfileHook:
         """Raising here keeps the function from running."""
         if owner(frame) in PROGRAM:
             self._escalation.builtin = frame, frame.f_lasti, function
+        if owner(frame) is Owner.USER and _may_have_state(function):
+            self._escalation.try_builtin(function, has_effect=True)
         problem = self._problem(function)
         # A trace that is given up would never release the lock.
         takes_lock = function.__name__ == "acquire"
@@ -266,3 +270,11 @@ class ProfileHook:
         if sealed and not issubclass(kind, _STATELESS):
             return f"calls into {sealed.path}, whose state amppass cannot see", _OUTSIDE
         return None
+
+
+def _may_have_state(function: Any) -> bool:
+    """Of a module's function in C. With no arguments, it can only read or change some state."""
+    module, name = str(function.__module__), function.__name__
+    if function.__module__ is None or name in _HARMLESS or module.startswith("numpy"):
+        return False
+    return module_owner(module) in PROGRAM or function.__text_signature__ == "($module, /)"

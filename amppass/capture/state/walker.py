@@ -101,6 +101,7 @@ class Walker:
         self._pieces: set[str] = set()
         # How the `repr` of each namespace starts.
         self._namespaces: set[str] = set()
+        self._first_alike: dict[frozenset[str], Any] = {}
         # The program has a format that can give a string a width.
         self.may_pad = False
 
@@ -205,10 +206,14 @@ class Walker:
         else:
             self._words.update(text.split("."))
 
-    def _note_namespace(self, kind: type) -> bool:
-        """Returns whether the step is known to show one."""
+    def _add_namespace(self, namespace: Any, source: Source) -> None:
+        """Its `repr` and its `==` read every attribute in C. Two alike may be there to compare."""
+        kind, keys = type(namespace), frozenset(vars(namespace))
         self._namespaces.add("namespace" if kind is types.SimpleNamespace else kind.__name__)
-        return _SHOWN in self._context.history.concrete
+        first = self._first_alike.setdefault(keys, namespace) if source.name else namespace
+        if first is not namespace or _SHOWN in self._context.history.concrete:
+            self.mention_on(first, None)
+            self.mention_on(namespace, None)
 
     def note_result(self, text: str) -> None:
         """A namespace's `repr` is written in C, so only its text shows that all slots were read."""
@@ -349,8 +354,9 @@ class Walker:
             self._wait_for_names(instance, snapshot, library)
             if module_owner(kind.__module__) is Owner.USER or kind.__name__.endswith("Namespace"):
                 self._note_own(snapshot)
-            is_shown = issubclass(kind, types.SimpleNamespace) and self._note_namespace(kind)
-            if is_shown or source.name in self._opened:
+            if issubclass(kind, types.SimpleNamespace):
+                self._add_namespace(instance, source)
+            if source.name in self._opened:
                 self.mention_on(instance, None)
         return attributes is not None
 

@@ -30,6 +30,8 @@ class Expr:
     # It comes from an opaque call, so it is likely to be new in every call.
     is_drawn: bool = False
     is_size: bool = False
+    # The graph must fail where Python would raise for it.
+    is_checked: bool = False
 
     @property
     def is_given(self) -> bool:

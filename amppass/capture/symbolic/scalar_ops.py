@@ -81,3 +81,15 @@ def emit_call(program: Program, function: Any, args: list[fx.Node]) -> fx.Node |
     if op is None or len(args) != sum(not each.kwarg_only for each in _torch.schema(op).arguments):
         return None
     return program.emit(op, *args)
+
+
+def emit_check(program: Program, function: Any, args: list[fx.Node], result: fx.Node) -> None:
+    """Python raises where finite operands give a result that is not."""
+    passes = program.emit(aten.isfinite.default, result)
+    for arg in args:
+        is_spoiled = program.emit(
+            aten.logical_not.default, program.emit(aten.isfinite.default, arg)
+        )
+        passes = program.emit(aten.logical_or.default, passes, is_spoiled)
+    message = f"Python raises for {function.__name__}() of the number that was read from a tensor"
+    program.add(aten._assert_async.msg, (passes, message), {}, None)

@@ -17,11 +17,13 @@ from torch import fx
 
 from amppass import _torch, ir, symbols
 from amppass.capture.base import (
+    PROGRAM,
     Owner,
     Rules,
     active_rules,
     cannot_follow,
     innermost_line,
+    names_in,
     owner,
     refuse,
     stack,
@@ -30,22 +32,23 @@ from amppass.capture.guards import Proxy, Source, spell
 from amppass.capture.recording import TraceContext, Values, refuse_value_read
 from amppass.capture.symbolic.branches import Branches
 from amppass.capture.symbolic.expressions import Expr, HasExpr
-from amppass.capture.symbolic.scalar_ops import ARITHMETIC, COMPARISONS, emit_call
+from amppass.capture.symbolic.scalar_ops import ARITHMETIC, COMPARISONS, emit_call, emit_check
 from amppass.capture.symbolic.sizes import SymbolicSizes
 from amppass.ir import aten
 
-_CAN_RAISE: set[Any] = {operator.truediv, operator.floordiv, operator.mod, operator.pow}
-_CAN_RAISE |= {math.exp, math.log, math.log2, math.log10, math.sqrt, math.pow}
+_DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
+_CAN_RAISE: set[Any] = {*_DIVISIONS, operator.pow, math.pow, math.sqrt, math.asin, math.acos}
+_CAN_RAISE |= {math.exp, math.expm1, math.sinh, math.cosh}
+_CAN_RAISE |= {math.log, math.log2, math.log10, math.log1p}
 _LONGEST_CHAIN = 64
-_ARITHMETIC_ERRORS = {"ArithmeticError", "OverflowError", "ZeroDivisionError", "ValueError"}
 
 
-def _step_catches() -> bool:
-    """Whether the user's running code names an error that arithmetic raises."""
-    own = (frame for frame in stack() if owner(frame) is Owner.USER)
-    innermost = next((frame for frame in stack() if owner(frame) is not Owner.AMPPASS), None)
-    is_optimizer = innermost is not None and owner(innermost) is Owner.TORCH
-    return not is_optimizer and any(_ARITHMETIC_ERRORS.intersection(f.f_code.co_names) for f in own)
+def _may_raise(function: Any, args: tuple[Any, ...]) -> bool:
+    """Whether Python may raise in the program's own arithmetic. NumPy's numbers only warn."""
+    caller = next((each for each in map(owner, stack()) if each is not Owner.AMPPASS), None)
+    kinds = {arg.kind if isinstance(arg, Expr) else type(arg) for arg in args}
+    is_safe = function in _DIVISIONS and not isinstance(args[1], Expr) and args[1] != 0
+    return function in _CAN_RAISE and caller in PROGRAM and kinds <= {int, float} and not is_safe
 
 
 def is_plain_number(value: Any) -> bool:
@@ -316,15 +319,18 @@ class Numbers:
         except (ArithmeticError, ValueError):
             kind = float
         expr = Expr(_widest_kind(args) if function in (min, max) else kind, function, args)
-        if (
-            function in _CAN_RAISE
-            and _step_catches()
-            and not self.apply(math.isfinite, Number(self, expr))
-        ):
-            with self._context.internal():
-                values = [self._branches.value(self.node(arg, _home(expr))) for arg in args]
-            function(*values)  # raises where Python would
+        if _may_raise(function, args):
+            self._raise_as_python_does(expr)
         return kind(self._assume(expr)) if _is_bool(kind) else Number(self, expr)
+
+    def _raise_as_python_does(self, expr: Expr) -> None:
+        """At once if the step may catch the error, which takes a branch. Else the graph checks."""
+        if not any(names_in(f.f_code).catches for f in stack() if owner(f) is Owner.USER):
+            expr.is_checked = not self._context.provenance.now.in_optimizer
+        elif not self.apply(math.isfinite, Number(self, expr)):
+            with self._context.internal():
+                values = [self._branches.value(self.node(arg, _home(expr))) for arg in expr.args]
+            expr.function(*values)
 
     def _assume(self, expr: Expr) -> int:
         with self._context.internal():
@@ -388,13 +394,16 @@ class Numbers:
             if ir.val(node).ndim:
                 node = program.emit(aten.reshape.default, node, [])
             return program.convert(node, dtype=torch.float64, device=device)
-        made = emit_call(program, expr.function, [self.node(arg, device) for arg in expr.args])
+        args = [self.node(arg, device) for arg in expr.args]
+        made = emit_call(program, expr.function, args)
         if made is None:
             cannot_follow(
                 f"The step passes {expr.function.__name__}() of a number that was read from a "
                 "tensor on to a tensor op or a branch, and that call has no form in the graph.",
                 "Use the torch function on the tensor itself.",
             )
+        if expr.is_checked:
+            emit_check(program, expr.function, args, made)
         return made
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -12,11 +13,21 @@ from torch import Tensor, fx
 from torch.fx.experimental.sym_node import SymNode
 
 from amppass import _torch, ir, symbols
-from amppass.capture.base import Position, Restart, Rules, running_position
+from amppass.capture.base import (
+    PROGRAM,
+    Owner,
+    Position,
+    Restart,
+    Rules,
+    owner,
+    running_position,
+    stack,
+)
 from amppass.capture.guards import Source
 from amppass.capture.recording import TraceContext, Values
 from amppass.capture.symbolic.branches import Branches
 from amppass.capture.symbolic.expressions import Expr
+from amppass.capture.symbolic.scalar_ops import COMPARISONS
 from amppass.ir import aten
 
 
@@ -24,6 +35,13 @@ def _dense(tensor: Tensor, order: list[int], inverse: list[int]) -> Tensor:
     """The tensor, laid out without gaps in this order of dimensions."""
     permuted = tensor.permute(order)
     return tensor if permuted.is_contiguous() else permuted.contiguous().permute(inverse)
+
+
+def _compare(original: Callable[..., Any], *operands: Any) -> Any:
+    """The program gets a real bool, since `is True` has no hook."""
+    result = original(*operands)
+    caller = next((each for each in map(owner, stack()) if each is not Owner.AMPPASS), None)
+    return bool(result) if type(result) is torch.SymBool and caller in PROGRAM else result
 
 
 class SymbolicSizes:
@@ -133,6 +151,8 @@ class SymbolicSizes:
             (torch.SymInt, "__int__"): self._read,
             (torch.SymInt, "__index__"): self._read,
         }
+        names = (f"__{each.__name__}__" for each in COMPARISONS)
+        rules.patches |= dict.fromkeys(itertools.product(symbols.SYMBOLIC[:2], names), _compare)
 
     def _noting_lines(self, original: Callable[..., Any], *args: Any) -> Any:
         assumed = self._context.program.shape_env.guards

@@ -10,7 +10,8 @@ from typing import Any
 
 from amppass.capture.base import History, Restart, active_rules, is_capturing, refuse
 from amppass.capture.guards import Miss
-from amppass.capture.replay import CallValues, Effect, Host, When
+from amppass.capture.opaque import Host
+from amppass.capture.replay import CallValues, Effect, When
 from amppass.capture.symbolic import AS_A_FORMAT
 from amppass.capture.tracer import Request, Trace, Tracer
 from amppass.options import Options
@@ -19,7 +20,7 @@ from amppass.options import Options
 def note_window() -> None:
     """Called in a step whose gradients are summed in `.grad`: an overflow drops the whole sum."""
     if rules := active_rules():
-        rules.note_window()
+        rules.accumulates_in_grad = True
 
 
 def capture(function: Any, request: Request, options: Options, history: History) -> Trace:

@@ -124,7 +124,6 @@ class Tracer:
         effects = self._effects = replay.Effects(
             context, tensors, values, walker, templates, strings
         )
-        host_calls = replay.HostCalls(context, templates, effects)
 
         journal = request.journal
         journal.trusted = len(request.known)
@@ -134,14 +133,15 @@ class Tracer:
         real_state = opaque.RealState(context, tensors, values, walker)
         escalation = self._escalation = opaque.Escalation(context, journal)
         calls = self._opaque_calls = opaque.OpaqueCalls(
-            *(context, journal, values, branches, sizes, numbers, templates, host_calls),
+            *(context, journal, values, branches, sizes, numbers, templates, effects),
             opaque.Operands(context, walker, templates, effects),
             real_state,
             escalation,
             opaque.WatchPlanner(context, walker, tensors, values, templates),
         )
         kernels = opaque.RealKernels(context, calls)
-        stand_ins = opaque.StandIns(context, calls, escalation, kernels)
+        c_functions = opaque.CFunctions(context.reachable, escalation)
+        stand_ins = opaque.StandIns(context, calls, escalation, kernels, c_functions)
 
         operands = rules.ScalarArguments(context, values, numbers)
         mode = self._function_mode = rules.FunctionMode(
@@ -160,25 +160,25 @@ class Tracer:
         )
         self._accelerate = rules.Accelerate(context, values, walker, templates, effects)
         attention = rules.Attention(context, values, draws, recorder, numbers)
-        output = rules.Output(context, host_calls)
+        output = rules.Output(context, effects)
         overrides = rules.BuiltinOverrides(context, numbers, walker, reader, output)
-        self._profile_hook = rules.ProfileHook(context, walker, overrides, escalation)
+        self._profile_hook = rules.ProfileHook(context, walker, overrides, escalation, c_functions)
 
         context.rules.ops |= rules.OPS
         context.rules.functions |= rules.FUNCTIONS
         context.rules.patches |= rules.PATCHES
         rules.register_modes(context.rules, context.provenance.autocast)
         parts: list[Any] = [
-            *(draws, recorder, sizes, numbers, strings, host_calls, operands, mode),
+            *(draws, recorder, sizes, numbers, strings, operands, mode),
             *(self._indexing, self._sparse, ddp, self._backward, output, overrides),
-            *(escalation, calls, kernels, stand_ins, self._profile_hook, self._accelerate),
+            *(escalation, kernels, stand_ins, self._accelerate),
             rules.TensorState(context, tensors, values),
             rules.ValueReads(context, values, branches, numbers),
             *(attention, rules.FlexAttention(context, walker, values, numbers, attention)),
             rules.HalfWeights(context),
             rules.Lookups(context, reader, real_state),
             rules.Rnn(context, values, recorder, numbers),
-            rules.Schedulers(context, numbers, walker, templates, effects, host_calls),
+            rules.Schedulers(context, numbers, walker, templates, effects),
             *(fsdp, rules.DTensors(context)),
         ]
         for part in parts:
@@ -307,6 +307,7 @@ class Tracer:
             keepers = replay.mark_update(program, self._values.inputs)
             effects.count_updates(context.provenance.counters_of(keepers))
         program.device = ir.main_device(program.graph)
+        program.accumulates_in_grad = context.rules.accumulates_in_grad
         numbers = branches.number_inputs
         sources: dict[Any, Any] = {buffer.input: buffer.source for buffer in self._values.inputs}
         sources |= {node: expr.source for node, expr in (numbers | branches.size_inputs).items()}

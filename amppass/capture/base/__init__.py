@@ -12,6 +12,7 @@ from amppass.capture.base.bytecode import Names, fields_in, names_in, pads
 from amppass.capture.base.frames import (
     PROGRAM,
     Owner,
+    caller,
     cannot_follow,
     describe,
     describe_line,
@@ -28,6 +29,7 @@ from amppass.capture.base.history import History, Restart, free_name
 from amppass.capture.base.journal import Entry, Journal, Key
 from amppass.capture.base.optimizer_methods import Widening
 from amppass.capture.base.registry import (
+    Caller,
     Handler,
     Rules,
     active_rules,

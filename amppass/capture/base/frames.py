@@ -83,6 +83,11 @@ def stack(frame: FrameType | None = None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def caller() -> Owner | None:
+    """Whose code has called ours."""
+    return next((each for each in map(owner, stack()) if each is not Owner.AMPPASS), None)
+
+
 def receiver_of(frame: FrameType) -> Any:
     """The object whose method a frame runs, or None."""
     code = frame.f_code
@@ -128,5 +133,5 @@ def refuse(problem: str, cure: str, where: str | None = None) -> NoReturn:
 def cannot_follow(problem: str, cure: str, has_effect: bool = False) -> NoReturn:
     """Trace again with a call around the running code opaque, or refuse if none can be."""
     if rules := active_rules():
-        rules.escalate(stack(), has_effect)
+        rules.escalation.escalate(stack(), has_effect)
     refuse(problem, cure)

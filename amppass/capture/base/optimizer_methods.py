@@ -209,7 +209,8 @@ def _run(name: str, inner: Any, holder: Any, /, *args: Any, **kwargs: Any) -> An
     method = inner or getattr(type(holder), name).__get__(holder)
     optimizer = optimizer_in(holder) or holder
     with contextlib.ExitStack() as stack:
-        widening = outer = getattr(_thread, "widening", None)
+        outer = getattr(_thread, "widening", None)
+        widening: Any = outer
         if outer is None and (rules := active_rules()):
             widening = rules.widening()
         elif outer is None and optimizer in between_calls:

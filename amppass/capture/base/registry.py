@@ -5,50 +5,57 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
+from typing import Any, Protocol
+
+from torch.overrides import TorchFunctionMode
 
 Handler = Callable[..., Any]
+# Makes a call, given the function, its arguments and its keywords.
+Caller = Callable[[Any, Any, dict[str, Any]], Any]
 _thread = threading.local()
+
+
+class Escalation(Protocol):
+    """Starts the trace over with more of the step opaque. Each method returns if it cannot."""
+
+    def escalate(self, frames: Iterable[FrameType], has_effect: bool) -> None: ...
+
+    def avoid_retraces(self) -> None: ...
+
+    def use_real_kernel(self, error: BaseException | None = None) -> None: ...
+
+
+class Interception(Protocol):
+    """Turns what the step calls into opaque calls. `opaque.StandIns` describes each method."""
+
+    def stand_in(self, value: Any, source: Any, usual: Callable[[], Any]) -> Any: ...
+
+    def host(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
+
+    def compute(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
+
+
+class Tokens(Protocol):
+    def token(self, render: Callable[..., str], value: Any, *args: str) -> str: ...
 
 
 class Rules:
     """The handlers of one trace. Each part enters its own, in a method named `register`."""
 
-    # Returns the text that stands for a value which is known only after the graph has run.
-    token: Callable[..., str]
-    # Makes a torch call that has a changing number among its arguments.
-    call_with_numbers: Handler
-    # Records a call of an `amppass.host` function.
-    call_host: Handler
-    # Starts over with one of the given frames' calls opaque, or returns if none can be. The second
-    # does that for the running code, because it would be traced again and again.
-    escalate: Callable[..., None]
-    avoid_retraces: Callable[[], None]
-    # The stand-in for an opaque object or None, and the one for a function, given its usual one.
-    opaque_object: Handler
-    opaque_function: Handler
-    # These make an opaque call: of a function of the program, of one that only computes, of an ATen
-    # op, and of a torch function with its derivative.
-    call_in_place: Handler
-    compute: Handler
-    run_op: Handler
-    run_function: Handler
-    # Makes a torch call that has an opaque object among its arguments, and one that has none.
-    call_with_objects: Handler
-    call_torch: Handler
-    # Starts over with the running torch function on its real kernel, or returns if it cannot be.
-    use_real_kernel: Callable[..., None]
-    # Returns a function that does so later.
-    real_kernel_here: Callable[[], Callable[[], None]]
-    # The stand-in for a function under `lru_cache`, given its `Source`.
-    cached_function: Handler
-    # Is given a frame and a function written in C that it is about to call.
-    check_builtin: Handler
-    # Notes that a training library sums gradients in `.grad` over several calls.
-    note_window: Callable[[], None]
+    escalation: Escalation
+    opaque: Interception
+    # Gives the text that stands for a value which is known only after the graph has run.
+    strings: Tokens
+    # These run an ATen op, and a torch function with its derivative, on the real kernel.
+    run_op: Caller
+    run_function: Caller
+    # These make a torch call that has a changing number or an opaque object among its arguments.
+    call_with_numbers: Caller
+    call_with_objects: Caller
     # Makes the mode under which a method of an optimizer of 16-bit weights runs.
-    widening: Handler
+    widening: Callable[[], TorchFunctionMode]
 
     def __init__(self) -> None:
         # By ATen overload. A handler gets the op's arguments, and the ops it calls are recorded.
@@ -62,8 +69,11 @@ class Rules:
         # By the full name of a module or of a function, wherever the walk finds it.
         # A handler gets the original, and returns what the step should find in its place.
         self.substitutes: dict[str, Handler] = {}
-        # By class. A handler gets each instance that the walk finds, and its `Source`.
+        # By class. A handler gets each instance that the walk finds, and its `Source`. It may
+        # return a stand-in.
         self.objects: dict[type, Handler] = {}
+        # A training library sums gradients in `.grad` over several calls.
+        self.accumulates_in_grad = False
 
     @contextlib.contextmanager
     def activated(self, is_tracing: Callable[[], bool]) -> Iterator[None]:

@@ -6,13 +6,14 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from types import CodeType
 from typing import Any, NamedTuple
 
 from amppass.capture.base import Journal, Position, line_for, running_position
 from amppass.capture.guards import differences
 from amppass.capture.guards.differences import show
+from amppass.capture.guards.printing import spell
 
 # The way from a method to what its user calls `self`.
 _WAY_IN = re.compile(r"(?<![\w.])step\.(?=self\b)")
@@ -40,6 +41,15 @@ class Source:
 
     def is_inside(self, holders: Set[Source | None]) -> bool:
         return not holders.isdisjoint(self.lineage())
+
+
+class Known(NamedTuple):
+    """A value that the guard code can work out."""
+
+    code: str
+    value: Any
+    path: str
+    changes: bool = False
 
 
 # A function is given what the check has found. It may return a position with its text.
@@ -110,6 +120,22 @@ class Guards:
         source = Source(f"v{len(self._lines)}", path, parent, name)
         self._add(f"{source} = {expression}", f"{path} no longer has a value", path)
         return source
+
+    def call(
+        self,
+        function: Any,
+        args: Sequence[Known],
+        kwargs: Mapping[str, Known],
+        path: str = "",
+        parent: Source | None = None,
+    ) -> Source:
+        """Make a call before every launch. The function may be one that has been fetched."""
+        codes = [x.code for x in args] + [f"**{{{k!r}: {x.code}}}" for k, x in kwargs.items()]
+        is_fetched = type(function) is Source
+        name = function.path if is_fetched else function.__name__
+        path = path or spell(name, [each.path for each in (*args, *kwargs.values())])
+        callee = function if is_fetched else self.constant(function)
+        return self.fetch(f"{callee}({', '.join(codes)})", path, parent)
 
     def attribute(self, holder: Source, name: str) -> Source:
         return self.fetch(f"{holder}.{name}", f"{holder.path}.{name}", holder, name)

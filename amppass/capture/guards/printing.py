@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from typing import Any
 
 _SIGNS = dict(
     pair.split(":")
@@ -13,8 +12,7 @@ _SIGNS = dict(
 _LONGEST = 120
 
 
-def spell(function: Any, arguments: list[str]) -> str:
-    name = function.__name__
+def spell(name: str, arguments: list[str]) -> str:
     if name in _SIGNS and len(arguments) == 2:
         text = f" {_SIGNS[name]} ".join(map(_grouped, arguments))
     elif name == "getitem":

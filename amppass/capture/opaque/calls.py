@@ -4,7 +4,8 @@ A call is made at one of three times:
 
 - By the guard code, if it needs nothing of the graph and nothing before it can go another way. Its
   results are then inputs, and the host does not wait.
-- After the graph, if the step throws its result away, as it does that of a logger.
+- After the graph, if it is marked with `amppass.host`, or if the step throws its result away, as it
+  does that of a logger. Should the step use the result after all, the trace starts over.
 - Otherwise by a node, at its place. The form of its results is an assumption, as a branch is.
 """
 
@@ -25,13 +26,12 @@ from amppass import _torch, ir
 from amppass.capture.base import (
     Journal,
     Key,
-    Rules,
     cannot_follow,
     innermost_line,
     refuse,
     running_line,
 )
-from amppass.capture.guards import Guards, Source
+from amppass.capture.guards import Guards, Pending, Source
 from amppass.capture.opaque.escalation import Escalation
 from amppass.capture.opaque.forms import Form, Leaf, Sort
 from amppass.capture.opaque.operands import Operands, Planned
@@ -40,7 +40,7 @@ from amppass.capture.opaque.sites import HAS_CHANGED, Kind, Outcome, Site, Watch
 from amppass.capture.opaque.tripwire import Entangled
 from amppass.capture.opaque.watch import Watched, WatchPlanner
 from amppass.capture.recording import TraceContext, Values, cannot_hold, overrides_functions
-from amppass.capture.replay import CallValues, HostCalls, Template, Templates, ends_the_trace
+from amppass.capture.replay import CallValues, Effects, Template, Templates, ends_the_trace
 from amppass.capture.symbolic import Branches, Expr, Number, Numbers, SymbolicSizes
 
 # Its last argument holds the stand-ins for the leaves of the results, which it may replace.
@@ -63,7 +63,7 @@ class OpaqueCalls:
         sizes: SymbolicSizes,
         numbers: Numbers,
         templates: Templates,
-        host_calls: HostCalls,
+        effects: Effects,
         operands: Operands,
         state: RealState,
         escalation: Escalation,
@@ -72,7 +72,7 @@ class OpaqueCalls:
         self._context, self._history, self._program = context, context.history, context.program
         self._journal, self._values, self._branches = journal, values, branches
         self._sizes, self._numbers, self._templates = sizes, numbers, templates
-        self._host_calls, self._operands, self._state = host_calls, operands, state
+        self._effects, self._operands, self._state = effects, operands, state
         self._escalation, self._watches = escalation, watches
         # The nodes that may change state, which the step may go on to reach after them.
         self._watching: list[tuple[Site, Any]] = []
@@ -89,15 +89,15 @@ class OpaqueCalls:
         # For a report: each call, its line, and when it is made.
         self.listed: dict[tuple[str, str, str], None] = {}
 
-    def register(self, rules: Rules) -> None:
-        rules.call_in_place = functools.partial(self.record, Kind.PROGRAM)
+    def late(self, source: Source) -> Any:
+        """Stands for what the guards will have fetched, among the arguments of a call."""
+        return self._templates.define(object(), self._templates.source(source))
 
     def method(self, holder: Any, name: str) -> Any:
         """Stands for a method of an opaque object."""
         with self._context.paused():
-            marker, find = object(), self._templates.plan_now(holder)
-            self._templates.define(marker, lambda call: getattr(find(call), name))
-        return marker
+            find = self._templates.plan_now(holder)
+        return self._templates.define(object(), lambda call: getattr(find(call), name))
 
     def record(
         self,
@@ -111,18 +111,20 @@ class OpaqueCalls:
         on_results: OnResults | None = None,
     ) -> Any:
         """`escalated` is the name under which the function has been chosen to be opaque."""
-        if (
-            (error := sys.exc_info()[1])
-            and error is not self._outer_error
-            and ends_the_trace(error)
-        ):
+        error = sys.exc_info()[1]
+        if error and error is not self._outer_error and ends_the_trace(error):
             raise error  # a `finally` block must not make calls for a trace that is given up
         place = f"{name} at {innermost_line()}"
         key = place, self._counts[place]
         self._counts[place] += 1
-        if may_wait and place not in self._history.in_graph and _cannot_be_written((args, kwargs)):
-            return self._after_graph(key, name, function, args, kwargs)
-        if self._waiting and kind not in (Kind.DRAW, Kind.KERNEL) and not _is_host(kind, escalated):
+        is_host = kind is Kind.PROGRAM and not escalated
+        may_wait = is_host or (may_wait and _cannot_be_written((args, kwargs)))
+        if may_wait and place not in self._history.in_graph:
+            if not is_host:
+                self._waiting.append(place)
+                self.listed[name, running_line(), "after the graph"] = None
+            return self._after_graph(key, function, args, kwargs)
+        if self._waiting and kind not in (Kind.DRAW, Kind.KERNEL) and not is_host:
             self._history.move_into_graph(*self._waiting)  # they have to come first
         is_grad_enabled = torch.is_grad_enabled()
         self._escalation.note_call(key)
@@ -141,10 +143,8 @@ class OpaqueCalls:
                 forms=self._history.forms.setdefault(key, []),
             )
             outcome = self._outcome(site, planned, name, escalated)
-            for leaf, value in (
-                () if is_early else zip(outcome.form.leaves, outcome.leaves, strict=True)
-            ):
-                if leaf.sort is Sort.TENSOR and overrides_functions(type(value)):
+            for leaf, value in zip(outcome.form.leaves, outcome.leaves, strict=True):
+                if leaf.sort is Sort.TENSOR and not is_early and overrides_functions(type(value)):
                     cannot_hold(type(value))
             if outcome.advance and self._context.provenance.now.recomputed:
                 refuse(
@@ -170,13 +170,10 @@ class OpaqueCalls:
             raise outcome.error
         return result
 
-    def _after_graph(self, key: Key, name: str, function: Any, args: Any, kwargs: Any) -> Any:
-        self._waiting.append(key[0])
-        self.listed[name, running_line(), "after the graph"] = None
-        journal = self.stand_in_for(None, Guards.JOURNAL)
-        return self._host_calls.record(
-            _call_unless_made, journal, key, function, args, kwargs, place=key[0]
-        )
+    def _after_graph(self, key: Key, *call: Any) -> Pending:
+        result = self._effects.call(_call_unless_made, self.late(Guards.JOURNAL), key, *call)
+        needed = functools.partial(self._history.move_into_graph, key[0])
+        return self._templates.define(Pending(object(), Source("", "a host call"), needed), result)
 
     def _can_be_early(self, kind: Kind) -> bool:
         if self._program.assumptions or kind is Kind.KERNEL:
@@ -306,14 +303,13 @@ class OpaqueCalls:
                 made = Number(self._numbers, Expr(leaf.detail, node=next(items)))
             else:
                 made = self.stand_in_for(value, Source("", name))
-            templates.define(made, find)
-            return made
+            return templates.define(made, find)
 
         return form, _stand_ins(form, outcome, planned, stand_in)
 
     def _escalate_if_unsteady(self, site: Site) -> None:
         if len({str(form.structure) for form in site.forms}) > 2 or len(site.forms) > _MOST_FORMS:
-            self._context.rules.avoid_retraces()
+            self._escalation.avoid_retraces()
 
     def finish(self) -> None:
         for site, function in self._watching:
@@ -374,10 +370,6 @@ def _write_back(operands: list[Any], written: dict[int, Any]) -> None:
             )
 
 
-def _is_host(kind: Kind, escalated: str) -> bool:
-    return kind is Kind.PROGRAM and not escalated
-
-
 def _cannot_be_written(arguments: Any) -> bool:
     """Whether the step could tell if a call that comes too late changed any of these."""
 
@@ -391,7 +383,9 @@ def _cannot_be_written(arguments: Any) -> bool:
 
 def _call_unless_made(journal: Journal, key: Key, function: Any, args: Any, kwargs: Any) -> Any:
     """Another trace may have made it at its place, before it turned out not to fit."""
-    return None if key in journal.entries else function(*args, **kwargs)
+    if entry := journal.entries.get(key):
+        return _torch.pytree.tree_unflatten(entry.outcome.leaves, entry.outcome.form.structure)[0]
+    return function(*args, **kwargs)
 
 
 def _comes_from_other_ranks(nodes: list[fx.Node]) -> bool:

@@ -3,6 +3,7 @@
 The model's and the user's own code stay in the graph as far as they can. So the first choice is the
 call by which that code has entered a library, the next is the function written in C that it has
 called, and the last are the functions around it, from the inside out. The trace then starts over.
+A torch function that fails on fake tensors becomes a call of its real kernel.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import inspect
 import io
 import itertools
 import sys
+import traceback
 import types
 from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
@@ -27,15 +29,20 @@ from amppass.capture.base import (
     Key,
     Owner,
     Rules,
+    innermost_line,
     owner,
     receiver_of,
     stack,
 )
+from amppass.capture.opaque.sites import Site
 from amppass.capture.recording import TraceContext
 from amppass.capture.state import is_followed
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _TRAINED = (nn.Module, torch.optim.Optimizer, torch.autograd.Function)
+_OPERATORS = ("__matmul__", "__rmatmul__")
+_AUTOGRAD = ("backward", "grad", "register_hook", "retain_grad")
+_NOWHERE = "", ""
 _STREAMS = ("stdout", "stderr", "stdin")
 
 
@@ -56,14 +63,16 @@ class Escalation:
         self.builtin: tuple[FrameType, int, Any] | None = None
         # Calls that could end a run of retraces, the best first, and whether each has returned.
         self.candidates: dict[FrameType, bool] = {}
-        self._last_resort: Callable[[], None] = lambda: None
+        self._last_resort = _NOWHERE
+        # The last error of a torch function, and where that was called.
+        self._failure: tuple[Exception, tuple[str, str]] | None = None
 
     def register(self, rules: Rules) -> None:
-        rules.escalate, rules.avoid_retraces = self.escalate, self._avoid_retraces
+        rules.escalation = self
 
     def forget_frames(self) -> None:
         """They hold the trace's autograd graph, and through that the user's parameters."""
-        self._made, self.builtin, self.candidates = [], None, {}
+        self._made, self.builtin, self.candidates, self._failure = [], None, {}, None
 
     def note_call(self, key: Key) -> None:
         self._made.append((key, list(stack())))
@@ -74,7 +83,7 @@ class Escalation:
             for frame in reversed(_split(stack(), _is_own)[0]):
                 self._try(frame, has_effect)
 
-    def _avoid_retraces(self) -> None:
+    def avoid_retraces(self) -> None:
         """The trace can go on, so it watches which of the calls around this line need a gradient.
 
         An augmentation is made of modules without parameters, and is opaque as a whole.
@@ -85,7 +94,7 @@ class Escalation:
             inside, around = _split(stack(), _is_own_or_trains)
             frames = [f for f in (*reversed(inside), *around) if owner(f) is not Owner.TORCH]
             self.candidates = {f: False for f in frames if not _may_need_gradient(f)}
-        self._last_resort = self._context.rules.real_kernel_here()
+        self._last_resort = self._kernel_here()
         self._choose()
 
     def note_gradient(self) -> None:
@@ -104,7 +113,7 @@ class Escalation:
             del self.candidates[frame]
             with self._context.without_modes():
                 self._try(frame, has_effect=False)
-        self._last_resort()
+        self._try_real_kernel(self._last_resort)
 
     def escalate(self, frames: Iterable[FrameType], has_effect: bool) -> None:
         """Start over with one of these calls opaque. Returns if none of them can be."""
@@ -159,6 +168,34 @@ class Escalation:
             self._note_homes(name, str(function.__module__), ())
         if name and self._is_untried(name):
             self._history.make_opaque(name, has_effect)
+
+    def torch_call(self) -> tuple[str, str]:
+        """The running torch function, by its name and its line."""
+        return self._context.provenance.function_name, innermost_line()
+
+    def note_failure(self, error: Exception) -> None:
+        if not self._failure or self._failure[0] is not error:
+            self._failure = error, self.torch_call()
+
+    def use_real_kernel(self, error: BaseException | None = None) -> None:
+        """For the torch function that is running, or for the one that has raised this error."""
+        if error is None:
+            self._try_real_kernel(self._kernel_here())
+        elif self._failure and self._failure[0] is error:
+            frames = traceback.walk_tb(error.__traceback__)
+            if all(frame.f_code is not Site.outcome.__code__ for frame, _ in frames):
+                self._try_real_kernel(self._failure[1])
+
+    def _kernel_here(self) -> tuple[str, str]:
+        return _NOWHERE if _torch.current_autograd_node() else self.torch_call()
+
+    def _try_real_kernel(self, place: tuple[str, str]) -> None:
+        name, op = place[0], getattr(torch.ops.aten, place[0], None) if place[0] else None
+        has_result = name in _OPERATORS or not (name.endswith("_") or name in _AUTOGRAD)
+        # A real kernel would give the step a copy.
+        is_view = op and any(getattr(op, overload).is_view for overload in op.overloads())
+        if name and has_result and not is_view and place not in self._history.real_kernels:
+            self._history.use_real_kernel(place)
 
     def _is_untried(self, name: str) -> bool:
         return name not in self._history.opaque and name not in self._history.transparent

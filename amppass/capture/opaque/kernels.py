@@ -8,7 +8,6 @@ and its derivative is a second call. Sparse and nested tensors pass between thes
 from __future__ import annotations
 
 import functools
-import traceback
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from amppass.capture.guards import Guards
 from amppass.capture.opaque.calls import OpaqueCalls
 from amppass.capture.opaque.objects import Opaque
 from amppass.capture.opaque.operands import Planned
-from amppass.capture.opaque.sites import Kind, Outcome, Site
+from amppass.capture.opaque.sites import Kind, Outcome
 from amppass.capture.recording import TraceContext
 
 # An operand or a result of a call: its key, and its place there.
@@ -37,7 +36,7 @@ class RealKernels:
     def _run_op(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         def require_dense(key: Key, planned: Planned, outcome: Outcome, leaves: list[Any]) -> None:
             if Opaque in map(type, leaves):
-                self._context.rules.use_real_kernel()
+                self._context.rules.escalation.use_real_kernel()
                 refuse(
                     f"{op} returns a kind of tensor that a graph cannot hold.", "Use a dense one."
                 )
@@ -74,16 +73,11 @@ class RealKernels:
     def _derivative(
         self, name: str, key: Key, results: list[int], sources: list[CallSlot], *grads: Tensor
     ) -> Any:
-        journal = self._calls.stand_in_for(None, Guards.JOURNAL)
+        journal = self._calls.late(Guards.JOURNAL)
         function = functools.partial(_gradients, key, results, sources)
         return self._calls.record(
             Kind.KERNEL, f"the derivative of {name}", function, (journal, *grads), {}
         )
-
-
-def is_from_real_kernel(error: BaseException) -> bool:
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    return any(frame.f_code is Site.outcome.__code__ for frame in frames)
 
 
 def _gradients(

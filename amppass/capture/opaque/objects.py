@@ -1,14 +1,18 @@
-"""The stand-in for an object that capture does not follow. Each use of it is an opaque call."""
+"""An object and a function that capture does not follow. Each use of them is an opaque call."""
 
 from __future__ import annotations
 
 import functools
 import operator
+import types
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar
 
-from amppass.capture.base import active_rules, cannot_follow
-from amppass.capture.guards import Proxy, Source
+from amppass.capture.base import active_rules, cannot_follow, is_capturing
+from amppass.capture.guards import Proxy, Source, on_values
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class Uses(Protocol):
@@ -30,6 +34,15 @@ class Opaque(Proxy):
         # For a sparse or nested tensor: the tensors that its gradient would flow back to.
         self.amppass_depends_on: dict[Any, Any] = {}
 
+    def amppass_apply(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        rules = active_rules()
+        if not (rules and self.amppass_uses.is_tracing()):
+            return on_values(function, args, kwargs)
+        if function in (str, repr, format):
+            return rules.strings.token(function, *args)
+        has_no_result = function in (setattr, operator.setitem, operator.delitem)
+        return self.amppass_uses.use(self, function, args, kwargs, may_wait=has_no_result)
+
     def __getattr__(self, name: str) -> Any:
         value, uses = self.amppass_value, self.amppass_uses
         if name.startswith("amppass_") or (name.startswith("__array_") and uses.is_tracing()):
@@ -39,12 +52,6 @@ class Opaque(Proxy):
         if callable(getattr(type(value), name, None)):
             return _BoundMethod(self, name)
         return uses.use(self, getattr, (self, name), {})
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name.startswith("amppass_"):
-            object.__setattr__(self, name, value)
-        else:
-            _operate(self, setattr, self, name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__getattr__("__call__")(*args, **kwargs)
@@ -58,7 +65,7 @@ class Opaque(Proxy):
     def __len__(self) -> int:
         """The step's own `len` is shadowed. Torch asks too, to see if an index is a sequence."""
         if self.amppass_uses.is_tracing():
-            raise TypeError("the length of an Opaque object is not known")
+            raise TypeError(f"the length of an {Opaque.__name__} is not known")
         return len(self.amppass_value)
 
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
@@ -69,26 +76,14 @@ class Opaque(Proxy):
             )
         return self.amppass_value.__array__(*args, **kwargs)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-        function = ufunc if method == "__call__" else getattr(ufunc, method)
-        return _operate(self, function, *args, **kwargs)
-
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return _operate(self, function, *args, **kwargs)
-
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         rules = active_rules()
         return rules.call_with_objects(func, args, kwargs or {}) if rules else NotImplemented
 
-    def __format__(self, spec: str) -> str:
-        return _text(self, format, spec)
 
-    def __str__(self) -> str:
-        return _text(self, str)
-
-    def __repr__(self) -> str:
-        return _text(self, repr)
+# So an error from code in C shows that it is about a stand-in.
+Opaque.__name__ = "amppass.Opaque"
 
 
 class _BoundMethod:
@@ -111,39 +106,20 @@ def holds_opaque(values: Any) -> bool:
     )
 
 
-def _operate(holder: Opaque, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if holder.amppass_uses.is_tracing():
-        has_no_result = function in (setattr, operator.setitem, operator.delitem)
-        return holder.amppass_uses.use(holder, function, args, kwargs, may_wait=has_no_result)
-    return function(*(x.amppass_value if type(x) is Opaque else x for x in args), **kwargs)
+class Host(Generic[P, R]):
+    """What `amppass.host` returns."""
 
+    __wrapped__: Callable[P, R]
 
-def _text(holder: Opaque, render: Callable[..., str], *spec: str) -> str:
-    rules = active_rules()
-    if rules and holder.amppass_uses.is_tracing():
-        return rules.token(render, holder, *spec)
-    return render(holder.amppass_value, *spec)
+    def __init__(self, function: Callable[P, R]) -> None:
+        self.__wrapped__ = function
+        if not is_capturing():  # there, asking a stand-in for its name would count as using it
+            functools.update_wrapper(self, function, updated=())
 
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if rules := active_rules():
+            return rules.opaque.host(self.__wrapped__, args, kwargs)
+        return self.__wrapped__(*args, **kwargs)
 
-def _method(function: Any, reflected: bool = False, plain: Any = None) -> Any:
-    """Python takes only a `plain` value from some methods, and that holds the trace to it."""
-
-    def method(self: Opaque, *others: Any) -> Any:
-        result = _operate(self, function, *((*others, self) if reflected else (self, *others)))
-        return plain(result) if plain else result
-
-    return functools.wraps(function, ("__name__",), ())(method)
-
-
-for _name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split():
-    _function = getattr(operator, f"__{_name}__")
-    setattr(Opaque, f"__{_name}__", _method(_function))
-    setattr(Opaque, f"__r{_name}__", _method(_function, reflected=True))
-    setattr(Opaque, f"__i{_name}__", _method(getattr(operator, f"__i{_name}__")))
-for _name in "lt le gt ge eq ne neg pos abs invert contains getitem setitem delitem".split():
-    setattr(Opaque, f"__{_name}__", _method(getattr(operator, _name)))
-for _function in (bool, iter, next, reversed, round):
-    setattr(Opaque, f"__{_function.__name__}__", _method(_function))
-for _function in (hash, int, operator.index):
-    setattr(Opaque, f"__{_function.__name__}__", _method(_function, plain=int))
-Opaque.__float__ = _method(float, plain=float)  # type: ignore[attr-defined]
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)

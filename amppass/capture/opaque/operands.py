@@ -52,13 +52,8 @@ class Operands:
     def plan(
         self, function: Any, args: Any, kwargs: dict[str, Any], kind: Kind, is_early: bool
     ) -> Planned:
-        templates, pairs, writable = (
-            self._templates,
-            list[tuple[Any, Any]](),
-            dict[int, Template | None](),
-        )
-
-        copies: dict[int, Any] = {}
+        templates, pairs, copies = self._templates, list[tuple[Any, Any]](), dict[int, Any]()
+        writable: dict[int, Template | None] = {}
 
         def copied(value: Any) -> Any:
             if id(value) not in copies:  # the function may compare two of them with `is`
@@ -80,15 +75,14 @@ class Operands:
                 copy = {key: copied(item) for key, item in value.items()}
             if issubclass(sort, Tensor):
                 writable[len(pairs)] = original = templates.plan(value)
-                templates.define(copy := object(), _private_copy(original, value.requires_grad))
+                copy = templates.define(object(), _private_copy(original, value.requires_grad))
             elif sort in (list, dict) or sort.__name__ == "ndarray":
                 writable[len(pairs)] = None
             pairs.append((value, copy))
             return copy
 
         if kind not in (Kind.PROGRAM, Kind.DRAW) and type(function) is not object:
-            template, function = constant(function), object()
-            templates.define(function, template)
+            function = templates.define(object(), constant(function))
         with templates.for_a_call(is_early) as outputs:
             given = [*map(copied, args)], {name: copied(each) for name, each in kwargs.items()}
             arguments = templates.plan((function, *given, [copy for _, copy in pairs]))

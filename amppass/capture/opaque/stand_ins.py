@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from amppass import _torch
 from amppass.capture.base import (
     PROGRAM,
+    Caller,
     Owner,
     Rules,
     file_owner,
@@ -23,6 +25,7 @@ from amppass.capture.base import (
 )
 from amppass.capture.guards import Source
 from amppass.capture.opaque import generators
+from amppass.capture.opaque.c_functions import CFunctions
 from amppass.capture.opaque.calls import OpaqueCalls
 from amppass.capture.opaque.escalation import Escalation, name_of
 from amppass.capture.opaque.kernels import RealKernels
@@ -44,16 +47,16 @@ class StandIns:
         calls: OpaqueCalls,
         escalation: Escalation,
         kernels: RealKernels,
+        c_functions: CFunctions,
     ) -> None:
-        self._context, self._history = context, context.history
+        self._context, self._history, self._c_functions = context, context.history, c_functions
         self._calls, self._escalation, self._kernels = calls, escalation, kernels
         self.is_tracing = context.is_tracing
         self.has_objects = False
         calls.stand_in_for = self._opaque
 
     def register(self, rules: Rules) -> None:
-        rules.opaque_object, rules.opaque_function = self._of_object, self._of_function
-        rules.call_with_objects, rules.compute = self.call_with_objects, self._compute
+        rules.opaque = self
         rules.functions[Tensor.numpy] = self._to_numpy
         for slot, name in self._history.homes.items():
             if name in self._history.opaque:
@@ -65,7 +68,8 @@ class StandIns:
         self.has_objects = True
         return Opaque(value, source, self)
 
-    def _of_object(self, value: Any, source: Source) -> Any:
+    def stand_in(self, value: Any, source: Source, usual: Callable[[], Any]) -> Any:
+        """What the step finds in a slot. `usual` gives that for a value which is not opaque."""
         kind = type(value)
         if _draws(value):
             self._context.guards.require(f"callable({source})", f"{source.path} was replaced")
@@ -81,10 +85,8 @@ class StandIns:
         ):
             self._context.guards.require_type(source, value)
             return self._opaque(value, source)
-        return None
-
-    def _of_function(self, value: Any, seen: Any) -> Any:
-        if type(value) not in _FUNCTIONS or name_of(value) not in self._history.opaque:
+        seen = usual()
+        if kind not in _FUNCTIONS or name_of(value) not in self._history.opaque:
             return seen
         return self._context.while_tracing(
             seen, functools.partial(self._call, name_of(value), seen, value)
@@ -99,7 +101,7 @@ class StandIns:
         return types.SimpleNamespace(**vars(module) | opaque)
 
     def _draw(self, source: Source, args: Any, kwargs: Any) -> Any:
-        function = self._opaque(None, source)
+        function = self._calls.late(source)
         return self._calls.record(Kind.DRAW, source.path, function, args, kwargs)
 
     def _call(self, name: str, seen: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -114,7 +116,7 @@ class StandIns:
             )
         caller = next(frame for frame in stack() if owner(frame) is not Owner.AMPPASS)
         if owner(caller) not in PROGRAM or not (has_effect or _holds_values((args, kwargs))):
-            self._context.rules.check_builtin(caller, function)
+            self._c_functions.check(caller, function)
             return (seen or function)(*args, **kwargs)
         self._escalation.into_library(has_effect)
         may_draw = code and file_owner(code.co_filename) is Owner.TORCH
@@ -123,7 +125,12 @@ class StandIns:
             kind, function.__name__, function, args, kwargs, is_discarded(), escalated=name
         )
 
-    def _compute(self, function: Any, args: Any, kwargs: Any) -> Any:
+    def host(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """For a function that is marked with `amppass.host`."""
+        name = function.__name__ if type(function) is types.FunctionType else "a host function"
+        return self._calls.record(Kind.PROGRAM, name, function, args, kwargs)
+
+    def compute(self, function: Any, args: Any, kwargs: Any) -> Any:
         """For a function that only computes."""
         holder = next((each for each in args if type(each) is Opaque), None)
         if holder is not None:
@@ -134,7 +141,7 @@ class StandIns:
     def _to_numpy(self, func: Any, tensor: Tensor, **kwargs: Any) -> Any:
         with self._context.paused():
             is_shared = not tensor.requires_grad and tensor.device.type == "cpu"
-        array = self._compute(func, (tensor,), kwargs)
+        array = self.compute(func, (tensor,), kwargs)
         array.amppass_shares = tensor if is_shared else None
         return array
 
@@ -157,26 +164,26 @@ class StandIns:
         shown = f"{holder.amppass_source.path}.{name}"
         result = self._calls.record(kind, shown, target, args, kwargs, may_wait)
         if holder.amppass_shares is not None and (function in _WRITES or result is None):
-            holder.amppass_shares.copy_(self._compute(torch.from_numpy, (holder,), {}))
+            holder.amppass_shares.copy_(self.compute(torch.from_numpy, (holder,), {}))
         return result
 
-    def call_with_objects(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """A torch function has an opaque object among its arguments."""
+    def call_with_objects(self, plain: Caller, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A torch function has an opaque object among its arguments. `plain` calls one without."""
         leaves = _torch.pytree.tree_leaves((args, kwargs))
         if any(type(x) is Opaque and issubclass(type(x.amppass_value), Tensor) for x in leaves):
             return self._kernels.call(func, args, kwargs)
         if func in _CONSTRUCTORS:
             trains = kwargs.pop("requires_grad", False)
-            made = self._compute(func, args, kwargs)
+            made = self.compute(func, args, kwargs)
             return made.clone().requires_grad_() if trains else made
 
         def as_tensor(array: Opaque) -> Tensor:
-            return self._compute(torch.tensor, (array,), {})
+            return self.compute(torch.tensor, (array,), {})
 
         args, kwargs = _torch.pytree.tree_map_only(
             lambda x: type(x) is Opaque, as_tensor, (args, kwargs)
         )
-        return self._context.rules.call_torch(func, args, kwargs)
+        return plain(func, args, kwargs)
 
     def takes(self, args: Any, kwargs: dict[str, Any]) -> bool:
         return self.has_objects and holds_opaque((*args, *kwargs.values()))

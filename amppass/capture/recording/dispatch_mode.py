@@ -90,7 +90,7 @@ class Recorder(_torch.TorchDispatchMode):
             except AmpError:
                 raise
             except Exception as error:
-                _require_real_kernel(error, args, kwargs)
+                _require_real_kernel(error, op, args, kwargs)
             with self:  # it raises what plain PyTorch would have raised
                 return self._rules.run_op(op, args, kwargs)
 
@@ -173,7 +173,7 @@ class Recorder(_torch.TorchDispatchMode):
             return tuple(map(self.results, node))
         value = ir.val(node)
         if isinstance(value, Tensor) and (value.layout != torch.strided or value.is_nested):
-            self._rules.use_real_kernel()
+            self._rules.escalation.use_real_kernel()
             refuse(f"{node.target} makes a sparse or nested tensor here.", "Use a dense tensor.")
         if isinstance(value, (tuple, list)):
             return type(value)(self.results(self._program.item(node, i)) for i in range(len(value)))
@@ -272,20 +272,20 @@ def _in_module_conversion() -> bool:
     return any(frame.f_code is _torch.MODULE_CONVERSION for frame in stack())
 
 
-def _require_real_kernel(error: Exception, args: Any, kwargs: Any) -> None:
+def _require_real_kernel(error: Exception, op: Any, args: Any, kwargs: Any) -> None:
     """Return if the real kernel should be tried for an op that has failed on fake tensors."""
     if isinstance(error, _torch.DataDependentOutputException):
         refuse_value_read()
     leaves = _torch.pytree.tree_leaves((args, kwargs))
     sizes = [n for x in leaves for n in getattr(x, "shape", [x]) if isinstance(n, torch.SymInt)]
-    is_missing = isinstance(error, _torch.UnsupportedOperatorException) or "fake impl" in str(error)
+    is_missing = isinstance(error, _torch.UnsupportedOperatorException) or op.namespace != "aten"
     if sizes and not (is_missing or any(map(_torch.depends_on_data, sizes))):
         raise error  # the trace is repeated with plain sizes
 
 
 def refuse_value_read() -> NoReturn:
     if rules := active_rules():
-        rules.use_real_kernel()
+        rules.escalation.use_real_kernel()
     cannot_follow(
         "The step hands the value of a tensor to code that a graph cannot follow.",
         "Keep it as a tensor, or move that line into a function that needs no gradient.",

@@ -1,9 +1,9 @@
 """Plans what every call has to do after the graph has run, so that no effect of the step is lost.
 
 `reconstruction` makes templates, which rebuild a Python value from the outputs of a call, and
-`strings` does so for formatted text. `side_effects` repeats the step's assignments, `host_calls`
-its calls of `amppass.host` functions, and `exceptions` the error in which it ends. `update_writes`
-decides which writes are made only once in an accumulation window.
+`strings` does so for formatted text. `side_effects` repeats the step's assignments and the calls
+that are put off, and `exceptions` the error in which it ends. `update_writes` decides which writes
+are made only once in an accumulation window.
 """
 
 from amppass.capture.replay.exceptions import (
@@ -12,7 +12,6 @@ from amppass.capture.replay.exceptions import (
     raising,
     rule_out_the_trace,
 )
-from amppass.capture.replay.host_calls import Host, HostCalls
 from amppass.capture.replay.reconstruction import (
     CallValues,
     Gate,

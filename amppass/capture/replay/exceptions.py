@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dis
-import re
 import traceback
 from types import TracebackType
 from typing import Any, NoReturn
@@ -13,8 +12,6 @@ from amppass.capture.recording import TraceContext, is_size_error
 from amppass.capture.replay.reconstruction import CallValues, Template, Templates
 from amppass.capture.symbolic import Number
 from amppass.errors import CaptureError
-
-_STAND_IN = re.compile(r"\b(Number|Opaque)\b")
 
 
 def _innermost(error: BaseException) -> TracebackType:
@@ -46,16 +43,18 @@ def rule_out_the_trace(error: BaseException, context: TraceContext, kinds: list[
     history, needs_value = context.history, _needs_a_value(error)
     frames = [each for each, _ in traceback.walk_tb(error.__traceback__)][:0:-1]
     if is_size_error(error):
-        context.rules.use_real_kernel(error)
+        context.rules.escalation.use_real_kernel(error)
     if needs_value or is_size_error(error):
-        context.rules.escalate(frames, False)
+        context.rules.escalation.escalate(frames, False)
     tried = history.tried
     history.concrete -= tried[-1] if tried else set()  # those were not the cause, or not alone
     while len(tried) <= len(kinds):
         tried.append(set(kinds[len(tried)]) if len(tried) < len(kinds) else set().union(*tried))
         if tried[-1] and tried[-1] not in tried[:-1]:
             history.restart_without(*tried[-1])
-    context.rules.use_real_kernel(error)  # it either works, or raises what plain PyTorch raises
+    context.rules.escalation.use_real_kernel(
+        error
+    )  # it either works, or raises what plain PyTorch raises
     if is_size_error(error):
         problem = "Torch needs the value of a size that depends on the data."
         refuse(problem, "Keep the size fixed: weigh by the mask, or use torch.where.", _line(error))
@@ -76,12 +75,15 @@ def ends_the_trace(error: BaseException | None) -> bool:
 
 
 def _needs_a_value(error: BaseException) -> bool:
+    """Code in C has no hook. It fails, and names the class of the stand-in that it was given."""
+    if isinstance(error, (TypeError, RuntimeError)) and "amppass.Opaque" in str(error):
+        return True
     if not isinstance(error, TypeError):
-        return isinstance(error, RuntimeError) and "'Opaque'" in str(error)
+        return False
     frame = _innermost(error).tb_frame
     is_library = owner(frame) not in (Owner.USER, Owner.AMPPASS)
     is_handed_one = is_library and Number in map(type, frame.f_locals.values())
-    return is_handed_one or bool(_STAND_IN.search(str(error)))
+    return is_handed_one or Number.__name__ in str(error)
 
 
 def _line(error: BaseException) -> str:

@@ -10,19 +10,20 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx
 
 from amppass import _torch
 from amppass.capture.base import Owner, module_owner, refuse
-from amppass.capture.guards import Source
+from amppass.capture.guards import Pending, Source
 from amppass.capture.recording import TraceContext, Values, is_fake, overrides_functions
 from amppass.capture.state import CONSTANTS, MISSING, Walker, read_field
 from amppass.capture.symbolic import Expr, Format, Number, Numbers, is_plain_number
 from amppass.ir import aten
 
+T = TypeVar("T")
 _BY_REFERENCE = (type, types.ModuleType, types.BuiltinFunctionType, logging.Logger)
 
 
@@ -133,8 +134,10 @@ class Templates:
         self._used.add(index)
         return lambda call: call.outputs[index]
 
-    def define(self, stand_in: Any, template: Template) -> None:
+    def define(self, stand_in: T, template: Template) -> T:
+        """A bare `object()` serves to hand a call a value that the trace does not have."""
         self._defined[id(stand_in)] = stand_in, template
+        return stand_in
 
     @contextlib.contextmanager
     def afresh(self) -> Iterator[None]:
@@ -155,7 +158,7 @@ class Templates:
         """For the value as the step leaves it. `previous` is what its slot held before."""
         kind = type(value)
         if id(value) in self._defined:
-            if self._call_is_early is not None and hasattr(kind, "amppass_comes_later"):
+            if self._call_is_early is not None and kind is Pending:
                 value.amppass_on_use()
             return self._defined[id(value)][1]
         if kind is Number:

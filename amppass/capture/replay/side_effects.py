@@ -14,7 +14,7 @@ from amppass import _torch, ir, symbols
 from amppass.capture.base import refuse
 from amppass.capture.guards import Source
 from amppass.capture.recording import RealTensors, Touched, TraceContext, Values, tensors_in
-from amppass.capture.replay.reconstruction import Template, Templates, constant
+from amppass.capture.replay.reconstruction import Template, Templates, constant, once
 from amppass.capture.replay.strings import Strings
 from amppass.capture.state import (
     MISSING,
@@ -95,6 +95,18 @@ class Effects:
         when = When.NOT_SKIPPED if self._created and when is not When.APPLIED else when
         self.effects.append(Effect(function, args, when, outputs, instead, used))
         self._created = False
+
+    def call(
+        self, function: Any, *args: Any, when: When = When.ALWAYS, sees_state: bool = True
+    ) -> Template:
+        """Put off a call until after the graph, with its arguments as they are now."""
+        with self._context.internal():
+            if sees_state:  # so the assignments that the step has made so far go first
+                self.flush()
+            arguments = self._templates.plan_now(args)
+            result = once(lambda call: function(*arguments(call)))
+            self.add(lambda _: None, result, when=when, stores=False)
+        return result
 
     def note_scheduler(self, source: Source) -> None:
         """The last effect steps it."""

@@ -47,7 +47,7 @@ class Strings:
         self.lengths: list[tuple[int, str]] = []
 
     def register(self, rules: Rules) -> None:
-        rules.token, self._templates.of_text = self.token, self.template
+        rules.strings, self._templates.of_text = self, self.template
 
     def token(self, render: Callable[..., str], value: Any, *args: str) -> str:
         history = self._context.history

@@ -112,7 +112,7 @@ class Accelerate:
     ) -> Any:
         result = step(*args, **kwargs)
         with self._context.paused():
-            self._context.rules.note_window()
+            self._context.rules.accumulates_in_grad = True
             if not optimizer.gradient_state.sync_gradients:
                 return result
             self._effects.add(_note_skip, self._templates.source(source), lambda call: call)

@@ -46,13 +46,9 @@ class Backward:
         self.leaves: dict[fx.Node, Tensor] = {}
 
     def register(self, rules: Rules) -> None:
-        rules.note_window = self._note_window
         rules.patches[torch.autograd, _torch.ENGINE_ENTRY] = self._run
         rules.patches[torch.autograd, _torch.SEED_PAIRING] = _check_seed_count
         rules.patches[torch.autograd, _torch.SEED_CHECK] = _check_seed_shapes
-
-    def _note_window(self) -> None:
-        self._context.program.accumulates_in_grad = True
 
     def _run(
         self, engine: Callable[..., Any], roots: Any, seeds: Any, *args: Any, **kwargs: Any

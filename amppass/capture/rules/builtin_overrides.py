@@ -92,7 +92,7 @@ class BuiltinOverrides:
     def _in_trace(self, original: Any, traced: Callable[..., Any]) -> Callable[..., Any]:
         def shadow(*args: Any, **kwargs: Any) -> Any:
             if original is not print and Opaque in map(type, args):
-                return self._context.rules.compute(original, args, kwargs)
+                return self._context.rules.opaque.compute(original, args, kwargs)
             return traced(*args, **kwargs)
 
         return self._context.while_tracing(original, shadow)
@@ -120,14 +120,14 @@ class BuiltinOverrides:
 
         def traced(*args: Any, **kwargs: Any) -> Any:
             if holds_opaque(args) or tensors_in(args):
-                return self._context.rules.compute(function, args, kwargs)
+                return self._context.rules.opaque.compute(function, args, kwargs)
             return of_arrays(*args, **kwargs)
 
         return self._in_trace(function, traced)
 
     def _from_numpy(self, original: Callable[[Any], Tensor], array: Any) -> Tensor:
         if type(array) is Opaque:
-            return self._context.rules.compute(original, (array,), {})
+            return self._context.rules.opaque.compute(original, (array,), {})
         return array.amppass_access.tensor() if type(array) is ContainerProxy else original(array)
 
     def _extreme(self, function: Any) -> Callable[..., Any]:
@@ -162,7 +162,7 @@ class BuiltinOverrides:
         items = list(items)
         is_of_graph = any(type(item) is Number and not item.expr.source for item in items)
         if is_of_graph and len(items) > 2 and kwargs.get("key") is None:
-            return self._context.rules.compute(sorted, (items,), kwargs)
+            return self._context.rules.opaque.compute(sorted, (items,), kwargs)
         return sorted(items, **kwargs)
 
     def _by_name(self, function: Any) -> Callable[..., Any]:

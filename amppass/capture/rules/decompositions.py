@@ -73,7 +73,7 @@ def _keeping_class(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     rules = active_rules()
     assert rules
     if overrides_functions(type(tensor)) and not tensor.requires_grad:
-        return rules.compute(func, (tensor, *args), kwargs)
+        return rules.opaque.compute(func, (tensor, *args), kwargs)
     return func(tensor, *args, **kwargs)
 
 

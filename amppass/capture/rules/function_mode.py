@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -12,14 +11,11 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from amppass import _torch
-from amppass.capture.base import Rules, innermost_line, is_capturing
-from amppass.capture.opaque import Escalation, StandIns, is_from_real_kernel
+from amppass.capture.base import Rules, is_capturing
+from amppass.capture.opaque import Escalation, StandIns
 from amppass.capture.recording import RealTensors, TraceContext, is_fake, tensors_in
 from amppass.capture.rules.scalar_arguments import ScalarArguments, needs_rewrite, unroll_foreach
 from amppass.capture.rules.type_override import TypeOverride
-
-_OPERATORS = ("__matmul__", "__rmatmul__")
-_AUTOGRAD = ("backward", "grad", "register_hook", "retain_grad")
 
 
 class FunctionMode(TorchFunctionMode):
@@ -35,20 +31,17 @@ class FunctionMode(TorchFunctionMode):
         self._tensors, self._provenance, self._operands = tensors, context.provenance, operands
         self._handlers, self._opaque = context.rules.functions, opaque
         self._rules, self._history, self._escalation = context.rules, context.history, escalation
-        # The last error of a torch function, and where that was called.
-        self._failure: tuple[Exception, tuple[str, str]] | None = None
 
     def register(self, rules: Rules) -> None:
         rules.functions[F.multi_head_attention_forward] = self._step_into
-        rules.call_torch, rules.use_real_kernel = self._call, self._use_real_kernel
-        rules.real_kernel_here = self._real_kernel_here
+        rules.call_with_objects = functools.partial(self._opaque.call_with_objects, self._call)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not is_capturing():  # an opaque call is being made
             return func(*args, **kwargs)
         if self._opaque.takes(args, kwargs):
-            return self._opaque.call_with_objects(func, args, kwargs)
+            return self._rules.call_with_objects(func, args, kwargs)
         return self._call(func, args, kwargs)
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -68,7 +61,7 @@ class FunctionMode(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         outer, self._provenance.function_name = self._provenance.function_name, name
         try:
-            if self._history.real_kernels and self._place() in self._history.real_kernels:
+            if (real := self._history.real_kernels) and self._escalation.torch_call() in real:
                 return self._rules.run_function(func, args, kwargs)
             if func in self._handlers:
                 return self._handlers[func](func, *args, **kwargs)
@@ -80,36 +73,10 @@ class FunctionMode(TorchFunctionMode):
                 return self._operands.call(func, args, kwargs)
             return func(*args, **kwargs)
         except Exception as error:
-            if not self._failure or self._failure[0] is not error:
-                self._failure = error, self._place()
+            self._escalation.note_failure(error)
             raise
         finally:
             self._provenance.function_name = outer
-
-    def _place(self) -> tuple[str, str]:
-        return self._provenance.function_name, innermost_line()
-
-    def _use_real_kernel(self, error: BaseException | None = None) -> None:
-        """For the function that is running, or for the one that has raised this error."""
-        if error is None:
-            self._real_kernel_here()()
-        elif self._failure and self._failure[0] is error and not is_from_real_kernel(error):
-            self._use_real_kernel_at(self._failure[1])
-
-    def _real_kernel_here(self) -> Callable[[], None]:
-        place = ("", "") if _torch.current_autograd_node() else self._place()
-        return functools.partial(self._use_real_kernel_at, place)
-
-    def _use_real_kernel_at(self, place: tuple[str, str]) -> None:
-        name = place[0]
-        has_result = name in _OPERATORS or not (name.endswith("_") or name in _AUTOGRAD)
-        if (
-            name
-            and has_result
-            and not _makes_a_view(name)
-            and place not in self._history.real_kernels
-        ):
-            self._history.use_real_kernel(place)
 
     def _step_into(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         """Run a Python function of torch with this mode on, to see the calls that it makes."""
@@ -117,9 +84,3 @@ class FunctionMode(TorchFunctionMode):
         inner = FunctionType(func.__code__, scope, func.__name__, func.__defaults__)
         with self:
             return inner(*args, **kwargs)
-
-
-def _makes_a_view(name: str) -> bool:
-    """A real kernel would give the step a copy."""
-    op = getattr(torch.ops.aten, name, None)
-    return any(getattr(op, overload).is_view for overload in op.overloads()) if op else False

@@ -17,11 +17,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amppass.capture.base import PROGRAM, Owner, Rules, module_owner, owner, stack
-from amppass.capture.guards import Source
+from amppass.capture.base import PROGRAM, Owner, Rules, caller, module_owner
+from amppass.capture.guards import Known, Source
 from amppass.capture.opaque import RealState
 from amppass.capture.recording import TraceContext
-from amppass.capture.state import CONSTANTS, Known, Reader
+from amppass.capture.state import CONSTANTS, LRU_CACHE, Reader
 
 _GETTERS = [
     *((logging, "getLogger"), (threading, "current_thread"), (multiprocessing, "current_process")),
@@ -36,7 +36,7 @@ class Lookups:
         self._context, self._reader, self._state = context, reader, state
 
     def register(self, rules: Rules) -> None:
-        rules.cached_function = self._stand_in
+        rules.objects[LRU_CACHE] = self._stand_in
         rules.patches |= dict.fromkeys(_GETTERS, self._get)
         for getter in (getattr(*slot) for slot in _GETTERS):
             rules.substitutes[f"{getter.__module__}.{getter.__qualname__}"] = self._following
@@ -46,10 +46,7 @@ class Lookups:
 
     def _get(self, getter: Any, *args: Any, **kwargs: Any) -> Any:
         """A library asks for its own purposes, which cost no guard."""
-        if (
-            next(each for each in map(owner, stack()) if each is not Owner.AMPPASS)
-            is not Owner.USER
-        ):
+        if caller() is not Owner.USER:
             return getter(*args, **kwargs)
         source = Source(self._context.guards.constant(getter), getter.__name__)
         return self._call(getter, source, args, kwargs)
@@ -61,7 +58,7 @@ class Lookups:
             cached, lambda *args, **kwargs: self._call(cached, source, args, kwargs)
         )
         for name in ("cache_clear", "cache_info"):
-            call = functools.partial(self._context.rules.call_host, getattr(cached, name), (), {})
+            call = functools.partial(self._context.rules.opaque.host, getattr(cached, name), (), {})
             setattr(stand_in, name, call)
         return stand_in
 

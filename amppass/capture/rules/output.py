@@ -1,4 +1,4 @@
-"""Printing, logging and warnings, which become host calls and so happen on every call."""
+"""Printing, logging and warnings, which are put off until after the graph in every call."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ import torch
 from amppass.capture.base import Owner, Rules, active_rules, owner, stack
 from amppass.capture.opaque import Opaque
 from amppass.capture.recording import TraceContext
-from amppass.capture.replay import HostCalls
+from amppass.capture.replay import Effects
 
 _LEVELS = {n: getattr(logging, n.upper()) for n in "debug info warning error critical".split()}
 # Functions that return nothing, and are simply called after the graph has run.
@@ -28,8 +28,11 @@ _DEFERRED = [
 
 
 class Output:
-    def __init__(self, context: TraceContext, host_calls: HostCalls) -> None:
-        self._context, self._record = context, host_calls.record_output
+    def __init__(self, context: TraceContext, effects: Effects) -> None:
+        self._context, self._effects = context, effects
+
+    def _record(self, function: Any, /, *args: Any, **kwargs: Any) -> None:
+        self._effects.call(lambda a, k: function(*a, **k), args, kwargs, sees_state=False)
 
     def register(self, rules: Rules) -> None:
         warn = {"warn": self.warn}

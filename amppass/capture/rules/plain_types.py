@@ -9,8 +9,7 @@ import torch
 
 from amppass import _torch
 from amppass.capture.base import is_capturing
-from amppass.capture.guards import Proxy
-from amppass.capture.replay.host_calls import Pending
+from amppass.capture.guards import Pending, Proxy
 from amppass.capture.rules.type_override import type_override
 from amppass.capture.symbolic import Format, Number
 

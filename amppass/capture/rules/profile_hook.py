@@ -4,76 +4,30 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import contextvars
 import copy
-import datetime
-import io
 import os
-import random
-import sys
-import threading
 from types import FrameType
 from typing import Any
 
-import torch
-
-from amppass import _torch
 from amppass.capture.base import (
     PROGRAM,
     Owner,
-    Rules,
     cannot_follow,
-    module_owner,
     names_in,
     owner,
     refuse,
     stack,
 )
-from amppass.capture.opaque import Escalation
+from amppass.capture.opaque import BYSTANDERS, OUTSIDE, CFunctions, Escalation
 from amppass.capture.recording import TraceContext
 from amppass.capture.rules.builtin_overrides import BuiltinOverrides
 from amppass.capture.state import Walker
-from amppass.capture.symbolic import AS_A_FORMAT, TOKEN
 
-_AFTER = "Wrap that call in amppass.host, which makes it after the graph, on real values."
-_BEFORE = "Do that before the call, and pass the result as an argument."
-_OUTSIDE = "Do that outside the step, or in an amppass.host function if the step needs no result."
-# Modules written in C whose functions reach outside the process's Python state.
-_IMPURE_MODULES = {
-    "time": ("reads the clock or sleeps", _OUTSIDE),
-    **dict.fromkeys(
-        ("posix", "nt", "io", "_io", "_csv", "_sqlite3"), ("uses files or the system", _OUTSIDE)
-    ),
-    **dict.fromkeys(
-        ("_socket", "select", "_posixsubprocess"), ("talks to another process", _AFTER)
-    ),
-}
-_HARMLESS = set("fspath getpid _path_normpath _path_splitroot_ex cpu_count text_encoding".split())
-_HARMLESS |= {"exc_info", "exception"}
-# These open a file in C, where no hook sees it.
-_FILE_READERS = ("fromfile", "from_file", "imread")
-# These would pad or change the token in a string, and not the text that it stands for.
-_TEXT_LAYOUT = set("ljust rjust center zfill expandtabs upper title swapcase".split())
 _READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
 # By the id of their code: these read every attribute of their first argument, and name none.
 _READS_WHOLE_OBJECT = {
     id(function.__code__) for function in (copy.copy, copy.deepcopy, argparse.Namespace.__repr__)
 }
-_STATELESS = (contextvars.ContextVar, type(threading.Lock()), type(threading.RLock()))
-# Modules that do their own business while the step runs, on the first call alone.
-_BYSTANDERS = (
-    "importlib",
-    "_frozen_importlib",
-    "warnings",
-    "_py_warnings",
-    "linecache",
-    "sympy",
-    "torch.fx.experimental",
-    _torch.SYMPY_MODULE,
-    "logging",
-    "torch.distributed.tensor",
-    "torch.distributed.device_mesh",
-)
 
 # By the start of a module's name.
 _REFUSED_PACKAGES = {
@@ -93,7 +47,7 @@ _SCALER_CURE = """amppass scales the loss itself. Delete the scaler, and rewrite
     scaler.step(optimizer)         ->  optimizer.step()
     scaler.update()                ->  (delete)"""
 _SEEDS = "The step seeds torch's random generator.", "Seed it before the call."
-_CHANGES_SETTING = "The step changes a global setting of torch.", _OUTSIDE
+_CHANGES_SETTING = "The step changes a global setting of torch.", OUTSIDE
 # By module and name, each with the problem and what to do about it.
 _REFUSED_FUNCTIONS: dict[tuple[str, str], tuple[str, str]] = {
     ("torch.optim.lbfgs", "step"): (
@@ -133,17 +87,15 @@ class ProfileHook:
         walker: Walker,
         overrides: BuiltinOverrides,
         escalation: Escalation,
+        c_functions: CFunctions,
     ) -> None:
-        self._escalation = escalation
+        self._escalation, self._c_functions = escalation, c_functions
         self._context, self._reachable = context, context.reachable
         self._walker, self._overrides = walker, overrides
         # By id: each code object that has run, and the shadows that it gets.
         self._seen: dict[int, tuple[Any, dict[str, Any]]] = {}
         self._shadowed: dict[str, Any] = {}
         self._import: tuple[FrameType, contextlib.ExitStack] | None = None
-
-    def register(self, rules: Rules) -> None:
-        rules.check_builtin = self._check_builtin
 
     def __call__(self, frame: FrameType, event: str, arg: Any) -> None:
         if self._import:
@@ -157,7 +109,7 @@ class ProfileHook:
             if frame in self._escalation.candidates:
                 self._escalation.note_return(frame)
         elif event == "c_call" and owner(frame) not in (Owner.AMPPASS, Owner.TORCH):
-            self._check_builtin(frame, arg)
+            self._c_functions.check(frame, arg)
 
     def _enter(self, frame: FrameType) -> None:
         code = frame.f_code
@@ -183,7 +135,7 @@ class ProfileHook:
         if (module, code.co_name) in _REFUSED_FUNCTIONS:
             refuse(*_REFUSED_FUNCTIONS[module, code.co_name])
         if (module, code.co_name) in _OPAQUE_FUNCTIONS:
-            cannot_follow(_OPAQUE_FUNCTIONS[module, code.co_name], _OUTSIDE, has_effect=True)
+            cannot_follow(_OPAQUE_FUNCTIONS[module, code.co_name], OUTSIDE, has_effect=True)
         if module in self._context.history.opaque_modules:
             self._escalation.into_library(has_effect=False)
         if module == "torch.amp.grad_scaler" and code.co_name in _SCALER_METHODS:
@@ -191,7 +143,7 @@ class ProfileHook:
                 refuse("The step uses an enabled GradScaler.", _SCALER_CURE)
             return
         shadows: dict[str, Any] = {}
-        if kind is not Owner.AMPPASS and not module.startswith(_BYSTANDERS):
+        if kind is not Owner.AMPPASS and not module.startswith(BYSTANDERS):
             names = names_in(code)
             self._shadow_for(None)
             with self._context.without_modes():
@@ -224,57 +176,3 @@ class ProfileHook:
         if self._import:
             self._import[1].close()
             self._import = None
-
-    def _check_builtin(self, frame: FrameType, function: Any) -> None:
-        """Raising here keeps the function from running."""
-        if owner(frame) in PROGRAM:
-            self._escalation.builtin = frame, frame.f_lasti, function
-        if owner(frame) is Owner.USER and _may_have_state(function):
-            self._escalation.try_builtin(function, has_effect=True)
-        problem = self._problem(function)
-        # A trace that is given up would never release the lock.
-        takes_lock = function.__name__ == "acquire"
-        if problem is None and not takes_lock:
-            return
-        for caller in stack(frame):
-            if caller.f_globals.get("__name__", "").startswith(_BYSTANDERS):
-                return
-            if owner(caller) is not Owner.STDLIB:
-                if owner(caller) in PROGRAM and problem:
-                    action = f"The step {problem[0]} ({function.__qualname__})."
-                    cannot_follow(action, problem[1], has_effect=True)
-                elif owner(caller) in PROGRAM:
-                    self._escalation.into_library(has_effect=True)
-                return
-
-    def _problem(self, function: Any) -> tuple[str, str] | None:
-        holder, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
-        kind = type(holder)
-        if name in _FILE_READERS:
-            return _IMPURE_MODULES["io"]
-        if kind is str and name in _TEXT_LAYOUT and TOKEN.search(str(holder)):
-            return "lays out a string that holds a value from the graph", AS_A_FORMAT
-        if kind is type(sys):
-            if name in ("print", "input", "breakpoint"):
-                return "uses the terminal", _AFTER
-            return None if name in _HARMLESS else _IMPURE_MODULES.get(holder.__name__)  # type: ignore[union-attr]
-        if issubclass(kind, random.Random):
-            return "draws from Python's random generator", _BEFORE
-        if holder is datetime.datetime or holder is datetime.date:
-            return _IMPURE_MODULES["time"] if name in ("now", "utcnow", "today") else None
-        sealed = self._reachable.sealed.get(id(holder))
-        if issubclass(kind, io.IOBase) and holder in (sys.stdout, sys.stderr):
-            return "uses a file", _AFTER
-        if issubclass(kind, torch.Generator):
-            return "reads or sets the state of a generator", _OUTSIDE
-        if sealed and not issubclass(kind, _STATELESS):
-            return f"calls into {sealed.path}, whose state amppass cannot see", _OUTSIDE
-        return None
-
-
-def _may_have_state(function: Any) -> bool:
-    """Of a module's function in C. With no arguments, it can only read or change some state."""
-    module, name = str(function.__module__), function.__name__
-    if function.__module__ is None or name in _HARMLESS or module.startswith("numpy"):
-        return False
-    return module_owner(module) in PROGRAM or function.__text_signature__ == "($module, /)"

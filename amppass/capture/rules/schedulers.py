@@ -19,7 +19,7 @@ from amppass import _torch
 from amppass.capture.base import Rules
 from amppass.capture.guards import Source
 from amppass.capture.recording import TraceContext
-from amppass.capture.replay import CallValues, Effects, HostCalls, Template, Templates, When, once
+from amppass.capture.replay import CallValues, Effects, Template, Templates, When, once
 from amppass.capture.state import Snapshot, Walker
 from amppass.capture.symbolic import Expr, Number, Numbers, is_scalar
 
@@ -36,10 +36,9 @@ class Schedulers:
         walker: Walker,
         templates: Templates,
         effects: Effects,
-        host_calls: HostCalls,
     ) -> None:
         self._context, self._numbers, self._walker = context, numbers, walker
-        self._templates, self._effects, self._host_calls = templates, effects, host_calls
+        self._templates, self._effects = templates, effects
 
     def register(self, rules: Rules) -> None:
         rules.objects[torch.optim.lr_scheduler.LRScheduler] = self._reach
@@ -53,7 +52,7 @@ class Schedulers:
 
     def _record(self, scheduler: Any, source: Source, *args: Any, **kwargs: Any) -> None:
         trace_through = functools.partial(self._context.history.restart_without, source.path)
-        self._host_calls.record(_step, scheduler, args, kwargs, when=When.APPLIED)
+        self._effects.call(_step, scheduler, args, kwargs, when=When.APPLIED)
         self._effects.note_scheduler(source)
         with self._context.paused():
             reads: list[Template] = []

@@ -125,7 +125,7 @@ class Sparse:
             result = self._unary(op, name, x, args[1:], kwargs)
             if result is not NotImplemented:
                 return result
-        self._context.rules.use_real_kernel()
+        self._context.rules.escalation.use_real_kernel()
         refuse(
             f"The step applies {op} to a sparse tensor, which amppass cannot trace.",
             "Use a dense tensor there, for instance with sparse=False.",

@@ -30,8 +30,8 @@ class ValueReads:
             Tensor.is_nonzero: self._to_bool,
             torch.is_nonzero: self._to_bool,
             Tensor.__int__: lambda _, tensor: int(numbers.from_tensor(tensor.long())),
-            Tensor.__format__: lambda _, tensor, spec: rules.token(format, tensor, spec),
-            Tensor.__repr__: lambda _, tensor, **__: rules.token(repr, tensor),
+            Tensor.__format__: lambda _, tensor, spec: rules.strings.token(format, tensor, spec),
+            Tensor.__repr__: lambda _, tensor, **__: rules.strings.token(repr, tensor),
         }
         rules.ops |= {
             aten._local_scalar_dense.default: self._read_value,

@@ -8,7 +8,7 @@ what each object held, so that it can be restored. `fixed_slots` guards what tak
 """
 
 from amppass.capture.state.array_access import CONVERSIONS, converting
-from amppass.capture.state.container_proxy import ContainerProxy, Known, Reader
+from amppass.capture.state.container_proxy import ContainerProxy, Reader
 from amppass.capture.state.containers import Containers
 from amppass.capture.state.snapshots import (
     MISSING,
@@ -18,5 +18,12 @@ from amppass.capture.state.snapshots import (
     read_field,
 )
 from amppass.capture.state.tensor_names import Lasting, TensorNames
-from amppass.capture.state.visitor import CONSTANTS, OPEN_CONTAINERS, Visitor, is_array, is_followed
+from amppass.capture.state.visitor import (
+    CONSTANTS,
+    LRU_CACHE,
+    OPEN_CONTAINERS,
+    Visitor,
+    is_array,
+    is_followed,
+)
 from amppass.capture.state.walker import Walker

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from amppass.capture.base import running_line
-from amppass.capture.guards import Source, spell
-from amppass.capture.state.container_proxy import Access, ContainerProxy, Known, Reader
+from amppass.capture.guards import Known, Source
+from amppass.capture.state.container_proxy import Access, ContainerProxy, Reader
 from amppass.capture.symbolic import Number
 
 CONVERSIONS = ("array", "asarray", "ascontiguousarray")
@@ -54,12 +54,11 @@ class Array(Access):
 
     def operate(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_pure = function.__name__ in _PURE or isinstance(function, sys.modules["numpy"].ufunc)
-        given = [self._reader.known(each) or self.give_up() for each in (*args, *kwargs.values())]
+        given = [self._reader.known(each) or self.give_up() for each in args]
+        named = {key: self._reader.known(each) or self.give_up() for key, each in kwargs.items()}
         if not is_pure or "out" in kwargs:
             self.give_up()
-        path = spell(function, [each.path for each in given])
-        call = functools.partial(_with_keywords, function, tuple(kwargs))
-        return self._result(*self._call(call, given, path))
+        return self._result(*self._call(function, given, "", **named))
 
     def _result(self, value: Any, source: Source) -> Any:
         if not isinstance(value, sys.modules["numpy"].ndarray):
@@ -152,8 +151,3 @@ def converting(reader: Reader, function: Any) -> Callable[..., Any]:
 
 def _in_graph(of: Access, value: Tensor) -> Any:
     return ArrayInGraph(of, value).proxy() if value.ndim else value.item()
-
-
-def _with_keywords(function: Any, keywords: tuple[str, ...], *values: Any) -> Any:
-    count = len(values) - len(keywords)
-    return function(*values[:count], **dict(zip(keywords, values[count:], strict=True)))

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from amppass import _torch
-from amppass.capture.guards import Source
-from amppass.capture.state.container_proxy import Access, ContainerProxy, Known, Reader
+from amppass.capture.guards import Known, Source
+from amppass.capture.state.container_proxy import Access, ContainerProxy, Reader
 from amppass.capture.state.snapshots import MISSING
 from amppass.capture.symbolic import Number, is_plain_number, is_scalar
 

@@ -9,16 +9,17 @@ from __future__ import annotations
 import copy
 import functools
 import operator
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 
 from amppass.capture.base import is_capturing
-from amppass.capture.guards import Proxy, Source, show, spell
+from amppass.capture.guards import Known, Proxy, Source, on_values, show
 from amppass.capture.recording import TraceContext
 from amppass.capture.symbolic import TOKEN, Number, Numbers, is_plain_number
 
+_OF_A_CONTAINER = (bool, iter, operator.contains, operator.getitem, operator.setitem)
 _CONSTANTS = (type(None), type(...), bool, bytes, type)
 
 
@@ -27,73 +28,21 @@ class ContainerProxy(Proxy):
 
     __slots__ = ("amppass_access",)
 
-    def _amppass_target(self) -> Any:
-        return self.amppass_access if is_capturing() else self.amppass_value
+    def amppass_apply(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not is_capturing():
+            return on_values(function, args, kwargs)
+        if function in _OF_A_CONTAINER:
+            return function(self.amppass_access, *args[1:])
+        if any(hasattr(type(arg), "amppass_uses") for arg in args):
+            return NotImplemented  # an opaque object takes over
+        return self.amppass_access.operate(function, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self.amppass_value, name)
         return self.amppass_access.member(name) if is_capturing() else found
 
-    def __bool__(self) -> bool:
-        return bool(self._amppass_target())
-
-    def __contains__(self, item: Any) -> bool:
-        return item in self._amppass_target()
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._amppass_target())
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._amppass_target()[index]
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self._amppass_target()[key] = value
-
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.__getattr__("__reduce_ex__")(protocol)
-
-    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-        return _operate(
-            self, ufunc if method == "__call__" else getattr(ufunc, method), args, kwargs
-        )
-
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return _operate(self, function, args, kwargs)
-
-
-def _operate(proxy: ContainerProxy, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if any(hasattr(type(arg), "amppass_uses") for arg in args):
-        return NotImplemented  # an opaque object takes over
-    if is_capturing():
-        return proxy.amppass_access.operate(function, args, kwargs)
-    return function(
-        *(arg.amppass_value if type(arg) is ContainerProxy else arg for arg in args), **kwargs
-    )
-
-
-def _operator(function: Any, reflected: bool = False) -> Callable[..., Any]:
-    def method(self: ContainerProxy, *others: Any) -> Any:
-        return _operate(self, function, (*others, self) if reflected else (self, *others), {})
-
-    return method
-
-
-for _name in "add sub mul truediv floordiv mod pow matmul and or xor".split():
-    _function = getattr(operator, f"__{_name}__")
-    setattr(ContainerProxy, f"__{_name}__", _operator(_function))
-    setattr(ContainerProxy, f"__r{_name}__", _operator(_function, reflected=True))
-    setattr(ContainerProxy, f"__i{_name}__", _operator(getattr(operator, f"__i{_name}__")))
-for _name in "lt le gt ge eq ne neg abs invert".split():
-    setattr(ContainerProxy, f"__{_name}__", _operator(getattr(operator, _name)))
-
-
-class Known(NamedTuple):
-    """A value that the guard code can work out."""
-
-    code: str
-    value: Any
-    path: str
-    changes: bool = False
 
 
 class Reader:
@@ -198,14 +147,16 @@ class Access:
         path = f"tensor({self._source.path})"
         return self._reader.visit(*self._call(convert, [self.whole() or self.give_up()], path))
 
-    def _call(self, function: Any, args: list[Known], path: str = "") -> tuple[Any, Source]:
+    def _call(
+        self, function: Any, args: list[Known], path: str = "", /, **kwargs: Known
+    ) -> tuple[Any, Source]:
         """Have the guard code make a call. Returns the result for this trace, and its variable."""
         try:
             with self._reader.context.paused():
-                value = function(*(arg.value for arg in args))
+                value = function(
+                    *(x.value for x in args), **{k: x.value for k, x in kwargs.items()}
+                )
         except Exception:  # the step may catch it, and no guard would say that it comes again
             self.give_up()
-        code = f"{self._guards.constant(function)}({', '.join(arg.code for arg in args)})"
-        path = path or spell(function, [arg.path for arg in args])
         parent = self._source if function is operator.getitem else None
-        return value, self._guards.fetch(code, path, parent)
+        return value, self._guards.call(function, args, kwargs, path, parent)

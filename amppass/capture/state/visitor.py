@@ -63,7 +63,7 @@ _RAW_MEMORY = (bytearray, array.array, memoryview, _CTYPES)
 # The containers written in C whose contents are guarded, apart from NumPy's.
 OPEN_CONTAINERS = (dict, list, collections.deque, torch.Tensor, *_RAW_MEMORY)
 _SLICE = ("start", "stop", "step")
-_LRU_CACHE = type(functools.cache(print))
+LRU_CACHE = type(functools.cache(print))
 _PATHS = {".__func__": "", ".fget": "", ".__self__": ".self"}
 
 
@@ -137,9 +137,7 @@ class Visitor:
             self._guards.require(f"{source} is {first}", f"{source.path} is no longer {first.path}")
             return seen
         reached[id(value)] = value, source, value
-        seen = self._rules.opaque_object(value, source)
-        if seen is None:
-            seen = self._rules.opaque_function(value, self._object(value, source))
+        seen = self._rules.opaque.stand_in(value, source, lambda: self._object(value, source))
         reached[id(value)] = reached[id(seen)] = value, source, seen
         return seen
 
@@ -266,9 +264,9 @@ class Visitor:
         if issubclass(kind, _SCHEDULERS):
             self._reachable.schedulers.append(value)
         for base, rule in self._rules.objects.items():
-            if issubclass(kind, base):
-                rule(value, source)
-        return self._rules.cached_function(value, source) if kind is _LRU_CACHE else value
+            if issubclass(kind, base) and (stand_in := rule(value, source)) is not None:
+                return stand_in
+        return value
 
     def _rewrap(self, value: Any, source: Source, parts: list[Any]) -> Any:
         """A wrapper like `value` around stand-ins."""
@@ -302,7 +300,7 @@ class Visitor:
                 self._do_without(list(each))
             elif any(each is proxy for proxy in self._reachable.unread):
                 each.amppass_on_use()
-            elif (found := self._reachable.reached.get(id(each))) and type(found[0]) is _LRU_CACHE:
+            elif (found := self._reachable.reached.get(id(each))) and type(found[0]) is LRU_CACHE:
                 self._cached_results(*found[:2])
             self._numbers.fix(each)
 

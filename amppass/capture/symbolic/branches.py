@@ -96,14 +96,14 @@ class Branches:
     def note_pinned(self, value: Any) -> None:
         """The trace holds for one value of a number that data or chance decides."""
         if self._context.history.keeps_changing(innermost_line(), value):
-            self._context.rules.avoid_retraces()
+            self._context.rules.escalation.avoid_retraces()
 
     def _note_wrong_guess(self) -> None:
         """A line that sorts values, say, takes another path in nearly every call."""
         paths = self._context.history.wrong_guesses.setdefault(innermost_line(), set())
         paths.add(tuple(self._known))
         if len(paths) > _MOST_PATHS:
-            self._context.rules.avoid_retraces()
+            self._context.rules.escalation.avoid_retraces()
 
     def before_launch(self, node: fx.Node) -> Source | None:
         """Have the guard code read a node's value, if a few cheap ops on the inputs give it."""

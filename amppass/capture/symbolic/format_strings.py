@@ -32,7 +32,7 @@ class Format(str):
         if rules and any(
             type(x) is Number or isinstance(x, (Tensor, *symbols.SYMBOLIC)) for x in leaves
         ):
-            return rules.token(text.__mod__, values)
+            return rules.strings.token(text.__mod__, values)
         return text % values
 
 

@@ -21,6 +21,7 @@ from amppass.capture.base import (
     Owner,
     Rules,
     active_rules,
+    caller,
     cannot_follow,
     innermost_line,
     names_in,
@@ -28,7 +29,7 @@ from amppass.capture.base import (
     refuse,
     stack,
 )
-from amppass.capture.guards import Proxy, Source, spell
+from amppass.capture.guards import Known, Proxy, Source
 from amppass.capture.recording import TraceContext, Values, refuse_value_read
 from amppass.capture.symbolic.branches import Branches
 from amppass.capture.symbolic.expressions import Expr, HasExpr
@@ -45,10 +46,9 @@ _LONGEST_CHAIN = 64
 
 def _may_raise(function: Any, args: tuple[Any, ...]) -> bool:
     """Whether Python may raise in the program's own arithmetic. NumPy's numbers only warn."""
-    caller = next((each for each in map(owner, stack()) if each is not Owner.AMPPASS), None)
     kinds = {arg.kind if isinstance(arg, Expr) else type(arg) for arg in args}
     is_safe = function in _DIVISIONS and not isinstance(args[1], Expr) and args[1] != 0
-    return function in _CAN_RAISE and caller in PROGRAM and kinds <= {int, float} and not is_safe
+    return function in _CAN_RAISE and caller() in PROGRAM and kinds <= {int, float} and not is_safe
 
 
 def is_plain_number(value: Any) -> bool:
@@ -96,13 +96,13 @@ class Number(HasExpr):
         return getattr(self._numbers.fix(self), name)
 
     def __format__(self, spec: str) -> str:
-        return self._numbers.rules.token(format, self, spec)
+        return self._numbers.rules.strings.token(format, self, spec)
 
     def __str__(self) -> str:
-        return self._numbers.rules.token(format, self, "")
+        return self._numbers.rules.strings.token(format, self, "")
 
     def __repr__(self) -> str:
-        return self._numbers.rules.token(repr, self)
+        return self._numbers.rules.strings.token(repr, self)
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return operator.floordiv(self, other), operator.mod(self, other)
@@ -146,6 +146,10 @@ class Number(HasExpr):
         rules = active_rules()
         assert rules
         return rules.call_with_numbers(func, args, kwargs or {})
+
+
+# So an error from code in C shows that it is about a stand-in.
+Number.__name__ = "amppass.Number"
 
 
 def is_scalar(value: Any) -> bool:
@@ -299,11 +303,13 @@ class Numbers:
 
     def _on_host(self, function: Any, args: tuple[Any, ...]) -> Any:
         guards = self._context.guards
-        value = function(*(arg.hint if isinstance(arg, Expr) else arg for arg in args))
-        code = (str(arg.source) if isinstance(arg, Expr) else guards.constant(arg) for arg in args)
-        shown = (arg.source.path if isinstance(arg, Expr) and arg.source else arg for arg in args)
-        path = spell(function, list(map(str, shown)))
-        source = guards.fetch(f"{guards.constant(function)}({', '.join(code)})", path)
+        known = [
+            Known(str(arg.source), arg.hint, arg.source.path)
+            if isinstance(arg, Expr) and arg.source
+            else Known(guards.constant(arg), arg, str(arg))
+            for arg in args
+        ]
+        value, source = function(*(x.value for x in known)), guards.call(function, known, {})
         if not is_plain_number(value):
             guards.require_equal(source, value)
             return value

@@ -15,13 +15,11 @@ from torch.fx.experimental.sym_node import SymNode
 from amppass import _torch, ir, symbols
 from amppass.capture.base import (
     PROGRAM,
-    Owner,
     Position,
     Restart,
     Rules,
-    owner,
+    caller,
     running_position,
-    stack,
 )
 from amppass.capture.guards import Source
 from amppass.capture.recording import TraceContext, Values
@@ -40,8 +38,7 @@ def _dense(tensor: Tensor, order: list[int], inverse: list[int]) -> Tensor:
 def _compare(original: Callable[..., Any], *operands: Any) -> Any:
     """The program gets a real bool, since `is True` has no hook."""
     result = original(*operands)
-    caller = next((each for each in map(owner, stack()) if each is not Owner.AMPPASS), None)
-    return bool(result) if type(result) is torch.SymBool and caller in PROGRAM else result
+    return bool(result) if type(result) is torch.SymBool and caller() in PROGRAM else result
 
 
 class SymbolicSizes:

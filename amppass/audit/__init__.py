@@ -4,5 +4,5 @@ From the bottom: `interpreter` runs a graph op by op within the memory that is f
 boils a tensor down to a few numbers. `graphs` cuts a step down to its gradients, in fp32 and in
 16 bits. `experiment` runs those on one batch and compares them. `diagnosis` reads a comparison, and
 `repairs` tries precision plans until one works. `fp8_errors` judges the matmuls in fp8.
-docs/precision.md describes the method.
+docs/audits.md describes the method.
 """

@@ -1,4 +1,4 @@
-"""The format of `step.state_dict()`. docs/reference.md describes it."""
+"""The format of `step.state_dict()`. docs/checkpoints.md describes it."""
 
 from __future__ import annotations
 

@@ -34,13 +34,6 @@ class Form(enum.Enum):
     KERNELS = enum.auto()
 
 
-def _escapes_the_gate(target: fx.Node, new: fx.Node) -> bool:
-    """The step's own tensors change on a skip too, and so does a `.grad` that is cleared."""
-    role = ir.notes(target).role
-    clears_a_gradient = new.target is ir.aten.zeros_like.default and role in ("grad", "master")
-    return not (role in ("control", "sum") or clears_a_gradient or ir.is_gated(new, target))
-
-
 def _type(value: Any) -> Any:
     if isinstance(value, (tuple, list)):
         return tuple(map(_type, value))
@@ -111,7 +104,9 @@ class Verifier:
                 self._fail(node, "is given a scaled value, or unscales a true one")
             degrees[node] = degree
         for write in program.writes if program.has_gate and form is not Form.KERNELS else ():
-            if _escapes_the_gate(target := write.all_input_nodes[0], write.all_input_nodes[-1]):
+            target = write.all_input_nodes[0]
+            is_ours = ir.notes(target).role in ("control", "sum")  # these change on a skip too
+            if not (is_ours or ir.is_gated(write.args[1], target)):
                 name = ir.notes(target).source or target.name
                 self._fail(write, f"writes around the gate, so a skipped call would change {name}")
 

@@ -102,7 +102,9 @@ def _accumulate(program: Program, gradients: dict[fx.Node, str]) -> None:
             program.graph.erase_node(write)
         elif proposal in after:  # a .grad that the step zeroes
             with program.epilogue():
-                write.update_arg(1, program.emit(aten.zeros_like.default, target))
+                zeros = program.emit(aten.zeros_like.default, target)
+                zero = program.scalar(0, ir.val(target).dtype, ir.val(target).device)
+                write.update_arg(1, program.emit(ir.propose, zeros, zero))
     for index, node in enumerate(program.outputs):
         if node in after:
             program.leave_out(index)

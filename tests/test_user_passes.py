@@ -125,6 +125,12 @@ def decay_on_a_skip(module):
         gate.update_arg(2, module.graph.call_function(aten.mul.Tensor, (gate.args[2], 0.99)))
 
 
+def zero_on_a_skip(module):
+    gate = first(module, "copy_").args[1]
+    with module.graph.inserting_before(gate):
+        gate.update_arg(2, module.graph.call_function(aten.full.default, ([], 0.0)))
+
+
 def write_to_the_batch(module):
     x = next(n for n in module.graph.find_nodes(op="placeholder") if n.meta["role"] == "argument")
     with module.graph.inserting_before(first(module, "copy_")):
@@ -151,6 +157,7 @@ def write_to_the_batch(module):
             for stage in ("capture", "gate", "cleanup", "chunks")
         ),
         ("cleanup", decay_on_a_skip, "around the gate"),
+        ("cleanup", zero_on_a_skip, "around the gate"),
         ("cleanup", write_to_the_batch, "around the gate"),
         ("gate", lambda m: set_outputs(m, lambda old: old[:1]), "outputs, and has left 1"),
         ("gate", lambda m: set_outputs(m, lambda old: (first(m, "relu"), *old[1:])), "output 0"),
@@ -166,6 +173,17 @@ def test_a_faulty_pass_is_named_and_nothing_is_trained(stage, damage, message):
         step(*batch())
     assert "bug in amppass" not in str(caught.value)
     assert_same(state_of(model), before, 0)
+
+
+def test_a_pass_cannot_clear_a_master():
+    def faulty(module):
+        write = next(n for n in nodes(module, "copy_") if n.args[0].meta["role"] == "master")
+        with module.graph.inserting_before(nodes(module, "copy_")[0]):
+            write.update_arg(1, module.graph.call_function(aten.zeros_like.default, write.args[:1]))
+
+    step = eager(textbook(*sgd(nn.Linear(8, 4).half())), passes={"gate": faulty})
+    with pytest.raises(amppass.AmpError, match=r"your pass faulty.*around the gate"):
+        step(*batch())
 
 
 def test_a_pass_cannot_take_assigned_state_from_behind_the_gate():

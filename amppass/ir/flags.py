@@ -51,7 +51,10 @@ def hold_writes(program: Program, flag: fx.Node) -> None:
 
 
 def is_gated(value: Any, target: fx.Node | None = None) -> bool:
-    """Whether a skipped call gives zeros or an input, which must be the `target` if given."""
+    """Whether a skipped call gives an input, which must be the `target` if given.
+
+    A gradient may be cleared instead.
+    """
     while value.target is aten.clone.default:
         value = value.args[0]
     if value.target not in (propose, commit):
@@ -61,5 +64,7 @@ def is_gated(value: Any, target: fx.Node | None = None) -> bool:
         if old.target is follow and target in old.args:
             return True
         old = old.args[0]
-    is_zero = old.target is aten.full.default and old.args[1] == 0
-    return is_zero or old is target or (not target and old.op == "placeholder")
+    if old.target is aten.full.default and old.args[1] == 0:
+        role, name = (notes(target).role, notes(target).source) if target else (None, "")
+        return role not in ("parameter", "optimizer", "master") or ".grad" in name
+    return old is target or (not target and old.op == "placeholder")

@@ -6,15 +6,12 @@ large batch or state that the step has replaced, must not stay allocated for tha
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from amppass import ir
 from amppass.capture import Trace
+from amppass.capture.base import WeakHome, memory_of
 
 # So much of a batch is kept in any case. That covers its tokens and its labels.
 SMALL_BYTES = 2**20
@@ -24,22 +21,6 @@ class InputsGone(RuntimeError):
     """The call cannot be run again."""
 
 
-class _Borrowed:
-    """Refers to a tensor's memory without holding it. `swap_tensors` forbids that for a tensor."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._storage = weakref.ref(tensor.untyped_storage())
-        self._dtype, self._layout = (
-            tensor.dtype,
-            (tensor.storage_offset(), tensor.shape, tensor.stride()),
-        )
-
-    def tensor(self) -> Tensor | None:
-        if (storage := self._storage()) is None:
-            return None
-        return torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage, *self._layout)
-
-
 class KeptInputs:
     def __init__(self, count: int, values: dict[int, Any]) -> None:
         self._count, self._values = count, values
@@ -47,7 +28,7 @@ class KeptInputs:
     def fetched(self) -> list[Any]:
         """In the order of the guards, with None for what is gone or was never kept."""
         values = map(self._values.get, range(self._count))
-        return [each.tensor() if type(each) is _Borrowed else each for each in values]
+        return [each().tensor() if type(each) is WeakHome else each for each in values]
 
 
 class Keeper:
@@ -64,10 +45,8 @@ class Keeper:
         for position, (node, place) in enumerate(zip(program.inputs, trace.inputs, strict=True)):
             role = ir.notes(node).role
             is_number = position in trace.numbers or not ir.dtype_of(node)
-            is_lasting = role == "parameter" or (
-                node in written and role not in ("argument", "grad")
-            )
-            if is_number or (is_lasting and node in needed):
+            is_state = node in written and role not in ("argument", "grad")
+            if is_number or ((role == "parameter" or is_state) and node in needed):
                 self._lasting.append(place)
             elif node in needed:
                 self._fleeting.append((place, role == "argument"))
@@ -81,6 +60,6 @@ class Keeper:
                 is_held = is_argument or size <= SMALL_BYTES
             elif is_held := is_argument and size <= room:
                 room -= size
-            if not is_held:
-                values[place] = _Borrowed(tensor)
+            if size and not is_held:
+                values[place] = WeakHome(memory_of(tensor))
         return KeptInputs(len(fetched), values)

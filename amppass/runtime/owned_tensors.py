@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from amppass import _torch, ir
 from amppass._torch import sharding
-from amppass.capture.base import ByHome, Home, free_name, has_memory, memory_of
+from amppass.capture.base import ByHome, Home, WeakHome, free_name, has_memory, memory_of
 from amppass.capture.state import Lasting
 from amppass.errors import AmpError
 from amppass.runtime import masters, optimizers
@@ -26,8 +26,7 @@ class _Known:
     """A tensor that a call of this step has reached."""
 
     name: str
-    anchor: weakref.ref[Any]
-    place: tuple[Any, ...]
+    find: WeakHome
     met_at: int
     # Of the slots that have come to hold one tensor, the lowest here gives it its name.
     rank: tuple[int, int] = (0, 0)
@@ -38,7 +37,7 @@ class _Known:
 
     @property
     def home(self) -> Home:
-        return Home(self.anchor(), self.place)
+        return self.find()
 
 
 def _laid_out(value: Tensor, like: Tensor) -> Tensor:
@@ -103,9 +102,7 @@ class OwnedTensors:
         self._is_unsettled = True
 
     def _enrol(self, name: str, home: Home, is_shared: bool) -> None:
-        known = self._known.get(home) or _Known(
-            name, weakref.ref(home.anchor), home.place, next(masters.clock)
-        )
+        known = self._known.get(home) or _Known(name, WeakHome(home), next(masters.clock))
         rival = self._latest.get(name, known)
         held, own = None if rival is known else rival.home.tensor(), home.tensor()
         is_same = held is not None and own is not None and memory_of(held) == memory_of(own)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import gc
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from amppass import ir
-from amppass.capture.base import Home
+from amppass.capture.base import Home, WeakHome
 from amppass.errors import AmpError, CaptureError
 from amppass.runtime.launch import Launcher
 from amppass.runtime.state import State
@@ -20,7 +19,7 @@ class Window:
     def __init__(self, state: State) -> None:
         self._state = state
         self._sums: dict[str, ir.Summed] = {}
-        self._anchors: dict[str, tuple[weakref.ref[Any], bool]] = {}
+        self._anchors: dict[str, WeakHome] = {}
 
     def forget(self) -> None:
         self._sums, self._anchors = {}, {}
@@ -35,7 +34,7 @@ class Window:
             if name not in self._sums or summed.is_updated:
                 self._sums[name] = summed
         for name, home in _homes(launcher, fetched).items():
-            self._anchors[name] = weakref.ref(home.anchor), home.is_slot
+            self._anchors[name] = WeakHome(home)
 
     def absences(self, launcher: Launcher) -> Iterator[frozenset[tuple[str, int]]]:
         """Where a last call could make zeros for the sums that it lacks, the best guess first.
@@ -53,10 +52,10 @@ class Window:
         for name, home in _homes(launcher, fetched).items() if self._anchors else ():
             if name not in self._anchors:
                 continue
-            reference, is_slot = self._anchors[name]
-            if reference() is not None and reference() is not home.anchor:
+            find = self._anchors[name]
+            if find().anchor is not None and find().anchor is not home.anchor:
                 gc.collect()  # a model that the user has dropped may linger in a cycle
-            if (earlier := reference()) is None and is_slot:
+            if (earlier := find().anchor) is None and find.is_slot:
                 self._drop(name)
             elif earlier is not None and earlier is not home.anchor:
                 raise _refusal(launcher, f"{name} is another tensor in this call")

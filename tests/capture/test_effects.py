@@ -116,6 +116,30 @@ def test_a_host_function_gets_tensors_as_they_were_at_that_point():
     assert both_ways(scenario).trace_count == 1
 
 
+@pytest.mark.parametrize("place", ["at once", "variable", "argument", "attribute"])
+def test_a_host_result_that_is_tested_for_none(place):
+    def is_absent(value):
+        return value is None
+
+    def scenario(wrap):
+        find, box = amppass.host(lambda x: None if x > 0 else x), types.SimpleNamespace()
+
+        def variable(x):
+            found = find(x)
+            return 1 if found is not None else 0
+
+        def attribute(x):
+            box.found = find(x)
+            return box.found is None
+
+        steps = {"variable": variable, "attribute": attribute}
+        steps |= {"at once": lambda x: find(x) is None, "argument": lambda x: is_absent(find(x))}
+        step = wrap(steps[place])
+        return [step(x) for x in torch.tensor([1.0, -1.0, 1.0])]
+
+    both_ways(scenario)
+
+
 def test_a_progress_bar_through_host():
     tqdm = pytest.importorskip("tqdm").tqdm
     bar = tqdm(total=3, file=io.StringIO(), mininterval=0)

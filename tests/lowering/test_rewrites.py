@@ -184,7 +184,7 @@ def test_a_checkpoint_saves_memory():
             h.square().mean().backward()
 
         launcher, given = step._runner.prepare(step.__wrapped__, amppass.capture.Request((x,), {}))
-        launcher.fit(step._runner._inductor, None, given)
+        launcher.fit(step._runner.backend, None, given)
         launcher.lower()
         peaks.append(peak_bytes(lambda step=step: step(x)))
         gradients.append([p.grad for p in blocks.parameters()])

@@ -5,6 +5,8 @@ import contextlib
 import copy
 import io
 import math
+import os
+import random
 import types
 
 import pytest
@@ -458,9 +460,20 @@ def vae_with_annealing(log):
     return model, step, lambda _: (torch.rand(16, 8),)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(FP32, 1e-4), (BF16, 0.06)])
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_script(name, dtype, tolerance):
+# Compiling them all takes too long for CI. AMPPASS_SCRIPTS=99 does it.
+COMPILED = random.Random(int(os.environ.get("AMPPASS_SEED", 0))).sample(
+    sorted(SCRIPTS), min(int(os.environ.get("AMPPASS_SCRIPTS", 2)), len(SCRIPTS))
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "backend"),
+    [
+        *((name, dtype, "eager") for name in SCRIPTS for dtype in (FP32, BF16)),
+        *(pytest.param(name, BF16, "inductor", marks=pytest.mark.slow) for name in COMPILED),
+    ],
+)
+def test_script(name, dtype, backend):
     build, most_traces = SCRIPTS[name]
 
     def scenario(wrap):
@@ -473,4 +486,5 @@ def test_script(name, dtype, tolerance):
         update = torch.cat([change.flatten() for change in changes(model, start)])
         return update, list(model.buffers()), log, printed.getvalue()
 
-    assert both_ways(scenario, tolerance, dtype=dtype).trace_count <= most_traces
+    tolerance = {FP32: 1e-4, BF16: 0.06}[dtype]
+    assert both_ways(scenario, tolerance, dtype=dtype, backend=backend).trace_count <= most_traces

@@ -8,7 +8,7 @@ optimizer its 16-bit weights in fp32. `registry` has the tables through which a 
 higher one.
 """
 
-from amppass.capture.base.bytecode import Names, fields_in, names_in, pads
+from amppass.capture.base.bytecode import Names, fields_in, is_identity_test, names_in, pads
 from amppass.capture.base.frames import (
     PROGRAM,
     Owner,
@@ -18,6 +18,7 @@ from amppass.capture.base.frames import (
     describe_line,
     file_owner,
     innermost_line,
+    instructions_left,
     is_discarded,
     module_owner,
     owner,
@@ -45,4 +46,4 @@ from amppass.capture.base.source_lines import (
     running_line,
     running_position,
 )
-from amppass.capture.base.tensor_refs import ByHome, Home, has_memory, memory_of
+from amppass.capture.base.tensor_refs import ByHome, Home, WeakHome, has_memory, memory_of

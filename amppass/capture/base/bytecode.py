@@ -8,7 +8,7 @@ import functools
 import itertools
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any
 
@@ -40,6 +40,8 @@ class Names:
     pads: bool = False
     # It may catch an error of arithmetic.
     catches: bool = False
+    # The variables and attributes that it tests with `is`.
+    tested: set[str] = dataclasses.field(default_factory=set)
 
 
 def _strings(constants: tuple[Any, ...] | frozenset[Any]) -> Iterator[str]:
@@ -60,6 +62,12 @@ def fields_in(text: str) -> list[str]:
 def pads(text: Any) -> bool:
     """Whether this is a format string that gives a string a width, as "%-9s" and "{:>9}" do."""
     return isinstance(text, str) and bool(_PADDED_FIELD.search(text))
+
+
+def is_identity_test(following: Iterable[dis.Instruction]) -> bool:
+    """Whether these instructions start by asking if a value `is` a constant, such as None."""
+    kind = next((x.opname for x in following if x.opname not in ("LOAD_CONST", "EXTENDED_ARG")), "")
+    return kind == "IS_OP" or kind.endswith("_NONE")
 
 
 @functools.lru_cache(maxsize=8192)
@@ -94,6 +102,9 @@ def names_in(code: CodeType) -> Names:
                 names.lines.setdefault(each, line)
         previous = name
     names.pads |= "format" in names.globals or any(map(pads, code.co_consts))
+    for loaded, name in ((i, x.argval) for i, x in enumerate(instructions) if "LOAD" in x.opname):
+        if is_identity_test(instructions[loaded + 1 : loaded + 3]):
+            names.tested.update(name if type(name) is tuple else [name])
     pairs = itertools.pairwise(each.opname for each in instructions)
     has_bare_except = ("PUSH_EXC_INFO", "POP_TOP") in pairs
     names.catches = has_bare_except or not _COVER_ARITHMETIC.isdisjoint(code.co_names)

@@ -98,8 +98,11 @@ def receiver_of(frame: FrameType) -> Any:
 def is_discarded() -> bool:
     """Whether the step throws away the result of the call that it is making."""
     frame = next(each for each in stack() if owner(each) is not Owner.AMPPASS)
-    later = (each for each in dis.get_instructions(frame.f_code) if each.offset > frame.f_lasti)
-    return next(later).opname == "POP_TOP"
+    return next(instructions_left(frame)).opname == "POP_TOP"
+
+
+def instructions_left(frame: FrameType) -> Iterator[dis.Instruction]:
+    return (each for each in dis.get_instructions(frame.f_code) if each.offset > frame.f_lasti)
 
 
 @functools.lru_cache(maxsize=4096)

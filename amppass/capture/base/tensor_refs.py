@@ -41,6 +41,16 @@ class Home(NamedTuple):
         return local_of(found) if has_memory(found) else None
 
 
+class WeakHome:
+    """Holds neither the module nor the memory."""
+
+    def __init__(self, home: Home) -> None:
+        self._anchor, self._place, self.is_slot = weakref.ref(home.anchor), home.place, home.is_slot
+
+    def __call__(self) -> Home:
+        return Home(self._anchor(), self._place)
+
+
 def has_memory(value: Any) -> bool:
     value = local_of(value)
     is_tensor = isinstance(value, Tensor) and not nn.parameter.is_lazy(value)

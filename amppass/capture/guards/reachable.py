@@ -31,6 +31,8 @@ class Reachable:
         self.schedulers: list[Any] = []
         # Stand-ins for changing values, given on the bet that the step does not read them.
         self.unread: list[Proxy] = []
+        # The step holds the result of a call that is made after the graph.
+        self.has_pending = False
 
     def source_of(self, value: Any) -> Source | None:
         if issubclass(type(value), Proxy):

@@ -28,6 +28,7 @@ from amppass.capture.base import (
     Key,
     cannot_follow,
     innermost_line,
+    is_discarded,
     refuse,
     running_line,
 )
@@ -173,6 +174,7 @@ class OpaqueCalls:
     def _after_graph(self, key: Key, *call: Any) -> Pending:
         result = self._effects.call(_call_unless_made, self.late(Guards.JOURNAL), key, *call)
         needed = functools.partial(self._history.move_into_graph, key[0])
+        self._context.reachable.has_pending |= not is_discarded()
         return self._templates.define(Pending(object(), Source("", "a host call"), needed), result)
 
     def _can_be_early(self, kind: Kind) -> bool:

@@ -23,6 +23,7 @@ from amppass.capture.recording.rng import Draws
 from amppass.capture.recording.views import View, views_of
 from amppass.errors import AmpError
 from amppass.ir import aten
+from amppass.ir.operands import by_name
 
 _METADATA = (aten.size.default, aten.stride.default)
 _NEEDS_ONE_DTYPE = ir.MATMULS | ir.CONVOLUTIONS
@@ -210,7 +211,7 @@ class Recorder(_torch.TorchDispatchMode):
         return self._values.view(base, View(pure, args[1:], kwargs), base)
 
     def _mutate(self, op: Any, args: Any, kwargs: Any, nodes: Any, keywords: Any) -> Any:
-        program, given = self._program, mutations.by_name(op, args, kwargs)
+        program, given = self._program, by_name(op, args, kwargs)
         targets = [given.get(name) for name in mutations.written_names(op)]
         if op is aten.copy_.default and same_layout(ir.val(nodes[0]), ir.val(nodes[1])):
             node = program.emit(aten.clone.default, nodes[1])

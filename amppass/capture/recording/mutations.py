@@ -10,6 +10,7 @@ from torch import fx
 
 from amppass import _torch, ir
 from amppass.ir import Program, aten
+from amppass.ir.operands import by_name
 
 # These update running statistics, though their schemas do not say so.
 BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
@@ -23,11 +24,6 @@ def _is_written(argument: Any) -> bool:
 @functools.cache
 def written_names(op: _torch.OpOverload) -> list[str]:
     return [argument.name for argument in _torch.schema(op).arguments if _is_written(argument)]
-
-
-def by_name(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    names = (argument.name for argument in _torch.schema(op).arguments)
-    return dict(zip(names, args, strict=False)) | kwargs
 
 
 def _signature(op: _torch.OpOverload) -> list[tuple[str, bool]]:
@@ -59,8 +55,7 @@ def emit_pure(
     is_strided_mask = op is aten.bernoulli_.float and not ir.val(args[0]).is_contiguous()
     pure = ir.bernoulli if is_strided_mask else pure_form(op)
     if pure is None:
-        named = {a.name: a.default_value for a in _torch.schema(op).arguments}
-        return program.emit(_torch.auto_functionalized, op, **named | by_name(op, args, kwargs))
+        return program.emit(_torch.auto_functionalized, op, **by_name(op, args, kwargs))
     outs = {argument.name for argument in _torch.schema(op).arguments if argument.is_out}
     kept = {name: value for name, value in kwargs.items() if name not in outs}
     takes = {argument.name for argument in _torch.schema(pure).arguments}

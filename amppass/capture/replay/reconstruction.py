@@ -170,7 +170,7 @@ class Templates:
         if issubclass(kind, (int, float, str)):
             self._context.note_literal(value)
         if issubclass(kind, str):
-            self._walker.note_result(value)
+            self._walker.blind_reads.note_result(value)
             return self.of_text(value) or constant(str(value) if kind is Format else value)
         if issubclass(kind, CONSTANTS) or is_plain_number(value) or value is MISSING:
             return constant(value)

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from amppass import _torch, ir, symbols
 from amppass.capture.base import refuse
-from amppass.capture.guards import Source
+from amppass.capture.guards import Pending, Source
 from amppass.capture.recording import RealTensors, Touched, TraceContext, Values, tensors_in
 from amppass.capture.replay.reconstruction import Template, Templates, constant, once
 from amppass.capture.replay.strings import Strings
@@ -184,6 +184,8 @@ class Effects:
         for key, value in changes.items():
             previous, when = snapshot.original.get(key, MISSING), usually
             self._strings.note_key(key)
+            if type(value) is Pending and self._walker.is_tested(key):
+                value.amppass_on_use()
             if reordered:
                 self.add(snapshot.store, holder, plan(key), constant(MISSING))
             is_gated = isinstance(value, Tensor) and isinstance(previous, Tensor)

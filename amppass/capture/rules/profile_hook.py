@@ -13,11 +13,14 @@ from amppass.capture.base import (
     PROGRAM,
     Owner,
     cannot_follow,
+    instructions_left,
+    is_identity_test,
     names_in,
     owner,
     refuse,
     stack,
 )
+from amppass.capture.guards import Pending
 from amppass.capture.opaque import BYSTANDERS, OUTSIDE, CFunctions, Escalation
 from amppass.capture.recording import TraceContext
 from amppass.capture.rules.builtin_overrides import BuiltinOverrides
@@ -106,6 +109,8 @@ class ProfileHook:
             self._shadow_for(frame)
         elif event == "return" and frame.f_back:
             self._shadow_for(frame.f_back)
+            if self._reachable.has_pending:
+                _find_tested_results(frame, frame.f_back, arg)
             if frame in self._escalation.candidates:
                 self._escalation.note_return(frame)
         elif event == "c_call" and owner(frame) not in (Owner.AMPPASS, Owner.TORCH):
@@ -176,3 +181,14 @@ class ProfileHook:
         if self._import:
             self._import[1].close()
             self._import = None
+
+
+def _find_tested_results(frame: FrameType, caller: FrameType, returned: Any) -> None:
+    """`is None` has no hook, so each frame that ends is searched for a tested `Pending`."""
+    names = names_in(frame.f_code).tested if owner(frame) in PROGRAM else ()
+    found = [frame.f_locals.get(name) for name in names]
+    if type(returned) is Pending and owner(caller) in PROGRAM:
+        found += [returned] * is_identity_test(instructions_left(caller))
+    for each in found:
+        if type(each) is Pending:
+            each.amppass_on_use()

@@ -3,8 +3,8 @@
 `walker` decides which slots to enter, and `visitor` what to do with each value. `containers` does
 that for tuples, lists, dicts and arrays. One that is large or keeps changing gets a proxy from
 `container_proxy`, whose uses `container_access` and `array_access` follow. `snapshots` remembers
-what each object held, so that it can be restored. `fixed_slots` guards what takes no stand-in.
-`tensor_names` names the user's tensors.
+what each object held, so that it can be restored. `fixed_slots` guards what takes no stand-in,
+and `blind_reads` what no code names. `tensor_names` names the user's tensors.
 """
 
 from amppass.capture.state.array_access import CONVERSIONS, converting

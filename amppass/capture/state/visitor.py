@@ -24,7 +24,7 @@ from typing import Any
 import torch
 
 from amppass import _torch
-from amppass.capture.base import PROGRAM, Owner, fields_in, module_owner
+from amppass.capture.base import PROGRAM, Owner, fields_in, module_owner, pads
 from amppass.capture.base.optimizer_methods import (
     has_half_weights,
     is_stock,
@@ -123,7 +123,8 @@ class Visitor:
                 return self._reachable.stand_in(Proxy, value, source)
             self._guards.require_equal(source, value)
             self._walker.mention_attributes(fields_in(value))
-            self._walker.note_text(value)
+            self._walker.may_pad |= pads(value)
+            self._walker.blind_reads.note_text(value)
             self._own_attributes(value, source)
             return as_format(value)
         if issubclass(kind, tuple):
@@ -279,7 +280,7 @@ class Visitor:
 
     def _held_by(self, holder: Any, source: Source) -> None:
         if isinstance(holder, _GETTERS):
-            self._walker.take_texts_for_names()
+            self._walker.blind_reads.take_texts_for_names()
         held = gc.get_referents(holder)
         places = [Source("", source.path + f"<{i}>" * bool(i), source) for i in range(len(held))]
         expression = f"{self._guards.constant(gc.get_referents)}({source})"
@@ -319,7 +320,7 @@ class Visitor:
         if isinstance(holder, _HOLDERS):
             self.visit(holder, self._guards.attribute(source, "__self__"))
         if function is getattr:
-            self._walker.take_texts_for_names()
+            self._walker.blind_reads.take_texts_for_names()
         return self._substitute(f"{function.__module__}.{function.__name__}", function)
 
     def _substitute(self, name: str, original: Any) -> Any:

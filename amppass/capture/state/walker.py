@@ -13,7 +13,6 @@ import functools
 import gc
 import inspect
 import math
-import re
 import sys
 import types
 from collections.abc import Iterable
@@ -30,11 +29,11 @@ from amppass.capture.base import (
     file_owner,
     module_owner,
     names_in,
-    pads,
 )
 from amppass.capture.guards import Source
 from amppass.capture.recording import TraceContext
-from amppass.capture.state.fixed_slots import PLAIN, FixedSlots
+from amppass.capture.state.blind_reads import BlindReads
+from amppass.capture.state.fixed_slots import FixedSlots
 from amppass.capture.state.snapshots import (
     MISSING,
     ClassSnapshot,
@@ -45,17 +44,6 @@ from amppass.capture.state.snapshots import (
 )
 from amppass.capture.symbolic import with_formats
 
-# `getattr` is not among these, since it is watched at each call.
-_LOOKUPS_BY_TEXT = {"attrgetter", "methodcaller", "__getattribute__", "getattr_static", "globals"}
-# With these the user's code can read a slot whose name it builds, or never spells.
-_BLIND_READS = {
-    *_LOOKUPS_BY_TEXT,
-    *("__dict__", "__globals__", "f_globals", "__getstate__", "__reduce_ex__", "getmembers"),
-    "pickle",
-}
-_PIECE_OF_NAME = re.compile(r"[A-Za-z_]\w*")
-# Among the concrete slots: the step shows a namespace.
-_SHOWN = "repr(namespace)"
 _IMPORTERS = ("sys", "importlib", "import_module", "__import__")
 _IMMUTABLE_TYPE = 1 << 8  # among the flags of a class
 
@@ -85,8 +73,6 @@ class Walker:
         self._ran: set[int] = set()
         # Unless the step looks into closures, only a function that runs can read its own.
         self._reads_closures = False
-        # The words of the strings that have been reached, until they turn out to count as names.
-        self._words: set[str] | None = set()
         # The snapshots whose attributes the step may go through, in their order.
         self._listed: set[int] = set()
         self.program_code: list[types.CodeType] = []
@@ -94,14 +80,7 @@ class Walker:
         # The code of each function that has been reached, or that running code can define.
         self._known_code: set[int] = set()
         self.fixed_slots = FixedSlots(context)
-        # The snapshots of the user's own objects, until a blind read opens their plain values.
-        self._own: list[Snapshot] | None = []
-        # From then on their other slots wait for a string from which the step could build the name.
-        self._unnamed: list[tuple[Snapshot, str]] = []
-        self._pieces: set[str] = set()
-        # How the `repr` of each namespace starts.
-        self._namespaces: set[str] = set()
-        self._first_alike: dict[frozenset[str], Any] = {}
+        self.blind_reads = BlindReads(context.history, self)
         # The program has a format that can give a string a width.
         self.may_pad = False
 
@@ -129,7 +108,7 @@ class Walker:
             snapshot = self._globals(frame.f_globals, "")
             by_string = names.attributes if in_program and "globals" in names.globals else set()
             for name in sorted(used | by_string):
-                self._enter(snapshot, name)
+                self.enter(snapshot, name)
         if owner is Owner.TORCH and frame.f_globals.get("math") is math and "math" in names.globals:
             self._reachable.visit(math, self.pinned(math, "math"))
             self.mention_attributes(names.attributes.intersection(vars(math)))
@@ -148,44 +127,14 @@ class Walker:
     def _mention_by_user(self, frame: types.FrameType, names: Names) -> None:
         code, used = frame.f_code, names.attributes | names.globals
         self.fixed_slots.mention(names.attributes)
-        self._note_pieces(code.co_consts)
         if set(code.co_freevars) - {"__class__"} and id(code) not in self._known_code:
             # Torch or Python has called it, and only the collector knows of its function.
             for found in gc.get_referrers(code):
                 if type(found) is types.FunctionType:
                     self._reachable.visit(found, self.pinned(found, code.co_name))
-        if _LOOKUPS_BY_TEXT & used:
-            self.take_texts_for_names()
         if {"globals", "f_globals"} & used:
             self._add_globals(frame.f_globals)
-        if _BLIND_READS & used:
-            own, self._own = self._own, None
-            for snapshot in own or ():
-                self._note_own(snapshot)
-
-    def _note_own(self, snapshot: Snapshot) -> None:
-        """After a blind read, anything that the user's objects hold may be read.
-
-        To follow all of it would guard whole data sets, so only plain values need no likely name.
-        """
-        if self._own is not None:
-            self._own.append(snapshot)
-            return
-        for name, value in snapshot.original.items():
-            if type(name) is not str or name.startswith("__"):
-                continue
-            if type(value) in PLAIN or _is_built_from(name, self._pieces):
-                self._enter(snapshot, name)
-            else:
-                self._unnamed.append((snapshot, name))
-
-    def _note_pieces(self, texts: Iterable[Any]) -> None:
-        words = (text for text in texts if isinstance(text, str) and " " not in text)
-        fresh = {piece for word in words for piece in _PIECE_OF_NAME.findall(word)} - self._pieces
-        self._pieces |= fresh
-        for snapshot, name in list(self._unnamed) if fresh else ():
-            if _is_built_from(name, fresh):
-                self._enter(snapshot, name)
+        self.blind_reads.mention(used, code.co_consts)
 
     def mention_attributes(self, names: Iterable[str], in_program: bool = True) -> None:
         for name in sorted(set(names) - (self._program_names if in_program else self._all_names)):
@@ -196,35 +145,7 @@ class Walker:
                 self._global_names.add(name)
                 waiting += self._waiting.pop((False, name), [])
             for snapshot in waiting:
-                self._enter(snapshot, name)
-
-    def note_text(self, text: str) -> None:
-        self.may_pad |= pads(text)
-        self._note_pieces([text])
-        if self._words is None:
-            self.mention_attributes(text.split("."))
-        else:
-            self._words.update(text.split("."))
-
-    def _add_namespace(self, namespace: Any, source: Source) -> None:
-        """Its `repr` and its `==` read every attribute in C. Two alike may be there to compare."""
-        kind, keys = type(namespace), frozenset(vars(namespace))
-        self._namespaces.add("namespace" if kind is types.SimpleNamespace else kind.__name__)
-        first = self._first_alike.setdefault(keys, namespace) if source.name else namespace
-        if first is not namespace or _SHOWN in self._context.history.concrete:
-            self.mention_on(first, None)
-            self.mention_on(namespace, None)
-
-    def note_result(self, text: str) -> None:
-        """A namespace's `repr` is written in C, so only its text shows that all slots were read."""
-        history = self._context.history
-        if _SHOWN not in history.concrete and any(f"{name}(" in text for name in self._namespaces):
-            history.restart_without(_SHOWN)
-
-    def take_texts_for_names(self) -> None:
-        """The step can look an attribute up by a string, so any string may name one."""
-        words, self._words = self._words, None
-        self.mention_attributes(words or ())
+                self.enter(snapshot, name)
 
     def _mention_stores(self, names: set[str]) -> None:
         """A slot must have its stand-in before it is assigned, or an equal value would go unseen.
@@ -237,11 +158,15 @@ class Walker:
                 *self._waiting.get((False, name), ()),
             ):
                 if snapshot.original[name] is not None:
-                    self._enter(snapshot, name)
+                    self.enter(snapshot, name)
 
     def is_read(self, snapshot: Snapshot, name: Any) -> bool:
         """Whether the program's code reads this attribute or global anywhere."""
         return (id(snapshot), name) in self._entered if isinstance(name, str) else False
+
+    def is_tested(self, name: Any) -> bool:
+        """Whether the program's code tests an attribute or a global of this name with `is`."""
+        return any(name in names_in(code).tested for code in self.program_code)
 
     @property
     def program_names(self) -> frozenset[str]:
@@ -256,7 +181,7 @@ class Walker:
     def reach_slot(self, snapshot: Snapshot, key: Any) -> None:
         """Before the step assigns it on behalf of an opaque call."""
         if self.reached_keys(snapshot) is not None:
-            self._enter(snapshot, key)
+            self.enter(snapshot, key)
 
     def mention_on(self, instance: Any, name: str | None) -> None:
         """Reach one attribute of one object, or all of them: `getattr` and `vars`."""
@@ -265,7 +190,7 @@ class Walker:
                 self._listed.add(id(snapshot))
                 self._guards.require_keys(snapshot.source, list(snapshot.original), "attribute")
             for key in snapshot.original if name is None else [name]:
-                self._enter(snapshot, key)
+                self.enter(snapshot, key)
         if name is not None and not any(name in p.original for p in self._attributes[id(instance)]):
             self.mention_attributes([name])
 
@@ -305,13 +230,13 @@ class Walker:
         """The step can get at this dict itself."""
         if id(namespace) not in self._attributes:
             self._wait_for_names(namespace, self._globals(namespace, ""), library=False)
-            self._note_own(self.snapshots[id(namespace)])
+            self.blind_reads.note_own(self.snapshots[id(namespace)])
 
     def add_module(self, module: types.ModuleType) -> None:
         snapshot = self._globals(vars(module), module.__name__)
         self._wait_for_names(module, snapshot, library=False)
         if module_owner(module.__name__) is Owner.USER:
-            self._enter(snapshot, "__getattr__")
+            self.enter(snapshot, "__getattr__")
 
     def add_settings(self, holder: Any, source: Source) -> None:
         """For a part of Python or torch: follow only what a user may set, such as `sys.argv`."""
@@ -353,9 +278,9 @@ class Walker:
             self._instances.append((snapshot, fetch))
             self._wait_for_names(instance, snapshot, library)
             if module_owner(kind.__module__) is Owner.USER or kind.__name__.endswith("Namespace"):
-                self._note_own(snapshot)
+                self.blind_reads.note_own(snapshot)
             if issubclass(kind, types.SimpleNamespace):
-                self._add_namespace(instance, source)
+                self.blind_reads.add_namespace(instance, source)
             if source.name in self._opened:
                 self.mention_on(instance, None)
         return attributes is not None
@@ -371,7 +296,7 @@ class Walker:
             for key in defaults:
                 # Python takes only a real tuple or dict here, however long it is.
                 self._context.history.concrete.add(f"{source.path}.{key}".lstrip("."))
-                self._enter(snapshot, key)
+                self.enter(snapshot, key)
         self._known_code.add(id(function.__code__))
         if file_owner(function.__code__.co_filename) is Owner.USER:
             self.fixed_slots.add_fields(function, source)
@@ -389,7 +314,7 @@ class Walker:
                 held = Source(f"{source}.__closure__[{index}]", name, None, name)
                 if not source.path.startswith("step"):  # the step's own variables go by their names
                     held = Source(held.variable, f"{source.path}.<{name}>", source, f"<{name}>")
-                self._enter(self.add(FieldSnapshot(cell, held, ["cell_contents"])), "cell_contents")
+                self.enter(self.add(FieldSnapshot(cell, held, ["cell_contents"])), "cell_contents")
 
     def _wait_for_names(self, holder: Any, snapshot: Snapshot, library: bool) -> None:
         self._attributes[id(holder)].append(snapshot)
@@ -406,11 +331,11 @@ class Walker:
                 or is_stored
                 or (is_special and isinstance(snapshot.original[name], types.FunctionType))
             ):
-                self._enter(snapshot, name)
+                self.enter(snapshot, name)
             else:
                 self._waiting[library, name].append(snapshot)
 
-    def _enter(self, snapshot: Snapshot, name: str) -> None:
+    def enter(self, snapshot: Snapshot, name: str) -> None:
         value = snapshot.original.get(name, MISSING)
         if value is MISSING or (id(snapshot), name) in self._entered:
             return
@@ -445,7 +370,7 @@ class Walker:
             # An assignment of the value that was there already is not seen, so guard that value.
             unseen = stored[library].intersection(snapshot.original) - snapshot.assigned
             for name in sorted(unseen):
-                self._enter(snapshot, name)
+                self.enter(snapshot, name)
         for snapshot, always in self._instances:
             if always or snapshot.original or snapshot.assigned:
                 keys = frozenset(snapshot.original)
@@ -459,10 +384,6 @@ class Walker:
     def restore(self) -> None:
         for snapshot in reversed(self.snapshots.values()):
             snapshot.restore(snapshot.original)
-
-
-def _is_built_from(name: str, pieces: set[str]) -> bool:
-    return any(name[:cut] in pieces or name[cut:] in pieces for cut in range(1, len(name)))
 
 
 def _is_setting(name: str, value: Any) -> bool:

@@ -1,7 +1,8 @@
 """Turns a Python function into a functional graph, with guards before it and effects after it.
 
 The layers are `base`, `guards`, `recording`, `symbolic`, `state`, `replay`, `opaque` and `rules`,
-and each imports only those before it. `tracer` builds their parts and runs the step.
+and each imports only those before it. `parts` builds the objects of the layers below `rules`, and
+`tracer` runs the step under them.
 """
 
 from __future__ import annotations

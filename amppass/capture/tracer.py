@@ -16,12 +16,13 @@ from typing import Any
 import torch
 
 from amppass import _torch, ir
-from amppass.capture import opaque, replay, rules
+from amppass.capture import replay, rules
 from amppass.capture.base import History, Journal, frames, is_capturing
 from amppass.capture.guards import Check, Guards, Miss, Source, global_state
-from amppass.capture.recording import Draws, RealTensors, Recorder, TraceContext, Values
-from amppass.capture.state import Containers, Lasting, Reader, TensorNames, Visitor, Walker
-from amppass.capture.symbolic import Branches, Numbers, Question, SymbolicSizes
+from amppass.capture.parts import Parts
+from amppass.capture.recording import TraceContext
+from amppass.capture.state import Lasting, TensorNames
+from amppass.capture.symbolic import Question
 from amppass.errors import CaptureError
 from amppass.options import Options
 
@@ -98,91 +99,40 @@ class Trace:
 
 
 class Tracer:
-    """Builds the parts of a capture from the bottom layer up, and runs the step under them."""
+    """Builds the parts and the rules of a trace, and runs the step under them."""
 
     def __init__(self, function: Any, request: Request, options: Options, history: History) -> None:
         self._function, self._request = function, request
         self._has_window = options.accumulation_steps > 1
         context = self._context = TraceContext(_definition(function), options, history)
-
-        tensors = self._tensors = RealTensors(context)
-        values = self._values = Values(context, tensors)
-        draws = Draws(context.program)
-        recorder = self._recorder = Recorder(context, values, draws)
-
-        branches = self._branches = Branches(context, values, request.known)
-        sizes = self._sizes = SymbolicSizes(context, values, branches)
-        numbers = self._numbers = Numbers(context, values, branches, sizes)
-
-        walker = self._walker = Walker(context)
-        reader = Reader(context, numbers)
-        self._containers = Containers(context, numbers, walker, reader)
-        self._visitor = Visitor(context, tensors, sizes, numbers, walker, self._containers)
-
-        templates = self._templates = replay.Templates(context, values, numbers, walker)
-        strings = self._strings = replay.Strings(context, numbers, templates)
-        effects = self._effects = replay.Effects(
-            context, tensors, values, walker, templates, strings
-        )
-
-        journal = request.journal
-        journal.trusted = len(request.known)
+        request.journal.trusted = len(request.known)
         context.guards.variables.update(
-            function=function, args=request.args, kwargs=request.kwargs, journal=journal
+            function=function, args=request.args, kwargs=request.kwargs, journal=request.journal
         )
-        real_state = opaque.RealState(context, tensors, values, walker)
-        escalation = self._escalation = opaque.Escalation(context, journal)
-        calls = self._opaque_calls = opaque.OpaqueCalls(
-            *(context, journal, values, branches, sizes, numbers, templates, effects),
-            opaque.Operands(context, walker, templates, effects),
-            real_state,
-            escalation,
-            opaque.WatchPlanner(context, walker, tensors, values, templates),
-        )
-        kernels = opaque.RealKernels(context, calls)
-        c_functions = opaque.CFunctions(context.reachable, escalation)
-        stand_ins = opaque.StandIns(context, calls, escalation, kernels, c_functions)
-
-        operands = rules.ScalarArguments(context, values, numbers)
-        mode = self._function_mode = rules.FunctionMode(
-            context, tensors, operands, stand_ins, escalation
-        )
-        self._indexing = rules.Indexing(context, values, numbers, operands)
-        sums = self._has_window or options.process_group is not None
-        self._sparse = rules.Sparse(context, tensors, values, recorder, templates, effects, sums)
-        ddp = self._distributed = rules.Distributed(
-            context, values, walker, self._sparse, templates, effects
-        )
-        fsdp = rules.Fsdp(context, values, walker)
-        anomalies = self._anomalies = rules.Anomalies(context, values, effects)
-        self._backward = rules.Backward(
-            context, tensors, values, recorder, mode, ddp, fsdp, walker, anomalies, request.absent
-        )
-        self._accelerate = rules.Accelerate(context, values, walker, templates, effects)
-        attention = rules.Attention(context, values, draws, recorder, numbers)
-        output = rules.Output(context, effects)
-        overrides = rules.BuiltinOverrides(context, numbers, walker, reader, output)
-        self._profile_hook = rules.ProfileHook(context, walker, overrides, escalation, c_functions)
+        parts = self._parts = Parts(context, request.journal, request.known)
+        operands = rules.ScalarArguments(parts)
+        mode = self._function_mode = rules.FunctionMode(parts, operands)
+        self._indexing = rules.Indexing(parts, operands)
+        self._sparse = rules.Sparse(parts, self._has_window or options.process_group is not None)
+        ddp = self._distributed = rules.Distributed(parts, self._sparse)
+        fsdp, attention, output = rules.Fsdp(parts), rules.Attention(parts), rules.Output(parts)
+        self._anomalies, self._accelerate = rules.Anomalies(parts), rules.Accelerate(parts)
+        self._backward = rules.Backward(parts, mode, ddp, fsdp, self._anomalies, request.absent)
+        overrides = rules.BuiltinOverrides(parts, output)
+        self._profile_hook = rules.ProfileHook(parts, overrides)
+        flex = rules.FlexAttention(context, parts.walker, parts.values, parts.numbers, attention)
 
         context.rules.ops |= rules.OPS
         context.rules.functions |= rules.FUNCTIONS
         context.rules.patches |= rules.PATCHES
         rules.register_modes(context.rules, context.provenance.autocast)
-        parts: list[Any] = [
-            *(draws, recorder, sizes, numbers, strings, operands, mode),
-            *(self._indexing, self._sparse, ddp, self._backward, output, overrides),
-            *(escalation, kernels, stand_ins, self._accelerate),
-            rules.TensorState(context, tensors, values),
-            rules.ValueReads(context, values, branches, numbers),
-            *(attention, rules.FlexAttention(context, walker, values, numbers, attention)),
-            rules.HalfWeights(context),
-            rules.Lookups(context, reader, real_state),
-            rules.Rnn(context, values, recorder, numbers),
-            rules.Schedulers(context, numbers, walker, templates, effects),
-            *(fsdp, rules.DTensors(context)),
-        ]
-        for part in parts:
-            part.register(context.rules)
+        for rule in (
+            *(operands, mode, self._indexing, self._sparse, ddp, self._backward, output, overrides),
+            *(self._accelerate, rules.TensorState(parts), rules.ValueReads(parts), attention, flex),
+            *(rules.HalfWeights(parts), rules.Lookups(parts), rules.Rnn(parts)),
+            *(rules.Schedulers(parts), fsdp, rules.DTensors(parts)),
+        ):
+            rule.register(context.rules)
 
     def trace(self) -> Trace:
         """Whatever happens, the user's objects are as they were afterwards."""
@@ -190,10 +140,10 @@ class Tracer:
         self._use_definition_as_origin()
         with _lock, contextlib.ExitStack() as undo:
             undo.callback(self._context.reachable.restore_arrays)
-            undo.callback(self._escalation.forget_frames)
+            undo.callback(self._parts.escalation.forget_frames)
             undo.callback(self._anomalies.restore)
-            undo.callback(self._walker.restore)
-            undo.callback(self._tensors.restore)
+            undo.callback(self._parts.walker.restore)
+            undo.callback(self._parts.tensors.restore)
             refusals: list[CaptureError] = []
             undo.callback(frames.refusals.reset, frames.refusals.set(refusals))
             result, failure = None, None
@@ -216,15 +166,19 @@ class Tracer:
     def _stand_ins(self) -> list[set[str]]:
         """Return the slots that hold each kind of stand-in: proxies, symbolic tensors, numbers."""
         unread = {proxy.amppass_source.path for proxy in self._context.reachable.unread}
-        sizes = {source.path for _, source, _ in self._sizes.stand_ins}
-        return [unread | self._strings.suspected_keys(), sizes, self._numbers.changing_slots]
+        sizes = {source.path for _, source, _ in self._parts.sizes.stand_ins}
+        return [
+            unread | self._parts.strings.suspected_keys(),
+            sizes,
+            self._parts.numbers.changing_slots,
+        ]
 
     def _run_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if "numpy" in sys.modules:
             import numpy.random  # noqa: F401  or the step would load it behind the walk's back
         context = self._context
         global_state.guard(context.guards)
-        function = self._visitor.visit(self._function, Guards.FUNCTION)
+        function = self._parts.visitor.visit(self._function, Guards.FUNCTION)
         args, kwargs = self._visit_arguments(args, kwargs)
         with contextlib.ExitStack() as tracing:
             is_grad_enabled, before = torch.is_grad_enabled(), global_state.backend_flags()
@@ -245,7 +199,7 @@ class Tracer:
             # A model under torch.compile is traced as it was written.
             tracing.enter_context(torch.compiler.set_stance("force_eager"))
             tracing.enter_context(context.rules.activated(context.is_tracing))
-            tracing.enter_context(self._recorder)
+            tracing.enter_context(self._parts.recorder)
             tracing.enter_context(self._function_mode)
             tracing.callback(self._stop, sys.getprofile())
             context.is_running = True
@@ -261,7 +215,7 @@ class Tracer:
         self._context.is_running = False
 
     def _visit_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        guards, visit = self._context.guards, self._visitor.visit
+        guards, visit = self._context.guards, self._parts.visitor.visit
         places = [
             Source("", name, None, name, is_argument=True)
             for name in (*_parameter_names(self._function, len(args)), *kwargs)
@@ -276,45 +230,46 @@ class Tracer:
         return tuple(map(visit, args, positional)), seen
 
     def _finish(self, result: Any, failure: BaseException | None) -> Trace:
-        context, effects, templates = self._context, self._effects, self._templates
-        program, guards, branches = context.program, context.guards, self._branches
+        parts = self._parts
+        context, effects, templates = parts.context, parts.effects, parts.templates
+        program, guards, branches = context.program, context.guards, parts.branches
         templates.where = context.definition
         self._use_definition_as_origin()
         with context.paused():
             if not failure:
                 self._distributed.finish()
             self._indexing.finish()
-            self._opaque_calls.finish()
-            self._containers.finish()
+            parts.calls.finish()
+            parts.containers.finish()
             returned = replay.raising(templates, failure) if failure else templates.plan(result)
             effects.finish()
             self._sparse.write_back()
             effects.write_inputs()
             self._anomalies.finish()
-            self._walker.finish()
-            self._sizes.finish()
-            self._values.guard_sharing()
+            parts.walker.finish()
+            parts.sizes.finish()
+            parts.values.guard_sharing()
             context.reachable.guard_distinct()
-        if keys := self._strings.suspected_keys():
+        if keys := parts.strings.suspected_keys():
             context.history.restart_without(*keys)
         context.provenance.keep.finish(guards)
-        names = TensorNames(context, self._walker)
-        lasting = names.label_inputs(self._values, self._tensors)
-        names.label_gradients(self._backward.leaves, self._values, self._distributed.wrapped)
+        names = TensorNames(context, parts.walker)
+        lasting = names.label_inputs(parts.values, parts.tensors)
+        names.label_gradients(self._backward.leaves, parts.values, self._distributed.wrapped)
         if self._has_window:
             for node, expr in (branches.number_inputs | branches.size_inputs).items():
                 ir.notes(node).is_given = expr.is_given
-            keepers = replay.mark_update(program, self._values.inputs)
+            keepers = replay.mark_update(program, parts.values.inputs)
             effects.count_updates(context.provenance.counters_of(keepers))
         program.device = ir.main_device(program.graph)
         program.accumulates_in_grad = context.rules.accumulates_in_grad
         numbers = branches.number_inputs
-        sources: dict[Any, Any] = {buffer.input: buffer.source for buffer in self._values.inputs}
+        sources: dict[Any, Any] = {buffer.input: buffer.source for buffer in parts.values.inputs}
         sources |= {node: expr.source for node, expr in (numbers | branches.size_inputs).items()}
         inputs = [guards.export(sources[node]) for node in program.inputs]
         return Trace(
             program=program,
-            check=guards.build(self._walker.program_code),
+            check=guards.build(parts.walker.program_code),
             questions=branches.questions,
             detects_anomalies=self._anomalies.has_marked,
             inputs=inputs,
@@ -326,10 +281,10 @@ class Tracer:
             lasting=lasting,
             raises=failure,
             is_repeatable=failure is None or replay.is_deliberate(failure),
-            opaque_calls=list(self._opaque_calls.listed),
+            opaque_calls=list(parts.calls.listed),
             literals=context.literals,
             assigned_literals=context.assigned_literals,
-            lengths=self._strings.lengths if self._walker.may_pad else [],
+            lengths=parts.strings.lengths if parts.walker.may_pad else [],
             library_scaler=self._accelerate.scaler,
         )
 

@@ -51,6 +51,11 @@ class Known(NamedTuple):
     path: str
     changes: bool = False
 
+    @staticmethod
+    def as_arguments(args: Sequence[Known], kwargs: Mapping[str, Known]) -> str:
+        keywords = (f"**{{{name!r}: {each.code}}}" for name, each in kwargs.items())
+        return ", ".join([*(each.code for each in args), *keywords])
+
 
 # A function is given what the check has found. It may return a position with its text.
 Text = str | Callable[[Any], str | tuple[str, Position | None]]
@@ -129,13 +134,11 @@ class Guards:
         path: str = "",
         parent: Source | None = None,
     ) -> Source:
-        """Make a call before every launch. The function may be one that has been fetched."""
-        codes = [x.code for x in args] + [f"**{{{k!r}: {x.code}}}" for k, x in kwargs.items()]
-        is_fetched = type(function) is Source
-        name = function.path if is_fetched else function.__name__
-        path = path or spell(name, [each.path for each in (*args, *kwargs.values())])
-        callee = function if is_fetched else self.constant(function)
-        return self.fetch(f"{callee}({', '.join(codes)})", path, parent)
+        """Make a call before every launch."""
+        path = path or spell(function.__name__, [x.path for x in (*args, *kwargs.values())])
+        return self.fetch(
+            f"{self.constant(function)}({Known.as_arguments(args, kwargs)})", path, parent
+        )
 
     def attribute(self, holder: Source, name: str) -> Source:
         return self.fetch(f"{holder}.{name}", f"{holder.path}.{name}", holder, name)

@@ -28,7 +28,6 @@ from amppass.capture.base import (
     Journal,
     Key,
     Owner,
-    Rules,
     innermost_line,
     owner,
     receiver_of,
@@ -66,9 +65,6 @@ class Escalation:
         self._last_resort = _NOWHERE
         # The last error of a torch function, and where that was called.
         self._failure: tuple[Exception, tuple[str, str]] | None = None
-
-    def register(self, rules: Rules) -> None:
-        rules.escalation = self
 
     def forget_frames(self) -> None:
         """They hold the trace's autograd graph, and through that the user's parameters."""

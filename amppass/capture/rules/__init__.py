@@ -10,7 +10,7 @@ To support one more function or op, add one entry to one of these tables:
 - `lookups._GETTERS` has the guard code ask a function of Python's or torch's on every call.
 - `profile_hook._REFUSED_FUNCTIONS` refuses a Python function of any library.
 
-A rule that needs parts of the trace is a class that `Tracer` builds. Its method `register` enters
+A rule that needs parts of the trace is a `Rule` that `Tracer` builds. Its method `register` enters
 its handlers into `base.Rules`. `function_mode` looks up those for torch functions, and
 `profile_hook` watches all other code. `builtin_overrides` covers Python's builtins and `math`,
 `plain_types` `type` and `isinstance`, `output` printing and logging, `value_reads` calls like

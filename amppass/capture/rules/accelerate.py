@@ -16,9 +16,8 @@ import torch
 from amppass import ir
 from amppass.capture.base import Rules, refuse
 from amppass.capture.guards import Source
-from amppass.capture.recording import TraceContext, Values
-from amppass.capture.replay import CallValues, Effects, Templates
-from amppass.capture.state import Walker
+from amppass.capture.parts import Parts, Rule
+from amppass.capture.replay import CallValues
 
 DTYPES = {"no": None, "fp16": torch.float16, "bf16": torch.bfloat16}
 SKIP_FLAG = "_is_overflow"
@@ -46,17 +45,9 @@ def unsupported_setting(accelerator: Any) -> str | None:
     return next((f"the {name} of parallelism_config" for name in sizes), None)
 
 
-class Accelerate:
-    def __init__(
-        self,
-        context: TraceContext,
-        values: Values,
-        walker: Walker,
-        templates: Templates,
-        effects: Effects,
-    ) -> None:
-        self._context, self._values, self._walker = context, values, walker
-        self._templates, self._effects = templates, effects
+class Accelerate(Rule):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
         self.scaler: torch.amp.GradScaler | None = None
         self._shortened: set[int] = set()
         # The optimizers that have updated in this call, each with the flag of the graph.

@@ -15,17 +15,18 @@ import torch
 from torch import Tensor
 
 from amppass import _torch, ir
-from amppass.capture.recording import TraceContext, Values
-from amppass.capture.replay import Effects, constant
+from amppass.capture.parts import Parts, Rule
+from amppass.capture.replay import constant
 
 
 def _mode() -> tuple[bool, bool]:
     return torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
 
 
-class Anomalies:
-    def __init__(self, context: TraceContext, values: Values, effects: Effects) -> None:
-        self._context, self._values, self._effects, self._before = context, values, effects, _mode()
+class Anomalies(Rule):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self._before = _mode()
         # The mode is off while the engine runs, but holds for a backward pass inside that one.
         self._is_checking = False
         self.has_marked = False

@@ -11,22 +11,10 @@ from torch.nn.attention import SDPBackend
 
 from amppass import _torch, ir
 from amppass.capture.base import Rules
-from amppass.capture.recording import Draws, Recorder, TraceContext, Values
-from amppass.capture.symbolic import Numbers
+from amppass.capture.parts import Rule
 
 
-class Attention:
-    def __init__(
-        self,
-        context: TraceContext,
-        values: Values,
-        draws: Draws,
-        recorder: Recorder,
-        numbers: Numbers,
-    ) -> None:
-        self._context, self._values, self._draws = context, values, draws
-        self._recorder, self._numbers = recorder, numbers
-
+class Attention(Rule):
     def register(self, rules: Rules) -> None:
         rules.functions[F.scaled_dot_product_attention] = self._call
 
@@ -59,7 +47,7 @@ class Attention:
             nodes = [self._values.read(arg) if isinstance(arg, Tensor) else arg for arg in args]
             node = self._context.program.emit(op, *nodes)
             ir.notes(node).attention_backends = backends
-            return self._recorder.results(self._draws.settle(node))
+            return self._recorder.results(self._parts.draws.settle(node))
 
 
 def _has_fused_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> bool:

@@ -11,32 +11,29 @@ from torch import Tensor, fx
 
 from amppass import _torch, ir
 from amppass.capture.base import Rules, refuse
-from amppass.capture.recording import RealTensors, Recorder, TraceContext, Values, is_fake
+from amppass.capture.parts import Parts, Rule
+from amppass.capture.recording import is_fake
 from amppass.capture.rules.anomaly_mode import Anomalies, autograd_nodes
 from amppass.capture.rules.distributed import Distributed
 from amppass.capture.rules.fsdp import Fsdp
 from amppass.capture.rules.function_mode import FunctionMode
-from amppass.capture.state import TensorNames, Walker
+from amppass.capture.state import TensorNames
 from amppass.ir import aten
 
 
-class Backward:
+class Backward(Rule):
     def __init__(
         self,
-        context: TraceContext,
-        tensors: RealTensors,
-        values: Values,
-        recorder: Recorder,
+        parts: Parts,
         mode: FunctionMode,
         distributed: Distributed,
         fsdp: Fsdp,
-        walker: Walker,
         anomalies: Anomalies,
         absent: frozenset[tuple[str, int]],
     ) -> None:
-        self._context, self._tensors, self._values = context, tensors, values
-        self._recorder, self._mode, self._distributed = recorder, mode, distributed
-        self._walker, self._anomalies, self._fsdp = walker, anomalies, fsdp
+        super().__init__(parts)
+        self._mode, self._distributed = mode, distributed
+        self._anomalies, self._fsdp = anomalies, fsdp
         # Parameters that must get a gradient, if only zeros, since the open window holds one.
         self._absent, self._passes = absent, 0
         self._has_accumulated = False

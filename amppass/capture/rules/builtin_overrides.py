@@ -19,7 +19,8 @@ from torch import Tensor
 
 from amppass.capture.base import PROGRAM, Names, Rules, cannot_follow, owner
 from amppass.capture.opaque import Opaque, holds_opaque
-from amppass.capture.recording import TraceContext, tensors_in
+from amppass.capture.parts import Parts, Rule
+from amppass.capture.recording import tensors_in
 from amppass.capture.rules.legacy_constructors import LegacyConstructors
 from amppass.capture.rules.output import Output
 from amppass.capture.rules.plain_types import SHADOWS
@@ -29,23 +30,14 @@ from amppass.capture.state import (
     MISSING,
     ContainerProxy,
     DictSnapshot,
-    Reader,
-    Walker,
     converting,
 )
-from amppass.capture.symbolic import AS_A_FORMAT, TOKEN, Number, Numbers, is_scalar
+from amppass.capture.symbolic import AS_A_FORMAT, TOKEN, Number, is_scalar
 
 
-class BuiltinOverrides:
-    def __init__(
-        self,
-        context: TraceContext,
-        numbers: Numbers,
-        walker: Walker,
-        reader: Reader,
-        output: Output,
-    ) -> None:
-        self._context, self._numbers, self._walker, self._reader = context, numbers, walker, reader
+class BuiltinOverrides(Rule):
+    def __init__(self, parts: Parts, output: Output) -> None:
+        super().__init__(parts)
         self._all: dict[str, Any] = {
             "float": type_override(float, self._math(float)),
             "int": type_override(int, self._math(int)),
@@ -61,7 +53,7 @@ class BuiltinOverrides:
             "vars": self._by_name(vars),
             "print": self._in_trace(print, output.print),
         }
-        self._constructors = LegacyConstructors(context)
+        self._constructors = LegacyConstructors(parts.context)
         # The globals that are shadowed now, and what they held.
         self._scope: dict[str, Any] = {}
         self._hidden: dict[str, Any] = {}
@@ -116,7 +108,7 @@ class BuiltinOverrides:
         return self._in_trace(function, traced)
 
     def _conversion(self, function: Any) -> Callable[..., Any]:
-        of_arrays = converting(self._reader, function)
+        of_arrays = converting(self._parts.reader, function)
 
         def traced(*args: Any, **kwargs: Any) -> Any:
             if holds_opaque(args) or tensors_in(args):

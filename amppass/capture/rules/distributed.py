@@ -18,10 +18,9 @@ from amppass import _torch, ir
 from amppass._torch import ddp as private
 from amppass.capture.base import Rules, innermost_line, refuse
 from amppass.capture.guards import Source
-from amppass.capture.recording import TraceContext, Values
-from amppass.capture.replay import Effect, Effects, Templates
+from amppass.capture.parts import Parts, Rule
+from amppass.capture.replay import Effect
 from amppass.capture.rules.sparse import Sparse
-from amppass.capture.state import Walker
 
 _SETTINGS = (
     "module process_group require_backward_grad_sync require_forward_param_sync broadcast_buffers "
@@ -46,19 +45,11 @@ class _Due:
     where: str = ""
 
 
-class Distributed:
-    def __init__(
-        self,
-        context: TraceContext,
-        values: Values,
-        walker: Walker,
-        sparse: Sparse,
-        templates: Templates,
-        effects: Effects,
-    ) -> None:
-        self._templates, self._effects = templates, effects
-        self._context, self._reachable, self._values = context, context.reachable, values
-        self._walker, self._sparse, self._program = walker, sparse, context.program
+class Distributed(Rule):
+    def __init__(self, parts: Parts, sparse: Sparse) -> None:
+        super().__init__(parts)
+        self._reachable = parts.context.reachable
+        self._sparse, self._program = sparse, parts.context.program
         # By id: the parameters of the wrapped models that have run.
         self.wrapped: set[int] = set()
         # The models whose gradients the next backward pass averages.

@@ -11,14 +11,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from amppass import _torch, ir
 from amppass.capture.base import Rules
-from amppass.capture.recording import TraceContext
+from amppass.capture.parts import Rule
 from amppass.capture.rules.scalar_arguments import needs_rewrite
 
 
-class DTensors:
-    def __init__(self, context: TraceContext) -> None:
-        self._context = context
-
+class DTensors(Rule):
     def register(self, rules: Rules) -> None:
         if _torch.sharding.dtensor_class():
             methods = [*_torch.sharding.sharding_rules(), (DeviceMesh, "__getitem__")]

@@ -22,9 +22,9 @@ from amppass import _torch, ir
 from amppass._torch import sharding
 from amppass.capture.base import Restart, Rules, refuse
 from amppass.capture.guards import Source
+from amppass.capture.parts import Parts, Rule
 from amppass.capture.recording import TraceContext, Values
 from amppass.capture.rules.fsdp_unsynced import add_to, take_over, unsynced_of
-from amppass.capture.state import Walker
 
 _GROUP_SETTINGS = (
     "reduce_grads",
@@ -71,9 +71,9 @@ class _Unit:
         return self.root is not None if setting is None else setting
 
 
-class Fsdp:
-    def __init__(self, context: TraceContext, values: Values, walker: Walker) -> None:
-        self._context, self._values, self._walker = context, values, walker
+class Fsdp(Rule):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
         self._units: dict[Any, _Unit] = {}
         self._sharded: dict[_Slot, Tensor] = {}
         # For each module that is running, its unit and what its slots held before.

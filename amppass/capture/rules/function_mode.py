@@ -12,25 +12,22 @@ from torch.overrides import TorchFunctionMode
 
 from amppass import _torch
 from amppass.capture.base import Rules, is_capturing
-from amppass.capture.opaque import Escalation, StandIns
-from amppass.capture.recording import RealTensors, TraceContext, is_fake, tensors_in
+from amppass.capture.parts import Parts
+from amppass.capture.recording import is_fake, tensors_in
 from amppass.capture.rules.scalar_arguments import ScalarArguments, needs_rewrite, unroll_foreach
 from amppass.capture.rules.type_override import TypeOverride
 
 
 class FunctionMode(TorchFunctionMode):
-    def __init__(
-        self,
-        context: TraceContext,
-        tensors: RealTensors,
-        operands: ScalarArguments,
-        opaque: StandIns,
-        escalation: Escalation,
-    ) -> None:
+    def __init__(self, parts: Parts, operands: ScalarArguments) -> None:
         super().__init__()
-        self._tensors, self._provenance, self._operands = tensors, context.provenance, operands
-        self._handlers, self._opaque = context.rules.functions, opaque
-        self._rules, self._history, self._escalation = context.rules, context.history, escalation
+        context, self._tensors, self._operands = parts.context, parts.tensors, operands
+        self._rules, self._history, self._provenance = (
+            context.rules,
+            context.history,
+            context.provenance,
+        )
+        self._opaque, self._escalation = parts.stand_ins, parts.escalation
 
     def register(self, rules: Rules) -> None:
         rules.functions[F.multi_head_attention_forward] = self._step_into
@@ -63,8 +60,8 @@ class FunctionMode(TorchFunctionMode):
         try:
             if (real := self._history.real_kernels) and self._escalation.torch_call() in real:
                 return self._rules.run_function(func, args, kwargs)
-            if func in self._handlers:
-                return self._handlers[func](func, *args, **kwargs)
+            if func in self._rules.functions:
+                return self._rules.functions[func](func, *args, **kwargs)
             if name.startswith(_torch.FOREACH_PREFIX):
                 with self:
                     return unroll_foreach(func, args, kwargs)

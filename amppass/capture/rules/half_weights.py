@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 
 from amppass.capture.base import Rules, Widening
+from amppass.capture.parts import Rule
 from amppass.capture.recording import TraceContext
 
 
-class HalfWeights:
-    def __init__(self, context: TraceContext) -> None:
-        self._context = context
-
+class HalfWeights(Rule):
     def register(self, rules: Rules) -> None:
         rules.widening = lambda: _Casts(self._context)
 

@@ -17,10 +17,11 @@ from torch import Tensor
 from amppass import ir
 from amppass._torch.autograd import history_of
 from amppass.capture.base import Rules, running_line
-from amppass.capture.recording import TraceContext, Values, View
+from amppass.capture.parts import Parts, Rule
+from amppass.capture.recording import View
 from amppass.capture.rules.scalar_arguments import ScalarArguments, has_number
 from amppass.capture.state import ContainerProxy
-from amppass.capture.symbolic import Expr, Number, Numbers, affine
+from amppass.capture.symbolic import Expr, Number, affine
 from amppass.ir import aten
 
 
@@ -35,12 +36,10 @@ class _Gathered:
     made_from: Any
 
 
-class Indexing:
-    def __init__(
-        self, context: TraceContext, values: Values, numbers: Numbers, operands: ScalarArguments
-    ) -> None:
-        self._context, self._values = context, values
-        self._numbers, self._operands = numbers, operands
+class Indexing(Rule):
+    def __init__(self, parts: Parts, operands: ScalarArguments) -> None:
+        super().__init__(parts)
+        self._operands = operands
         self._gathered: list[_Gathered] = []
 
     def register(self, rules: Rules) -> None:

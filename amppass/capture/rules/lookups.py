@@ -19,9 +19,8 @@ from torch import Tensor
 
 from amppass.capture.base import PROGRAM, Owner, Rules, caller, module_owner
 from amppass.capture.guards import Known, Source
-from amppass.capture.opaque import RealState
-from amppass.capture.recording import TraceContext
-from amppass.capture.state import CONSTANTS, LRU_CACHE, Reader
+from amppass.capture.parts import Rule
+from amppass.capture.state import CONSTANTS, LRU_CACHE
 
 _GETTERS = [
     *((logging, "getLogger"), (threading, "current_thread"), (multiprocessing, "current_process")),
@@ -31,10 +30,7 @@ _GETTERS = [
 ]
 
 
-class Lookups:
-    def __init__(self, context: TraceContext, reader: Reader, state: RealState) -> None:
-        self._context, self._reader, self._state = context, reader, state
-
+class Lookups(Rule):
     def register(self, rules: Rules) -> None:
         rules.objects[LRU_CACHE] = self._stand_in
         rules.patches |= dict.fromkeys(_GETTERS, self._get)
@@ -67,19 +63,17 @@ class Lookups:
         known = [each for each in given if each]
         if len(known) < len(given):  # or the cache would keep tensors of the trace
             return getattr(function, "__wrapped__", function)(*args, **kwargs)
-        guards = self._context.guards
-        keywords = [""] * len(args) + [f"**{{{name!r}: " for name in kwargs]
-        codes = (f"{k}{x.code}{'}' * bool(k)}" for k, x in zip(keywords, known, strict=True))
-        code = f"{source}({', '.join(codes)})"
-        with self._context.paused(), self._state.restored():
+        guards, named = self._context.guards, dict(zip(kwargs, known[len(args) :], strict=True))
+        code = f"{source}({Known.as_arguments(known[: len(args)], named)})"
+        with self._context.paused(), self._parts.real_state.restored():
             result = guards.value_now(code)
         if module_owner(function.__module__) is Owner.PACKAGE and isinstance(result, CONSTANTS):
             return result  # a library has asked what is installed
         path = f"{source.path}({', '.join(each.path for each in known)})"
-        return self._reader.visit(result, guards.fetch(code, path, source))
+        return self._parts.reader.visit(result, guards.fetch(code, path, source))
 
     def _known(self, value: Any) -> Known | None:
         source = self._context.reachable.source_of(value)
         if source and not issubclass(type(value), Tensor):
             return Known(str(source), value, source.path)
-        return self._reader.known(value)
+        return self._parts.reader.known(value)

@@ -15,8 +15,7 @@ import torch
 
 from amppass.capture.base import Owner, Rules, active_rules, owner, stack
 from amppass.capture.opaque import Opaque
-from amppass.capture.recording import TraceContext
-from amppass.capture.replay import Effects
+from amppass.capture.parts import Rule
 
 _LEVELS = {n: getattr(logging, n.upper()) for n in "debug info warning error critical".split()}
 # Functions that return nothing, and are simply called after the graph has run.
@@ -27,10 +26,7 @@ _DEFERRED = [
 ]
 
 
-class Output:
-    def __init__(self, context: TraceContext, effects: Effects) -> None:
-        self._context, self._effects = context, effects
-
+class Output(Rule):
     def _record(self, function: Any, /, *args: Any, **kwargs: Any) -> None:
         self._effects.call(lambda a, k: function(*a, **k), args, kwargs, sees_state=False)
 

@@ -21,10 +21,9 @@ from amppass.capture.base import (
     stack,
 )
 from amppass.capture.guards import Pending
-from amppass.capture.opaque import BYSTANDERS, OUTSIDE, CFunctions, Escalation
-from amppass.capture.recording import TraceContext
+from amppass.capture.opaque import BYSTANDERS, OUTSIDE
+from amppass.capture.parts import Parts, Rule
 from amppass.capture.rules.builtin_overrides import BuiltinOverrides
-from amppass.capture.state import Walker
 
 _READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
 # By the id of their code: these read every attribute of their first argument, and name none.
@@ -83,18 +82,11 @@ _OPAQUE_FUNCTIONS = {
 }
 
 
-class ProfileHook:
-    def __init__(
-        self,
-        context: TraceContext,
-        walker: Walker,
-        overrides: BuiltinOverrides,
-        escalation: Escalation,
-        c_functions: CFunctions,
-    ) -> None:
-        self._escalation, self._c_functions = escalation, c_functions
-        self._context, self._reachable = context, context.reachable
-        self._walker, self._overrides = walker, overrides
+class ProfileHook(Rule):
+    def __init__(self, parts: Parts, overrides: BuiltinOverrides) -> None:
+        super().__init__(parts)
+        self._reachable = parts.context.reachable
+        self._overrides = overrides
         # By id: each code object that has run, and the shadows that it gets.
         self._seen: dict[int, tuple[Any, dict[str, Any]]] = {}
         self._shadowed: dict[str, Any] = {}
@@ -111,10 +103,10 @@ class ProfileHook:
             self._shadow_for(frame.f_back)
             if self._reachable.has_pending:
                 _find_tested_results(frame, frame.f_back, arg)
-            if frame in self._escalation.candidates:
-                self._escalation.note_return(frame)
+            if frame in self._parts.escalation.candidates:
+                self._parts.escalation.note_return(frame)
         elif event == "c_call" and owner(frame) not in (Owner.AMPPASS, Owner.TORCH):
-            self._c_functions.check(frame, arg)
+            self._parts.c_functions.check(frame, arg)
 
     def _enter(self, frame: FrameType) -> None:
         code = frame.f_code
@@ -142,7 +134,7 @@ class ProfileHook:
         if (module, code.co_name) in _OPAQUE_FUNCTIONS:
             cannot_follow(_OPAQUE_FUNCTIONS[module, code.co_name], OUTSIDE, has_effect=True)
         if module in self._context.history.opaque_modules:
-            self._escalation.into_library(has_effect=False)
+            self._parts.escalation.into_library(has_effect=False)
         if module == "torch.amp.grad_scaler" and code.co_name in _SCALER_METHODS:
             if frame.f_locals["self"].is_enabled():
                 refuse("The step uses an enabled GradScaler.", _SCALER_CURE)

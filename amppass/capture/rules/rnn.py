@@ -15,17 +15,10 @@ from torch import Tensor
 
 from amppass import _torch, ir
 from amppass.capture.base import Rules
-from amppass.capture.recording import Recorder, TraceContext, Values
-from amppass.capture.symbolic import Numbers
+from amppass.capture.parts import Rule
 
 
-class Rnn:
-    def __init__(
-        self, context: TraceContext, values: Values, recorder: Recorder, numbers: Numbers
-    ) -> None:
-        self._context, self._values = context, values
-        self._recorder, self._numbers = recorder, numbers
-
+class Rnn(Rule):
     def register(self, rules: Rules) -> None:
         rules.functions |= dict.fromkeys(_torch.RNN_FUNCTIONS, self._call)
 

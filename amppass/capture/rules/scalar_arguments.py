@@ -12,9 +12,9 @@ from torch import Tensor
 
 from amppass import _torch
 from amppass.capture.base import Rules
-from amppass.capture.recording import TraceContext, Values
+from amppass.capture.parts import Parts, Rule
 from amppass.capture.state import ContainerProxy
-from amppass.capture.symbolic import Number, Numbers, is_scalar
+from amppass.capture.symbolic import Number, is_scalar
 
 # These take a tensor wherever they take a number.
 _ELEMENTWISE = frozenset(
@@ -79,9 +79,9 @@ def needs_rewrite(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return isinstance(factor, Tensor) or has_number((*args, *kwargs.values()))
 
 
-class ScalarArguments:
-    def __init__(self, context: TraceContext, values: Values, numbers: Numbers) -> None:
-        self._context, self._values, self._numbers = context, values, numbers
+class ScalarArguments(Rule):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
         self._converted: dict[Any, Any] = {}
 
     def register(self, rules: Rules) -> None:

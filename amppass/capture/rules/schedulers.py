@@ -18,28 +18,17 @@ from torch import Tensor
 from amppass import _torch
 from amppass.capture.base import Rules
 from amppass.capture.guards import Source
-from amppass.capture.recording import TraceContext
-from amppass.capture.replay import CallValues, Effects, Template, Templates, When, once
-from amppass.capture.state import Snapshot, Walker
-from amppass.capture.symbolic import Expr, Number, Numbers, is_scalar
+from amppass.capture.parts import Rule
+from amppass.capture.replay import CallValues, Template, When, once
+from amppass.capture.state import Snapshot
+from amppass.capture.symbolic import Expr, Number, is_scalar
 
 
 def _step(scheduler: Any, args: Any, kwargs: Any) -> None:
     scheduler.step(*args, **kwargs)
 
 
-class Schedulers:
-    def __init__(
-        self,
-        context: TraceContext,
-        numbers: Numbers,
-        walker: Walker,
-        templates: Templates,
-        effects: Effects,
-    ) -> None:
-        self._context, self._numbers, self._walker = context, numbers, walker
-        self._templates, self._effects = templates, effects
-
+class Schedulers(Rule):
     def register(self, rules: Rules) -> None:
         rules.objects[torch.optim.lr_scheduler.LRScheduler] = self._reach
 

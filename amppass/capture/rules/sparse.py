@@ -17,8 +17,9 @@ from torch import Tensor
 
 from amppass import _torch, ir
 from amppass.capture.base import Rules, refuse
-from amppass.capture.recording import RealTensors, Recorder, TraceContext, Values, is_fake
-from amppass.capture.replay import Effects, Gate, Template, Templates, When
+from amppass.capture.parts import Parts, Rule
+from amppass.capture.recording import is_fake
+from amppass.capture.replay import Gate, Template, When
 from amppass.ir import aten
 
 _CONSTRUCTORS = (aten._sparse_coo_tensor_with_dims_and_tensors,)
@@ -52,19 +53,9 @@ class Rows:
         return Rows(merged, summed, self.size)
 
 
-class Sparse:
-    def __init__(
-        self,
-        context: TraceContext,
-        tensors: RealTensors,
-        values: Values,
-        recorder: Recorder,
-        templates: Templates,
-        effects: Effects,
-        sums_gradients: bool,
-    ) -> None:
-        self._context, self._tensors, self._values = context, tensors, values
-        self._recorder, self._templates, self._effects = recorder, templates, effects
+class Sparse(Rule):
+    def __init__(self, parts: Parts, sums_gradients: bool) -> None:
+        super().__init__(parts)
         # Gradients are summed over the calls of a window or over ranks.
         self._sums_gradients = sums_gradients
         self._lifted: dict[int, tuple[Tensor, Rows]] = {}

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from amppass import _torch
 from amppass.capture.base import Owner, Rules, innermost_line, owner, stack
-from amppass.capture.recording import RealTensors, TraceContext, Values, is_fake
+from amppass.capture.parts import Rule
+from amppass.capture.recording import is_fake
 
 _GRAD: Any = Tensor.grad
 _DATA: Any = Tensor.data
@@ -17,10 +18,7 @@ _OBSERVER = _torch.schema(torch.ops.aten.fused_moving_avg_obs_fake_quant.default
 _OBSERVING = [argument.name for argument in _OBSERVER.arguments[1:]]
 
 
-class TensorState:
-    def __init__(self, context: TraceContext, tensors: RealTensors, values: Values) -> None:
-        self._context, self._tensors, self._values = context, tensors, values
-
+class TensorState(Rule):
     def register(self, rules: Rules) -> None:
         rules.functions |= {
             _GRAD.__get__: self._get_grad,

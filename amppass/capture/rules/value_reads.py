@@ -9,18 +9,12 @@ from torch import Tensor
 
 from amppass import _torch
 from amppass.capture.base import Rules
-from amppass.capture.recording import TraceContext, Values, refuse_value_read
-from amppass.capture.symbolic import Branches, Numbers
+from amppass.capture.parts import Rule
+from amppass.capture.recording import refuse_value_read
 from amppass.ir import aten
 
 
-class ValueReads:
-    def __init__(
-        self, context: TraceContext, values: Values, branches: Branches, numbers: Numbers
-    ) -> None:
-        self._context, self._values = context, values
-        self._branches, self._numbers = branches, numbers
-
+class ValueReads(Rule):
     def register(self, rules: Rules) -> None:
         numbers = self._numbers
         rules.functions |= {
@@ -56,7 +50,7 @@ class ValueReads:
         if tensor.is_floating_point() or tensor.is_complex():
             refuse_value_read()
         with self._context.paused():
-            value = self._branches.assume(self._values.read(tensor))
+            value = self._parts.branches.assume(self._values.read(tensor))
         return bool(value) if tensor.dtype == torch.bool else value
 
     def _equal(self, a: Tensor, b: Tensor) -> bool:

@@ -46,9 +46,11 @@ class Origins:
         """None if they are those of the last call. It waits for a parameter that is new."""
         homes, found = lasting.homes(fetched, names), []
         for name in filter(homes.__contains__, names):
-            home, weight = homes[name], fetched[lasting.tensors[name][0]]
-            found.append(self._origin(home) if home.is_slot else self._follow(name, home, weight))
-            if home.is_slot and isinstance(weight, Parameter):
+            if not (home := homes[name]).is_slot:
+                found.append(self._follow(name, home, fetched[lasting.tensors[name][0]]))
+                continue
+            found.append(self._origin(home))
+            if isinstance(weight := home.tensor(), Parameter):
                 if self._ids.get(home) not in (None, id(weight)):
                     self.replaced[name] = _checksum(weight)
                 self._ids.set(home, id(weight))

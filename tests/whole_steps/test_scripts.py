@@ -486,5 +486,8 @@ def test_script(name, dtype, backend):
         update = torch.cat([change.flatten() for change in changes(model, start)])
         return update, list(model.buffers()), log, printed.getvalue()
 
+    # By default, Inductor draws other random numbers than plain PyTorch does.
+    options = {"fallback_random": True} if backend == "inductor" else None
     tolerance = {FP32: 1e-4, BF16: 0.06}[dtype]
-    assert both_ways(scenario, tolerance, dtype=dtype, backend=backend).trace_count <= most_traces
+    step = both_ways(scenario, tolerance, dtype=dtype, backend=backend, options=options)
+    assert step.trace_count <= most_traces

@@ -55,13 +55,20 @@ class UserPass:
             module.graph.lint()
         except RuntimeError as error:
             self._fail(f"has left a broken graph: {str(error).splitlines()[0]}")
-        ends = _ends(program.graph)
+        ends = _outputs(program.graph)
+        gated = {index for index, node in enumerate(ends) if ir.is_gated(node)}
         graph = fx.Graph()
         outputs = graph.graph_copy(module.graph, {})
         graph.output(tuple(outputs) if isinstance(outputs, (list, tuple)) else (outputs,))
         program.use_graph(graph)
         self._describe_nodes(program, module, old)
-        self._compare(ends, _ends(graph))
+        self._compare(list(map(_described, ends)), list(map(_described, _outputs(graph))))
+        for index, node in enumerate(_outputs(graph)):
+            if index in gated and not ir.is_gated(node):
+                self._fail(
+                    f"hands out new state as the node {node}, around the gate, so a skipped call "
+                    "would change it. Change the `new` operand of its propose or commit instead"
+                )
         self._count_markers(old, program.nodes)
 
     def _describe_nodes(self, program: Program, module: fx.GraphModule, old: list[fx.Node]) -> None:
@@ -124,10 +131,8 @@ def _described(arg: Any) -> Any:
     return f"{value.dtype}{list(value.shape)}" if isinstance(value, torch.Tensor) else repr(value)
 
 
-def _ends(graph: fx.Graph) -> list[str]:
-    outputs: Any = graph.output_node().args[0]
-    gated = (isinstance(each, fx.Node) and ir.is_gated(each) for each in outputs)
-    return [_described(x) + " behind the gate" * g for x, g in zip(outputs, gated, strict=True)]
+def _outputs(graph: fx.Graph) -> Any:
+    return graph.output_node().args[0]
 
 
 def _operands(node: fx.Node) -> Any:

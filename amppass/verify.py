@@ -108,7 +108,11 @@ class Verifier:
             is_ours = ir.notes(target).role in ("control", "sum")  # these change on a skip too
             if not (is_ours or ir.is_gated(write.args[1], target)):
                 name = ir.notes(target).source or target.name
-                self._fail(write, f"writes around the gate, so a skipped call would change {name}")
+                self._fail(
+                    write,
+                    f"writes around the gate, so a skipped call would change {name}. "
+                    "Change the `new` operand of its propose or commit instead",
+                )
 
     def _type_of(self, value: Any) -> Any:
         if id(value) not in self._types:

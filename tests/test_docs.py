@@ -42,7 +42,7 @@ def test_the_snippet_trains_as_plain_pytorch_does():
         models.append(scope["model"])
     untrained, *trained = models
     assert_same(*(changes(model, weights(untrained)) for model in trained), 0.01)
-    assert "amppass.cast" in printed.getvalue()
+    assert "run in 16 bits" in printed.getvalue()
 
 
 def test_the_page_s_pass_does_what_a_hook_on_each_weight_does(capsys):

@@ -200,7 +200,7 @@ def test_a_pass_cannot_take_assigned_state_from_behind_the_gate():
         )
         bypassed.replace_all_uses_with(bypassed.args[1])
 
-    with pytest.raises(amppass.AmpError, match=r"Your pass faulty has changed .* behind the gate"):
+    with pytest.raises(amppass.AmpError, match=r"Your pass faulty hands out .* around the gate"):
         eager(step, passes={"gate": faulty})(*batch())
 
 

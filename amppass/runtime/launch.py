@@ -99,6 +99,13 @@ class Launcher:
         return _torch.depends_on_data(sizes) or any(map(ir.is_foreign, captured.nodes))
 
     @functools.cached_property
+    def applies(self) -> bool:
+        """Like `updates`, but not for a call that accumulates by hand, and steps no optimizer."""
+        stored = map(ir.stored_in, self.trace.program.find(ir.propose))
+        moves = any(ir.notes(each).role == "parameter" for each in stored)
+        return self.updates and (moves or not self.trace.lasting.optimizer_places)
+
+    @functools.cached_property
     def remainder(self) -> Launcher:
         """The update that this graph, in mid-window, leaves out."""
         update = [effect for effect, is_left_out in self._effects if is_left_out]

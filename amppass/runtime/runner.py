@@ -127,7 +127,7 @@ class Runner:
     def _conclude(self, launcher: Launcher, call: CallValues) -> None:
         state, program = self._state, launcher.program
         skipped, loss = launcher.report(call, "skipped"), launcher.report(call, "loss")
-        self.last = Outcome(launcher, skipped, loss, launcher.updates)
+        self.last = Outcome(launcher, skipped, loss, launcher.applies)
         if launcher.sums:
             self._window.note_call(launcher, call.fetched)
             self.kept_call = self.kept_call if state.position else None

@@ -56,6 +56,20 @@ def test_every_nth_call_updates_from_the_mean(backend):
     assert step.trace_count == 1
 
 
+def test_a_call_that_accumulates_by_hand_has_applied_nothing():
+    w = parameter(0.0)
+    optimizer = torch.optim.SGD([w], lr=1.0)
+
+    @eager
+    def step(is_last):
+        w.sum().backward()
+        if is_last:
+            optimizer.step(), optimizer.zero_grad()
+
+    seen = [(step(i % 2 == 1), w.item(), bool(step.status.applied))[1:] for i in range(4)]
+    assert seen == [(0, False), (-2, True), (-2, False), (-4, True)]
+
+
 def test_the_accumulating_graph_is_compiled_once(monkeypatch):
     compiled = []
     monkeypatch.setattr(

@@ -28,7 +28,8 @@ from amppass.lowering.backend import Backend
 from amppass.lowering.cpu.emulation import emulate_fp8, emulate_half_ops, keep_roundings
 from amppass.lowering.cpu.overflow_checks import place_overflow_checks
 from amppass.lowering.cpu.short_attention import unfuse_short_attention
-from amppass.lowering.cuda.multi_tensor import convert_parameters_last, launch_together
+from amppass.lowering.cpu.update_loops import share_update_loops
+from amppass.lowering.cuda.multi_tensor import launch_together
 from amppass.lowering.cuda.padding import pad_matmuls
 from amppass.lowering.cuda.reductions import spell_out_reductions
 from amppass.lowering.cuda.stacks import select_instead_of_stacking
@@ -41,6 +42,7 @@ from amppass.lowering.rewrites.narrow_storage import read_narrow_copies, store_m
 from amppass.lowering.rewrites.pooling import spell_out_pooling
 from amppass.lowering.rewrites.scalars import compute_scalars_once
 from amppass.lowering.rewrites.shared_reductions import share_reductions
+from amppass.lowering.rewrites.tasks import convert_parameters_last
 from amppass.options import DynamicScale, Options, require
 from amppass.pass_manager import Pass, PassManager, Stage, Stages, between, rewrite, up_to
 from amppass.passes.add_masters import add_masters
@@ -107,6 +109,8 @@ _CUDA_KERNELS: list[Pass] = [
     launch_together,
     select_instead_of_stacking,
 ]
+
+_CPU_KERNELS: list[Pass] = [convert_parameters_last, share_update_loops]
 
 
 class Target(NamedTuple):
@@ -200,7 +204,7 @@ def stages_for(
         "copies": _if(not fuses, return_without_cloning) + _if(runs_once, make_zeros_late),
     }
     kernels: Table = {
-        "kernels": _if(on_cuda, *_CUDA_KERNELS) if fuses else [commit_in_place],
+        "kernels": (_CUDA_KERNELS if on_cuda else _CPU_KERNELS) if fuses else [commit_in_place],
         # Each graph that Inductor gets goes through this one, a body too.
         "inductor": _if(fuses, divide_means_by_count, compute_scalars_once, state_known_sizes),
     }

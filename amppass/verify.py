@@ -155,7 +155,8 @@ class Verifier:
         self._well_typed[node] = parts
 
     def _check_body(self, node: fx.Node, body: ir.Body) -> None:
-        given, taken = (list(map(ir.dtype_of, x)) for x in (node.args[1:], body.program.inputs))
+        sources = body.driver.sources(node.args[1:])
+        given, taken = (list(map(ir.dtype_of, x)) for x in (sources, body.program.inputs))
         if given != taken:
             self._fail(node, f"gives {given} to a body that takes {taken}")
         self.check(body.program, self._stage, self._form, self._is_ours)

@@ -21,22 +21,27 @@ from amppass.ir.program import Program
 
 
 class Driver(Protocol):
-    """It can be pickled. Its `str` is for a reader, and equal drivers have an equal `repr`."""
+    """Equal ones have an equal `repr`. One that users see can be pickled, and has a `str`."""
 
     def run(self, body: _torch.Boxed, operands: Sequence[Tensor]) -> list[Tensor]: ...
 
     def empty_results(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> list[Tensor]:
         """Tensors like those that `run` gives, if the body's `outputs` are like these."""
 
+    def sources(self, operands: Sequence[Any]) -> Sequence[Any]:
+        """For each input of the body, an operand that it is taken from."""
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Body:
-    """It is never changed, so copies of a graph share it. It has an input for each operand."""
+    """It is never changed, so copies of a graph share it."""
 
     program: Program
     driver: Driver
     # About how long the whole call takes.
     seconds: float = 0.0
+    # The places of the operands that it writes, which only the backend's stages allow.
+    written: frozenset[int] = frozenset()
 
     def __call__(self, *operands: Tensor) -> list[Tensor]:
         if isinstance(operands[0], _torch.FakeTensor):
@@ -51,8 +56,9 @@ class Body:
         return self.program.copy().by_ops()
 
 
-def call(body: Any, *operands: Tensor) -> list[Tensor]:
-    return body(*operands)
+def call(body: Any, *operands: Tensor) -> list[Tensor] | None:
+    """Like any op that is there for its effect alone, it gives None if it has no results."""
+    return body(*operands) or None
 
 
 def add_call(program: Program, name: str, body: Body, operands: Sequence[fx.Node]) -> fx.Node:

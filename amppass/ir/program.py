@@ -354,6 +354,17 @@ class Program:
         node.meta.update(self.origin, val=value)
         return node
 
+    def add_empty_input(self, name: str, shape: Any, dtype: Any, device: Any) -> fx.Node:
+        with self.faking():
+            value = torch.empty(shape, dtype=dtype, device=device)
+        return self.add_input(name, value)
+
+    def repeat(self, nodes: Sequence[fx.Node], twins: dict[fx.Node, fx.Node]) -> None:
+        """Emit the calls of another graph on the `twins` of their operands, and add to those."""
+        for node in nodes:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), twins.__getitem__)
+            twins[node] = self.emit(node.target, *args, **kwargs)
+
     def rename(self, node: fx.Node, name: str) -> None:
         _torch.rename(node, "self_" if name == "self" else name)
         if node.op == "placeholder":

@@ -33,6 +33,7 @@ class BodyBuilder:
         self._outer, self._dependent, self._least_width = program, dependent, least_width
         self.program = Program()
         self.program.device = program.device
+        self._input = self.program.add_empty_input
         self.size = symbols.Symbols(self.program.shape_env).new(rows)
         self._values: dict[Any, fx.Node] = {}
         # By input: the node of the step that it is made from, if any, and what makes it.
@@ -127,8 +128,3 @@ class BodyBuilder:
             inner, outer = ir.notes(self.program.origin), ir.notes(node)
             inner.forward_op, inner.narrowed = outer.forward_op, outer.narrowed
             yield
-
-    def _input(self, name: str, shape: Any, dtype: torch.dtype, device: torch.device) -> fx.Node:
-        with self.program.faking():
-            value = torch.empty(shape, dtype=dtype, device=device)
-        return self.program.add_input(name, value)

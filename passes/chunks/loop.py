@@ -52,6 +52,9 @@ class InChunks:
         parts = zip(self.terms, self._parts(outputs), strict=True)
         return [_empty_result(count, part, operands[0]) for count, part in parts]
 
+    def sources(self, operands: Sequence[Any]) -> Sequence[Any]:
+        return operands
+
     def _parts(self, outputs: Sequence[Any]) -> list[list[Any]]:
         remaining = iter(outputs)
         return [[next(remaining) for _ in range(count or 1)] for count in self.terms]

@@ -9,7 +9,7 @@ from support import BF16, FP16, FP32, assert_same, both_ways, changes, nodes, st
 from torch import nn
 
 import amppass
-from amppass.lowering.cuda import tasks
+from amppass.lowering.cuda import stages
 
 
 def network():
@@ -112,7 +112,7 @@ def test_a_skipped_call_changes_no_bit(spoiled, graphs):
 
 
 def test_a_task_reads_what_another_overwrites_as_it_was(graphs, monkeypatch):
-    monkeypatch.setattr(tasks, "MIN_TASKS", 1)
+    monkeypatch.setattr(stages, "MIN_TASKS", 1)
 
     def scenario(wrap):
         a, b, c, d, count = (torch.randn(shape).cuda() for shape in [(4, 4)] * 4 + [()])

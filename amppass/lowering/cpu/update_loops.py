@@ -1,15 +1,13 @@
-"""Takes the updates that many parameters have in common out of the graph, on any device but CUDA.
+"""Has parameters whose updates are alike share one compiled loop, on any device but CUDA.
 
-An update loop is all the elementwise work that ends in the writes of one parameter: unscale, clip,
-update, EMA and gate, with that parameter's own scalars. Loops that differ in their length alone
-share one small graph over flat tensors, so the update is compiled once for all parameters.
+A loop is a task that writes a parameter: unscale, clip, update, EMA and gate. Loops that differ in
+their length alone become one call of a body over flat tensors, which Inductor compiles once.
 
-1. The tail of the graph is what is elementwise and leads to nothing but writes and outputs.
-2. It falls into loops. A scalar that several of them use stays in the main graph.
-3. The main graph returns what the loops need, and they run after it. A loop gets a copy of
-   whatever someone else writes before it runs.
-4. A result of a loop, such as a clipped `.grad`, overwrites the gradient that it is made from.
-5. The check of a new weight goes with its loop, and fills its own place in the stack of all.
+1. A loop also takes the scalars that serve it alone, such as its step count and bias correction.
+2. A result of a loop, such as a clipped `.grad`, overwrites the gradient that it is made from.
+3. The check of a new weight goes with its loop, and fills its own place in the stack of all.
+
+    copy_(p, p - lr * g), copy_(q, q - lr * h)      ->      call(update, p, lr, g, q, h)
 """
 
 from __future__ import annotations
@@ -17,7 +15,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -25,8 +23,8 @@ from torch import Tensor, fx
 from amppass import _torch, ir, symbols
 from amppass.ir import Program, aten
 from amppass.ir.structure import calls_in
-from amppass.lowering.rewrites.conversions import CONVERSIONS, convert_last
-from amppass.lowering.rewrites.memory_order import memory_order
+from amppass.lowering.rewrites.conversions import CONVERSIONS
+from amppass.lowering.rewrites.tasks import Task, Work, all_dims, gather, memory_order, reachable
 
 # Fewer equal loops than this compile about as fast in the main graph, and launch faster there.
 MIN_SHARED = 8
@@ -35,310 +33,206 @@ _ELEMENTWISE = {*CONVERSIONS, ir.commit, ir.follow, aten.copy_.default, aten.cop
 _ELEMENTWISE |= {aten.clone.default, aten._to_copy.default, aten.zeros_like.default}
 
 
-@dataclasses.dataclass
-class LoopCall:
-    """One loop. A place counts through the inputs and then the outputs of the main graph."""
+class Run(NamedTuple):
+    """The body's inputs for one parameter, by their places among the operands of the call."""
 
     length: int
-    operands: list[int]
-    # The outputs of the step that it makes: the index, the place, the sizes and the strides.
-    results: list[tuple[int, int, tuple[int, ...], tuple[int, ...]]]
+    places: list[int]
     # For each of its checks: the place of their stack, and the index in that.
     checks: list[tuple[int, int]]
 
 
-@dataclasses.dataclass
-class Kernel:
-    program: Program
-    calls: list[LoopCall]
+@dataclasses.dataclass(frozen=True)
+class ForEachParameter:
+    """A `Driver`. The body sees each tensor as it lies in memory, and returns nothing."""
+
+    runs: list[Run]
+
+    def run(self, body: _torch.Boxed, operands: Sequence[Tensor]) -> list[Tensor]:
+        view = _torch.reinterpret
+        for length, places, checks in self.runs:
+            given = map(operands.__getitem__, places)
+            flat = [view(x, (length,), (1,), 0) if x.ndim else x for x in given]
+            body(flat + [view(operands[place], (), (), index) for place, index in checks])
+        return []
+
+    def empty_results(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> list[Tensor]:
+        return []
+
+    def sources(self, operands: Sequence[Any]) -> Sequence[Any]:
+        _, places, checks = self.runs[0]
+        return [operands[place] for place in (*places, *(place for place, _ in checks))]
 
 
-@dataclasses.dataclass(eq=False)
 class _Loop:
-    nodes: list[fx.Node] = dataclasses.field(default_factory=list)
-    results: list[fx.Node] = dataclasses.field(default_factory=list)
-
-    @property
-    def operands(self) -> list[fx.Node]:
-        own = set(self.nodes)
-        return list({arg: 0 for n in self.nodes for arg in n.all_input_nodes if arg not in own})
-
-    @property
-    def targets(self) -> list[Any]:
-        return [node.args[0] for node in self.nodes if ir.is_write(node)]
-
-    @property
-    def length(self) -> int:
-        return max(ir.val(node).numel() for node in self.nodes)
-
-    @property
-    def checks(self) -> list[fx.Node]:
-        return [node for node in self.nodes if node.target is ir.update_check]
+    def __init__(self, task: Task, scalars: list[fx.Node]) -> None:
+        self.length, self.order = task.shape.numel(), task.order
+        self.results, self.checks = task.stored, task.reductions
+        self.replaced = [*task.nodes, *scalars]
+        self.nodes = sorted([*task.borrowed, *self.replaced])
+        read = dict.fromkeys(arg for node in self.nodes for arg in node.all_input_nodes)
+        self.operands = [arg for arg in read if arg not in self.nodes]
+        # By result, the operand that it overwrites, if there is one to spare.
+        self.donors: dict[fx.Node, fx.Node] = {}
+        spare = [node for node in self.operands if ir.val(node).ndim and node.op != "placeholder"]
+        for result in self.results:
+            if donor := next((n for n in spare if ir.dtype_of(n) == ir.dtype_of(result)), None):
+                self.donors[result] = spare.pop(spare.index(donor))
 
     def form(self) -> str:
-        """Equal for loops that one kernel can serve."""
-        operands = self.operands
-        kinds = [(x.dtype, x.device, x.ndim > 0) for x in map(ir.val, (*operands, *self.nodes))]
-        calls = list(calls_in(operands, self.nodes).values())
-        return repr((kinds, calls, list(map(self.nodes.index, self.results))))
+        """Equal for loops that one body can serve."""
+        every = [*self.operands, *self.nodes]
+        kinds = [(x.dtype, x.device, x.ndim > 0) for x in map(ir.val, every)]
+        homes = [(every.index(n), every.index(self.donors.get(n, n))) for n in self.results]
+        return repr((kinds, list(calls_in(self.operands, self.nodes).values()), homes))
 
 
-def split_off_update_loops(program: Program) -> list[Kernel]:
-    """Leaves the main graph in `program`, with more outputs after those that it had."""
-    tail = _find_tail(program)
-    _move_conversions_into(program, tail)
-    by_form = collections.defaultdict(list)
-    for loop in _find_loops(program, tail):
-        if loop.targets and loop.length > 1:
-            by_form[loop.form()].append(loop)
+def share_update_loops(program: Program) -> None:
+    work = Work(program, lambda node: _is_stacked_check(node) or _is_elementwise(node, flat=True))
+    tasks = [task for task in work.tasks if task.writes and task.shape.numel() > 1]
+    work.lend_conversions(tasks)
+    scalars, by_form = _own_scalars(program, tasks), collections.defaultdict(list)
+    for loop in (_Loop(task, scalars[task]) for task in tasks):
+        by_form[loop.form()].append(loop)
     groups = [loops for loops in by_form.values() if len(loops) >= MIN_SHARED]
-    handover = _Handover(program)
-    kernels = [Kernel(_flat_program(group), list(map(handover.call, group))) for group in groups]
-    handover.finish()
-    return kernels
+    if replaced := sorted(node for loops in groups for loop in loops for node in loop.replaced):
+        gather(program, [replaced])
+        with program.before(replaced[0], like=replaced[-1]):
+            _Calls(program, groups).emit()
+        for node in reversed(replaced):
+            program.graph.erase_node(node)
+        program.remove_dead_code()
 
 
-def _layout(value: Any) -> Any:
-    """Equal for tensors whose elements lie in the same order. None unless that is a fixed block."""
-    order = memory_order(value) if isinstance(value, Tensor) else None
-    return None if order is None else (value.shape, order)
-
-
-def _is_elementwise(node: fx.Node, layouts: dict[fx.Node, Any]) -> bool:
+def _is_elementwise(node: fx.Node, flat: bool) -> bool:
+    """Whether a body can compute it: as a flat tensor, or else as a scalar."""
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    is_constant = node.target is aten.full.default and not node.args[0]
-    if not (is_pointwise or is_constant or node.target in _ELEMENTWISE) or ir.is_random(node):
+    is_constant = node.target is aten.full.default and not flat
+    is_known = (is_pointwise or is_constant or node.target in _ELEMENTWISE) and ir.dtype_of(node)
+    if not is_known or ir.is_random(node) or bool(ir.val(node).ndim) != flat:
         return False
-    for each in (node, *node.all_input_nodes):
-        if each not in layouts:
-            layouts[each] = _layout(ir.val(each))
-        if layouts[each] is None or (ir.val(each).ndim and layouts[each] != layouts[node]):
-            return False
     return node.kwargs.get("memory_format") in (None, torch.preserve_format)
 
 
 def _is_stacked_check(node: fx.Node) -> bool:
-    if node.target is not ir.update_check:
-        return False
-    new, old = (_layout(ir.val(arg)) for arg in node.args)
-    is_stacked = all(user.target is aten.stack.default for user in node.users)
-    return is_stacked and new is not None and new == old
+    return node.target is ir.update_check and [u.target for u in node.users] == [aten.stack.default]
 
 
-def _find_tail(program: Program) -> set[fx.Node]:
-    tail: set[fx.Node] = set()
-    layouts: dict[fx.Node, Any] = {}
-    for node in reversed(program.graph.nodes):
-        may_be_returned = node.target is ir.commit and ir.val(node).ndim
-        allowed = (user in tail or (may_be_returned and user.op == "output") for user in node.users)
-        if _is_stacked_check(node) or (all(allowed) and _is_elementwise(node, layouts)):
-            tail.add(node)
-    return tail
+def _is_scalar_work(node: fx.Node) -> bool:
+    """Not on a view, which may show what an earlier loop has overwritten."""
+    is_plain = all(ir.dtype_of(arg) and not ir.is_view(arg) for arg in node.all_input_nodes)
+    return is_plain and _is_elementwise(node, flat=False)
 
 
-def _move_conversions_into(program: Program, tail: set[fx.Node]) -> None:
-    """Have the tail widen and unscale a gradient itself, so that no wide copy is stored."""
-    convert_last(program, {arg for node in tail for arg in node.all_input_nodes} - tail)
-    twins: dict[fx.Node, fx.Node] = {}
+def _own_scalars(program: Program, tasks: list[Task]) -> dict[Task, list[fx.Node]]:
+    owners = {node: task for task in tasks for node in task.nodes}
+    scalars: dict[Task, list[fx.Node]] = collections.defaultdict(list)
 
-    def twin_of(node: Any) -> fx.Node:
-        source = node.all_input_nodes[0] if node.target in CONVERSIONS else None
-        if node in tail or not source or _layout(ir.val(source)) != _layout(ir.val(node)):
-            return node
-        if ir.val(source).element_size() > ir.val(node).element_size():
-            return node
-        if node not in twins:
-            twins[node] = program.emit(node.target, twin_of(source), *node.args[1:])
-        return twins[node]
+    def claim(nodes: set[fx.Node]) -> None:
+        found = {owners.get(user) for node in nodes for user in node.users if user not in nodes}
+        if len(found) == 1 and (task := found.pop()):
+            fresh = [node for node in nodes if node.op != "placeholder" and node not in owners]
+            owners.update(dict.fromkeys(fresh, task))
+            scalars[task] += fresh
 
-    for node in sorted(tail):
-        with program.before(node):
-            node.args = fx.map_arg(node.args, twin_of)
-    tail.update(twins.values())
-    program.remove_dead_code()
+    def made_from(node: fx.Node) -> list[fx.Node]:
+        target = node.all_input_nodes[:1] if ir.is_write(node) else []
+        return [*target, *filter(_is_scalar_work, node.users)]
 
-
-def _find_loops(program: Program, tail: set[fx.Node]) -> list[_Loop]:
-    leaders: dict[fx.Node, fx.Node] = {}
-
-    def leader(node: fx.Node) -> fx.Node:
-        while leaders[node] is not node:
-            leaders[node] = node = leaders[leaders[node]]
-        return node
-
-    written = {write.args[0] for write in program.writes}
-    # A step count, and what is computed from it, belongs to its parameter.
-    counts = {node for node in program.inputs if ir.notes(node).role == "optimizer"} & written
-    private = ir.descendants(program.graph, counts, stop=lambda node: node not in tail)
-    for node in reversed(program.graph.nodes):
-        if node not in tail and node not in written:
-            continue
-        is_check = node.target is ir.update_check
-        users = [user for user in node.users if user.op != "output" and not is_check]
-        owners = list({leader(user): 0 for user in users if user in leaders})
-        is_whole = all(user in leaders for user in users)
-        if ir.val(node).ndim or node in private:
-            leaders |= {owner: owners[0] for owner in owners}
-            owners = owners[:1]
-        if node in tail and is_whole and len(owners) <= 1:
-            leaders[node] = owners[0] if owners else node
-
-    loops: dict[fx.Node, _Loop] = collections.defaultdict(_Loop)
-    for node in filter(leaders.__contains__, program.graph.nodes):
-        loops[leader(node)].nodes.append(node)
-        loops[leader(node)].results += [node] * (program.output in node.users)
-    # A scalar can tie together tensors of different lengths.
-    return [s for s in loops.values() if len({ir.val(n).shape for n in s.nodes} - {()}) == 1]
+    # A step count goes with all that is computed from it, and with the write of its next value.
+    for count in (write.all_input_nodes[0] for write in program.writes):
+        if ir.notes(count).role == "optimizer" and not ir.val(count).ndim:
+            claim(reachable(count, made_from))
+    for node in filter(_is_scalar_work, reversed(program.graph.nodes)):
+        claim({node})
+    return scalars
 
 
-def _flat_program(loops: list[_Loop]) -> Program:
-    """Its inputs are the operands of a loop, and then the places for its results and checks."""
-    flat, loop = Program(), max(loops, key=lambda loop: loop.length)
-    flat.origin["stack_trace"] = flat.output.meta["stack_trace"] = loop.nodes[-1].meta[
-        "stack_trace"
-    ]
-    length = symbols.Symbols(flat.shape_env).new(loop.length)
+def _body_for(loop: _Loop) -> Program:
+    """Its inputs are the operands of the loop, and then the places for its results and checks."""
+    body, last = Program(), loop.nodes[-1]
+    body.device = ir.val(last).device
+    body.origin["stack_trace"] = body.output.meta["stack_trace"] = last.meta["stack_trace"]
+    length = symbols.Symbols(body.shape_env).new(loop.length)
 
     def flat_input(like: fx.Node) -> fx.Node:
         value = ir.val(like)
-        with flat.fake_mode:
-            fake = torch.empty([length][: value.ndim], dtype=value.dtype, device=value.device)
-        return flat.add_input(f"operand{len(flat.inputs)}", fake)
+        return body.add_empty_input("operand", [length][: value.ndim], value.dtype, value.device)
 
     twins = {operand: flat_input(operand) for operand in loop.operands}
-    for node in loop.nodes:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), twins.__getitem__)
-        twins[node] = flat.emit(node.target, *args, **kwargs)
-    for result, donor in zip(loop.results, _donors(loop), strict=True):
-        flat.write(twins[donor] if donor else flat_input(result), twins[result])
-    for check in loop.checks:
-        flat.write(flat_input(check), twins[check])
-    flat.device = ir.val(loop.nodes[-1]).device
-    return flat
+    body.repeat(loop.nodes, twins)
+    for node in (*loop.results, *loop.checks):
+        home = twins[loop.donors[node]] if node in loop.donors else flat_input(node)
+        body.write(home, twins[node])
+    return body
 
 
-def _donors(loop: _Loop) -> list[fx.Node | None]:
-    """For each result, an operand that the loop does not write and that it could overwrite."""
-    free = [node for node in loop.operands if ir.val(node).ndim and node not in loop.targets]
-    donors = []
-    for result in loop.results:
-        donors.append(next((n for n in free if ir.dtype_of(n) == ir.dtype_of(result)), None))
-        free = [node for node in free if node is not donors[-1]]
-    return donors
+class _Calls:
+    """Puts a call in the place of each group of equal loops."""
 
+    def __init__(self, program: Program, groups: list[list[_Loop]]) -> None:
+        self._program, self._groups = program, groups
+        # By stack of checks: the zeros that the loops fill in.
+        self._stacks: dict[fx.Node, fx.Node] = {}
 
-class _Handover:
-    """Has the main graph return what the loops need."""
+    def emit(self) -> None:
+        for loops in self._groups:
+            self._call(loops)
+        moved = {check for loops in self._groups for loop in loops for check in loop.checks}
+        for stack, filled in self._stacks.items():
+            with self._program.before(stack):
+                for index, check in enumerate(stack.all_input_nodes):
+                    if check not in moved:
+                        filled = self._program.emit(
+                            aten.select_scatter.default, filled, check, 0, index
+                        )
+            stack.replace_all_uses_with(filled)
+            self._program.graph.erase_node(stack)
 
-    def __init__(self, program: Program) -> None:
-        self._program, self._outputs = program, program.outputs
-        self._inputs = {node: i for i, node in enumerate(program.inputs)}
-        self._shared: dict[fx.Node, int] = {}
-        self._moved: list[fx.Node] = []
-        self._stacks: set[fx.Node] = set()
-        # The memory that someone overwrites, and the memory that someone else needs.
-        self._written = {write.args[0] for write in program.writes}
-        self._taken = set(map(ir.base_of, self._outputs)) | set(self._inputs)
+    def _call(self, loops: list[_Loop]) -> None:
+        program, body = self._program, _body_for(max(loops, key=lambda loop: loop.length))
+        targets = [body.inputs.index(write.all_input_nodes[0]) for write in body.writes]
+        places: dict[fx.Node, int] = collections.defaultdict(lambda: len(places))
+        runs, written, homes = [], set[int](), {}
+        for loop in loops:
+            given = {node: self._flat(node, loop) for node in loop.operands}
+            given |= {node: self._empty(node) for node in loop.results if node not in loop.donors}
+            homes |= {(node, loop): given[loop.donors.get(node, node)] for node in loop.results}
+            checks = [(places[stack], index) for stack, index in map(self._slot, loop.checks)]
+            runs.append(Run(loop.length, [places[node] for node in given.values()], checks))
+            inputs = [*runs[-1].places, *(place for place, _ in checks)]
+            written.update(inputs[index] for index in targets)
+        called = ir.Body(body, ForEachParameter(runs), written=frozenset(written))
+        ir.add_call(program, "update", called, list(places))
+        for (result, loop), home in homes.items():
+            result.replace_all_uses_with(self._unflattened(home, loop, ir.val(result)))
 
-    def call(self, loop: _Loop) -> LoopCall:
-        donors, targets = _donors(loop), loop.targets
-        places = {
-            node: self._private(node) if node in donors else self._stable(node, targets)
-            for node in loop.operands
-        }
-        call = LoopCall(loop.length, list(places.values()), [], list(map(self._slot, loop.checks)))
-        for result, donor in zip(loop.results, donors, strict=True):
-            value = ir.val(result)
-            if not donor:
-                where = {"dtype": value.dtype, "device": value.device}
-                with self._program.before(result):
-                    home = self._program.emit(aten.empty.memory_format, [loop.length], **where)
-                call.operands.append(self._hand_out(home))
-            place = places[donor] if donor else call.operands[-1]
-            for index in (i for i, node in enumerate(self._outputs) if node is result):
-                call.results.append((index, place, tuple(value.shape), value.stride()))
-                self._outputs[index] = self._outputs[place - len(self._inputs)]
-        self._moved += loop.nodes
-        return call
-
-    def _slot(self, check: fx.Node) -> tuple[int, int]:
-        [stack] = check.users
-        self._stacks.add(stack)
-        return len(self._inputs) + self._outputs.index(stack), stack.all_input_nodes.index(check)
-
-    def _stable(self, node: fx.Node, targets: list[fx.Node]) -> int:
-        is_overwritten = ir.base_of(node) in self._written
-        if node in targets or (node in self._inputs and not is_overwritten):
-            return self._inputs[node]
-        if node not in self._shared:
-            self._shared[node] = self._hand_out(node, copy=is_overwritten)
-            self._taken.add(ir.base_of(node))
-        return self._shared[node]
-
-    def _private(self, node: fx.Node) -> int:
-        base = ir.base_of(node)
-        if base in self._taken:
-            return self._hand_out(node, copy=True)
-        self._taken.add(base)
-        self._written.add(base)
-        return self._hand_out(node)
-
-    def _hand_out(self, node: fx.Node, copy: bool = False) -> int:
-        """The graph flattens it, since Inductor is free to choose another layout."""
+    def _flat(self, node: fx.Node, loop: _Loop) -> fx.Node:
+        """The graph spells the order out, since Inductor is free to choose another layout."""
         emit, value = self._program.emit, ir.val(node)
-        with self._program.after(node):
-            node = emit(aten.clone.default, node) if copy else node
-            if value.ndim > 1:
-                ordered = emit(aten.permute.default, node, symbols.dim_order(value))
-                node = emit(aten.reshape.default, ordered, [-1])
-            node = emit(aten.contiguous.default, node)
-        self._outputs.append(node)
-        return len(self._inputs) + len(self._outputs) - 1
+        if not value.ndim or (node.op == "placeholder" and memory_order(value) == loop.order):
+            return node
+        ordered = emit(aten.permute.default, node, all_dims(loop.order, value.ndim))
+        flat = emit(aten.contiguous.default, emit(aten.reshape.default, ordered, [-1]))
+        # Inductor leaves the copy out unless something else needs the old value.
+        return emit(aten.clone.default, flat) if node in loop.donors.values() else flat
 
-    def _leave_room(self, stack: fx.Node) -> None:
-        """The main graph still makes the stack, and puts in the checks that stay with it."""
-        program, value, moved = self._program, ir.val(stack), set(self._moved)
-        with program.before(stack):
-            made = program.emit(
-                aten.zeros.default, value.shape, dtype=value.dtype, device=value.device
-            )
-            for index, check in enumerate(stack.all_input_nodes):
-                if check not in moved:
-                    made = program.emit(aten.select_scatter.default, made, check, 0, index)
-        stack.replace_all_uses_with(made)
-        program.graph.erase_node(stack)
+    def _empty(self, like: fx.Node) -> fx.Node:
+        value = ir.val(like)
+        where = {"dtype": value.dtype, "device": value.device}
+        return self._program.emit(aten.empty.memory_format, [value.numel()], **where)
 
-    def finish(self) -> None:
-        self._program.return_only(self._outputs)
-        for stack in self._stacks:
-            self._leave_room(stack)
-        for node in sorted(self._moved, reverse=True):
-            self._program.graph.erase_node(node)
+    def _unflattened(self, flat: fx.Node, loop: _Loop, like: Tensor) -> fx.Node:
+        emit, is_alike = self._program.emit, memory_order(like) == loop.order
+        dims = symbols.dim_order(like) if is_alike else all_dims(loop.order, like.ndim)
+        ordered = emit(aten.reshape.default, flat, [like.shape[dim] for dim in dims])
+        shaped = emit(aten.permute.default, ordered, [*map(dims.index, range(like.ndim))])
+        return self._program.laid_out_like(shaped, like)
 
-
-def with_update_loops(
-    main: _torch.Boxed, kernels: list[tuple[dict[int, _torch.Boxed], Kernel]], count: int
-) -> _torch.Boxed:
-    """Run the main graph, and then each kernel as compiled for each length.
-
-    The first `count` outputs are the step's.
-    """
-    calls, results, view = [], [], _torch.reinterpret
-    for runs, kernel in kernels:
-        is_flat = [ir.val(node).ndim for node in kernel.program.inputs]
-        for call in kernel.calls:
-            operands = list(zip(call.operands, is_flat, strict=False))
-            calls.append((runs[call.length], (call.length,), operands, call.checks))
-            results += call.results
-
-    def run_all(inputs: list[Any]) -> Sequence[Any]:
-        outputs = list(main(inputs.copy()))
-        values = inputs + outputs
-        for run, shape, operands, checks in calls:
-            given = [view(values[i], shape, (1,), 0) if flat else values[i] for i, flat in operands]
-            run(given + [view(values[place], (), (), index) for place, index in checks])
-        for index, place, size, strides in results:
-            outputs[index] = view(values[place], size, strides, 0)
-        return outputs[:count]
-
-    return run_all if kernels else main
+    def _slot(self, check: fx.Node) -> tuple[fx.Node, int]:
+        [stack] = check.users
+        if stack not in self._stacks:
+            value = ir.val(stack)
+            where = {"dtype": value.dtype, "device": value.device}
+            self._stacks[stack] = self._program.emit(aten.zeros.default, value.shape, **where)
+        return self._stacks[stack], stack.all_input_nodes.index(check)

@@ -11,6 +11,7 @@ from torch import fx
 from amppass import _torch, ir
 from amppass.ir import aten
 from amppass.ir.operands import arguments
+from amppass.lowering.rewrites.tasks import values_read
 
 TRITON_DTYPES = {
     torch.bool: "tl.int1",
@@ -107,22 +108,6 @@ def is_expressible(node: fx.Node) -> bool:
     dtypes = [*map(ir.dtype_of, (node, *node.all_input_nodes))]
     dtypes += [arg for arg in node.args if isinstance(arg, torch.dtype)]
     return all(dtype in TRITON_DTYPES for dtype in dtypes) and _template(node) is not None
-
-
-def values_read(node: fx.Node) -> list[fx.Node]:
-    """Some ops take an operand for its shape alone."""
-    ignores_first = ir.packet(node) in (
-        aten.zeros_like,
-        aten.ones_like,
-        aten.full_like,
-        aten.copy,
-        aten.copy_,
-    )
-    return [
-        arg
-        for arg in node.args[ignores_first:] + tuple(node.kwargs.values())
-        if isinstance(arg, fx.Node)
-    ]
 
 
 def converted(text: str, old: Any, new: Any) -> str:

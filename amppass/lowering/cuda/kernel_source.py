@@ -19,7 +19,7 @@ from torch import fx
 from amppass import _torch, ir
 from amppass.ir import ALIGNMENT, aten
 from amppass.lowering.cuda.expressions import expression
-from amppass.lowering.cuda.tasks import REDUCTIONS, Task
+from amppass.lowering.rewrites.tasks import REDUCTIONS, Task
 
 BLOCK, WARPS = 2048, 8
 # A reduction leaves one partial result per program, in a row of this length.

@@ -1,7 +1,7 @@
 """Replaces the work that is the same for all parameters with a few launches.
 
 Inductor would launch a kernel for each parameter: to cast it, to check its gradient and take the
-norm, and to update it. `tasks` finds this work, and `kernel_source` writes the kernels.
+norm, and to update it. `stages` picks this work, and `kernel_source` writes the kernels.
 
     copy_(p, p - lr * g), copy_(q, q - lr * h)      ->      multi_tensor(source, [lr, g, h], [p, q])
 """
@@ -9,7 +9,6 @@ norm, and to update it. `tasks` finds this work, and `kernel_source` writes the 
 from __future__ import annotations
 
 import collections
-import heapq
 import json
 import math
 from typing import Any
@@ -21,16 +20,8 @@ from amppass import ir
 from amppass.ir import Program, aten
 from amppass.lowering.cuda.kernel_source import PARTIALS, Job, TensorSlot, job_for, kernel_source
 from amppass.lowering.cuda.launch import multi_tensor
-from amppass.lowering.cuda.tasks import (
-    MAX_POINTERS,
-    Task,
-    find_stages,
-    is_parameter_shaped,
-    ordering_constraints,
-    parameter_shapes,
-)
-from amppass.lowering.rewrites.conversions import convert_last
-from amppass.lowering.rewrites.memory_order import memory_order
+from amppass.lowering.cuda.stages import MAX_POINTERS, find_stages
+from amppass.lowering.rewrites.tasks import Task, all_dims, gather, memory_order
 
 # A block reads whole cache lines of a transposed matrix if one side is this short, as are the
 # pixels of a convolution's weight. Inductor transposes any other.
@@ -40,56 +31,14 @@ MAX_SHORT_SIDE = 64
 MAX_WRITES, MAX_RESULTS = 192, 48
 
 
-def convert_parameters_last(program: Program) -> None:
-    """So that a kernel of ours can read a 16-bit gradient that has been transposed."""
-    shapes = parameter_shapes(program)
-    views = (node for node in program.nodes if ir.is_view(node))
-    convert_last(program, [node for node in views if is_parameter_shaped(node, shapes)])
-
-
 def launch_together(program: Program) -> None:
     stages = find_stages(program)
-    _gather(program, stages)
+    gather(program, ([node for task in tasks for node in task.nodes] for tasks in stages))
     partials = _Partials(program, stages)
     for tasks in stages:
         _Stage(program, partials).replace(tasks)
     partials.replace_stacks()
     program.remove_dead_code()
-
-
-def _gather(program: Program, stages: list[list[Task]]) -> None:
-    """Reorder the graph, as little as can be, so that the nodes of each stage lie together."""
-    needs = ordering_constraints(program)
-    position = {node: index for index, node in enumerate(needs)}
-    units = {index: [node] for node, index in position.items()}
-    for tasks in stages:
-        nodes = sorted(node for task in tasks for node in task.nodes)
-        # A stage that writes waits for every reader, and any other runs as soon as it can.
-        key = position[nodes[-1] if any(task.writes for task in tasks) else nodes[0]]
-        units[key] = nodes
-        position |= dict.fromkeys(nodes, key)
-    waits: dict[int, set[int]] = collections.defaultdict(set)
-    followers = collections.defaultdict(set)
-    for node, key in position.items():
-        waits[key].update(position[need] for need in needs[node] if position[need] != key)
-        for need in waits[key].intersection(map(position.get, needs[node])):
-            followers[need].add(key)
-    plain_writes = {position[w] for w in program.writes if len(units[position[w]]) == 1}
-
-    def rank(key: int) -> tuple[bool, int]:
-        return key in plain_writes or units[key][0] is program.output, key
-
-    ready = sorted(rank(key) for key, earlier in waits.items() if not earlier)
-    while ready:
-        _, key = heapq.heappop(ready)
-        for node in units[key]:
-            if node is not program.output:
-                program.output.prepend(node)
-        for follower in followers[key]:
-            waits[follower].remove(key)
-            if not waits[follower]:
-                heapq.heappush(ready, rank(follower))
-    assert not any(waits.values()), "a stage needs its own result"
 
 
 class _Partials:
@@ -197,7 +146,7 @@ class _Stage:
         if node.op == "placeholder" and (own == order or transposed):
             return TensorSlot(node, transposed)
         # The graph spells the order out, since Inductor is free to choose another layout.
-        dims = _all_dims(own if own and transposed else order, value.ndim)
+        dims = all_dims(own if own and transposed else order, value.ndim)
         ordered = emit(aten.permute.default, node, dims) if dims != sorted(dims) else node
         return TensorSlot(self._packed(ordered), transposed)
 
@@ -222,7 +171,7 @@ class _Stage:
         if place := self._scalars.get(node):
             self._results[node] = emit(aten.select.int, place.tensor, 0, place.offset)
             return place
-        op, layout = aten.empty_permuted.default, _all_dims(order, value.ndim)
+        op, layout = aten.empty_permuted.default, all_dims(order, value.ndim)
         if memory_order(value) == order:
             op, layout = aten.empty_strided.default, list(value.stride())
         where = {"dtype": value.dtype, "device": value.device}
@@ -238,12 +187,6 @@ class _Stage:
             arguments[tensor] = f"{'in_out' if tensor in self._read else 'out'}_{index}"
         source, programs = kernel_source(jobs, arguments), sum(job.programs for job in jobs)
         self._program.add(multi_tensor, (json.dumps(source), programs, reads, writes), {}, None)
-
-
-def _all_dims(order: list[int], count: int) -> list[int]:
-    if order == sorted(order):
-        return list(range(count))
-    return [*(dim for dim in range(count) if dim not in order), *order]
 
 
 def _transposition(

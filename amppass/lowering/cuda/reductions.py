@@ -19,7 +19,7 @@ from torch import fx
 from amppass import ir, symbols
 from amppass.ir import Program, aten
 from amppass.ir.operands import arguments
-from amppass.lowering.cuda.tasks import is_parameter_shaped, parameter_shapes
+from amppass.lowering.rewrites.tasks import is_parameter_shaped, parameter_shapes
 
 # A shorter row would leave too many partial sums.
 MIN_ROW = 128

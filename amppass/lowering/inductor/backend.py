@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,17 +13,18 @@ from amppass.ir import Program
 from amppass.ir.structure import structure_of
 from amppass.lowering.cpu.overflow_checks import watch_settings
 from amppass.lowering.cpu.threads import thread_settings
-from amppass.lowering.cpu.update_loops import split_off_update_loops, with_update_loops
+from amppass.lowering.cpu.update_loops import ForEachParameter
 from amppass.lowering.cuda import graphs
 from amppass.lowering.cuda.addresses import Addresses
 from amppass.lowering.cuda.settings import cuda_settings
-from amppass.lowering.inductor.bodies import compile_bodies
+from amppass.lowering.inductor.bodies import CompiledBody, compile_bodies, handing_through
 from amppass.lowering.inductor.compiler import Compiler
 from amppass.lowering.inductor.generators import thread_generator_states, with_generators
 from amppass.options import Options
 from amppass.pass_manager import PassManager, Stage, Stages
 from amppass.verify import Form
 
+_Compiled = tuple[_torch.Boxed, list[CompiledBody]]
 _SETTINGS = {
     # Kernels are named after the nodes of `step.graph` in them, so that a profile can be read.
     "cpp.descriptive_names": "torch",
@@ -41,7 +43,7 @@ class Inductor:
 
     def __init__(self, options: Options, name: str, on_recompile: Callable[[str], None]) -> None:
         self._options, self._name, self._on_recompile = options, name, on_recompile
-        self._compiled: dict[tuple[str, bool], _torch.Boxed] = {}
+        self._compiled: dict[tuple[str, bool], _Compiled] = {}
 
     def _config(self) -> dict[str, Any]:
         return _SETTINGS | _torch.inductor_config(self._options.mode, self._options.options)
@@ -55,28 +57,42 @@ class Inductor:
             )
 
     def compile(self, program: Program, stages: Stages, is_trimmed: bool = False) -> _torch.Boxed:
-        def compiler(config: dict[str, Any]) -> Compiler:
-            config = config | self._config()
-            return Compiler(self._name, config, stages["inductor"], self._on_recompile)
-
-        def compile_body(body: Program) -> _torch.Boxed:
-            """Its kernels are recorded in the CUDA graph of the step, if there is one."""
-            own = compiler(cuda_settings(body))
-            own.config["triton.cudagraphs"] = False
-            return own.compile(body)
-
         # Inductor's graphs can hold no Python object.
-        manager, settings = PassManager(program, Form.KERNELS), repr(sorted(self._config().items()))
+        manager = PassManager(program, Form.KERNELS)
         constants = manager.apply(_constants_to_inputs)
         generators = manager.apply(thread_generator_states)
-        bodies = manager.apply(partial(compile_bodies, lower=compile_body, settings=settings))
         if (key := (structure_of(program), is_trimmed)) not in self._compiled:
-            finish = _compile_for_cuda if program.device.type == "cuda" else _compile_with_loops
-            own = compiler(_settings_for(program, is_trimmed))
-            self._compiled[key] = finish(manager, stages["kernels"], own)
-        run = with_generators(self._compiled[key], generators)
+            config = _settings_for(program, is_trimmed) | self._config()
+            compiler = Compiler(self._name, config, stages["inductor"], self._on_recompile)
+            self._compiled[key] = self._compile(manager, stages["kernels"], compiler)
+        run = with_generators(self._compiled[key][0], generators)
         # The graph knows its bodies by their keys alone, so the callable keeps them alive.
+        bodies = self._compiled[key][1]
         return (lambda inputs, _=bodies: run(inputs + constants)) if constants or bodies else run  # type: ignore[misc]
+
+    def _compile(self, manager: PassManager, kernels: Stage, compiler: Compiler) -> _Compiled:
+        program, static = manager.program, graphs.static_inputs(manager.program)
+        is_replayed = program.device.type == "cuda" and compiler.config.get("triton.cudagraphs")
+        addresses = Addresses(program, static) if is_replayed else None
+        manager.run_stage(kernels)
+        lower, settings = (
+            partial(self._compile_body, compiler),
+            repr(sorted(compiler.config.items())),
+        )
+        bodies = manager.apply(partial(compile_bodies, lower=lower, settings=settings))
+        if not addresses:
+            return compiler.compile(program), bodies
+        manager.run(graphs.split_at_grouped_loops)
+        run = graphs.released_with_groups(compiler.compile(program, static), program)
+        return addresses.keeping(graphs.with_own_outputs(run, program)), bodies
+
+    def _compile_body(self, compiler: Compiler, body: ir.Body) -> _torch.Boxed:
+        if isinstance(body.driver, ForEachParameter):
+            lengths = {run.length for run in body.driver.runs}
+            return compiler.compile_for_lengths(body.program, lengths)
+        # Its kernels are recorded in the CUDA graph of the step, if there is one.
+        config = cuda_settings(body.program) | self._config() | {"triton.cudagraphs": False}
+        return handing_through(body.program, dataclasses.replace(compiler, config=config).compile)
 
 
 def _settings_for(program: Program, is_trimmed: bool) -> dict[str, Any]:
@@ -85,27 +101,6 @@ def _settings_for(program: Program, is_trimmed: bool) -> dict[str, Any]:
     if program.exchanges or program.find(ir.opaque):
         config["reorder_for_peak_memory"] = False
     return config | (_THRIFTY_SETTINGS if is_trimmed or program.is_sharded else {})
-
-
-def _compile_with_loops(manager: PassManager, stage: Stage, compiler: Compiler) -> _torch.Boxed:
-    manager.run_stage(stage)
-    count, kernels = len(manager.program.outputs), manager.apply(split_off_update_loops)
-    loops = [
-        (compiler.compile_for_lengths(k.program, {call.length for call in k.calls}), k)
-        for k in kernels
-    ]
-    return with_update_loops(compiler.compile(manager.program), loops, count)
-
-
-def _compile_for_cuda(manager: PassManager, stage: Stage, compiler: Compiler) -> _torch.Boxed:
-    program, static = manager.program, graphs.static_inputs(manager.program)
-    addresses = Addresses(program, static)
-    manager.run_stage(stage)
-    if not compiler.config.get("triton.cudagraphs"):
-        return compiler.compile(program)
-    manager.run(graphs.split_at_grouped_loops)
-    run = graphs.released_with_groups(compiler.compile(program, static), program)
-    return addresses.keeping(graphs.with_own_outputs(run, program))
 
 
 def _constants_to_inputs(program: Program) -> list[Any]:

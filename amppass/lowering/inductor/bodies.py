@@ -15,7 +15,7 @@ from torch import Tensor
 
 from amppass import _torch, ir
 from amppass.ir import Program
-from amppass.ir.structure import structure_of
+from amppass.ir.structure import key_of
 
 
 @dataclasses.dataclass
@@ -36,25 +36,46 @@ def _call_compiled(key: str, operands: list[Tensor]) -> list[Tensor]:
 _call_compiled.register_fake(lambda key, operands: _compiled[key].body(*operands))
 
 
+# Inductor takes no op that both writes its operands and returns a list.
+_library = torch.library.Library("amppass", "FRAGMENT")
+_library.define("call_in_place(str key, Tensor[] reads, Tensor(a!)[] writes) -> ()")
+
+
+def _call_in_place(key: str, reads: list[Tensor], writes: list[Tensor]) -> None:
+    found, taken = _compiled[key], set(map(_torch.storage_address, writes))
+    # Inductor drops a copy, even if that is read while its source is overwritten.
+    safe = (x.clone() if _torch.storage_address(x) in taken else x for x in reads)
+    given, written = (safe, iter(writes)), found.body.written
+    operands = [next(given[place in written]) for place in range(len(reads) + len(writes))]
+    found.body.driver.run(found.run, operands)
+
+
+_library.impl("call_in_place", _call_in_place, "CompositeExplicitAutograd")
+torch.library.register_fake("amppass::call_in_place", lambda *_: None, lib=_library)
+
+
 def compile_bodies(
-    program: Program, lower: Callable[[Program], _torch.Boxed], settings: str
+    program: Program, lower: Callable[[ir.Body], _torch.Boxed], settings: str
 ) -> list[CompiledBody]:
     """`settings` tell one `lower` from another. Whoever runs the graph must keep the result."""
     used = []
     for node in program.find(ir.call):
         body, operands = ir.val(node.args[0]), list(node.args[1:])
-        key = f"{settings} {body.driver!r} {structure_of(body.program)}"
-        used.append(_compiled.get(key) or CompiledBody(body, _lowered(body.program, lower)))
+        key = f"{settings} {key_of(body)}"
+        used.append(_compiled.get(key) or CompiledBody(body, lower(body)))
         _compiled[key] = used[-1]
         node.target, node.args = torch.ops.amppass.call_compiled.default, (key, operands)
+        if writes := [operands[place] for place in sorted(body.written)]:
+            reads = [each for place, each in enumerate(operands) if place not in body.written]
+            node.target, node.args = torch.ops.amppass.call_in_place.default, (key, reads, writes)
     for holder in program.graph.find_nodes(op="get_attr"):
         if isinstance(ir.val(holder), ir.Body):
             program.graph.erase_node(holder)
     return used
 
 
-def _lowered(given: Program, lower: Callable[[Program], _torch.Boxed]) -> _torch.Boxed:
-    """An output that is an input is handed through, since Inductor would copy it."""
+def handing_through(given: Program, lower: Callable[[Program], _torch.Boxed]) -> _torch.Boxed:
+    """Compiles a body without the outputs that are inputs, since Inductor would copy those."""
     body = given.copy()
     computed = [node for node in body.outputs if node.op != "placeholder"]
     places = [[*body.inputs, *computed].index(node) for node in body.outputs]

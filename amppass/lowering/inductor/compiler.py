@@ -17,9 +17,7 @@ from amppass.ir import Program
 from amppass.lowering.cuda.launch import compile_kernels
 from amppass.lowering.inductor.aliases import with_separate_outputs
 from amppass.lowering.inductor.failures import NOTHING_RUNS, RUNS_BY_OPS, describe_failure
-from amppass.lowering.inductor.sizes import (
-    has_sizes_from_data,
-)
+from amppass.lowering.inductor.sizes import has_sizes_from_data
 from amppass.pass_manager import PassManager, Stage
 
 logger = logging.getLogger(__name__)
@@ -61,7 +59,7 @@ class Compiler:
 
         return run_any_size if versions[0].places else versions[0].run
 
-    def compile_for_lengths(self, program: Program, lengths: set[int]) -> dict[int, _torch.Boxed]:
+    def compile_for_lengths(self, program: Program, lengths: set[int]) -> _torch.Boxed:
         """For a graph over flat tensors of one length. Nothing is left to check or to compile."""
         versions: list[_Version] = []
         runs = {}
@@ -70,8 +68,9 @@ class Compiler:
             fitting = (v for v in versions if v.assumed.violated(v.sizes(like)) is None)
             if not (version := next(fitting, None)):
                 versions.append(version := self._version(program, (), like))
-            runs[length] = _with_sizes(version.run, version.sizes(like))
-        return runs
+            runs[length] = version.run
+        [place] = versions[0].places
+        return lambda inputs: runs[length := place.read(inputs)]([*inputs, length])
 
     def _version(
         self, given: Program, static: Sequence[int], real: Sequence[Any] | None
@@ -118,10 +117,6 @@ def _new_sizes(program: Program, version: _Version, inputs: Sequence[Any]) -> st
         shown.append(f"{name} is now {place.length_in(inputs[i])}")
     line = ir.line_of(nodes[version.places[0].position])
     return f"{' and '.join(shown)}, outside the range that Inductor compiled for ({line})"
-
-
-def _with_sizes(run: _torch.Boxed, sizes: list[int]) -> _torch.Boxed:
-    return lambda inputs: run(inputs + sizes)
 
 
 def _example_inputs(

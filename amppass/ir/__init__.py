@@ -1,6 +1,6 @@
 """The graph, with the role of each input and output, and the amppass ops."""
 
-from amppass.ir.body import Body, add_call, body_of, call, replace_program
+from amppass.ir.body import Body, Driver, add_call, body_of, call, replace_program
 from amppass.ir.findings import Findings, report_findings
 from amppass.ir.flags import agree, first_true, hold_writes, is_gated
 from amppass.ir.limits import Limit, OperandCheck, call_checked, has_limits, limits_of

@@ -3,7 +3,8 @@
     losses, dh, dw = call(self.chunked_loss, h, labels, w)
 
 Its first operand is a `get_attr` node that holds a `Body`. The body's driver says how the graph is
-run on the other operands: once for each chunk of their rows, for example.
+run on the other operands: once for each chunk of their rows, for example. The two functions
+of a `flex_attention` are bodies too.
 """
 
 from __future__ import annotations
@@ -11,25 +12,33 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor, fx
 
 from amppass import _torch
 from amppass.ir.nodes import val
 from amppass.ir.program import Program
+from amppass.ir.structure import structure_of
 
 
-class Driver(Protocol):
-    """Equal ones have an equal `repr`. One that users see can be pickled, and has a `str`."""
+@dataclasses.dataclass(frozen=True)
+class Driver:
+    """This one runs the body on the operands as they are. Equal drivers have an equal `repr`."""
 
-    def run(self, body: _torch.Boxed, operands: Sequence[Tensor]) -> list[Tensor]: ...
+    def __str__(self) -> str:
+        return "This runs on the inputs that its caller gives it."
+
+    def run(self, body: _torch.Boxed, operands: Sequence[Tensor]) -> list[Tensor]:
+        return list(body(list(operands)))
 
     def empty_results(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> list[Tensor]:
         """Tensors like those that `run` gives, if the body's `outputs` are like these."""
+        return [operands[0].new_empty(each.shape, dtype=each.dtype) for each in outputs]
 
     def sources(self, operands: Sequence[Any]) -> Sequence[Any]:
         """For each input of the body, an operand that it is taken from."""
+        return operands
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,12 +53,15 @@ class Body:
     written: frozenset[int] = frozenset()
 
     def __call__(self, *operands: Tensor) -> list[Tensor]:
-        if isinstance(operands[0], _torch.FakeTensor):
-            return self.driver.empty_results(list(map(val, self.program.outputs)), operands)
         return self.driver.run(self._by_ops, operands)
 
     def __deepcopy__(self, _: Any) -> Body:
         return self
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Equal for bodies that do the same, in any process."""
+        return structure_of(self.program, self.driver)
 
     @functools.cached_property
     def _by_ops(self) -> _torch.Boxed:
@@ -58,6 +70,8 @@ class Body:
 
 def call(body: Any, *operands: Tensor) -> list[Tensor] | None:
     """Like any op that is there for its effect alone, it gives None if it has no results."""
+    if isinstance(body, Body) and isinstance(operands[0], _torch.FakeTensor):
+        return body.driver.empty_results(list(map(val, body.program.outputs)), operands) or None
     return body(*operands) or None
 
 

@@ -1,54 +1,39 @@
 """Block-sparse attention as one op each way.
 
-An op cannot take a function, so the `score_mod` and the `mask_mod` travel as the source of their
-graphs. The tensors that they read are operands of the op.
+The `score_mod` and the `mask_mod` are bodies. An op cannot take one, so it takes the result of a
+`flex_pattern`, which has their keys. The tensors that they read are operands of the op.
+
+    pattern = flex_pattern(self.score_mod0, self.mask_mod1, [128, 128], None)
+    out, logsumexp = flex_attention(q, k, v, scale, pattern, blocks, tables)
 """
 
 from __future__ import annotations
 
-import functools
 import json
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from amppass import _torch
 
+# By the key of its body. Equal functions have one key, so layers share a kernel.
+_functions: dict[str, Callable[..., Tensor]] = {}
 
-class Pattern(NamedTuple):
+
+def flex_pattern(score_mod: Any, mask_mod: Any, block_size: Sequence[int], options: Any) -> str:
     """What `flex_attention` is given, apart from tensors."""
-
-    score_mod: str
-    mask_mod: str
-    block_size: Sequence[int]
-    kernel_options: dict[str, Any] | None
-
-
-def source_of(result: fx.Node, arguments: Sequence[fx.Node], body: Sequence[fx.Node]) -> str:
-    """A function of these arguments. Equal functions have equal text, so layers share a kernel."""
-    graph = fx.Graph()
-    copies = {node: graph.placeholder(f"x{index}") for index, node in enumerate(arguments)}
-    for node in body:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-        copies[node] = graph.call_function(node.target, args, dict(kwargs))  # type: ignore[arg-type]
-    graph.output(copies[result])
-    return graph.python_code("self").src.strip()
-
-
-@functools.cache
-def _function_from(source: str) -> Any:
-    names = fx.Graph().python_code("self").globals  # such as `torch`, `inf` and `nan`
-    exec(source, names)
-    return functools.partial(names["forward"], None)
+    for body in (score_mod, mask_mod):
+        _functions.setdefault(body.key, lambda *operands, body=body: body(*operands)[0])
+    return json.dumps([score_mod.key, mask_mod.key, block_size, options])
 
 
 def _call(*args: Any) -> _torch.FlexCall:
-    q, k, v, scale, text, blocks, tables = args
-    score_mod, mask_mod, block_size, options = Pattern(*json.loads(text))
-    functions = _function_from(score_mod), _function_from(mask_mod)
+    q, k, v, scale, pattern, blocks, tables = args
+    score_mod, mask_mod, block_size, options = json.loads(pattern)
+    functions = _functions[score_mod], _functions[mask_mod]
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
     return _torch.FlexCall(q, k, v, *functions, tuple(tables), blocks, block_size, scale, options)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from amppass import _torch
-from amppass.ir.body import Body, Driver
+from amppass.ir.body import Body
 from amppass.ir.program import Program
 
 
@@ -24,8 +24,7 @@ class StepGraph(fx.GraphModule):
         shown = program.copy()
         shown.drop_held_outputs()
         constants = {
-            name: ShownBody(cls.of(x.program), x.driver) if isinstance(x, Body) else x
-            for name, x in shown.constants.items()
+            n: ShownBody(x) if isinstance(x, Body) else x for n, x in shown.constants.items()
         }
         module = cls(constants, shown.graph, "TrainStep")
         module.meta.update(signature=shown.signature, reports=shown.signature.reports)
@@ -46,9 +45,9 @@ class StepGraph(fx.GraphModule):
 class ShownBody(nn.Module):
     """A `Body` in a form that can be read and saved."""
 
-    def __init__(self, body: StepGraph, driver: Driver) -> None:
+    def __init__(self, body: Body) -> None:
         super().__init__()
-        self.body, self.driver = body, driver
+        self.body, self.driver, self.key = StepGraph.of(body.program), body.driver, body.key
 
     def forward(self, *operands: Tensor) -> list[Tensor]:
         return self.driver.run(lambda inputs: self.body(*inputs), operands)

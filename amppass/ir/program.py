@@ -287,6 +287,12 @@ class Program:
         node.replace_all_uses_with(new, users.__contains__)
         return new
 
+    def use_constant(self, node: fx.Node, value: Any) -> None:
+        """Have all that used the node use this Python value instead."""
+        for user in list(node.users):
+            given = user.args, user.kwargs
+            user.args, user.kwargs = fx.map_arg(given, lambda arg: value if arg is node else arg)
+
     def hand_over(self, old: fx.Node, new: fx.Node) -> None:
         """Another node computes the same value, and takes over its users and its id."""
         old.replace_all_uses_with(new)

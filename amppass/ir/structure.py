@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from amppass.ir.body import Body
 from amppass.ir.nodes import val
 from amppass.ir.program import Program
 
@@ -20,15 +19,11 @@ def calls_in(given: Sequence[fx.Node], nodes: Sequence[fx.Node]) -> dict[fx.Node
     That is the same for two graphs, or two parts of one, that differ in their names alone.
     """
     places = {node: f"%{place}" for place, node in enumerate([*given, *nodes])}
-    places |= {node: key_of(val(node)) for node in nodes if isinstance(val(node), Body)}
+    places |= {node: val(node).key for node in nodes if hasattr(val(node), "key")}  # a `Body`
     return {n: repr((n.target, fx.map_arg((n.args, n.kwargs), places.__getitem__))) for n in nodes}
 
 
-def key_of(body: Body) -> str:
-    return _hash((body.driver, structure_of(body.program)))
-
-
-def structure_of(program: Program) -> str:
+def structure_of(program: Program, *besides: Any) -> str:
     """Equal for two graphs that make the same calls on inputs of the same kind."""
 
     def kind(value: Any) -> Any:
@@ -36,8 +31,5 @@ def structure_of(program: Program) -> str:
         return (value, value.stride(), value.storage_offset()) if is_tensor else value
 
     calls = calls_in(program.inputs, [n for n in program.graph.nodes if n.op != "placeholder"])
-    return _hash(([kind(val(node)) for node in program.inputs], list(calls.values())))
-
-
-def _hash(described: Any) -> str:
+    described = [kind(val(node)) for node in program.inputs], list(calls.values()), besides
     return hashlib.sha256(repr(described).encode()).hexdigest()

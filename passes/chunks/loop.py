@@ -18,8 +18,8 @@ from amppass import _torch, ir
 
 
 @dataclasses.dataclass(frozen=True)
-class InChunks:
-    """A `Driver`. The first `split` operands are cut into chunks, and all chunks share the rest."""
+class InChunks(ir.Driver):
+    """The first `split` operands are cut into chunks, and all chunks share the rest."""
 
     # The chunks are about equal, and have at most this many rows.
     rows: int
@@ -51,9 +51,6 @@ class InChunks:
     def empty_results(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> list[Tensor]:
         parts = zip(self.terms, self._parts(outputs), strict=True)
         return [_empty_result(count, part, operands[0]) for count, part in parts]
-
-    def sources(self, operands: Sequence[Any]) -> Sequence[Any]:
-        return operands
 
     def _parts(self, outputs: Sequence[Any]) -> list[list[Any]]:
         remaining = iter(outputs)

@@ -154,3 +154,12 @@ def test_the_graph_can_be_saved():
     torch.save(amppass.rewrite(without_a_mask, *qkv, dtype=FP32), saved)
     graph = torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
     assert_same(graph(*qkv)[0], without_a_mask(*qkv), 1e-4)
+
+
+def test_the_graph_shows_each_function_once():
+    def two_layers(q, k, v):
+        return without_a_mask(without_a_mask(q, k, v), k, v)
+
+    code = amppass.rewrite(two_layers, *(x.detach() for x in leaves()), dtype=FP32).code
+    assert code.count("def score_mod") == code.count("def mask_mod") == 1
+    assert "aten.where" in code.partition("def score_mod")[2]

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from amppass import ir
+from amppass import _torch, ir, symbols
 from amppass.capture.recording import TraceContext, Values
 from amppass.capture.symbolic import Numbers
 from amppass.ir import aten
-from amppass.ir.flex import Pattern, source_of
+from amppass.ir.flex import flex_pattern
 
 # The tensors of a `BlockMask`, in the order of its constructor.
 BLOCKS = [
@@ -41,6 +40,8 @@ def has_kernel(q: Tensor, k: Tensor, v: Tensor, block_mask: Any, options: Any) -
 class Patterns:
     def __init__(self, context: TraceContext, values: Values, numbers: Numbers) -> None:
         self._context, self._values, self._numbers = context, values, numbers
+        # By the key of its body, so that the graph shows one function for all layers.
+        self._holders: dict[str, fx.Node] = {}
 
     def record(
         self, query: Tensor, score_mod: Any, mask_mod: Any, block_mask: Any, options: Any
@@ -70,13 +71,34 @@ class Patterns:
             is_whole = all(map(ir.dtype_of, tables)) and varying.issuperset(results)
             if not is_whole or not all(map(_is_for_one_score, body)):
                 return None
-            score_source = source_of(results[0], [*given, *tables], bodies[0])
-            mask_source = source_of(results[1], [*given[1:], *tables], bodies[1])
+            functions = (
+                self._holder("score_mod", [*given, *tables], bodies[0], results[0]),
+                self._holder("mask_mod", [*given[1:], *tables], bodies[1], results[1]),
+            )
             return (
-                json.dumps(Pattern(score_source, mask_source, block_size, options)),
+                program.emit(flex_pattern, *functions, block_size, options),
                 [None if each is None else read(each) for each in blocks],
                 [program.convert(each, device=query.device) for each in tables],
             )
+
+    def _holder(
+        self, name: str, given: list[fx.Node], nodes: list[fx.Node], result: fx.Node
+    ) -> fx.Node:
+        """The node that holds these nodes as a body, whose sizes are its own."""
+        inner, twins, device = ir.Program(), {}, ir.val(given[0]).device
+        sizes = symbols.Symbols(inner.shape_env)
+        for node in given:
+            shape = [
+                n if type(n) is int else sizes.new(max(2, symbols.typical(n)))
+                for n in ir.val(node).shape
+            ]
+            twins[node] = inner.add_empty_input("x", shape, ir.dtype_of(node), device)
+        inner.repeat(nodes, twins)
+        inner.add_output(twins[result])
+        body = ir.Body(inner, ir.Driver())
+        if body.key not in self._holders or _torch.is_erased(self._holders[body.key]):
+            self._holders[body.key] = self._context.program.add_constant(body, name)
+        return self._holders[body.key]
 
 
 def _ancestors_among(node: fx.Node, nodes: set[fx.Node]) -> set[fx.Node]:

@@ -43,8 +43,8 @@ class Run(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class ForEachParameter:
-    """A `Driver`. The body sees each tensor as it lies in memory, and returns nothing."""
+class ForEachParameter(ir.Driver):
+    """The body sees each tensor as it lies in memory, and returns nothing."""
 
     runs: list[Run]
 
@@ -54,9 +54,6 @@ class ForEachParameter:
             given = map(operands.__getitem__, places)
             flat = [view(x, (length,), (1,), 0) if x.ndim else x for x in given]
             body(flat + [view(operands[place], (), (), index) for place, index in checks])
-        return []
-
-    def empty_results(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> list[Tensor]:
         return []
 
     def sources(self, operands: Sequence[Any]) -> Sequence[Any]:

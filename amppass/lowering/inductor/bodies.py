@@ -1,6 +1,6 @@
 """Compiles the body of each `call` by itself, and has the step's kernels reach it through an op.
 
-A graph in Inductor's cache can hold no Python object, so that op knows its body by a key.
+A graph in Inductor's cache can hold no Python object, so an op knows its body by a key.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from amppass import _torch, ir
 from amppass.ir import Program
-from amppass.ir.structure import key_of
+from amppass.ir.flex import flex_pattern
 
 
 @dataclasses.dataclass
@@ -33,7 +33,7 @@ def _call_compiled(key: str, operands: list[Tensor]) -> list[Tensor]:
     return found.body.driver.run(found.run, operands)
 
 
-_call_compiled.register_fake(lambda key, operands: _compiled[key].body(*operands))
+_call_compiled.register_fake(lambda key, operands: ir.call(_compiled[key].body, *operands))
 
 
 # Inductor takes no op that both writes its operands and returns a list.
@@ -61,13 +61,16 @@ def compile_bodies(
     used = []
     for node in program.find(ir.call):
         body, operands = ir.val(node.args[0]), list(node.args[1:])
-        key = f"{settings} {key_of(body)}"
+        key = f"{settings} {body.key}"
         used.append(_compiled.get(key) or CompiledBody(body, lower(body)))
         _compiled[key] = used[-1]
         node.target, node.args = torch.ops.amppass.call_compiled.default, (key, operands)
         if writes := [operands[place] for place in sorted(body.written)]:
             reads = [each for place, each in enumerate(operands) if place not in body.written]
             node.target, node.args = torch.ops.amppass.call_in_place.default, (key, reads, writes)
+    for node in program.find(flex_pattern):  # Inductor builds these bodies into its own kernel
+        program.use_constant(node, ir.val(node))
+        program.graph.erase_node(node)
     for holder in program.graph.find_nodes(op="get_attr"):
         if isinstance(ir.val(holder), ir.Body):
             program.graph.erase_node(holder)

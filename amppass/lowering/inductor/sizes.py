@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import fx
 
@@ -48,11 +46,4 @@ def state_known_sizes(program: Program) -> None:
                 program.add(aten._assert_scalar.default, (node.args[0], message), {}, None)
         is_size_input = node.op == "placeholder" and isinstance(value, torch.SymInt)
         if is_size_input and symbols.expression(value).is_number:
-            _use_constant(node, int(value))
-
-
-def _use_constant(size: fx.Node, value: Any) -> None:
-    for user in list(size.users):
-        user.args, user.kwargs = fx.map_arg(
-            (user.args, user.kwargs), lambda arg: value if arg is size else arg
-        )
+            program.use_constant(node, int(value))

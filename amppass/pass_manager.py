@@ -21,6 +21,8 @@ class Stage(NamedTuple):
     passes: Sequence[Pass]
     # The form that the graph has after each of them.
     form: Form
+    # They look at the step as a whole, and have nothing to do in a body.
+    skips_bodies: bool = False
 
 
 Stages = dict[str, Stage]
@@ -36,10 +38,10 @@ class PassManager:
             self._verifier.trust(program)
 
     def run_stage(self, stage: Stage) -> None:
-        """In the optimized form, each of our passes also runs on every body."""
+        """In the optimized form, each pass also runs on each body, unless the stage skips them."""
         self._form = stage.form
         for each in stage.passes:
-            if stage.form is Form.OPTIMIZED and not isinstance(each, UserPass):
+            if stage.form is Form.OPTIMIZED and not stage.skips_bodies:
                 self._run_on_bodies(each)
             self.apply(each)
 
@@ -75,7 +77,8 @@ class PassManager:
 
 def rewrite(given: Program, stages: Stages) -> Program:
     """A copy that has been through the stages."""
-    manager = PassManager(given.copy(), next(iter(stages.values())).form)
+    form = next((stage.form for stage in stages.values()), Form.OPTIMIZED)
+    manager = PassManager(given.copy(), form)
     for name, stage in stages.items():
         before = set(manager.program.graph.nodes)
         manager.run_stage(stage)

@@ -5,15 +5,15 @@ Both backends, the audit and `compare` take their passes from it. It has four pa
 1. Mixed precision. The runtime reads the graph that these stages leave.
 2. Rewrites that save work or memory. Their result is `step.graph`. The stages up to here are the
    keys of `step.traces`, and a user's pass can follow any of them.
-3. What a device or a backend needs. A memory budget then trims the graph, if there is one,
-   and `step.graph` shows that result instead.
+3. What a device or a backend needs. The stage of the memory budget comes last, since what a graph
+   holds is known only then. A user's pass can follow that stage too. If the budget has work to do
+   or such a pass exists, the traces and `step.graph` go on to there.
 4. Kernels that write in place. The backend runs these stages.
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
@@ -75,7 +75,8 @@ from amppass.passes.multiply_in_fp8 import multiply_in_fp8
 from amppass.passes.name_values import name_values
 from amppass.passes.narrow_gathers import narrow_gathers
 from amppass.passes.pin_foreign_layouts import pin_foreign_layouts
-from amppass.passes.recompute_activations import recompute_activations
+from amppass.passes.recompute.activations import recompute_activations
+from amppass.passes.recompute.to_fit import Fit, apply_masks_separately, recompute_to_fit
 from amppass.passes.replace_fixed_masks import replace_fixed_masks
 from amppass.passes.scale_operands import scale_operands
 from amppass.passes.scale_seeds import scale_seeds
@@ -93,7 +94,7 @@ from amppass.verify import Form
 Table = dict[str, list[Pass]]
 # The first stage of the second, the third and the fourth part.
 OPTIMIZING, LOWERING, KERNELS = "unused_rows", "reductions", "kernels"
-# In the traces, the third part and the trimming count as one stage of this name.
+# The last stage of the third part. In the traces it stands for that whole part.
 BUDGET = "memory_budget"
 _NO_REPAIRS = PrecisionPlan()
 _SHARDING: list[Pass] = [
@@ -121,6 +122,8 @@ class Target(NamedTuple):
     runs_once: bool = False
     # Memory matters more than time.
     smallest_chunks: bool = False
+    # What a budget asks for, if the graph would need more.
+    fit: Fit | None = None
 
 
 def stages_for(
@@ -137,7 +140,7 @@ def stages_for(
     repairs so far. `flushed` asks for the graph of a flush, with these outputs. The `target`
     is that of the options by default.
     """
-    fuses, runs_once, smallest_chunks = target or Target(options.backend == "inductor")
+    fuses, runs_once, smallest_chunks, fit = target or Target(options.backend == "inductor")
     on_cuda = program.device.type == "cuda"
     dtype, steps = options.dtype or program.default_dtype, options.accumulation_steps
     scale, checks, group = options.scale_for(dtype), options.skip_nonfinite, options.process_group
@@ -208,9 +211,10 @@ def stages_for(
         # Each graph that Inductor gets goes through this one, a body too.
         "inductor": _if(fuses, divide_means_by_count, compute_scalars_once, state_known_sizes),
     }
-    shown = _in_form(mixed, Form.MIXED) | _in_form(optimizing, Form.OPTIMIZED)
-    hidden = _in_form(lowering, Form.OPTIMIZED) | _in_form(kernels, Form.KERNELS)
-    return _with_user_passes(shown, options.passes or {}, taken=hidden) | hidden
+    trim = [apply_masks_separately, partial(recompute_to_fit, fused=fuses, fit=fit)] if fit else []
+    stages = _in_form(mixed, Form.MIXED) | _in_form(optimizing | lowering, Form.OPTIMIZED)
+    stages[BUDGET] = Stage(trim, Form.OPTIMIZED, skips_bodies=True)
+    return _with_user_passes(stages | _in_form(kernels, Form.KERNELS), options.passes or {})
 
 
 def _if(applies: object, *passes: Pass) -> list[Pass]:
@@ -221,65 +225,67 @@ def _in_form(table: Table, form: Form) -> Stages:
     return {name: Stage(passes, form) for name, passes in table.items()}
 
 
-def _with_user_passes(
-    ours: Stages, theirs: Mapping[str, tuple[object, ...]], taken: Stages
-) -> Stages:
+def _with_user_passes(ours: Stages, theirs: Mapping[str, tuple[object, ...]]) -> Stages:
     """Each of the user's passes is a stage of its own."""
     stages: Stages = {}
     for name, stage in ours.items():
         stages[name] = stage
         for function in theirs.get(name, ()):
-            own = name_for(function, taken={*ours, *stages, *taken})
-            stages[own] = Stage([UserPass(own, function)], stage.form)
+            own = name_for(function, taken={*ours, *stages})
+            stages[own] = Stage([UserPass(own, function)], stage.form, skips_bodies=True)
     return stages
 
 
 def require_known_stages(options: Options) -> None:
     for stage in options.passes or ():
-        known = up_to(stages_for(Program(), Options()), LOWERING)
+        known = [*up_to(stages_for(Program(), Options()), LOWERING), BUDGET]
         require(stage in known, "each key of passes", stage, f"one of {', '.join(known)}")
 
 
-def lowered(mixed: Program, stages: Stages) -> Program:
-    """A copy that has been through the second and the third part."""
-    return rewrite(mixed, between(stages, OPTIMIZING, KERNELS))
+def first_hidden(stages: Stages) -> str:
+    """The stage in front of which the traces end."""
+    shows_budget = any(stage.passes for stage in between(stages, BUDGET, KERNELS).values())
+    return KERNELS if shows_budget else LOWERING
+
+
+def shown(mixed: Program, stages: Stages) -> Program:
+    """`step.graph`, from the graph that the first part has left."""
+    return rewrite(mixed, between(stages, OPTIMIZING, first_hidden(stages)))
 
 
 def compile_part(part: Program, backend: Backend) -> _torch.Boxed:
     """For a graph that has been cut from a step, which a user's pass need not understand."""
     stages = stages_for(part, Options(), target=Target(backend.fuses))
-    return backend.compile(lowered(part, stages), stages)
+    return backend.compile(rewrite(part, between(stages, OPTIMIZING, KERNELS)), stages)
 
 
 class Traces(Mapping[str, fx.GraphModule]):
     """The graph as captured and after each stage. Few look, so the passes are run again for it."""
 
-    def __init__(self, captured: Program, stages: Stages, trimmed: Program | None) -> None:
-        """`trimmed` is the graph that runs, if a budget has changed it."""
-        self._captured, self._stages = captured, up_to(stages, LOWERING)
-        self._trimmed = {BUDGET: trimmed} if trimmed else {}
-
-    def last(self, mixed: Program) -> fx.GraphModule:
-        """From the graph that the first part has left, which saves running that again."""
-        optimizing = between(self._stages, OPTIMIZING, LOWERING)
-        return StepGraph.of(self._trimmed.get(BUDGET) or rewrite(mixed, optimizing))
+    def __init__(self, captured: Program, stages: Stages, last: Program | None) -> None:
+        """`last` is the result of all these stages, if a call has needed that."""
+        self._captured, self._stages = captured, up_to(stages, first_hidden(stages))
+        unnamed = between(stages, LOWERING, BUDGET)
+        self._names, self.last = [name for name in self._stages if name not in unnamed], last
 
     @functools.cached_property
     def _modules(self) -> dict[str, fx.GraphModule]:
-        manager, modules = PassManager(self._captured.copy()), dict[str, fx.GraphModule]()
+        manager = PassManager(self._captured.copy())
+        modules = {self._names[-1]: StepGraph.of(self.last)} if self.last else {}
         for name, stage in self._stages.items():
-            manager.run_stage(stage)
-            modules[name] = StepGraph.of(manager.program)
-        return modules | {name: StepGraph.of(each) for name, each in self._trimmed.items()}
+            if name not in modules:
+                manager.run_stage(stage)
+                modules |= {name: StepGraph.of(manager.program)} if name in self._names else {}
+        return modules
 
     def __getitem__(self, name: str) -> fx.GraphModule:
         return self._modules[name]
 
     def __iter__(self) -> Iterator[str]:
-        return itertools.chain(self._stages, self._trimmed)
+        return iter(self._names)
 
     def __len__(self) -> int:
-        return len(self._stages) + len(self._trimmed)
+        return len(self._names)
 
     def __repr__(self) -> str:
         return f"Traces({', '.join(self)})"

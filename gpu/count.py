@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 import gpu.simulator.device  # noqa: F401
-from amppass.lowering.memory.timeline import peak_of
+from amppass.passes.analysis.timeline import peak_of
 from gpu import calls
 from gpu.simulator import kernels, running_card, stream
 

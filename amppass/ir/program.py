@@ -335,6 +335,9 @@ class Program:
         is_alike = val(node).stride() == like.stride()
         return node if is_alike else self.in_order(node, symbols.dim_order(like))
 
+    def permuted(self, node: fx.Node, dims: list[int]) -> fx.Node:
+        return node if dims == sorted(dims) else self.emit(aten.permute.default, node, dims)
+
     def in_order(self, node: fx.Node, order: list[int]) -> fx.Node:
         """Without gaps, and with its dimensions in memory from the outermost to the innermost."""
         packed = self.emit(aten.contiguous.default, self.emit(aten.permute.default, node, order))

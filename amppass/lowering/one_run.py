@@ -11,10 +11,10 @@ from collections.abc import Callable
 from functools import partial
 
 from amppass.ir import Program
-from amppass.lowering.memory.timeline import Footprint, peak_of, resident_in
-from amppass.lowering.memory.trimming import trimmed
 from amppass.pass_manager import PassManager
+from amppass.passes.analysis.timeline import Footprint, peak_of, resident_in
 from amppass.passes.chunks.logits import chunk_logits
+from amppass.passes.recompute.to_fit import Fit, apply_masks_separately, recompute_to_fit
 from amppass.verify import Form
 
 # Is given the bytes of a graph's inputs and its peak as it is, and returns the peak to keep to.
@@ -42,7 +42,8 @@ def fitted(program: Program, goal: Goal) -> tuple[Program, bool]:
     aim = resident + (1 - MARGIN) * (limit - resident)
     if peak <= aim:
         return program, True
-    chunked = program.copy()
-    PassManager(chunked, Form.OPTIMIZED).run(partial(chunk_logits, at_any_cost=True))
-    footprint = trimmed(chunked, False, aim, {}, is_hasty=True)
-    return footprint.program, peak_of(footprint.timeline({})) <= NEAR_ENOUGH * limit
+    manager, fit = PassManager(program.copy(), Form.OPTIMIZED), Fit(aim, {}, is_hasty=True)
+    manager.run(partial(chunk_logits, at_any_cost=True), apply_masks_separately)
+    manager.run(partial(recompute_to_fit, fused=False, fit=fit))
+    peak = peak_of(Footprint(manager.program, fused=False).timeline({}))
+    return manager.program, peak <= NEAR_ENOUGH * limit

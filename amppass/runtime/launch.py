@@ -15,10 +15,11 @@ from amppass.audit.graphs import GradientGraphs, parameter_gradients
 from amppass.audit.schedule import path_through
 from amppass.capture import CallValues, Effect, Miss, Request, Trace, When
 from amppass.errors import AmpError
+from amppass.ir.graph_module import StepGraph
 from amppass.lowering.backend import Backend
+from amppass.lowering.budget import Budget
 from amppass.lowering.cpu.emulation import warn_if_emulated
 from amppass.lowering.eager import Eager
-from amppass.lowering.memory.budget import Budget
 from amppass.lowering.one_run import Goal, a_third, fitted
 from amppass.options import Options
 from amppass.pass_manager import rewrite, up_to
@@ -88,8 +89,7 @@ class Launcher:
         """Of the version that has run last."""
         version = self._version
         stages = self._stages_for(version.target) if version else self._stages
-        trimmed = version.footprint.program if version and version.is_trimmed else None
-        return pipeline.Traces(self.trace.program, stages, trimmed)
+        return pipeline.Traces(self.trace.program, stages, version.shown if version else None)
 
     @functools.cached_property
     def raises_on_host(self) -> bool:
@@ -125,7 +125,8 @@ class Launcher:
             return [x.detach() if isinstance(x, Tensor) else x for x in inputs]
 
         if self._module is None:
-            self._module = self.traces.last(self.program)
+            shown = self.traces.last or pipeline.shown(self.program, self._stages)
+            self._module = StepGraph.of(shown)
             self._module.inputs_for = inputs_for  # type: ignore[assignment]
         return self._module
 

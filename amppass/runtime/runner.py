@@ -14,9 +14,9 @@ from amppass import ir
 from amppass.audit.interpreter import is_out_of_memory
 from amppass.capture import CallValues, Request, Trace
 from amppass.errors import AmpError, CaptureError
+from amppass.lowering.budget import Budget
 from amppass.lowering.eager import Eager
 from amppass.lowering.inductor.backend import Inductor
-from amppass.lowering.memory.budget import Budget
 from amppass.options import Options
 from amppass.runtime import checkpoint, checkpoint_matching, migrations, nan_search
 from amppass.runtime.auditor import Auditor

@@ -10,14 +10,14 @@ from typing import Any
 from amppass import _torch, ir, pipeline, symbols
 from amppass.ir import Program
 from amppass.lowering.backend import Backend
+from amppass.lowering.budget import Budget
 from amppass.lowering.eager import Eager
-from amppass.lowering.memory.budget import Budget
-from amppass.lowering.memory.timeline import STATE, Footprint, Timeline, peak_of, resident_in
-from amppass.lowering.memory.trimming import trimmed
 from amppass.lowering.one_run import fitted
-from amppass.pass_manager import Stages
+from amppass.pass_manager import Stages, between, rewrite
 from amppass.passes.analysis.costs import seconds_of
+from amppass.passes.analysis.timeline import STATE, Footprint, Timeline, peak_of, resident_in
 from amppass.passes.chunks.logits import logits_in
+from amppass.passes.recompute.to_fit import Fit
 from amppass.pipeline import Target
 from amppass.symbols import SymbolValues
 
@@ -29,10 +29,19 @@ MARGIN, ROOM_TO_GROW = 0.04, 0.15
 @dataclasses.dataclass(eq=False)
 class Version:
     target: Target
-    footprint: Footprint
-    # It holds less than the graph does without a budget.
-    is_trimmed: bool = False
+    # What `step.graph` shows, and how to get from that to the graph for the backend.
+    shown: Program
+    lower: Callable[[], Footprint]
     run: _torch.Boxed | None = None
+
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        return self.lower()
+
+    @property
+    def is_trimmed(self) -> bool:
+        """It holds less than the graph does without a budget."""
+        return self.target.fit is not None
 
     def needs(self, sizes: SymbolValues) -> int:
         timeline = self.footprint.timeline(sizes)
@@ -78,15 +87,24 @@ class Versions:
         """The peak for another graph of the same call, whose inputs take `resident` bytes."""
         if self._budget:
             return self._budget.limit
-        timeline = self._plain.footprint.timeline({})
-        return resident + self._created_bytes + peak_of(timeline) - resident_in(timeline)
+        return resident + self._created_bytes + self._added_bytes
+
+    @functools.cached_property
+    def _added_bytes(self) -> int:
+        """To its inputs, by a steady call. Once that is compiled, its graph is not kept."""
+        timeline = (self._plain.lower() if self._plain.run else self._plain.footprint).timeline({})
+        return peak_of(timeline) - resident_in(timeline)
 
     def ready(self) -> Version:
         """The version for the last call's sizes, with its callable."""
         version = self._current or self._without_budget
         if not version.run:
             backend = self._steady if version.target.fuses else Eager()
-            program, stages = version.footprint.program.copy(), self._stages_for(version.target)
+            program, stages = version.footprint.program, self._stages_for(version.target)
+            if self._budget:  # it asks for the footprint again when the sizes change
+                program = program.copy()
+            else:
+                del version.footprint
             version.run = backend.compile(program, stages, version.is_trimmed)
         return version
 
@@ -96,28 +114,32 @@ class Versions:
 
     @property
     def program(self) -> Program:
-        return (self._current or self._plain).footprint.program
+        return (self._current or self._plain).shown
 
-    def _lowered(self, target: Target) -> Version:
-        program = pipeline.lowered(self._rewritten, self._stages_for(target))
-        return Version(target, Footprint(program, target.fuses, self._created))
+    def _version(self, target: Target) -> Version:
+        stages, created = self._stages_for(target), self._created
+        shown = pipeline.shown(self._rewritten, stages)
+        rest = between(stages, pipeline.first_hidden(stages), pipeline.KERNELS)
+        return Version(
+            target, shown, lambda: Footprint(rewrite(shown, rest), target.fuses, created)
+        )
 
     @functools.cached_property
     def _plain(self) -> Version:
-        return self._lowered(Target(self._steady.fuses))
+        return self._version(Target(self._steady.fuses))
 
     @functools.cached_property
     def _without_budget(self) -> Version:
         if not self._runs_once:
             return self._plain
-        once = self._lowered(Target(fuses=False, runs_once=True))
+        once = self._version(Target(fuses=False, runs_once=True))
         if not self._steady.fuses:
             return once
         program, fits = fitted(once.footprint.program, self.goal)
         # A CPU has memory to spare more often than time, and a GPU the other way round.
         if not fits and program.device.type != "cpu":
             return self._plain
-        return Version(once.target, Footprint(program, fused=False))
+        return Version(once.target, once.shown, lambda: Footprint(program, fused=False))
 
     @property
     def _sizes(self) -> SymbolValues:
@@ -136,23 +158,16 @@ class Versions:
                 break
         else:
             goal = limit - bool(sizes) * ROOM_TO_GROW * (limit - resident)
-            starts = [self._plain]
-            if any(logits_in(self._rewritten)):
-                starts.append(self._lowered(Target(self._steady.fuses, smallest_chunks=True)))
-            found = [self._trimmed(start, sizes, goal, resident) for start in starts]
+            fit = Fit(resident + (goal - resident) / (1 + MARGIN), sizes, self._created)
+            chunkings = (False, True) if any(logits_in(self._rewritten)) else (False,)
+            targets = (Target(self._steady.fuses, smallest_chunks=c, fit=fit) for c in chunkings)
+            found = map(self._version, targets)
             version = min(found, key=lambda each: (max(each.needs(sizes), limit), _seconds(each)))
             if (least := version.needs(sizes)) > limit:
                 raise budget.refusal(min(least, peak_of(timeline)) + unseen, resident + unseen)
         if version not in self._versions:
             self._versions.append(version)
         return version
-
-    def _trimmed(self, start: Version, sizes: SymbolValues, goal: float, resident: int) -> Version:
-        """The cheapest version that needs `goal` at most, or else the smallest."""
-        aim = resident + (goal - resident) / (1 + MARGIN)
-        footprint = trimmed(start.footprint.program, start.target.fuses, aim, sizes, self._created)
-        footprint.program.changed_by += (pipeline.BUDGET,)
-        return Version(start.target, footprint, is_trimmed=True)
 
 
 def _seconds(version: Version) -> float:

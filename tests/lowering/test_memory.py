@@ -160,3 +160,46 @@ def test_the_graph_shows_what_a_budget_computes_again():
     assert "memory_budget:" in str(thrifty.explain()) and "memory_budget" not in plain.traces
     got, want = (s.graph(*s.graph.inputs_for(*sequences()))[0] for s in (thrifty, plain))
     assert_same(got, want, 1e-6)
+
+
+@pytest.mark.parametrize("budget", [None, 0.6])
+def test_a_pass_can_follow_the_budget(budget):
+    gelus = []
+
+    def count_and_use_tanh(module):
+        gelus.append(len(found := nodes(module, "gelu")))
+        for node in (*found, *nodes(module, "gelu_backward")):
+            node.kwargs = {"approximate": "tanh"}
+
+    (model, optimizer), (twin, twins_optimizer) = transformer(3), transformer(3)
+    for block in twin:
+        block.mlp[2].approximate = "tanh"
+    passes = {"memory_budget": [count_and_use_tanh]}
+    step = eager(textbook(model, optimizer), memory_budget=budget, passes=passes)
+    for _ in range(2):
+        step(*sequences()), textbook(twin, twins_optimizer)(*sequences())
+    assert_same([p.grad for p in model.parameters()], [p.grad for p in twin.parameters()], 1e-5)
+    assert (gelus[-1] > 3) == bool(budget)
+    assert list(step.traces)[-2:] == ["memory_budget", "count_and_use_tanh"]
+    assert "tanh" in step.graph.code and "tanh" not in step.traces["memory_budget"].code
+
+
+def test_a_pass_that_follows_the_budget_is_verified():
+    def decay(module):
+        graph = module.graph
+        write = next(n for n in nodes(module, "copy_") if n.args[0].meta["role"] == "parameter")
+        with graph.inserting_before(nodes(module, "copy_")[0]):
+            write.update_arg(1, graph.call_function(torch.ops.aten.neg.default, write.args[1:]))
+
+    step = eager(textbook(*transformer(3)), memory_budget=0.6, passes={"memory_budget": decay})
+    with pytest.raises(amppass.AmpError, match=r"your pass decay.*around the gate"):
+        step(*sequences())
+
+
+@pytest.mark.parametrize("stage", ["recompute", "memory_budget"])
+def test_reading_the_graph_runs_no_pass_again(stage):
+    runs = []
+    step = eager(textbook(*transformer(1)), passes={stage: runs.append})
+    step(*sequences()), step(*sequences())
+    count = len(runs)
+    assert nodes(step.graph, "gelu") and step.explain().peak_bytes and len(runs) == count

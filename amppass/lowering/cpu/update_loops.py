@@ -52,7 +52,7 @@ class ForEachParameter(ir.Driver):
         view = _torch.reinterpret
         for length, places, checks in self.runs:
             given = map(operands.__getitem__, places)
-            flat = [view(x, (length,), (1,), 0) if x.ndim else x for x in given]
+            flat = [view(x, (length,), (1,), 0) if x.ndim > 1 else x for x in given]
             body(flat + [view(operands[place], (), (), index) for place, index in checks])
         return []
 
@@ -209,10 +209,12 @@ class _Calls:
         emit, value = self._program.emit, ir.val(node)
         if not value.ndim or (node.op == "placeholder" and memory_order(value) == loop.order):
             return node
-        ordered = emit(aten.permute.default, node, all_dims(loop.order, value.ndim))
-        flat = emit(aten.contiguous.default, emit(aten.reshape.default, ordered, [-1]))
+        ordered = self._program.permuted(node, all_dims(loop.order, value.ndim))
+        flat = emit(aten.reshape.default, ordered, [-1]) if value.ndim > 1 else ordered
         # Inductor leaves the copy out unless something else needs the old value.
-        return emit(aten.clone.default, flat) if node in loop.donors.values() else flat
+        return emit(
+            aten.clone.default if node in loop.donors.values() else aten.contiguous.default, flat
+        )
 
     def _empty(self, like: fx.Node) -> fx.Node:
         value = ir.val(like)
@@ -220,11 +222,12 @@ class _Calls:
         return self._program.emit(aten.empty.memory_format, [value.numel()], **where)
 
     def _unflattened(self, flat: fx.Node, loop: _Loop, like: Tensor) -> fx.Node:
-        emit, is_alike = self._program.emit, memory_order(like) == loop.order
+        program, is_alike = self._program, memory_order(like) == loop.order
         dims = symbols.dim_order(like) if is_alike else all_dims(loop.order, like.ndim)
-        ordered = emit(aten.reshape.default, flat, [like.shape[dim] for dim in dims])
-        shaped = emit(aten.permute.default, ordered, [*map(dims.index, range(like.ndim))])
-        return self._program.laid_out_like(shaped, like)
+        if like.ndim > 1:
+            flat = program.emit(aten.reshape.default, flat, [like.shape[dim] for dim in dims])
+        shaped = program.permuted(flat, [*map(dims.index, range(like.ndim))])
+        return program.laid_out_like(shaped, like)
 
     def _slot(self, check: fx.Node) -> tuple[fx.Node, int]:
         [stack] = check.users

@@ -134,7 +134,7 @@ class _Stage:
         return job_for(task, sources, targets)
 
     def _source(self, node: fx.Node, order: list[int]) -> TensorSlot:
-        emit, value = self._program.emit, ir.val(node)
+        value = ir.val(node)
         if node.target is aten.select.int and ir.val(node.args[0]).ndim == 1:
             vector, _, index = node.args  # one pointer then serves all its scalars
             if type(index) is int and index >= 0:
@@ -147,8 +147,7 @@ class _Stage:
             return TensorSlot(node, transposed)
         # The graph spells the order out, since Inductor is free to choose another layout.
         dims = all_dims(own if own and transposed else order, value.ndim)
-        ordered = emit(aten.permute.default, node, dims) if dims != sorted(dims) else node
-        return TensorSlot(self._packed(ordered), transposed)
+        return TensorSlot(self._packed(self._program.permuted(node, dims)), transposed)
 
     def _packed(self, node: Any) -> fx.Node:
         if node not in self._copies:

@@ -14,6 +14,7 @@ from torch import fx
 from amppass import _torch, ir, symbols
 from amppass.ir import Program
 from amppass.lowering.rewrites.conversions import ROUNDINGS
+from amppass.passes.recompute.copies import is_anchor
 
 
 def pin_recomputation(program: Program) -> None:
@@ -21,19 +22,11 @@ def pin_recomputation(program: Program) -> None:
     copies: dict[fx.Node, fx.Node] = {}
     for node in program.nodes:
         if not ir.notes(node).recomputed:
-            if ir.is_heavy(node) or ir.is_attention_kernel(node):
-                anchor, copies = (
-                    (node if ir.dtype_of(node) else min(node.users, default=anchor)),
-                    {},
-                )
+            if is_anchor(node):
+                anchor, copies = node, {}
             continue
-        for arg in node.all_input_nodes if anchor else ():
-            if (
-                anchor
-                and arg < anchor < node
-                and not ir.notes(arg).recomputed
-                and _is_activation(arg)
-            ):
+        for arg in node.all_input_nodes:
+            if anchor and arg < anchor and not ir.notes(arg).recomputed and _is_activation(arg):
                 if arg not in copies:
                     with program.before(node):
                         copies[arg] = program.emit(_torch.copy_after, arg, anchor)

@@ -21,8 +21,8 @@ from torch import fx
 from amppass import _torch, ir
 from amppass.ir import Program, aten
 from amppass.ir.operands import arguments
-from amppass.lowering.memory.timeline import Footprint, Launch, peak_of, timeline_of
 from amppass.passes.analysis.costs import seconds_of
+from amppass.passes.analysis.timeline import Footprint, Launch, peak_of, timeline_of
 from amppass.symbols import SymbolValues
 
 # A value that more than this many others are computed from, such as a mask, would join all groups.

@@ -14,7 +14,7 @@ from torch import fx
 
 from amppass import _torch, ir, symbols
 from amppass.ir import Program
-from amppass.lowering.memory.kernels import Kernels, kernels_of
+from amppass.passes.analysis.stored_values import Kernels, kernels_of
 from amppass.symbols import SymbolValues
 
 WEIGHTS, STATE, GRADIENTS, ACTIVATIONS = KINDS = (

@@ -211,7 +211,7 @@ def stages_for(
         # Each graph that Inductor gets goes through this one, a body too.
         "inductor": _if(fuses, divide_means_by_count, compute_scalars_once, state_known_sizes),
     }
-    trim = [apply_masks_separately, partial(recompute_to_fit, fused=fuses, fit=fit)] if fit else []
+    trim = _if(fit, apply_masks_separately, partial(recompute_to_fit, fused=fuses, fit=fit))
     stages = _in_form(mixed, Form.MIXED) | _in_form(optimizing | lowering, Form.OPTIMIZED)
     stages[BUDGET] = Stage(trim, Form.OPTIMIZED, skips_bodies=True)
     return _with_user_passes(stages | _in_form(kernels, Form.KERNELS), options.passes or {})
@@ -269,7 +269,7 @@ class Traces(Mapping[str, fx.GraphModule]):
         self._names, self.last = [name for name in self._stages if name not in unnamed], last
 
     @functools.cached_property
-    def _modules(self) -> dict[str, fx.GraphModule]:
+    def _modules(self) -> Mapping[str, fx.GraphModule]:
         manager = PassManager(self._captured.copy())
         modules = {self._names[-1]: StepGraph.of(self.last)} if self.last else {}
         for name, stage in self._stages.items():

@@ -28,6 +28,8 @@ from amppass.ir.ops import (
 from amppass.ir.recurrent import rnn, rnn_backward
 from amppass.ir.shards import gather, scatter_sum
 
+# From a node to some of its neighbours.
+Step = Callable[[fx.Node], Iterable[fx.Node]]
 MATMULS = frozenset({aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.addbmm, aten.mv, aten.addmv})
 CONVOLUTIONS = frozenset({aten.convolution, aten.convolution_backward})
 MASK_POSITIONS: dict[Any, int] = {attention: 3, attention_backward: 5}
@@ -86,6 +88,10 @@ def line_of(node: fx.Node) -> str:
 
 def is_view(node: fx.Node) -> bool:
     return isinstance(node.target, _torch.OpOverload) and node.target.is_view
+
+
+def is_pointwise(node: fx.Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
 def dim_order_after(node: Any) -> list[int]:
@@ -193,33 +199,36 @@ def main_device(graph: fx.Graph) -> torch.device:
     return next((d for d in devices if d and d.type != "cpu"), torch.device("cpu"))
 
 
-def ancestors(*nodes: fx.Node, stop: Callable[[fx.Node], bool] = lambda _: False) -> set[fx.Node]:
-    """The nodes and all that they depend on, up to and including those that `stop` accepts."""
-    found, pending = set(nodes), list(nodes)
+def reachable(nodes: Iterable[fx.Node], step: Step) -> set[fx.Node]:
+    """The nodes, and all that any number of steps lead to."""
+    found = set(nodes)
+    pending = list(found)
     while pending:
-        node = pending.pop()
-        fresh = [] if stop(node) else [n for n in node.all_input_nodes if n not in found]
+        fresh = [node for node in step(pending.pop()) if node not in found]
         found.update(fresh)
         pending += fresh
     return found
 
 
+def ancestors(*nodes: fx.Node, stop: Callable[[fx.Node], bool] = lambda _: False) -> set[fx.Node]:
+    """The nodes and all that they depend on, up to and including those that `stop` accepts."""
+    return reachable(nodes, lambda node: () if stop(node) else node.all_input_nodes)
+
+
 def descendants(
-    graph: fx.Graph, nodes: set[fx.Node], stop: Callable[[fx.Node], bool] = lambda _: False
+    graph: fx.Graph,
+    nodes: Iterable[fx.Node],
+    stop: Callable[[fx.Node], bool] = lambda _: False,
+    reads: Step = operator.attrgetter("all_input_nodes"),
 ) -> set[fx.Node]:
-    """The nodes and all that depends on them, short of those that `stop` accepts."""
+    """The nodes and all that `reads` them in the end, short of those that `stop` accepts."""
     found = set(nodes)
     for node in graph.nodes:
-        if not (found.isdisjoint(node.all_input_nodes) or stop(node)):
+        if not (found.isdisjoint(reads(node)) or stop(node)):
             found.add(node)
     return found
 
 
 def descendants_before(nodes: Iterable[fx.Node], end: fx.Node) -> set[fx.Node]:
     """The nodes and all that depends on them, as far as that comes in front of `end`."""
-    found, pending = set[fx.Node](), list(nodes)
-    while pending:
-        if (node := pending.pop()) not in found and node < end:
-            found.add(node)
-            pending += node.users
-    return found
+    return reachable((n for n in nodes if n < end), lambda node: (n for n in node.users if n < end))

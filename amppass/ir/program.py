@@ -325,6 +325,10 @@ class Program:
     def scalar(self, number: Any, dtype: torch.dtype, device: torch.device) -> fx.Node:
         return self.emit(aten.full.default, [], number, dtype=dtype, device=device)
 
+    def make(self, op: Any, like: fx.Node, *args: Any) -> fx.Node:
+        """Emit a factory such as `zeros`, with the dtype and the device of a node."""
+        return self.emit(op, *args, dtype=val(like).dtype, device=val(like).device)
+
     def convert(self, node: fx.Node, **where: Any) -> fx.Node:
         """The node with another dtype or device, or the node itself if it has them."""
         changes = {key: new for key, new in where.items() if getattr(val(node), key) != new}

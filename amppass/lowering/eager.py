@@ -64,9 +64,7 @@ def return_without_cloning(program: Program) -> None:
     claims = collections.Counter(map(ir.base_of, (*program.outputs, *(n.args[0] for n in clones))))
     for clone in clones:
         source = clone.args[0]
-        is_fresh = torch.Tag.pointwise in getattr(source.target, "tags", ()) and not ir.is_view(
-            source
-        )
+        is_fresh = ir.is_pointwise(source) and not ir.is_view(source)
         if is_fresh and claims[source] == 1 and not clone.kwargs:
             program.bypass(clone)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from torch import fx
 
@@ -41,17 +41,6 @@ def _chooses(node: fx.Node) -> bool:
     return ir.packet(node) in _CHOICES or ir.notes(node).may_choose
 
 
-def _sources(nodes: Iterable[fx.Node]) -> set[fx.Node]:
-    """The nodes, and all whose values they depend on."""
-    found = set(nodes)
-    pending = list(found)
-    while pending:
-        fresh = [arg for arg in value_inputs(pending.pop()) if arg not in found]
-        found.update(fresh)
-        pending += fresh
-    return found
-
-
 class _Influence:
     def __init__(self, program: Program) -> None:
         self._flow = gradient_flow(program)
@@ -60,8 +49,8 @@ class _Influence:
         roots = [root for seed in seeds for root in seed.all_input_nodes]
         if not seeds:  # with no loss to go by, a choice matters if the model goes on from it
             roots = [node for node in program.graph.nodes if ir.is_heavy(node)]
-        self._on_loss = _sources([*roots, *filter(None, [program.loss])])
-        self._on_training = self._on_loss | _sources(program.find(ir.gradient))
+        self._on_loss = ir.reachable([*roots, *filter(None, [program.loss])], value_inputs)
+        self._on_training = self._on_loss | ir.reachable(program.find(ir.gradient), value_inputs)
 
     def is_choice(self, node: fx.Node) -> bool:
         if node not in self._on_training:

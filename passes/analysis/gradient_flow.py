@@ -37,12 +37,11 @@ def value_inputs(node: fx.Node) -> list[fx.Node]:
 
 def made_from(program: Program, starts: set[fx.Node], ends: set[fx.Node]) -> set[fx.Node]:
     """What depends on the values of `starts`, other than by way of `ends`."""
-    found = starts - ends
-    for node in program.nodes:
-        reads = node.all_input_nodes if ir.packet(node) is aten.sym_size else value_inputs(node)
-        if node not in ends and not found.isdisjoint(reads):
-            found.add(node)
-    return found
+
+    def reads(node: fx.Node) -> list[fx.Node]:
+        return node.all_input_nodes if ir.packet(node) is aten.sym_size else value_inputs(node)
+
+    return ir.descendants(program.graph, starts - ends, ends.__contains__, reads)
 
 
 def mixes(node: fx.Node) -> bool:
@@ -58,12 +57,8 @@ def mixes(node: fx.Node) -> bool:
 
 
 def gradient_flow(program: Program) -> set[fx.Node]:
-    flow: set[fx.Node] = set()
-    for node in program.graph.nodes:
-        ends = node.target is ir.gradient
-        if node.target in (ir.seed, ir.scale) or not (ends or flow.isdisjoint(value_inputs(node))):
-            flow.add(node)
-    return flow
+    seeds = [*program.find(ir.seed), *program.find(ir.scale)]
+    return ir.descendants(program.graph, seeds, lambda n: n.target is ir.gradient, value_inputs)
 
 
 def final_gradients(program: Program) -> set[fx.Node]:

@@ -110,7 +110,7 @@ def _labels(node: fx.Node) -> dict[int | None, Labels] | None:
         ]
         # A mean over some rows is not their share of the mean over all.
         return {0: [None if d in reduced and op is aten.mean else d for d in every], None: kept}
-    if op in _ALIGNED or torch.Tag.pointwise in node.target.tags:
+    if op in _ALIGNED or ir.is_pointwise(node):
         tensors = {p: x for p, x in enumerate(args) if isinstance(x, torch.Tensor)}
         return {None: dims, **{p: _aligned(x, shape) for p, x in tensors.items()}}
     return None

@@ -34,12 +34,11 @@ def late_readers(gather: fx.Node) -> list[fx.Node]:
 
 def forms_of(gather: fx.Node) -> set[fx.Node]:
     """The weight, with its views and its casts."""
-    forms = [gather]
-    for form in forms:
-        forms += [
-            u for u in form.users if ir.dtype_of(u) and (ir.is_view(u) or u.target is ir.cast)
-        ]
-    return set(forms)
+    return ir.reachable([gather], lambda form: filter(_is_form, form.users))
+
+
+def _is_form(node: fx.Node) -> bool:
+    return bool(ir.dtype_of(node)) and (ir.is_view(node) or node.target is ir.cast)
 
 
 def scatter_buckets(program: Program) -> list[Bucket]:

@@ -10,7 +10,6 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-import torch
 from torch import fx
 
 from amppass import _torch, ir, symbols
@@ -57,7 +56,7 @@ MAX_SHARED_READS, MAX_READS = 4, 12
 
 def is_elementwise(node: fx.Node) -> bool:
     op = ir.op_behind(node)
-    return ir.packet(op) in _INLINED or torch.Tag.pointwise in getattr(op.target, "tags", ())
+    return ir.packet(op) in _INLINED or ir.is_pointwise(op)
 
 
 def is_fusable(node: fx.Node) -> bool:

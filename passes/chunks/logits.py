@@ -130,18 +130,15 @@ class _Rewrite:
         after = ir.descendants(program.graph, {self._matmul})
         for node in program.find(aten.ones_like.default):
             if node in after:
-                value = ir.val(node)
-                where = {"dtype": value.dtype, "device": value.device}
                 with program.before(node):
-                    node.replace_all_uses_with(
-                        program.emit(aten.ones.default, list(value.shape), **where)
-                    )
+                    ones = program.make(aten.ones.default, node, list(ir.val(node).shape))
+                node.replace_all_uses_with(ones)
         program.remove_dead_code()
 
     def _insert_loop(self, region: Region, rows: int, may_repeat: bool) -> bool:
         """For the exits that can be computed where the first one is."""
         program, first = self._program, min(exit.node for exit in region.exits)
-        dependent = _dependent_on(program, set(region.wide))
+        dependent = ir.descendants(program.graph, region.wide, reads=value_inputs)
         # These cannot move in front of the first exit.
         fixed = {n for n in program.nodes if n > first and n not in region.wide and ir.is_pinned(n)}
         exits = {exit.node for exit in region.exits}
@@ -191,13 +188,6 @@ class _Rewrite:
                 _use_unrounded(program, node, total)
             else:
                 node.replace_all_uses_with(from_matrix(program, result, frame, like))
-
-
-def _dependent_on(program: Program, nodes: set[fx.Node]) -> set[fx.Node]:
-    for node in program.graph.nodes:
-        if not nodes.isdisjoint(value_inputs(node)):
-            nodes.add(node)
-    return nodes
 
 
 def _use_unrounded(program: Program, old: fx.Node, total: fx.Node) -> None:

@@ -56,8 +56,7 @@ _AMPPASS_POINTWISE = (ir.cast, ir.scale, ir.unscale)
 
 def on_rows(chunk: Chunk, node: fx.Node, frame: Frame) -> Any:
     """The node's value in a chunk, as a matrix."""
-    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    rule = _RULES.get(ir.packet(node)) or (_pointwise if is_pointwise else None)
+    rule = _RULES.get(ir.packet(node)) or (_pointwise if ir.is_pointwise(node) else None)
     _require(rule and not ir.is_random(node) and type(width_of(result_of(node), frame)) is int)
     assert rule
     return rule(chunk, node, frame)

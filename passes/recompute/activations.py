@@ -34,8 +34,9 @@ def recompute_activations(program: Program) -> None:
 
 
 def _is_cheap(node: fx.Node) -> bool:
-    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    return (is_pointwise or node.target is ir.cast or ir.is_view(node)) and not ir.is_random(node)
+    return (
+        ir.is_pointwise(node) or node.target is ir.cast or ir.is_view(node)
+    ) and not ir.is_random(node)
 
 
 def _pays(program: Program, recomputer: Recomputer, operand: fx.Node, first: fx.Node) -> bool:

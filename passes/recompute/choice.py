@@ -144,13 +144,11 @@ class Chooser:
 
     def _missing(self, wanted: Collection[fx.Node], at_hand: Collection[fx.Node]) -> list[fx.Node]:
         """The kernels that must run to get these values, in their order."""
-        found, pending = set[fx.Node](), list(wanted)
-        while pending:
-            node = pending.pop()
-            if not (node in found or node in at_hand or node in self._fixed):
-                found.add(node)
-                pending += self._kernels[node]
-        return sorted(found)
+
+        def absent(nodes: Collection[fx.Node]) -> list[fx.Node]:
+            return [node for node in nodes if not (node in at_hand or node in self._fixed)]
+
+        return sorted(ir.reachable(absent(wanted), lambda node: absent(self._kernels[node])))
 
     def _evaluate(self, dropped: frozenset[fx.Node]) -> Choice:
         at_hand, launches = set(self._held) - dropped, []

@@ -127,6 +127,43 @@ def test_a_sweep_reads_what_another_overwrites_as_it_was(graphs, monkeypatch):
     assert len(graphs) > 1
 
 
+def test_a_loop_reads_the_old_value_from_a_copy_that_inductor_drops(monkeypatch):
+    monkeypatch.setattr(update_loops, "MIN_SHARED", 2)
+
+    def scenario(wrap):
+        a, b = torch.randn(5), torch.randn(5)
+
+        @wrap
+        def step():
+            old_a, old_b = a.repeat(1), b.repeat(1)
+            a.add_(old_b), b.add_(old_a)
+
+        step(), step()
+        return a, b
+
+    both_ways(scenario, backend="inductor")
+
+
+def test_shared_loops_hold_the_step_counts_and_name_a_spoiled_weight(graphs):
+    tables = nn.ModuleList(nn.Embedding(rows, 4) for rows in (2, 2, 30, 2, 2, 2, 2, 2))
+    opt, rows = torch.optim.AdamW(tables.parameters(), eps=1.0), torch.arange(2)
+
+    @amppass.compile(dtype=FP32)
+    def step():
+        sum(table(rows).sum() for table in tables).backward()
+        opt.step()
+        opt.zero_grad()
+
+    step(), step()
+    opt.param_groups[0]["eps"] = 0.0
+    with pytest.warns(RuntimeWarning, match=r"^tables.2.weight became not finite"):
+        for _ in range(4):
+            step()
+    assert [state["step"] for state in opt.state.values()] == [6] * 8
+    assert len(nodes(graphs[-1], "call_in_place")) == 1
+    assert not nodes(graphs[-1], "pow") and not nodes(graphs[-1], "update_check")
+
+
 @pytest.mark.parametrize(
     ("gradient", "norm", "skips"),
     [(3.0, 6.0, False), (1e30, torch.inf, False), (torch.inf, torch.inf, True)],

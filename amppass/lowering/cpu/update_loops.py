@@ -24,7 +24,7 @@ from amppass import _torch, ir, symbols
 from amppass.ir import Program, aten
 from amppass.ir.structure import calls_in
 from amppass.lowering.rewrites.conversions import CONVERSIONS
-from amppass.lowering.rewrites.tasks import Task, Work, all_dims, gather, memory_order, reachable
+from amppass.lowering.rewrites.tasks import Task, Work, all_dims, gather, memory_order
 
 # Fewer equal loops than this compile about as fast in the main graph, and launch faster there.
 MIN_SHARED = 8
@@ -103,9 +103,10 @@ def share_update_loops(program: Program) -> None:
 
 def _is_elementwise(node: fx.Node, flat: bool) -> bool:
     """Whether a body can compute it: as a flat tensor, or else as a scalar."""
-    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
     is_constant = node.target is aten.full.default and not flat
-    is_known = (is_pointwise or is_constant or node.target in _ELEMENTWISE) and ir.dtype_of(node)
+    is_known = (
+        ir.is_pointwise(node) or is_constant or node.target in _ELEMENTWISE
+    ) and ir.dtype_of(node)
     if not is_known or ir.is_random(node) or bool(ir.val(node).ndim) != flat:
         return False
     return node.kwargs.get("memory_format") in (None, torch.preserve_format)
@@ -139,7 +140,7 @@ def _own_scalars(program: Program, tasks: list[Task]) -> dict[Task, list[fx.Node
     # A step count goes with all that is computed from it, and with the write of its next value.
     for count in (write.all_input_nodes[0] for write in program.writes):
         if ir.notes(count).role == "optimizer" and not ir.val(count).ndim:
-            claim(reachable(count, made_from))
+            claim(ir.reachable([count], made_from))
     for node in filter(_is_scalar_work, reversed(program.graph.nodes)):
         claim({node})
     return scalars
@@ -173,27 +174,27 @@ class _Calls:
         self._stacks: dict[fx.Node, fx.Node] = {}
 
     def emit(self) -> None:
+        program = self._program
         for loops in self._groups:
             self._call(loops)
         moved = {check for loops in self._groups for loop in loops for check in loop.checks}
         for stack, filled in self._stacks.items():
-            with self._program.before(stack):
+            with program.before(stack):
                 for index, check in enumerate(stack.all_input_nodes):
                     if check not in moved:
-                        filled = self._program.emit(
-                            aten.select_scatter.default, filled, check, 0, index
-                        )
+                        filled = program.emit(aten.select_scatter.default, filled, check, 0, index)
             stack.replace_all_uses_with(filled)
-            self._program.graph.erase_node(stack)
+            program.graph.erase_node(stack)
 
     def _call(self, loops: list[_Loop]) -> None:
         program, body = self._program, _body_for(max(loops, key=lambda loop: loop.length))
         targets = [body.inputs.index(write.all_input_nodes[0]) for write in body.writes]
         places: dict[fx.Node, int] = collections.defaultdict(lambda: len(places))
-        runs, written, homes = [], set[int](), {}
+        runs, written, homes = [], set[int](), dict[tuple[fx.Node, _Loop], fx.Node]()
         for loop in loops:
             given = {node: self._flat(node, loop) for node in loop.operands}
-            given |= {node: self._empty(node) for node in loop.results if node not in loop.donors}
+            for node in (node for node in loop.results if node not in loop.donors):
+                given[node] = program.make(aten.empty.memory_format, node, [loop.length])
             homes |= {(node, loop): given[loop.donors.get(node, node)] for node in loop.results}
             checks = [(places[stack], index) for stack, index in map(self._slot, loop.checks)]
             runs.append(Run(loop.length, [places[node] for node in given.values()], checks))
@@ -212,14 +213,8 @@ class _Calls:
         ordered = self._program.permuted(node, all_dims(loop.order, value.ndim))
         flat = emit(aten.reshape.default, ordered, [-1]) if value.ndim > 1 else ordered
         # Inductor leaves the copy out unless something else needs the old value.
-        return emit(
-            aten.clone.default if node in loop.donors.values() else aten.contiguous.default, flat
-        )
-
-    def _empty(self, like: fx.Node) -> fx.Node:
-        value = ir.val(like)
-        where = {"dtype": value.dtype, "device": value.device}
-        return self._program.emit(aten.empty.memory_format, [value.numel()], **where)
+        is_overwritten = node in loop.donors.values()
+        return emit(aten.clone.default if is_overwritten else aten.contiguous.default, flat)
 
     def _unflattened(self, flat: fx.Node, loop: _Loop, like: Tensor) -> fx.Node:
         program, is_alike = self._program, memory_order(like) == loop.order
@@ -232,7 +227,5 @@ class _Calls:
     def _slot(self, check: fx.Node) -> tuple[fx.Node, int]:
         [stack] = check.users
         if stack not in self._stacks:
-            value = ir.val(stack)
-            where = {"dtype": value.dtype, "device": value.device}
-            self._stacks[stack] = self._program.emit(aten.zeros.default, value.shape, **where)
+            self._stacks[stack] = self._program.make(aten.zeros.default, stack, ir.val(stack).shape)
         return self._stacks[stack], stack.all_input_nodes.index(check)

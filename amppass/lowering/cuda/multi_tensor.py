@@ -161,8 +161,7 @@ class _Stage:
             is_handed_out = any(user.op == "output" or ir.is_view(user) for user in node.users)
             groups[node if is_handed_out else ir.dtype_of(node)].append(node)
         for nodes in groups.values():
-            where = {"dtype": ir.dtype_of(nodes[0]), "device": self._program.device}
-            vector = self._program.emit(aten.empty.memory_format, [len(nodes)], **where)
+            vector = self._program.make(aten.empty.memory_format, nodes[0], [len(nodes)])
             self._scalars |= {node: TensorSlot(vector, offset=i) for i, node in enumerate(nodes)}
 
     def _target(self, node: fx.Node, order: list[int]) -> TensorSlot:
@@ -173,8 +172,7 @@ class _Stage:
         op, layout = aten.empty_permuted.default, all_dims(order, value.ndim)
         if memory_order(value) == order:
             op, layout = aten.empty_strided.default, list(value.stride())
-        where = {"dtype": value.dtype, "device": value.device}
-        self._results[node] = emit(op, list(value.shape), layout, **where)
+        self._results[node] = self._program.make(op, node, list(value.shape), layout)
         return TensorSlot(self._results[node])
 
     def _launch(self, jobs: list[Job]) -> None:

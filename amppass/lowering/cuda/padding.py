@@ -33,8 +33,7 @@ def pad_matmuls(program: Program) -> None:
         # Inductor writes the parts of a `cat` in place, even from a kernel that reduces.
         for dim in (dim for dim, extra in enumerate(extras) if extra):
             shape = [extras[dim] if d == dim else n for d, n in enumerate(ir.val(node).shape)]
-            where = {"dtype": ir.dtype_of(node), "device": ir.val(node).device}
-            zeros = program.emit(aten.zeros.default, shape, **where)
+            zeros = program.make(aten.zeros.default, node, shape)
             node = program.emit(aten.cat.default, [node, zeros], dim)
         return node
 

@@ -57,10 +57,12 @@ def _join_reductions(program: Program, stages: list[list[Task]]) -> list[list[Ta
     for tasks in stages:
         pair = [*joined[-1], *tasks] if joined else []
         if pair and all(task.reductions and not (task.stored or task.writes) for task in pair):
-            earlier = {node for task in joined[-1] for node in task.nodes}
-            for node, needs in ordering_constraints(program).items():
-                earlier.update([] if earlier.isdisjoint(needs) else [node])
-            if earlier.isdisjoint(node for task in tasks for node in task.nodes):
+            first, needs = (
+                (n for task in joined[-1] for n in task.nodes),
+                ordering_constraints(program),
+            )
+            later = ir.descendants(program.graph, first, reads=needs.__getitem__)
+            if later.isdisjoint(node for task in tasks for node in task.nodes):
                 joined[-1] = pair
                 continue
         joined.append(tasks)

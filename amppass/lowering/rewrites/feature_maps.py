@@ -77,7 +77,7 @@ def _feature_maps(program: Program, convolutions: list[fx.Node]) -> dict[fx.Node
     """The values that are made from these convolutions alone, and whether each is a gradient."""
     maps = {node: ir.packet(node) is aten.convolution_backward for node in convolutions}
     for node in program.nodes:
-        is_elementwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+        is_elementwise = ir.is_pointwise(node)
         if ir.notes(node).keep_fp32 or not (is_elementwise or node.target in _KEEP_MAPS):
             continue
         if node.target is operator.getitem and node.args[1]:

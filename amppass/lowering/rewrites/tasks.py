@@ -224,7 +224,7 @@ class Work:
         tasks, seen = [], set[fx.Node]()
         for start in self.batchable:
             if start not in seen:
-                tasks.append(Task(sorted(reachable(start, self._neighbours))))
+                tasks.append(Task(sorted(ir.reachable([start], self._neighbours))))
                 seen.update(tasks[-1].nodes)
         return tasks
 
@@ -245,14 +245,6 @@ class Work:
             target: Any = write.args[0]
             if memory_order(ir.val(target)) != order or not is_done_with(target):
                 task.nodes.remove(write)
-
-
-def reachable(start: fx.Node, neighbours: Callable[[fx.Node], Iterable[fx.Node]]) -> set[fx.Node]:
-    found, pending = {start}, [start]
-    while pending:
-        pending += (fresh := set(neighbours(pending.pop())) - found)
-        found |= fresh
-    return found
 
 
 def _is_written_with(arg: fx.Node, reader: fx.Node) -> bool:

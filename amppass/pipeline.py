@@ -211,7 +211,8 @@ def stages_for(
         # Each graph that Inductor gets goes through this one, a body too.
         "inductor": _if(fuses, divide_means_by_count, compute_scalars_once, state_known_sizes),
     }
-    trim = _if(fit, apply_masks_separately, partial(recompute_to_fit, fused=fuses, fit=fit))
+    trim = _if(fit, apply_masks_separately)
+    trim += [partial(recompute_to_fit, fused=fuses, fit=fit)] if fit else []
     stages = _in_form(mixed, Form.MIXED) | _in_form(optimizing | lowering, Form.OPTIMIZED)
     stages[BUDGET] = Stage(trim, Form.OPTIMIZED, skips_bodies=True)
     return _with_user_passes(stages | _in_form(kernels, Form.KERNELS), options.passes or {})

@@ -1,6 +1,6 @@
 """The graph, with the role of each input and output, and the amppass ops."""
 
-from amppass.ir.body import Body, add_call, body_of, call, replace_program
+from amppass.ir.body import Body, Driver, add_call, body_of, call, replace_program
 from amppass.ir.findings import Findings, report_findings
 from amppass.ir.flags import agree, first_true, hold_writes, is_gated
 from amppass.ir.limits import Limit, OperandCheck, call_checked, has_limits, limits_of
@@ -23,6 +23,7 @@ from amppass.ir.nodes import (
     is_foreign,
     is_heavy,
     is_pinned,
+    is_pointwise,
     is_random,
     is_unwritten,
     is_view,
@@ -32,6 +33,7 @@ from amppass.ir.nodes import (
     module_of,
     op_behind,
     packet,
+    reachable,
     stored_in,
     val,
     weight_behind,

@@ -285,6 +285,12 @@ class Program:
         node.replace_all_uses_with(new, users.__contains__)
         return new
 
+    def use_constant(self, node: fx.Node, value: Any) -> None:
+        """Have all that used the node use this Python value instead."""
+        for user in list(node.users):
+            given = user.args, user.kwargs
+            user.args, user.kwargs = fx.map_arg(given, lambda arg: value if arg is node else arg)
+
     def hand_over(self, old: fx.Node, new: fx.Node) -> None:
         """Another node computes the same value, and takes over its users and its id."""
         old.replace_all_uses_with(new)
@@ -317,6 +323,10 @@ class Program:
     def scalar(self, number: Any, dtype: torch.dtype, device: torch.device) -> fx.Node:
         return self.emit(aten.full.default, [], number, dtype=dtype, device=device)
 
+    def make(self, op: Any, like: fx.Node, *args: Any) -> fx.Node:
+        """Emit a factory such as `zeros`, with the dtype and the device of a node."""
+        return self.emit(op, *args, dtype=val(like).dtype, device=val(like).device)
+
     def convert(self, node: fx.Node, **where: Any) -> fx.Node:
         """The node with another dtype or device, or the node itself if it has them."""
         changes = {key: new for key, new in where.items() if getattr(val(node), key) != new}
@@ -326,6 +336,9 @@ class Program:
         """For a node that takes another's place: some ops rely on the order in memory."""
         is_alike = val(node).stride() == like.stride()
         return node if is_alike else self.in_order(node, symbols.dim_order(like))
+
+    def permuted(self, node: fx.Node, dims: list[int]) -> fx.Node:
+        return node if dims == sorted(dims) else self.emit(aten.permute.default, node, dims)
 
     def in_order(self, node: fx.Node, order: list[int]) -> fx.Node:
         """Without gaps, and with its dimensions in memory from the outermost to the innermost."""
@@ -351,6 +364,17 @@ class Program:
         node.target = node.name
         node.meta.update(self.origin, val=value)
         return node
+
+    def add_empty_input(self, name: str, shape: Any, dtype: Any, device: Any) -> fx.Node:
+        with self.faking():
+            value = torch.empty(shape, dtype=dtype, device=device)
+        return self.add_input(name, value)
+
+    def repeat(self, nodes: Sequence[fx.Node], twins: dict[fx.Node, fx.Node]) -> None:
+        """Emit the calls of another graph on the `twins` of their operands, and add to those."""
+        for node in nodes:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), twins.__getitem__)
+            twins[node] = self.emit(node.target, *args, **kwargs)
 
     def rename(self, node: fx.Node, name: str) -> None:
         _torch.rename(node, "self_" if name == "self" else name)

@@ -19,10 +19,11 @@ def calls_in(given: Sequence[fx.Node], nodes: Sequence[fx.Node]) -> dict[fx.Node
     That is the same for two graphs, or two parts of one, that differ in their names alone.
     """
     places = {node: f"%{place}" for place, node in enumerate([*given, *nodes])}
+    places |= {node: val(node).key for node in nodes if hasattr(val(node), "key")}  # a `Body`
     return {n: repr((n.target, fx.map_arg((n.args, n.kwargs), places.__getitem__))) for n in nodes}
 
 
-def structure_of(program: Program) -> str:
+def structure_of(program: Program, *besides: Any) -> str:
     """Equal for two graphs that make the same calls on inputs of the same kind."""
 
     def kind(value: Any) -> Any:
@@ -30,5 +31,5 @@ def structure_of(program: Program) -> str:
         return (value, value.stride(), value.storage_offset()) if is_tensor else value
 
     calls = calls_in(program.inputs, [n for n in program.graph.nodes if n.op != "placeholder"])
-    described = [kind(val(node)) for node in program.inputs], list(calls.values())
+    described = [kind(val(node)) for node in program.inputs], list(calls.values()), besides
     return hashlib.sha256(repr(described).encode()).hexdigest()

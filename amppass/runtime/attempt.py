@@ -10,7 +10,7 @@ from amppass import ir
 from amppass.audit.interpreter import is_out_of_memory
 from amppass.capture import CallValues, Request
 from amppass.lowering.backend import Backend
-from amppass.lowering.memory.budget import Budget
+from amppass.lowering.budget import Budget
 from amppass.options import Options
 from amppass.runtime import nan_search
 from amppass.runtime.auditor import Auditor

@@ -12,9 +12,9 @@ from torch import Tensor
 from amppass.capture import CallValues, Request, Trace
 from amppass.errors import AmpError, CaptureError
 from amppass.lowering.backend import Backend
+from amppass.lowering.budget import Budget
 from amppass.lowering.eager import Eager
 from amppass.lowering.inductor.backend import Inductor
-from amppass.lowering.memory.budget import Budget
 from amppass.options import Options
 from amppass.runtime import checkpoint, checkpoint_matching, migrations
 from amppass.runtime.attempt import Attempt

@@ -18,8 +18,8 @@ from amppass import _torch, ir
 
 
 @dataclasses.dataclass(frozen=True)
-class InChunks:
-    """A `Driver`. The first `split` operands are cut into chunks, and all chunks share the rest."""
+class InChunks(ir.Driver):
+    """The first `split` operands are cut into chunks, and all chunks share the rest."""
 
     # The chunks are about equal, and have at most this many rows.
     rows: int

@@ -360,6 +360,17 @@ def test_two_namespaces_that_are_compared():
         assert step() == (now == before)
 
 
+def test_a_collection_happens_in_every_call():
+    @eager
+    def step():
+        gc.collect()
+
+    step()
+    before = gc.get_stats()[2]["collections"]
+    step(), step()
+    assert gc.get_stats()[2]["collections"] >= before + 2
+
+
 def test_state_behind_a_function_in_c():
     before = gc.get_threshold()
     try:

@@ -111,4 +111,5 @@ def _may_have_state(function: Any) -> bool:
     module, name = str(function.__module__), function.__name__
     if function.__module__ is None or name in _HARMLESS or module.startswith("numpy"):
         return False
-    return module_owner(module) in PROGRAM or function.__text_signature__ == "($module, /)"
+    takes_nothing = function.__text_signature__ == "($module, /)"
+    return takes_nothing or module == "gc" or module_owner(module) in PROGRAM

@@ -100,6 +100,9 @@ def _settings_for(program: Program, is_trimmed: bool) -> dict[str, Any]:
     # It would move every all-reduce behind the last matmul, and an opaque call from its place.
     if program.exchanges or program.find(ir.opaque):
         config["reorder_for_peak_memory"] = False
+    # It would make the weights' gradients last, long after their operands have left the cache.
+    if program.device.type == "cpu":
+        config["reorder_for_locality"] = False
     return config | (_THRIFTY_SETTINGS if is_trimmed or program.is_sharded else {})
 
 

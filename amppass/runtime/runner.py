@@ -162,7 +162,7 @@ class Runner:
         return launcher, call
 
     def prepare(
-        self, function: Any, request: Request, flushes: bool
+        self, function: Any, request: Request, flushes: bool = False
     ) -> tuple[Launcher, Sequence[Any]]:
         """The graph for a call, and what its guards have fetched."""
         state, steps = self._state, self.options.accumulation_steps

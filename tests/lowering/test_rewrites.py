@@ -347,3 +347,29 @@ def test_a_norm_and_an_activation_are_computed_again_for_the_next_weight(norm, g
     (result,) = (n for n in nodes(graphs[-1], "native_layer_norm")[0].users if n.args[1] == 0)
     for forward in (result, nodes(graphs[-1], "gelu")[0]):
         assert all(user < first_backward for user in forward.users)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("clips", [False, True])
+def test_loops_whose_gradients_share_memory(clips):
+    def scenario(wrap):
+        parts = [nn.Parameter(torch.randn(6)) for _ in range(12)]
+        optimizer = torch.optim.SGD(parts, lr=0.1)
+
+        @wrap
+        def step(x):
+            optimizer.zero_grad()
+            before = parts[0].detach().clone()
+            # Slices of one gradient, one gradient for two, and a gradient that is broadcast.
+            loss = (x @ torch.cat(parts[:8]).view(-1, 1)).tanh().sum()
+            loss = loss + (x[:, :6] @ (parts[8] + parts[9]).view(-1, 1)).tanh().sum()
+            (loss + (parts[10].sum() * parts[11].sum()).sin()).backward()
+            if clips:
+                nn.utils.clip_grad_norm_(parts, 1.0)
+            optimizer.step()
+            return before
+
+        results = [step(torch.randn(4, 48) / 7) for _ in range(3)]
+        return results, [p.detach() for p in parts], [p.grad for p in parts]
+
+    both_ways(scenario, 1e-4, backend="inductor", loss_scale=8.0)

@@ -71,7 +71,7 @@ class _Loop:
         self.operands = [arg for arg in read if arg not in self.nodes]
         # By result, the operand that it overwrites, if there is one to spare.
         self.donors: dict[fx.Node, fx.Node] = {}
-        spare = [node for node in self.operands if ir.val(node).ndim and node.op != "placeholder"]
+        spare = [node for node in self.operands if _can_be_overwritten(node)]
         for result in self.results:
             if donor := next((n for n in spare if ir.dtype_of(n) == ir.dtype_of(result)), None):
                 self.donors[result] = spare.pop(spare.index(donor))
@@ -82,6 +82,23 @@ class _Loop:
         kinds = [(x.dtype, x.device, x.ndim > 0) for x in map(ir.val, every)]
         homes = [(every.index(n), every.index(self.donors.get(n, n))) for n in self.results]
         return repr((kinds, list(calls_in(self.operands, self.nodes).values()), homes))
+
+
+def _can_be_overwritten(node: fx.Node) -> bool:
+    """Not if it may be a later part of some buffer, once Inductor has dropped the copies of that.
+
+    Inductor would then fill the operand from the start of the buffer.
+    """
+
+    def is_alike(other: fx.Node) -> bool:
+        is_same_dtype = ir.dtype_of(other) == ir.dtype_of(node)
+        return is_same_dtype and symbols.known_equal(ir.val(other).numel(), ir.val(node).numel())
+
+    if node.op == "placeholder" or not ir.val(node).ndim:
+        return False
+    sources = ir.ancestors(node, stop=lambda each: ir.is_heavy(each) or not is_alike(each))
+    offsets = (ir.val(each).storage_offset() for each in filter(is_alike, sources))
+    return all(symbols.known_equal(offset, 0) for offset in offsets)
 
 
 def share_update_loops(program: Program) -> None:

@@ -29,6 +29,8 @@ STARTUP_CALLS = 3
 # Steps per timing on a GPU, so that the host can run ahead of it as it does in training. Each batch
 # comes as often as any other, since their lengths may differ.
 GPU_BURST = 2 * workloads.BATCHES
+# A new length may compile or choose kernels again, and the first calls are not steady in any case.
+EACH_BATCH_TWICE = 2 * workloads.BATCHES
 HEAVY_OPS = ("mm", "convolution", "attention")
 
 
@@ -66,6 +68,7 @@ class Contender:
     def __init__(self, job: Job, name: str) -> None:
         self.workload = workloads.build(job.workload, torch.device(job.device), job.layers)
         self.step, self._calls = recipes.make_step(self.workload, name, job.dtype), 0
+        self.is_padded = workloads.is_padded(job.workload)
 
     def run(self, count: int) -> tuple[float, float]:
         """The seconds that so many steps take, and the last loss."""
@@ -88,28 +91,29 @@ class Footprint:
 def start_up(job: Job, name: str) -> Footprint:
     contender = Contender(job, name)
     seconds, _ = contender.run(STARTUP_CALLS)
-    contender.run(3)
+    contender.run(EACH_BATCH_TWICE if contender.is_padded else 3)
     unit = 1 if sys.platform == "darwin" else 1024
     process = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
     return Footprint(seconds, _peak(contender, job.device) / 1e6, process / 1e6)
 
 
 def _peak(contender: Contender, device: str) -> int:
+    calls = workloads.BATCHES if contender.is_padded else 1  # the largest batch decides
     if device == "cpu":
-        return _cpu_peak(contender)
+        return _cpu_peak(contender, calls)
     torch.cuda.reset_peak_memory_stats()  # an audit takes what is free
-    contender.run(1)
+    contender.run(calls)
     return torch.cuda.max_memory_allocated()
 
 
-def _cpu_peak(contender: Contender) -> int:
-    """The bytes that tensors hold between steady calls, and the most that one call adds."""
+def _cpu_peak(contender: Contender, calls: int) -> int:
+    """The bytes that tensors hold between steady calls, and the most that one of these adds."""
     gc.collect()
     tensors = [x for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter)]
     storages = [x.untyped_storage() for x in tensors if x.is_cpu]
     held = sum({each.data_ptr(): each.nbytes() for each in storages}.values())
     del tensors, storages
-    return held + added_bytes(lambda: contender.run(1), "cpu")
+    return held + added_bytes(lambda: contender.run(calls), "cpu")
 
 
 def added_bytes(call: Callable[[], object], device: str) -> int:
@@ -140,7 +144,8 @@ def warmed_up(names: dict[Job, list[str]], cache: Path, at_once: int = 1) -> Ite
         }
 
         def warm_up(job: Job, name: str) -> None:
-            calls = STARTUP_CALLS if job.device == "cpu" else GPU_BURST
+            is_brief = job.device == "cpu" and not workloads.is_padded(job.workload)
+            calls = STARTUP_CALLS if is_brief else EACH_BATCH_TWICE
             error = field[job][name].submit(_burst, job, name, calls).exception()
             if error and name.startswith("amppass"):
                 raise error

@@ -161,9 +161,11 @@ def summarize(results: dict[str, Result]) -> None:
 
 
 def show_means(speeds: dict[str, float]) -> None:
-    if len(speeds) > 1:
-        mean = statistics.geometric_mean(speeds.values())
-        print(f"speed, geometric mean of {', '.join(speeds)}: {mean:.2f}")
+    for kind, is_padded in (("padded", True), ("dense", False)):
+        names = [name for name in speeds if workloads.is_padded(name) == is_padded]
+        if len(names) > 1:
+            mean = statistics.geometric_mean(speeds[name] for name in names)
+            print(f"speed on {kind} batches, geometric mean of {', '.join(names)}: {mean:.2f}")
 
 
 def costs(job: Job, pairs: dict[str, tuple[str, str]], rounds: int, cache: Path) -> None:

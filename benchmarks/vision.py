@@ -1,5 +1,7 @@
 """The image models, so that the benchmark needs no torchvision."""
 
+import itertools
+
 import torch
 from torch import Tensor, nn
 
@@ -78,10 +80,11 @@ def resnet50(classes: int, most_blocks: int = 6) -> nn.Module:
     )
 
 
-def plain_conv_net(classes: int) -> nn.Module:
-    """For images of 32 pixels a side."""
+def plain_conv_net(classes: int, widths: tuple[int, ...]) -> nn.Module:
+    """For images of 32 pixels a side, which each stage halves."""
     stages = (
         nn.Sequential(normed_convolution(inputs, outputs, 3, 1), nn.ReLU(), nn.MaxPool2d(2))
-        for inputs, outputs in ((3, 32), (32, 64), (64, 128))
+        for inputs, outputs in itertools.pairwise((3, *widths))
     )
-    return nn.Sequential(*stages, nn.Flatten(), nn.Linear(128 * 4 * 4, classes))
+    side = 32 >> len(widths)
+    return nn.Sequential(*stages, nn.Flatten(), nn.Linear(widths[-1] * side * side, classes))

@@ -18,6 +18,16 @@ from gpt import GPT, encode, python_manual, sample_batches
 
 Batch = tuple[Tensor, ...]
 BATCHES = 8
+# The median, the least and the greatest length of a padded workload's sequences.
+SHORT, LONG = (55, 12, 192), (300, 16, 1024)
+PAD_TOKEN, MASK_TOKEN = 1, 4
+# Of the padded workloads that suit a CPU.
+SMALL_SIZES = {
+    "num_hidden_layers": 3,
+    "hidden_size": 384,
+    "num_attention_heads": 6,
+    "vocab_size": 16384,
+}
 
 
 def cross_entropy(model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
@@ -111,12 +121,55 @@ def padded_loss(model: nn.Module, tokens: Tensor, mask: Tensor, labels: Tensor) 
     return model(input_ids=tokens, attention_mask=mask, labels=labels, use_cache=False).loss
 
 
-def padded_batch(size: int, vocabulary: int) -> Batch:
-    """Log-normal lengths around 300, padded to the longest. The first 40% of each has no label."""
-    lengths = torch.empty(size, 1).log_normal_(math.log(300), 0.6).clamp(16, 1024).long()
-    places = torch.arange(int(lengths.max()))
-    tokens, mask = torch.randint(vocabulary, (size, len(places))), places < lengths
-    return tokens, mask.long(), tokens.where(mask & (places >= 0.4 * lengths), -100)
+def padded_tokens(vocabulary: int, median: int, least: int, most: int) -> tuple[Tensor, Tensor]:
+    """8 sequences of log-normal length, padded on the right to the longest, and their mask."""
+    lengths = torch.empty(8, 1).log_normal_(math.log(median), 0.6).clamp(least, most).long()
+    mask = torch.arange(int(lengths.max())) < lengths
+    return torch.randint(vocabulary, mask.shape), mask
+
+
+def chat_batch(tokens: Tensor, mask: Tensor) -> Batch:
+    """The first 40% of each sequence is its prompt, and has no label."""
+    is_answer = torch.arange(mask.shape[1]) >= 0.4 * mask.sum(1, keepdim=True)
+    return tokens, mask.long(), tokens.where(mask & is_answer, -100)
+
+
+def masked_batch(tokens: Tensor, mask: Tensor) -> Batch:
+    """15% of the real tokens are hidden and have a label."""
+    is_hidden = mask & (torch.rand(mask.shape) < 0.15)
+    inputs = tokens.masked_fill(is_hidden, MASK_TOKEN).where(mask, PAD_TOKEN)
+    return inputs, mask.long(), tokens.where(is_hidden, -100)
+
+
+def on_padded_batches(
+    dense: Workload, label: Callable[[Tensor, Tensor], Batch], lengths: tuple[int, int, int]
+) -> Workload:
+    """Each batch has another length, so a timing goes through all of them."""
+    torch.manual_seed(0)  # models of one vocabulary get the same batches
+    drawn = [padded_tokens(dense.model.config.vocab_size, *lengths) for _ in range(BATCHES)]
+    batches = [label(tokens, mask) for tokens, mask in drawn]
+    return dataclasses.replace(dense, batches=batches, loss=padded_loss, burst=BATCHES)
+
+
+def qwen_chat() -> Workload:
+    sizes = {"intermediate_size": 1024, "num_key_value_heads": 2, "tie_word_embeddings": True}
+    dense = from_config("qwen2", "CausalLM", 1, 1, **SMALL_SIZES, **sizes)
+    return on_padded_batches(dense, chat_batch, SHORT)
+
+
+def qwen_lora() -> Workload:
+    from peft import LoraConfig, get_peft_model
+
+    full = qwen_chat()
+    adapters = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
+    return dataclasses.replace(full, model=get_peft_model(full.model, adapters).train())
+
+
+def roberta_masked() -> Workload:
+    no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    sizes = {"intermediate_size": 1536, "pad_token_id": PAD_TOKEN}
+    dense = from_config("roberta", "MaskedLM", 1, 1, **SMALL_SIZES, **sizes, **no_dropout)
+    return on_padded_batches(dense, masked_batch, SHORT)
 
 
 def padded_qwen(layers: int = 24) -> Workload:
@@ -124,8 +177,7 @@ def padded_qwen(layers: int = 24) -> Workload:
     sizes = {"hidden_size": 896, "intermediate_size": 4864, "vocab_size": 151936}
     heads = {"num_attention_heads": 14, "num_key_value_heads": 2, "tie_word_embeddings": True}
     dense = from_config("qwen2", "CausalLM", 1, 1, num_hidden_layers=layers, **sizes, **heads)
-    batches = [padded_batch(8, sizes["vocab_size"]) for _ in range(BATCHES)]
-    return dataclasses.replace(dense, batches=batches, loss=padded_loss)
+    return on_padded_batches(dense, chat_batch, LONG)
 
 
 def bert(size: int, length: int, dropout: float = 0.0, layers: int = 12, **sizes: int) -> Workload:
@@ -152,9 +204,10 @@ def large_resnet(layers: int = 6) -> Workload:
     )
 
 
-def conv_net() -> Workload:
-    optimizer, batches = partial(torch.optim.RMSprop, lr=1e-5), labelled(64, 3, 32, 32)
-    return Workload(plain_conv_net(10), batches, optimizer, fastest="foreach", channels_last=True)
+def conv_net(size: int = 64, widths: tuple[int, ...] = (32, 64, 128)) -> Workload:
+    optimizer, batches = partial(torch.optim.RMSprop, lr=1e-5), labelled(size, 3, 32, 32)
+    model = plain_conv_net(10, widths)
+    return Workload(model, batches, optimizer, fastest="foreach", channels_last=True)
 
 
 def vit() -> Workload:
@@ -179,6 +232,10 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "llama": llama,
     "bert": small_bert,
     "convnet": conv_net,
+    "convnet-wide": partial(conv_net, 32, (64, 128, 256, 256)),
+    "qwen-chat": qwen_chat,
+    "qwen-lora": qwen_lora,
+    "roberta-masked": roberta_masked,
     "gpt2": gpt2,
     "resnet50": large_resnet,
     "bert-base": partial(bert, 32, 512),
@@ -191,6 +248,12 @@ LARGE: dict[str, Callable[[], Workload]] = {
     "deep-gpt": deep_gpt,
 }
 TOO_LARGE_FOR_A_CPU = ("gpt2", "resnet50", "bert-base", "llama-1b", "qwen-padded")
+# The padded workloads that suit a CPU.
+PADDED = ("qwen-chat", "qwen-lora", "roberta-masked")
+
+
+def is_padded(name: str) -> bool:
+    return name in PADDED or name.endswith("-padded")
 
 
 def build(name: str, device: torch.device, layers: int = 6) -> Workload:

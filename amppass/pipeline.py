@@ -72,7 +72,6 @@ from amppass.passes.insert_casts import insert_casts
 from amppass.passes.keep_out_of_range_ops import keep_out_of_range_ops
 from amppass.passes.keep_sensitive_ops import keep_sensitive_ops
 from amppass.passes.keep_state_exact import keep_state_exact
-from amppass.passes.leave_out_unused_rows import leave_out_unused_rows
 from amppass.passes.mark_averages import mark_averages
 from amppass.passes.merge_small_sums import merge_small_sums
 from amppass.passes.multiply_in_fp8 import multiply_in_fp8
@@ -82,6 +81,8 @@ from amppass.passes.pin_foreign_layouts import pin_foreign_layouts
 from amppass.passes.recompute.activations import recompute_activations
 from amppass.passes.recompute.to_fit import Fit, apply_masks_separately, recompute_to_fit
 from amppass.passes.replace_fixed_masks import replace_fixed_masks
+from amppass.passes.rows.demands import Packing
+from amppass.passes.rows.pack import pack_rows
 from amppass.passes.scale_operands import scale_operands
 from amppass.passes.scale_seeds import scale_seeds
 from amppass.passes.sink_unscales import sink_unscales
@@ -97,7 +98,9 @@ from amppass.verify import Form
 
 Table = dict[str, list[Pass]]
 # The first stage of the second, the third and the fourth part.
-OPTIMIZING, LOWERING, KERNELS = "unused_rows", "reductions", "kernels"
+OPTIMIZING, LOWERING, KERNELS = "embeddings", "reductions", "kernels"
+# From this stage on, a graph depends on how a call's rows are packed.
+ROWS = "rows"
 # The last stage of the third part. In the traces it stands for that whole part.
 BUDGET = "memory_budget"
 _NO_REPAIRS = PrecisionPlan()
@@ -137,12 +140,13 @@ def stages_for(
     plan: PrecisionPlan = _NO_REPAIRS,
     flushed: frozenset[int] | None = None,
     target: Target | None = None,
+    packing: Packing | None = None,
 ) -> Stages:
     """The passes of each stage. A stage that these options leave out has none.
 
     `accumulates` asks for the graph of a call that is not the last of its window. `plan` holds the
     repairs so far. `flushed` asks for the graph of a flush, with these outputs. The `target`
-    is that of the options by default.
+    is that of the options by default. A `packing` asks for the graph that takes lists of live rows.
     """
     fuses, runs_once, smallest_chunks, fit = target or Target(options.backend == "inductor")
     on_cuda = program.device.type == "cuda"
@@ -189,6 +193,7 @@ def stages_for(
             *_if(program.assumptions, check_branches),
         ],
         "all_reduce": _if(group or program.groups, *sharding, insert_all_reduces),
+        ROWS: [partial(pack_rows, packing=packing)],
         "attention": [replace_fixed_masks, choose_attention_kernels],
         "cleanup": [
             *_if(options.fp8, multiply_in_fp8),
@@ -197,7 +202,7 @@ def stages_for(
         ],
     }
     optimizing: Table = {
-        "unused_rows": _if(fuses, leave_out_unused_rows, add_rows_in_place),
+        "embeddings": _if(fuses, add_rows_in_place),
         "padding": _if(fuses and on_cuda, pad_matmuls),
         "chunks": [partial(chunk_logits, at_any_cost=smallest_chunks)],
         "recompute": _if(fuses, recompute_activations),

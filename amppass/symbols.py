@@ -120,6 +120,19 @@ def places_of(inputs: Iterable[Any]) -> dict[Any, SymbolSource]:
     return places
 
 
+def size_from(env: ShapeEnv, expr: Any) -> Any:
+    """The size that an expression stands for."""
+    if not expr.free_symbols:
+        return int(expr)
+    return env.create_symintnode(expr, hint=int(expr.xreplace(env.backed_var_to_val)))
+
+
+def own_size(env: ShapeEnv, hint: int) -> torch.SymInt:
+    """A size of 2 or more that a pass makes up. The trace assumes nothing about it."""
+    symbol = env.create_symbol(hint, _torch.size_source(f"own{hint}"), DimDynamic.DYNAMIC)
+    return env.create_symintnode(symbol, hint=hint)  # type: ignore[return-value]
+
+
 def dim_order(tensor: torch.Tensor) -> list[int]:
     """The dimensions from the outermost in memory to the innermost."""
 
@@ -155,12 +168,14 @@ class Symbols:
     def violated(self, sizes: Sequence[int], count: int | None = None) -> Any:
         """An assumption that these sizes break, or None. The passes and Inductor add to them.
 
-        Given the first few sizes, it checks the first `count` assumptions.
+        Given the first few sizes, it checks the first `count` assumptions. Those about a pass's
+        `own_size` have only shaped fake values, and do not count.
         """
         if min(sizes, default=2) < 2:
             return "a size of 2 or more"
         for guard in self._env.guards[len(self._checks) :]:
-            self._checks.append((guard.expr, self.function(guard.expr)))
+            expr = guard.expr if guard.expr.free_symbols <= set(self.symbols) else sympy.true
+            self._checks.append((expr, self.function(expr)))
         padded = [*sizes, *[2] * (len(self.symbols) - len(sizes))]
         return next((expr for expr, holds in self._checks[:count] if not holds(*padded)), None)
 

@@ -140,7 +140,7 @@ def predicted(step: Any, tokens: torch.Tensor) -> tuple[torch.fx.Graph, dict[str
 
     runner = step._runner
     launcher, fetched = runner.prepare(step.__wrapped__, Request((tokens,), {}))
-    launcher.fit(Inductor(runner.options, runner.name, print), None, fetched)
+    launcher.fit(Inductor(runner.options, runner.name, print), None, fetched, runner.state)
     return launcher.program.graph, at_peak(launcher.versions.timeline())
 
 

@@ -12,13 +12,13 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
-import torch
 from torch import fx
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend
 
-from amppass import _torch, ir
+from amppass import ir
 from amppass.ir import Program
 from amppass.ir import attention_kernels as kernels
 
@@ -64,17 +64,10 @@ def choose_attention_kernels(program: Program) -> None:
 
 
 def _kernel_for(program: Program, args: Any, allowed: list[SDPBackend]) -> type[kernels.Attention]:
-    *operands, mask, dropout, causal, scale, gqa = fx.map_arg(args, ir.val)
-    q, k, v = (program.fake_like(x).requires_grad_() for x in operands)  # some kernels only infer
+    q, k, _, mask, _, causal, *_ = fx.map_arg(args, ir.val)
     if q.dtype not in ir.HALF_DTYPES and SDPBackend.MATH not in allowed:
         allowed = [*allowed, *ir.FP32_ATTENTION_BACKENDS]
-
-    def choice(backends: list[SDPBackend]) -> SDPBackend:
-        with sdpa_kernel(backends), program.faking(), torch.enable_grad():
-            return _torch.attention_backend_for(
-                q, k, v, mask, dropout, causal, scale=scale, enable_gqa=gqa
-            )
-
+    choice = functools.partial(kernels.backend_for, program, args)
     backend = choice(allowed)
     changes = any(type(x.shape[2]) is not int for x in (q, k))
     is_cudnn = backend == SDPBackend.CUDNN_ATTENTION

@@ -70,6 +70,7 @@ from amppass.ir.ops import (
     update_check,
     update_scale,
 )
+from amppass.ir.packed_attention import packed_attention, packed_attention_backward
 from amppass.ir.precision_plan import PrecisionPlan, Repair, target_of
 from amppass.ir.program import ALIGNMENT, ORIGIN_KEYS, Program
 from amppass.ir.recurrent import Layers, layers_of, rnn, rnn_backward

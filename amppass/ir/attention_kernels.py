@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from amppass import symbols
+from amppass import _torch, symbols
 from amppass.ir.flex import flex_attention, flex_attention_backward
 from amppass.ir.nodes import cast, dtype_of, val
 from amppass.ir.ops import HALF_DTYPES, aten
@@ -32,6 +33,16 @@ class Operands(NamedTuple):
     dropout: float
     causal: bool
     scale: float | None
+
+
+def backend_for(program: Program, args: Any, allowed: list[SDPBackend]) -> SDPBackend:
+    """The kernel that torch would pick for the arguments of an `attention`."""
+    *operands, mask, dropout, causal, scale, gqa = fx.map_arg(args, val)
+    q, k, v = (program.fake_like(x).requires_grad_() for x in operands)  # some kernels only infer
+    with sdpa_kernel(allowed), program.faking(), torch.enable_grad():
+        return _torch.attention_backend_for(
+            q, k, v, mask, dropout, causal, scale=scale, enable_gqa=gqa
+        )
 
 
 class Attention:

@@ -12,6 +12,7 @@ from torch.utils import flop_counter
 from amppass import _torch
 from amppass.ir.nodes import CONVOLUTIONS, MATMULS, is_attention_kernel, packet, val
 from amppass.ir.ops import grouped_mm, scaled_mm
+from amppass.ir.packed_attention import packed_attention, packed_attention_backward
 from amppass.ir.recurrent import rnn, rnn_backward
 from amppass.symbols import typical
 
@@ -37,6 +38,13 @@ def flops_of(node: fx.Node) -> int | None:
 
 def _attention_flops(node: fx.Node, is_backward: bool) -> int:
     query, key, value = map(_shape, node.args[is_backward : is_backward + 3])
+    if node.target in (packed_attention, packed_attention_backward):
+        # As if each row were a sequence, whose one query sees as many keys as the longest has.
+        longest = typical(fx.map_arg(node.args[-5], val))
+        query, key, value = (
+            torch.Size([*query[:2], length, shape[2]])
+            for length, shape in ((1, query), (longest, key), (longest, value))
+        )
     # A shared head of keys is multiplied once for each of its heads of queries.
     key, value = (query[:-2] + shape[-2:] for shape in (key, value))
     if is_backward:

@@ -25,6 +25,7 @@ from amppass.ir.ops import (
     grouped_mm,
     scaled_mm,
 )
+from amppass.ir.packed_attention import packed_attention, packed_attention_backward
 from amppass.ir.recurrent import rnn, rnn_backward
 from amppass.ir.shards import gather, scatter_sum
 
@@ -59,9 +60,9 @@ def is_heavy(node: fx.Node) -> bool:
 
 
 def is_attention_kernel(node: fx.Node) -> bool:
-    """One of torch's fused kernels, which replace `attention` and its backward in the end."""
-    is_flex = node.target in (flex_attention, flex_attention_backward)
-    return is_flex or _torch.op_name(node.target).startswith("_scaled_dot_product")
+    """One of the fused kernels, which replace `attention` and its backward in the end."""
+    ours = flex_attention, flex_attention_backward, packed_attention, packed_attention_backward
+    return node.target in ours or _torch.op_name(node.target).startswith("_scaled_dot_product")
 
 
 def factors(heavy: fx.Node) -> list[fx.Node]:

@@ -9,9 +9,10 @@ from torch.nn.attention import SDPBackend
 
 # What an input is. "state" is any other tensor of the user's. The step itself keeps masters, the
 # sums of a window, and "control" values such as the loss scale. A "number" is Python's, or a size.
+# "rows" tells a packed graph which rows of the batch are live.
 Role = Literal[
     "argument", "parameter", "buffer", "grad", "optimizer", "state",
-    "master", "sum", "control", "number", "constant",
+    "master", "sum", "control", "number", "constant", "rows",
 ]  # fmt: skip
 # The update is all that follows a backward pass until a module runs again, and every final write.
 Phase = Literal["forward", "backward", "update"]

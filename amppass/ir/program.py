@@ -172,6 +172,13 @@ class Program:
         return self.fake_mode.shape_env
 
     @property
+    def has_changing_sizes(self) -> bool:
+        """The `shape_env` cannot tell, since all graphs of a trace share it."""
+        values = map(val, self.graph.nodes) if self.shape_env.var_to_range else ()
+        shapes = (each.shape if isinstance(each, Tensor) else [each] for each in values)
+        return any(isinstance(size, torch.SymInt) for shape in shapes for size in shape)
+
+    @property
     def writes(self) -> list[fx.Node]:
         return self.find(aten.copy_.default)
 
@@ -238,17 +245,18 @@ class Program:
         """Add a call whose fake result is known already."""
         name = _torch.op_name(op).lstrip("_") or None
         if self.shape_env.var_to_range:
-            args, kwargs = fx.node.map_aggregate((args, kwargs), self._size_or_constant)
+            args, kwargs = fx.node.map_aggregate((args, kwargs), self.size_node)
         with self.graph.inserting_before(self._cursor):
             node = self.graph.create_node("call_function", op, tuple(args), kwargs, name)
         node.meta.update(self.origin, val=value)
         return node
 
-    def _size_or_constant(self, arg: Any) -> Any:
+    def size_node(self, arg: Any) -> Any:
+        """The node that computes a symbolic size. Anything else stays as it is."""
         return self._size(symbols.expression(arg)) if isinstance(arg, symbols.SYMBOLIC) else arg
 
     def _size(self, expr: Any) -> Any:
-        """The node that computes a symbolic size. It stands as early as it can."""
+        """The node stands as early as it can."""
         if not expr.free_symbols:
             return bool(expr) if expr.is_Boolean else int(expr) if expr.is_integer else float(expr)
         if expr not in self._sizes or _torch.is_erased(self._sizes[expr]):

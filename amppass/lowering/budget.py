@@ -11,6 +11,10 @@ from amppass.errors import AmpError
 _SPARE_SHARE, _SPARE_BYTES = 0.01, 4096
 
 
+class OverBudget(AmpError):
+    pass
+
+
 @dataclasses.dataclass
 class Budget:
     name: str
@@ -29,12 +33,12 @@ class Budget:
     def limit(self) -> int:
         return int(self.given * self.largest_peak if self.is_fraction else self.given)
 
-    def refusal(self, least: int, resident: int) -> AmpError:
+    def refusal(self, least: int, resident: int) -> OverBudget:
         least = min(
             math.ceil(least * (1 + _SPARE_SHARE)) + _SPARE_BYTES, max(least, self.largest_peak)
         )
         share = math.ceil(100 * least / self.largest_peak) / 100
-        return AmpError(
+        return OverBudget(
             f"{self.name} cannot stay within memory_budget={self.given}. The least that it can do "
             f"with is {least} bytes ({least / 1e6:,.1f} MB), or {share} of its peak without a "
             f"budget. Weights, optimizer state and the batch take {resident / 1e6:,.1f} MB of "

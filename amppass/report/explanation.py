@@ -21,7 +21,7 @@ from amppass.report.page import page
 
 # By stage, what it has done if it has changed the graph.
 _SAVINGS = {
-    "unused_rows": "Rows that nothing reads are left out, or an embedding adds its rows in place.",
+    "embeddings": "An embedding adds its gradient into that of a tied weight, row by row.",
     "padding": "A matmul's sizes are padded for the tensor cores.",
     "chunks": "The loss runs in chunks of rows, so the logits are never whole.",
     "recompute": "The backward pass computes some activations again instead of holding them.",
@@ -42,6 +42,11 @@ class Explanation:
         """Of the FLOPs of matmuls, convolutions and attention. NaN if there are none yet."""
         narrow = sum(decision.flops for decision in self._decisions if decision.is_narrow)
         return narrow / self._flops if self._flops else math.nan
+
+    @property
+    def share_skipped(self) -> float:
+        """Of the FLOPs of matmuls and convolutions, since nothing in the last call needed them."""
+        return self._facts.share_skipped
 
     @property
     def peak_bytes(self) -> int:
@@ -119,6 +124,10 @@ def _inserted(graph: fx.Graph) -> Section:
 
 def _savings(facts: Facts) -> Section:
     said = [f"{stage}: {_SAVINGS[stage]}" for stage in facts.changed_by if stage in _SAVINGS]
+    if facts.padding_reader:
+        said.insert(0, f"rows: Padding is computed, since this reads it: {facts.padding_reader}")
+    if share := facts.share_skipped:
+        said.insert(0, f"rows: The last call skipped {percent(share)} of the matmuls' FLOPs.")
     return Section("Work and memory saved", said)
 
 

@@ -32,6 +32,11 @@ class Facts:
     # The last call was not the last of its window, so its graph has no update.
     only_accumulates: bool = False
 
+    # Of the FLOPs of its matmuls and convolutions, in the last call.
+    share_skipped: float = 0.0
+    # The line that reads the padding, if the step has to compute that.
+    padding_reader: str | None = None
+
     # By kind, the bytes that are predicted while each kernel runs. Then the limit, if there is one.
     memory: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
     budget: int | None = None

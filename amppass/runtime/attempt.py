@@ -77,7 +77,7 @@ class Attempt:
         if launcher.trace.raises and strayed and runner.auditor.after_failure(*strayed[:3], True):
             self._trusted, self._request, self._strayed = strayed[2], strayed[3], None
             return False
-        launcher.fit(runner.backend, runner.budget, fetched)
+        launcher.fit(runner.backend, runner.budget, fetched, runner.state)
         if launcher.needs_probe:
             launcher.lower()
             if answers := launcher.probe(fetched, runner.state, known):

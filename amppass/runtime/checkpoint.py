@@ -19,7 +19,7 @@ from amppass.options import DynamicScale, is_count, require, require_scale
 from amppass.runtime import distributed_checkpoint
 from amppass.runtime.state import State
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _FACTORS = ("growth_factor", "backoff_factor", "growth_interval")
 SCALER_KEYS = ("scale", *_FACTORS, "_growth_tracker")
 _OWN_KEYS = (
@@ -32,8 +32,10 @@ _OWN_KEYS = (
     "widened",
     "repairs",
     "audits",
+    "calls_without_dead_rows",
 )
 _WINDOW_KEYS = ("steps", "position", "finite", "fits", "loss_sum", "sums")
+_COUNTS = ("_growth_tracker", "_hysteresis_tracker", "consecutive_skips", "calls_without_dead_rows")
 _SCALINGS = ("dynamic", "fixed", "none")
 
 
@@ -61,6 +63,7 @@ def save(state: State, steps: int) -> dict[str, Any]:
         "widened": sorted(state.plan.overflowed),
         "repairs": PrecisionPlan(tuple(state.plan.audited)).as_data(),
         "audits": dataclasses.asdict(state.audits),
+        "calls_without_dead_rows": state.calls_without_dead_rows,
     }
 
 
@@ -95,7 +98,7 @@ def validate(saved: Any, steps: int) -> None:
     _require_keys(saved, SCALER_KEYS + _OWN_KEYS * is_ours, "it")
     require_scale("scale", saved["scale"])
     DynamicScale(**{name: saved[name] for name in _FACTORS})
-    for name in ("_growth_tracker", "_hysteresis_tracker", "consecutive_skips"):
+    for name in _COUNTS:
         require(is_count(saved.get(name, 0), 0), name, saved.get(name), "an integer of 0 or more")
     if is_ours:
         require(saved["scaling"] in _SCALINGS, "scaling", saved["scaling"], f"one of {_SCALINGS}")
@@ -197,6 +200,7 @@ def restore(saved: Mapping[str, Any], state: State) -> None:
         window, skips = saved["window"], saved["consecutive_skips"]
         state.position, state.audits = window["position"], AuditSchedule(**saved["audits"])
         state.plan = PrecisionPlan.from_data(saved["repairs"]).with_overflows(saved["widened"])
+        state.calls_without_dead_rows = saved["calls_without_dead_rows"]
         restore_tensors(saved, state)
         state.assign(skips=skips, longest_skips=skips, carried=window["finite"])
         state.assign(loss_sum=window["loss_sum"], loss_count=state.position)

@@ -32,7 +32,7 @@ class Inputs:
 
     def for_call(self, fetched: Sequence[Any], state: State, trusted: int = 0) -> list[Any]:
         """A master or a sum that does not exist yet is made."""
-        inputs, lasting = self._of_user(fetched), self._trace.lasting
+        inputs, lasting = self.of_user(fetched), self._trace.lasting
         if self._averaged and (bits := state.origins.new_bits(lasting, fetched, self._averaged)):
             state.assign(origins=bits)
         controls = state.on(self._device) if self._owned else {}
@@ -60,7 +60,7 @@ class Inputs:
 
         An input that the graph does not read may be None.
         """
-        inputs = self._of_user(fetched)
+        inputs = self.of_user(fetched)
         for role, name, _ in self._owned:
             if role != "master":
                 inputs.append(torch.full((), scale, dtype=torch.float32, device=self._device))
@@ -77,7 +77,7 @@ class Inputs:
         for name in self._grads:
             state.owned.note_written(inputs[self._places[name]])
 
-    def _of_user(self, fetched: Sequence[Any]) -> list[Any]:
+    def of_user(self, fetched: Sequence[Any]) -> list[Any]:
         inputs = [fetched[index] for index in self._trace.inputs]
         if devices := self._trace.numbers:
             values = [inputs[position] for position in devices]

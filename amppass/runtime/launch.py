@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -17,18 +18,20 @@ from amppass.capture import CallValues, Effect, Miss, Request, Trace, When
 from amppass.errors import AmpError
 from amppass.ir.graph_module import StepGraph
 from amppass.lowering.backend import Backend
-from amppass.lowering.budget import Budget
+from amppass.lowering.budget import Budget, OverBudget
 from amppass.lowering.cpu.emulation import warn_if_emulated
 from amppass.lowering.eager import Eager
 from amppass.lowering.one_run import Goal, a_third, fitted
 from amppass.options import Options
-from amppass.pass_manager import rewrite, up_to
+from amppass.pass_manager import between, rewrite, up_to
 from amppass.passes.analysis.costs import bytes_of
 from amppass.passes.check_operands import make_operands_safe
+from amppass.passes.rows.demands import Packing
 from amppass.randomness import RandomState
 from amppass.runtime import probes
 from amppass.runtime.inputs import Inputs
 from amppass.runtime.kept_inputs import Keeper
+from amppass.runtime.row_planner import RowPlan, RowPlanner
 from amppass.runtime.state import State
 from amppass.runtime.versions import Version, Versions
 
@@ -53,7 +56,10 @@ class Launcher:
         self._stages = self._stages_for()
         program = self.program
         self.random_state = RandomState(program)
+        # Of the last call. Each way to pack rows has versions of its own.
+        self.rows: RowPlan = self.row_planner.unpacked
         self.versions: Versions | None = None
+        self._by_packing: dict[Packing | None, Versions] = {}
         self._is_flush = update is not None
         self._runner: _torch.Boxed | None = None
         self._probe: tuple[_torch.Boxed, list[int]] | None = None
@@ -82,13 +88,19 @@ class Launcher:
     @functools.cached_property
     def program(self) -> ir.Program:
         """In mixed precision, and not yet optimized."""
-        return rewrite(self.trace.program, up_to(self._stages, pipeline.OPTIMIZING))
+        start = rewrite(self.trace.program, up_to(self._stages, pipeline.ROWS))
+        self.row_planner = RowPlanner(start, self._options)
+        return self._packed(start, None)
+
+    def _packed(self, start: ir.Program, packing: Packing | None) -> ir.Program:
+        stages = self._stages_for(packing=packing)
+        return rewrite(start, between(stages, pipeline.ROWS, pipeline.OPTIMIZING))
 
     @functools.cached_property
     def traces(self) -> pipeline.Traces:
         """Of the version that has run last."""
         version = self._version
-        stages = self._stages_for(version.target) if version else self._stages
+        stages = version.stages if version else self._stages
         return pipeline.Traces(self.trace.program, stages, version.shown if version else None)
 
     @functools.cached_property
@@ -122,6 +134,7 @@ class Launcher:
 
     def module(self, function: Any, state: State) -> fx.GraphModule:
         """The graph for a person to read or call."""
+        packing = self.rows.packing
 
         def inputs_for(*args: Any, **kwargs: Any) -> list[Any]:
             # Kept, since the handles of its opaque calls are among them.
@@ -129,6 +142,8 @@ class Launcher:
             if isinstance(fetched, Miss):
                 raise AmpError(f"This graph does not fit these arguments: {fetched}.")
             inputs = self._inputs.for_call(fetched, state)
+            if packing:
+                inputs += self.row_planner.inputs_for(self._inputs.of_user(fetched), packing)
             return [x.detach() if isinstance(x, Tensor) else x for x in inputs]
 
         if self._module is None:
@@ -137,22 +152,47 @@ class Launcher:
             self._module.inputs_for = inputs_for  # type: ignore[assignment]
         return self._module
 
-    def fit(self, backend: Backend, budget: Budget | None, fetched: Sequence[Any]) -> None:
+    def fit(
+        self, backend: Backend, budget: Budget | None, fetched: Sequence[Any], state: State
+    ) -> None:
         """Choose how to run a call. Raises if it cannot stay within the budget."""
-        trace = self.trace
-        if not self.versions:
-            # A fraction is one of training's peak, and an evaluation has nothing to compute again.
-            is_exempt = budget and budget.is_fraction and not (self.trains or self._is_flush)
-            outputs = enumerate(trace.program.outputs if trace.creates_optimizer_state else ())
-            self.versions = Versions(
-                self.program,
-                self._stages_for,
-                backend,
-                None if is_exempt or trace.raises else budget,
-                created={i: bytes_of(ir.val(n)) for i, n in outputs if ir.notes(n).optimizer_state},
-                runs_once=bool(trace.raises or trace.creates_optimizer_state or self._is_flush),
+        program, count = self.program, len(self.trace.inputs)
+        planner, calls = self.row_planner, state.calls_without_dead_rows
+        is_due = planner.is_due(calls)
+        rows = planner.plan(self._inputs.of_user(fetched), calls) if is_due else planner.unpacked
+
+        def choose(plan: RowPlan) -> None:
+            if (packing := plan.packing) not in self._by_packing:
+                graph = self._packed(planner.start, packing) if packing else program
+                self._by_packing[packing] = self._versions_of(graph, packing, backend, budget)
+            versions, first = self._by_packing[packing], len(self.signature.inputs)
+            versions.choose(
+                lambda i: fetched[self.trace.inputs[i]] if i < count else plan.inputs[i - first]
             )
-        self.versions.choose(lambda position: fetched[trace.inputs[position]])
+            self.rows, self.versions = plan, versions
+
+        # A budget holds for any batch, with or without padding, and a fraction is of that peak.
+        if budget or not rows.packing:
+            choose(planner.unpacked._replace(has_dead_rows=rows.has_dead_rows))
+        if rows.packing:
+            with contextlib.suppress(OverBudget):
+                choose(rows)
+
+    def _versions_of(
+        self, program: ir.Program, packing: Packing | None, backend: Backend, budget: Budget | None
+    ) -> Versions:
+        trace = self.trace
+        # A fraction is one of training's peak, and an evaluation has nothing to compute again.
+        is_exempt = budget and budget.is_fraction and not (self.trains or self._is_flush)
+        outputs = enumerate(trace.program.outputs if trace.creates_optimizer_state else ())
+        return Versions(
+            program,
+            functools.partial(self._stages_for, packing=packing),
+            backend,
+            None if is_exempt or trace.raises else budget,
+            created={i: bytes_of(ir.val(n)) for i, n in outputs if ir.notes(n).optimizer_state},
+            runs_once=bool(trace.raises or trace.creates_optimizer_state or self._is_flush),
+        )
 
     def lower(self) -> None:
         assert self.versions
@@ -173,7 +213,8 @@ class Launcher:
     def unload(self) -> None:
         """Let go of all that can be made again from the trace."""
         self._runner = self._probe = self.versions = self._version = None
-        for name in ("program", "gradient_graphs"):
+        self._by_packing.clear()
+        for name in ("program", "row_planner", "gradient_graphs"):
             vars(self).pop(name, None)
 
     def probe(self, fetched: Sequence[Any], state: State, known: int) -> list[int] | None:
@@ -201,7 +242,7 @@ class Launcher:
             for tensor in self.trace.stale_grads:
                 tensor(call).grad = None
         with torch.no_grad(), _torch.DisableAutocast():
-            call.outputs = self._runner(inputs.copy())
+            call.outputs = self._runner(inputs + self.rows.inputs)
         self._inputs.note_written(inputs, state)
         return call
 

@@ -9,6 +9,7 @@ from typing import Any
 from amppass._torch.sharding import is_dtensor
 from amppass.audit.schedule import AuditSchedule
 from amppass.runtime.distributed_checkpoint import as_state_dict
+from amppass.runtime.state import PATIENCE
 
 
 def migrated(saved: Any) -> Any:
@@ -25,6 +26,8 @@ def migrated(saved: Any) -> Any:
     if saved.get("format_version") == 3 and "training_calls" in saved:  # its first form
         saved = dict(saved)
         saved["audits"] = dataclasses.asdict(AuditSchedule(calls=saved.pop("training_calls")))
+    if saved.get("format_version") == 3:
+        saved = {**saved, "format_version": 4, "calls_without_dead_rows": PATIENCE}
     return saved
 
 

@@ -134,6 +134,9 @@ class Runner:
         if program.averaged:
             state.origins.replaced.clear()
         state.audits.calls += launcher.is_counted
+        if launcher.trains and launcher.row_planner.counts_rows:
+            waited = state.calls_without_dead_rows + 1
+            state.calls_without_dead_rows = 0 if launcher.rows.has_dead_rows else waited
         launcher.apply_effects(call, state)
         if launcher.trace.creates_optimizer_state:
             state.owned.meet(launcher.trace.lasting, call.fetched)

@@ -17,6 +17,8 @@ from amppass.options import DynamicScale
 from amppass.runtime.origins import Origins
 from amppass.runtime.owned_tensors import OwnedTensors, unnumbered
 
+# After a batch with dead rows, so many calls without any still run packed, which saves a compile.
+PATIENCE = 8
 # The 0-d inputs of a graph besides the scale's, each with the value that it starts from.
 _COUNTERS: dict[str, Any] = {
     "skips": 0,
@@ -51,6 +53,8 @@ class State:
         self.schedulers: list[weakref.ref[Any]] | None = None
         self.plan = PrecisionPlan()
         self.audits = AuditSchedule()
+        # How many calls have trained since the last batch with rows to skip.
+        self.calls_without_dead_rows = PATIENCE
         self.scaling = "none"
         self.schedule = DynamicScale()
         self._tensors: dict[str, Tensor] = {}

@@ -151,6 +151,8 @@ class Step(Generic[P, R]):
             traces=launcher.traces if launcher else {},
             changed_by=versions.program.changed_by if versions else (),
             only_accumulates=bool(program and program.only_accumulates),
+            share_skipped=launcher.rows.share_skipped if launcher else 0.0,
+            padding_reader=launcher.row_planner.reader if launcher else None,
             fp8=runner.options.fp8,
             memory=versions.timeline() if versions else {},
             budget=runner.budget.limit if runner.budget else None,

@@ -29,6 +29,7 @@ MARGIN, ROOM_TO_GROW = 0.04, 0.15
 @dataclasses.dataclass(eq=False)
 class Version:
     target: Target
+    stages: Stages
     # What `step.graph` shows, and how to get from that to the graph for the backend.
     shown: Program
     lower: Callable[[], Footprint]
@@ -100,12 +101,12 @@ class Versions:
         version = self._current or self._without_budget
         if not version.run:
             backend = self._steady if version.target.fuses else Eager()
-            program, stages = version.footprint.program, self._stages_for(version.target)
+            program = version.footprint.program
             if self._budget:  # it asks for the footprint again when the sizes change
                 program = program.copy()
             else:
                 del version.footprint
-            version.run = backend.compile(program, stages, version.is_trimmed)
+            version.run = backend.compile(program, version.stages, version.is_trimmed)
         return version
 
     def timeline(self) -> Timeline:
@@ -121,7 +122,7 @@ class Versions:
         shown = pipeline.shown(self._rewritten, stages)
         rest = between(stages, pipeline.first_hidden(stages), pipeline.KERNELS)
         return Version(
-            target, shown, lambda: Footprint(rewrite(shown, rest), target.fuses, created)
+            target, stages, shown, lambda: Footprint(rewrite(shown, rest), target.fuses, created)
         )
 
     @functools.cached_property
@@ -139,7 +140,7 @@ class Versions:
         # A CPU has memory to spare more often than time, and a GPU the other way round.
         if not fits and program.device.type != "cpu":
             return self._plain
-        return Version(once.target, once.shown, lambda: Footprint(program, fused=False))
+        return dataclasses.replace(once, lower=lambda: Footprint(program, fused=False))
 
     @property
     def _sizes(self) -> SymbolValues:

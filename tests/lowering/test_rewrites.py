@@ -221,7 +221,7 @@ def test_a_checkpoint_saves_memory():
             h.square().mean().backward()
 
         launcher, given = step._runner.prepare(step.__wrapped__, amppass.capture.Request((x,), {}))
-        launcher.fit(step._runner.backend, None, given)
+        launcher.fit(step._runner.backend, None, given, step._runner.state)
         launcher.lower()
         peaks.append(peak_bytes(lambda step=step: step(x)))
         gradients.append([p.grad for p in blocks.parameters()])

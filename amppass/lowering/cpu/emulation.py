@@ -22,6 +22,8 @@ from amppass.lowering.cpu.threads import is_small_matmul
 _ATTENTION = {
     aten._scaled_dot_product_flash_attention_for_cpu,
     aten._scaled_dot_product_flash_attention_for_cpu_backward,
+    ir.packed_attention.overloadpacket,
+    ir.packed_attention_backward.overloadpacket,
 }
 _EMULATED = {*ir.MATMULS, *ir.CONVOLUTIONS, *_ATTENTION, torch.ops.amppass.grouped_mm}
 

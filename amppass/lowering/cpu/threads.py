@@ -27,7 +27,7 @@ def is_small_matmul(node: fx.Node) -> bool:
 
 
 def _is_small(program: Program) -> bool:
-    if program.device.type != "cpu" or program.shape_env.var_to_range:
+    if program.device.type != "cpu" or program.has_changing_sizes:
         return False
     for node in program.graph.nodes:
         value = ir.val(node)

@@ -30,7 +30,7 @@ def cuda_settings(program: ir.Program) -> dict[str, Any]:
     settings = _ALWAYS | ({"loop_ordering_after_fusion": False} if is_square else {})
     # Inductor joins a norm's two reductions from a certain number of rows on, and would compile the
     # whole step again for a batch on the other side of it.
-    if program.shape_env.var_to_range:
+    if program.has_changing_sizes:
         settings["triton.mix_order_reduction"] = False
     # This kernel's seed is on the CPU, but its fake one is not. Inductor would use it again for a
     # number on the GPU.

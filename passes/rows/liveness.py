@@ -1,0 +1,219 @@
+"""Finds, backwards from the outputs, the rows that each op must compute.
+
+1. An op computes the rows that its readers need, as far as those are not known to be zero. A sum
+   over rows needs the rows whose terms are not zero.
+2. It needs the same rows of its operands. An op without a rule needs them all.
+3. Ops that are connected by values with missing rows run packed together, or not at all. They do
+   if a matmul is among them.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from torch import fx
+
+from amppass import ir
+from amppass.ir import Program, aten
+from amppass.passes.analysis.gradient_flow import value_inputs
+from amppass.passes.analysis.placements import width_of
+from amppass.passes.analysis.row_ops import Form, form_for_result, items_of
+from amppass.passes.analysis.row_slices import SPREADS, TAKES, Sliced
+from amppass.passes.rows.attention import Attention, attention_at
+from amppass.passes.rows.known import Known
+from amppass.passes.rows.picks import Picks, rows_of_slice, slice_of_rows
+from amppass.passes.rows.sets import (
+    ALL,
+    Rows,
+    RowSet,
+    Spread,
+    intersection,
+    is_fixed,
+    is_within,
+    only,
+    union,
+)
+from amppass.passes.rows.zeros import Zeros
+
+# These look at whichever rows have been computed.
+CHECKS = (ir.overflow_check, ir.range_factor)
+_READ_MEMORY = (aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy)
+_WHOLE = Rows((), ALL)
+
+
+@dataclasses.dataclass
+class Work:
+    """An op runs on these rows. For a slice, they are those of its smaller tensor."""
+
+    how: Form | Sliced | Attention
+    set: RowSet
+
+
+class Liveness:
+    """With no `known` values, rows die only at slices, and their counts follow from the sizes."""
+
+    def __init__(self, program: Program, known: Known | None) -> None:
+        self._program, self.known, self._picks = program, known, Picks(known)
+        self._search({})
+        if widened := self._rows_of_forwards():
+            self._search(widened)
+        self._drop_cheap_regions()
+
+    def _search(self, widened: Mapping[fx.Node, RowSet]) -> None:
+        self.zeros = Zeros(self._program, self.known, widened)
+        self.work: dict[fx.Node, Work] = {}
+        self.needs: dict[fx.Node, Rows] = {}
+        # From each op to the operands of which it needs some rows only, and back.
+        self._links: dict[fx.Node, set[fx.Node]] = collections.defaultdict(set)
+        self._whole_reads: set[tuple[fx.Node, fx.Node]] = set()
+        for node in reversed(self._program.graph.nodes):
+            if node.target not in (operator.getitem, *CHECKS):
+                self._visit(node)
+
+    def reads_whole(self, reader: fx.Node, operand: fx.Node) -> bool:
+        return (reader, operand) in self._whole_reads
+
+    def _rows_of_forwards(self) -> dict[fx.Node, RowSet]:
+        """The derivative of an attention takes the rows of its forward, whose results it reads."""
+        found = {}
+        for node in self._program.find(ir.attention_backward):
+            own, forward = self.work.get(node), self.work.get(ir.forward_of(node))  # type: ignore[arg-type]
+            if own and forward and own.set != forward.set and is_within(own.set, forward.set):
+                found[node] = forward.set
+        return found
+
+    def _need(self, reader: fx.Node, node: fx.Node, rows: Rows | None = None) -> None:
+        old, rows = self.needs.get(node), rows or _WHOLE
+        if rows.set != ALL:
+            self._links[reader].add(ir.op_behind(node))
+            self._links[ir.op_behind(node)].add(reader)
+        else:
+            self._whole_reads.add((reader, node))
+        if old:
+            is_alike = old.placement == rows.placement
+            rows = Rows(rows.placement, union(old.set, rows.set)) if is_alike else _WHOLE
+        self.needs[node] = rows if self._has_list(rows.set) else _WHOLE
+
+    def _has_list(self, rows: RowSet) -> bool:
+        return rows != ALL and (self.known is not None or is_fixed(rows))
+
+    def _visit(self, node: Any) -> None:
+        items = items_of(node)
+        needs = [(self.needs[x], index) for x, index in items if x in self.needs]
+        is_checked = any(user.target in CHECKS for x, _ in items for user in x.users)
+        if not needs and (is_checked or node in self.needs or _acts(node)):
+            needs = [(_WHOLE, 0)]
+        if not needs:
+            return
+        if attention := attention_at(node, self.known):
+            self._visit_attention(node, attention, needs[0][0])
+        elif work := self._on_slice(node, needs) or self._on_rows(node, needs):
+            self.work[node] = work
+            for operand, rows in _operands(node, work):
+                self._need(node, operand, self._selected(node, operand, rows))
+        else:
+            for operand in value_inputs(node):
+                self._need(node, operand, self._picked(node, operand))
+                if ir.packet(node) in _READ_MEMORY:
+                    self._need(node, ir.base_of(operand))
+
+    def _on_slice(self, node: Any, needs: list[tuple[Rows, int]]) -> Work | None:
+        if node.target not in (*TAKES, *SPREADS):
+            return None
+        rows = needs[0][0] if node.target in TAKES else self.zeros.values.get(node.args[0], _WHOLE)
+        found = self._has_list(rows.set) and slice_of_rows(node, rows.placement)
+        return Work(found, rows.set) if found else None
+
+    def _on_rows(self, node: fx.Node, needs: list[tuple[Rows, int]]) -> Work | None:
+        wanted, sparse = self._wanted(node, needs), self.zeros.ops.get(node)
+        if wanted and sparse and wanted.how == sparse.form:
+            both = intersection(wanted.set, sparse.set)
+            wanted.set = both if self._has_list(both) else wanted.set
+        # A view costs nothing, and has to share the memory of its base.
+        elif sparse and not (wanted or ir.is_view(node)) and self._has_list(sparse.set):
+            wanted = Work(sparse.form, sparse.set)
+        return None if wanted and self._is_mask(node, wanted) else wanted
+
+    def _wanted(self, node: fx.Node, needs: list[tuple[Rows, int]]) -> Work | None:
+        if not (form := form_for_result(node, needs[0][0].placement, needs[0][1])):
+            return None
+        rows = needs[0][0].set
+        for need, index in needs:
+            if need.placement != form.results[index]:
+                return None
+            rows = union(rows, need.set)
+        return Work(form, rows) if self._has_list(rows) else None
+
+    def _is_mask(self, node: fx.Node, work: Any) -> bool:
+        """Labels and masks are small, and are computed whole to find the rows anyway."""
+        if not (self.known and node in self.known and ir.dtype_of(node)):
+            return False
+        return not work.how.results[0] or width_of(ir.val(node).shape, work.how.results[0]) == 1
+
+    def _picked(self, node: Any, operand: fx.Node) -> Rows | None:
+        """What an op that runs whole reads of an operand."""
+        if node.target in TAKES and operand is node.args[0]:
+            return rows_of_slice(node)
+        if node.target is aten.index.Tensor and operand not in node.args[1]:
+            return self._picks.indexed(operand, node.args[1])
+        return self._selected(node, operand, None)
+
+    def _selected(self, node: fx.Node, operand: fx.Node, rows: Rows | None) -> Rows | None:
+        """A `where` reads each of its values in the rows that take it."""
+        found = [taken for value, taken in self._picks.selected(node) if value is operand]
+        if len(found) != 1 or not found[0] or node.args.count(operand) > 1:
+            return rows
+        form = form_for_result(node, found[0].placement)
+        given = next((x for x in form.operands if x.node is operand), None) if form else None
+        if not given or given.shape or not given.placement:
+            return rows
+        if rows and rows.placement != given.placement:
+            return rows
+        return Rows(given.placement, intersection(rows.set if rows else ALL, found[0].set))
+
+    def _visit_attention(self, node: Any, attention: Attention, need: Rows) -> None:
+        q, k, v, mask = attention.args[:4]
+        is_forward = node.target is ir.attention
+        rows = need if is_forward else self.zeros.values.get(node.args[0], _WHOLE)
+        queries = Rows(attention.queries, rows.set if rows.placement == attention.queries else ALL)
+        keys = attention.keys_for(queries.set)
+        if not is_forward:
+            spread = (self.zeros.values.get(item) for item, index in items_of(node) if index)
+            keys = next(filter(None, spread), keys)
+        if queries.set != ALL and keys.set != ALL and is_within(queries.set, keys.set):
+            self.work[node] = Work(attention, keys.set)
+        for operand in (q, *node.args[: 2 * (not is_forward)]):
+            self._need(node, operand, queries)
+        for operand in (k, v):
+            self._need(node, operand, keys)
+        if mask:
+            self._need(node, mask)
+
+    def _drop_cheap_regions(self) -> None:
+        heavy = [node for node in self.work if ir.is_heavy(node)]
+        kept = ir.reachable(heavy, self._links.__getitem__)
+        self.work = {node: self.work[node] for node in sorted(kept & self.work.keys())}
+
+
+def _operands(node: Any, work: Work) -> list[tuple[fx.Node, Rows | None]]:
+    if isinstance(how := work.how, Sliced):
+        spread = Rows(how.whole, only(Spread(work.set, how.slice)))
+        found: list[Any] = [
+            (node.args[0], spread if node.target in TAKES else Rows(how.part, work.set))
+        ]
+    else:
+        assert isinstance(how, Form)
+        found = [
+            (x.node, Rows(x.placement, work.set) if x.placement and not x.shape else None)
+            for x in how.operands
+        ]
+    return found + [(x, None) for x in node.all_input_nodes if not ir.dtype_of(x)]
+
+
+def _acts(node: fx.Node) -> bool:
+    """Whether it runs although nothing reads its result."""
+    return ir.val(node) is None or ir.is_write(node) or ir.is_random(node) or ir.is_exchange(node)

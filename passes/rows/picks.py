@@ -1,0 +1,120 @@
+"""The rows that a slice, an index or a mask lets through."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from amppass import _torch, ir, symbols
+from amppass.ir import aten
+from amppass.ir.operands import arguments
+from amppass.passes.analysis.placements import Placement, along, formula
+from amppass.passes.analysis.row_ops import NLL, NLL_BACKWARD
+from amppass.passes.analysis.row_slices import (
+    SPREADS,
+    TAKES,
+    Sliced,
+    sliced_from,
+    sliced_to,
+    whole_and_part,
+)
+from amppass.passes.rows.known import Known
+from amppass.passes.rows.sets import ALL, Differs, Indexed, Rows, Spread, only
+
+# Picking rows copies them, which pays only if a slice by itself leaves out enough.
+MAX_SHARE = 0.5
+# One of fewer is more likely to be the queries among queries, keys and values than a token.
+MIN_TOKENS = 4
+PRODUCTS = (aten.mul, aten.logical_and, aten.bitwise_and)
+_KEEP_ZEROS = (aten._to_copy, aten.clone, aten.expand, ir.cast.overloadpacket)
+
+
+def slice_of_rows(node: fx.Node, part: Placement) -> Sliced | None:
+    """If the node slices the rows of its smaller tensor, and not their features."""
+    if node.target not in (*TAKES, *SPREADS) or not (found := sliced_to(node, part)):
+        return None
+    whole, _, dim = whole_and_part(node)
+    is_token = dim < whole.ndim - 1 and symbols.hint(whole.shape[dim]) >= MIN_TOKENS
+    return found if len(found.whole) == len(part) or (is_token and len(part) < 2) else None
+
+
+def rows_of_slice(node: fx.Node) -> Rows | None:
+    """In its larger tensor, if nothing is known of the rows of the smaller one."""
+    if node.target not in (*TAKES, *SPREADS):
+        return None
+    whole, part, dim = whole_and_part(node)
+    if dim == whole.ndim - 1 or symbols.hint(part.numel()) > MAX_SHARE * symbols.hint(
+        whole.numel()
+    ):
+        return None
+    dims = [*(each for each in range(whole.ndim - 1) if each != dim), dim]
+    found = sliced_from(node, along(whole.shape, dims))
+    return found and Rows(found.whole, only(Spread(ALL, found.slice)))
+
+
+class Picks:
+    """The rows that the batch decides. With no `known` values, there are none."""
+
+    def __init__(self, known: Known | None) -> None:
+        self._known = known
+
+    def indexed(self, tensor: Any, indices: Any) -> Rows | None:
+        if not self._known or not all(each in self._known for each in indices):
+            return None
+        shape, values = ir.val(tensor).shape, map(ir.val, indices)
+        count = sum(x.ndim if x.dtype in (torch.bool, torch.uint8) else 1 for x in values)
+        placement = along(shape, range(count)) if count < len(shape) else ()
+        if not placement or _torch.depends_on_data(shape):
+            return None
+        first = tuple(self._known.first[each] for each in indices)
+        return Rows(placement, only(Indexed(first, tuple(map(formula, shape[:count])))))
+
+    def labelled(self, node: fx.Node) -> tuple[fx.Node, Rows] | None:
+        """For a loss or its derivative: its labels, and the rows of those that it does not ignore."""
+        if node.target not in NLL | NLL_BACKWARD or not self._known:
+            return None
+        labels, ignored = map(arguments(node).get, ("target", "ignore_index"))
+        if labels not in self._known.varying or isinstance(ignored, fx.Node):
+            return None
+        atom, shape = Differs(self._known.first[labels], ignored), ir.val(labels).shape  # type: ignore[arg-type]
+        return labels, Rows(along(shape, range(len(shape))), only(atom))
+
+    def masked(self, node: fx.Node, mask: Any, unless: int = 0) -> Rows | None:
+        """The rows of an elementwise op's result in which this operand is not `unless`."""
+        if not self._known or mask not in self._known.varying:
+            return None
+        while ir.packet(mask) in _KEEP_ZEROS and _keeps_zeros(mask):
+            mask = mask.args[0]
+        shape, own = ir.val(node).shape, ir.val(mask).shape
+        if _torch.depends_on_data(shape):
+            return None
+        placement = along([*[1] * (len(shape) - len(own)), *own], range(len(shape)))
+        # With more dimensions than a loss for each token has, the last one holds features.
+        if not placement or (len(shape) > 2 and placement[-1].dim == len(shape) - 1):
+            return None
+        return Rows(placement, only(Differs(self._known.first[_unshaped(mask)], unless)))
+
+    def selected(self, node: fx.Node) -> list[tuple[Any, Rows | None]]:
+        """For a `where` or a `masked_fill`: each of its two values, and the rows that take it."""
+        if ir.packet(node) not in (aten.where, aten.masked_fill):
+            return []
+        if ir.packet(node) is aten.where:
+            mask, chosen, other = node.args
+        else:
+            other, mask, chosen = node.args
+        return [(chosen, self.masked(node, mask)), (other, self.masked(node, mask, unless=1))]
+
+
+def _keeps_zeros(node: Any) -> bool:
+    """Whether a zero stays a zero and a one a one, and nothing else becomes either."""
+    before, after = ir.val(node.args[0]).dtype, ir.val(node).dtype
+    is_widened = after.is_floating_point and not before.is_floating_point
+    return before == after or is_widened or before == torch.bool
+
+
+def _unshaped(mask: Any) -> fx.Node:
+    while ir.packet(mask) in (aten.reshape, aten.unsqueeze, aten.squeeze):
+        mask = mask.args[0]
+    return mask

@@ -12,6 +12,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -28,15 +29,23 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 IN_BF16 = DEVICE.type == "cuda" or cpu_is_native(torch.bfloat16)
 DTYPE = torch.bfloat16 if IN_BF16 else torch.float32
 AfterStep = Callable[[], None]
+# Trains without end, and calls its argument after each step.
+Loop = Callable[[AfterStep], None]
 
 
 def batches_of(workload: workloads.Workload) -> torch.utils.data.DataLoader:
     return torch.utils.data.DataLoader(workload.batches * 1000, batch_size=None)  # type: ignore[arg-type]
 
 
-def in_trainer(
-    workload: workloads.Workload, contender: str, after_step: AfterStep, **options: Any
+def run_trainer(
+    model: torch.nn.Module,
+    rows: list[dict[str, torch.Tensor]],
+    after_step: AfterStep,
+    options: dict[str, Any] | None,
+    collate: Callable[..., Any] | None = None,
+    **arguments: Any,
 ) -> None:
+    """`options` are those of amppass, if it is to train. `arguments` are the `Trainer`'s."""
     import transformers
 
     from amppass.integrations.transformers import attach
@@ -45,22 +54,29 @@ def in_trainer(
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
             after_step()
 
-    rows = [{"input_ids": row, "labels": row} for (ids,) in workload.batches for row in ids]
     with tempfile.TemporaryDirectory() as folder:
-        arguments = transformers.TrainingArguments(
-            folder,
-            per_device_train_batch_size=len(workload.batches[0][0]),
-            bf16=IN_BF16,
-            torch_compile=contender == COMPILED,
-            use_cpu=DEVICE.type == "cpu",
-            disable_tqdm=True,
+        settings = transformers.TrainingArguments(
+            folder, bf16=IN_BF16, use_cpu=DEVICE.type == "cpu", disable_tqdm=True, **arguments
         )
         trainer = transformers.Trainer(
-            workload.model, arguments, train_dataset=rows * 1000, callbacks=[Clock()]
+            model, settings, collate, train_dataset=rows * 1000, callbacks=[Clock()]
         )
-        if contender == OURS:
+        if options is not None:
             attach(trainer, dtype=DTYPE, **options)
         trainer.train()
+
+
+def in_trainer(
+    workload: workloads.Workload, contender: str, after_step: AfterStep, **options: Any
+) -> None:
+    run_trainer(
+        workload.model,
+        [{"input_ids": row, "labels": row} for (ids,) in workload.batches for row in ids],
+        after_step,
+        options if contender == OURS else None,
+        per_device_train_batch_size=len(workload.batches[0][0]),
+        torch_compile=contender == COMPILED,
+    )
 
 
 def in_lightning(
@@ -134,7 +150,11 @@ def in_accelerate(
 LIBRARIES = {"Trainer": in_trainer, "Lightning": in_lightning, "Accelerate": in_accelerate}
 
 
-def contend(library: str, workload: str, contender: str, referee: Connection) -> None:
+def in_library(library: str, workload: str, contender: str, after_step: AfterStep) -> None:
+    LIBRARIES[library](workloads.build(workload, torch.device("cpu")), contender, after_step)
+
+
+def contend(loop: Loop, warm_up: int, burst: int, referee: Connection) -> None:
     """Report the time of each burst of steps, and wait for the next turn."""
     steps, start = 0, 0.0
 
@@ -144,30 +164,32 @@ def contend(library: str, workload: str, contender: str, referee: Connection) ->
         if DEVICE.type == "cuda":
             torch.cuda.synchronize()
         # The first step of a turn takes its memory back, and is not timed.
-        place = (steps - WARM_UP) % (BURST + 1)
-        if steps >= WARM_UP and place == 0:
-            referee.send((time.perf_counter() - start) / BURST)
+        place = (steps - warm_up) % (burst + 1)
+        if steps >= warm_up and place == 0:
+            referee.send((time.perf_counter() - start) / burst)
             referee.recv()
         elif place == 1:
             start = time.perf_counter()
 
-    LIBRARIES[library](workloads.build(workload, torch.device("cpu")), contender, after_step)
+    loop(after_step)
 
 
-def measure(library: str, workload: str, rounds: int) -> dict[str, float]:
+def measure(
+    loops: dict[str, Loop], rounds: int, warm_up: int = WARM_UP, burst: int = BURST
+) -> dict[str, float]:
     """The median milliseconds of a step, by contender."""
     context, pipes = multiprocessing.get_context("spawn"), {}
     with contextlib.ExitStack() as stack:
-        for contender in CONTENDERS:
+        for contender, loop in loops.items():
             pipes[contender], theirs = context.Pipe()
-            process = context.Process(target=contend, args=(library, workload, contender, theirs))
+            process = context.Process(target=contend, args=(loop, warm_up, burst, theirs))
             process.start()
             stack.callback(process.kill)
             theirs.close()
             pipes[contender].recv()
-        times: dict[str, list[float]] = {contender: [] for contender in CONTENDERS}
+        times: dict[str, list[float]] = {contender: [] for contender in loops}
         for index in range(rounds):
-            for contender in CONTENDERS[:: -1 if index % 2 else 1]:
+            for contender in list(loops)[:: -1 if index % 2 else 1]:
                 pipes[contender].send(None)
                 times[contender].append(1000 * pipes[contender].recv())
     return {contender: statistics.median(each) for contender, each in times.items()}
@@ -180,7 +202,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=12)
     arguments = parser.parse_args()
     for library in arguments.libraries:
-        times = measure(library, arguments.workload, arguments.rounds)
+        loop = partial(in_library, library, arguments.workload)
+        times = measure({each: partial(loop, each) for each in CONTENDERS}, arguments.rounds)
         shown = ", ".join(f"{contender} {each:.0f} ms" for contender, each in times.items())
         ratio = min(times[STOCK], times[COMPILED]) / times[OURS]
         print(f"{library} in {DTYPE}: {shown}; {ratio:.2f}x the better of the two", flush=True)

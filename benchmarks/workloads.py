@@ -180,6 +180,14 @@ def padded_qwen(layers: int = 24) -> Workload:
     return on_padded_batches(dense, chat_batch, LONG)
 
 
+def padded_llama(layers: int = 12) -> Workload:
+    """Small enough for the four contenders of padding_free.py to share a GPU."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "vocab_size": 32000}
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 4}
+    dense = from_config("llama", "CausalLM", 1, 1, num_hidden_layers=layers, **sizes, **heads)
+    return on_padded_batches(dense, chat_batch, LONG)
+
+
 def bert(size: int, length: int, dropout: float = 0.0, layers: int = 12, **sizes: int) -> Workload:
     shares = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
     return from_config(
@@ -241,13 +249,14 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "bert-base": partial(bert, 32, 512),
     "llama-1b": large_llama,
     "qwen-padded": padded_qwen,
+    "llama-padded": padded_llama,
 }
 # Those of memory.py.
 LARGE: dict[str, Callable[[], Workload]] = {
     "distilgpt2-8x512": partial(pretrained, "distilbert/distilgpt2", 8, 512),
     "deep-gpt": deep_gpt,
 }
-TOO_LARGE_FOR_A_CPU = ("gpt2", "resnet50", "bert-base", "llama-1b", "qwen-padded")
+TOO_LARGE_FOR_A_CPU = ("gpt2", "resnet50", "bert-base", "llama-1b", "qwen-padded", "llama-padded")
 # The padded workloads that suit a CPU.
 PADDED = ("qwen-chat", "qwen-lora", "roberta-masked")
 

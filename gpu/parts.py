@@ -111,6 +111,8 @@ def on_device(device: str, corpus: Path | None) -> dict[str, Part]:
     for name in TRAINERS:
         rounds = ["--rounds", "1"] if device == "cpu" else ["--workload", "gpt2"]
         speeds[f"speed-{name.lower()}"] = ["benchmarks/trainers.py", "--libraries", name, *rounds]
+    brief = ["--workload", "qwen-chat", "--rounds", "1"] * (device == "cpu")
+    speeds["speed-padding-free"] = ["benchmarks/padding_free.py", "--cache", str(CACHE), *brief]
     speeds["speed-fp8-llama-1b"] = [*memory, "fp8", *small]
     speeds["memory-budget"] = [*memory, "budget"]
     launch = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node"]

@@ -117,6 +117,7 @@ def _replace_operands(
                     like = ir.val(operand)
                     substitute = program.scalar(limit.substitute, like.dtype, like.device)
                     safe[key] = program.emit(aten.where.self, fails, substitute, operand)
+                    ir.notes(safe[key]).is_made_safe = True
                     yield node, limit, limit.operand(given), values, fails
             _give(node, limit, safe.get(key, operand))
         if limits and ir.val(node) is None:

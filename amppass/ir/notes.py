@@ -116,6 +116,8 @@ class Notes:
     # whether one was not: the `OperandCheck`.
     has_safe_operands: bool = False
     check: Any = None
+    # It is the `where` that puts a harmless value in the place of each bad one of its last operand.
+    is_made_safe: bool = False
 
     # In a probe: it carries a gradient.
     in_flow: bool = False

@@ -36,7 +36,7 @@ packed_attention_backward = torch.ops.amppass.packed_attention_backward.default
 @torch.library.register_fake(packed_attention, lib=_library)
 def _empty_results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Three:
     """The result, each query's log of its sum of weights, and the seed of the dropout."""
-    rows, heads, _ = q.shape
+    rows, heads = q.shape[:2]
     sums = q.new_empty(heads, rows, dtype=torch.promote_types(q.dtype, torch.float32))
     return q.new_empty(rows, heads, v.shape[2]), sums, q.new_empty(2, dtype=torch.int64)
 

@@ -48,7 +48,7 @@ class RowPlanner:
         demands = Demands(program, liveness)
         reader = reader_of_padding(program, liveness)
         # The line that reads the padding, if the step has to compute that.
-        self.reader = reader and ir.line_of(reader)
+        self.reader = ir.line_of(reader) if reader else None
         sliced = Demands(program, Liveness(program, None)) if liveness.work else demands
         self.unpacked = RowPlan(
             None, [], sliced.share_skipped({}, program.shape_env.backed_var_to_val)

@@ -15,8 +15,8 @@ from amppass.lowering.eager import Eager
 from amppass.lowering.one_run import fitted
 from amppass.pass_manager import Stages, between, rewrite
 from amppass.passes.analysis.costs import seconds_of
+from amppass.passes.analysis.logits import logits_in
 from amppass.passes.analysis.timeline import STATE, Footprint, Timeline, peak_of, resident_in
-from amppass.passes.chunks.logits import logits_in
 from amppass.passes.recompute.to_fit import Fit
 from amppass.pipeline import Target
 from amppass.symbols import SymbolValues

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import sympy
+import torch
 from torch import fx
 
 from amppass import ir, symbols
@@ -34,7 +35,7 @@ _ONE = sympy.Integer(1)
 
 def formula(size: Any) -> sympy.Expr:
     """Two sizes that are equal in every call have equal formulas, and comparing adds no guard."""
-    return sympy.Integer(size) if type(size) is int else _expanded(symbols.expression(size))
+    return _expanded(symbols.expression(size)) if isinstance(size, torch.SymInt) else sympy.S(size)
 
 
 _expanded = functools.lru_cache(4096)(sympy.expand)
@@ -55,6 +56,10 @@ def along(shape: Sequence[Any], dims: Iterable[int]) -> Placement:
     """The rows are counted by these whole dimensions."""
     axes = (Axis(dim, _ONE, formula(shape[dim])) for dim in dims)
     return tuple(axis for axis in axes if axis.length != 1)
+
+
+def first_axis(node: fx.Node) -> Placement:
+    return (Axis(0, _ONE, formula(ir.val(node).shape[0])),)
 
 
 def row_count(placement: Placement) -> sympy.Expr:
@@ -94,16 +99,10 @@ def _reshaped(placement: Placement, old: Any, new: Any) -> Placement | None:
 
 
 def packed(placement: Placement, count: Any) -> Placement:
-    """The same axes in a tensor that holds `count` rows."""
-    lengths = [*[_ONE] * (len(placement) - 1), formula(count)]
-    axes = []
-    for axis, length in zip(placement, lengths, strict=True):
-        inner = axis.inner
-        for other, new in zip(placement, lengths, strict=True):
-            if other.dim == axis.dim and other != axis and quotient(axis.inner, _end(other)):
-                inner = product([quotient(inner, other.length), new])
-        axes.append(Axis(axis.dim, inner, length))
-    return tuple(axes)
+    """The one axis that is left in a tensor that holds `count` rows."""
+    *others, (dim, inner, _) = placement
+    behind = (x.length for x in others if x.dim == dim and quotient(inner, _end(x)))
+    return (Axis(dim, quotient(inner, product(behind)), formula(count)),)
 
 
 def _end(axis: Axis) -> sympy.Expr:
@@ -151,6 +150,17 @@ def rows_back(
     return reshape(program, moved, shape)
 
 
+def kept_rows(
+    program: Program, node: fx.Node, placement: Placement, is_kept: fx.Node, number: int = 0
+) -> fx.Node:
+    """The tensor with this number in the rows for which the vector `is_kept` is false."""
+    value, rows = ir.val(node), rows_first(program, node, placement)
+    column = program.emit(aten.reshape.default, is_kept, [-1, *[1] * (ir.val(rows).ndim - 1)])
+    other = program.scalar(number, value.dtype, value.device)
+    kept = program.emit(aten.where.self, program.convert(column, device=value.device), rows, other)
+    return rows_back(program, kept, placement, list(map(formula, value.shape)))
+
+
 def _apart(shape: Sequence[sympy.Expr], placement: Placement) -> tuple[list[Any], list[int]]:
     """A shape in which each axis is a dimension, and the order that puts those in front."""
     factors: list[tuple[Any, Axis | None]] = []
@@ -166,9 +176,5 @@ def _apart(shape: Sequence[sympy.Expr], placement: Placement) -> tuple[list[Any]
         factors.append((size, None))
     factors = [(size, axis) for size, axis in factors if axis or size != 1]
     rest = [place for place, (_, axis) in enumerate(factors) if not axis]
-    free = [axis for _, axis in factors]
-    order = []
-    for axis in placement:  # two axes of length 1 may look alike
-        order.append(free.index(axis))
-        free[order[-1]] = None
-    return [size for size, _ in factors], order + rest
+    owners = [axis for _, axis in factors]
+    return [size for size, _ in factors], [*map(owners.index, placement), *rest]

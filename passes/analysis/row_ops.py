@@ -23,6 +23,7 @@ NLL = frozenset({aten.nll_loss_forward.default, aten.nll_loss2d_forward.default}
 NLL_BACKWARD = frozenset({aten.nll_loss_backward.default, aten.nll_loss2d_backward.default})
 FILLS = ops("zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full")
 _RESHAPES = ops("reshape _unsafe_view squeeze unsqueeze alias detach contiguous")
+_TAKE_SHAPES = ops("expand slice_backward select_backward")
 _OURS = (ir.cast, ir.scale, ir.unscale, ir.seed, ir.gradient)
 _ELEMENTWISE = {op.overloadpacket for op in _OURS} | ops(
     "_to_copy clone copy expand masked_fill native_dropout native_dropout_backward "
@@ -69,6 +70,18 @@ def form_for_operand(node: fx.Node, operand: fx.Node, placement: Placement) -> F
     return _form(node, placement, lambda given: given.index(operand) if operand in given else None)
 
 
+def reads_sizes(node: fx.Node) -> bool:
+    """Whether the op, on packed rows, still takes a number that another node computes."""
+    op, given = ir.packet(node), [*node.args, node.kwargs]
+    if op in FILLS:
+        given = [arguments(node).get("fill_value")]
+    elif op in _TAKE_SHAPES:
+        del given[1]
+    found: list[fx.Node] = []
+    fx.map_arg(given, found.append)
+    return not (_reshaped_operand(node) or all(map(ir.dtype_of, found)))
+
+
 def emit_on_rows(
     program: Program, node: fx.Node, form: Form, operands: Sequence[fx.Node], count: Any
 ) -> fx.Node:
@@ -86,7 +99,7 @@ def emit_on_rows(
     args, kwargs = fx.map_arg(
         (node.args, node.kwargs), lambda arg: next(given) if ir.dtype_of(arg) else arg
     )
-    if op in (aten.expand, aten.slice_backward, aten.select_backward):
+    if op in _TAKE_SHAPES:
         args = args[0], sizes, *args[2:]
     return program.emit(node.target, *args, **kwargs)
 
@@ -247,9 +260,10 @@ def _check(node: fx.Node, operands: list[Any], _: Any) -> list[Labels]:
 
 _ALONG_DIMS = ops(
     "_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data "
-    "logsumexp sum mean var std var_mean linalg_vector_norm amax amin max min argmax argmin any all "
-    "topk sort cumsum flip roll gather scatter scatter_add cat stack unbind split split_with_sizes "
-    "slice slice_backward slice_scatter select select_backward select_scatter glu glu_backward"
+    "logsumexp sum mean var std var_mean linalg_vector_norm amax amin max min argmax argmin "
+    "any all topk sort cumsum flip roll gather scatter scatter_add cat stack unbind split "
+    "split_with_sizes slice slice_backward slice_scatter select select_backward select_scatter "
+    "glu glu_backward"
 )
 _RULES: dict[Any, Callable[[fx.Node, list[Any], list[Any]], list[Labels] | None]] = {
     **dict.fromkeys(_ALONG_DIMS, _along_dims),

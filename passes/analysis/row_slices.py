@@ -34,7 +34,7 @@ class Slice(NamedTuple):
     kept: Any
 
     @property
-    def count(self) -> Any:  # type: ignore[override]
+    def count(self) -> Any:
         return product([self.block[0], self.kept, self.block[2]])
 
     def take(self, program: Program, rows: fx.Node) -> fx.Node:

@@ -4,24 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx
 
 from amppass import ir, symbols
 from amppass.ir import Program, aten
-from amppass.passes.chunks.frames import Frame, Slice, as_matrix, frame_of, rows_taken
-from amppass.passes.chunks.rules import MixesRows, on_rows, result_of, summed_over_rows
+from amppass.passes.analysis import placements
+from amppass.passes.analysis.logits import Exit, Frame, slice_at
+from amppass.passes.analysis.placements import Placement, first_axis, packed, packed_shape, width_of
+from amppass.passes.analysis.row_ops import (
+    Form,
+    emit_on_rows,
+    form_for_operand,
+    form_for_result,
+    reads_sizes,
+)
+from amppass.passes.analysis.row_slices import Slice
+from amppass.passes.chunks.frames import as_matrix, flattened, rows_taken
 
 
-class Exit(NamedTuple):
-    """A small result that is made from logits. With a `source`, it sums the rows of that."""
-
-    node: fx.Node
-    frame: Frame
-    source: fx.Node | None = None
+class MixesRows(Exception):
+    pass
 
 
 class BodyBuilder:
@@ -43,13 +50,29 @@ class BodyBuilder:
     def count_rows_by(self, matrix: fx.Node) -> None:
         """Have an input that shows the number of rows, for the values that are made from none."""
         with self.program.before(self.program.output, like=matrix):
-            self.rows(matrix, frame_of(ir.val(matrix), (), 1))
+            self._rows(matrix, Frame((), first_axis(matrix)))
 
     def outputs_for(self, exit: Exit) -> tuple[fx.Node, ...]:
-        with self._standing_for(exit.node):
-            if exit.source:
-                return summed_over_rows(self, exit.node, exit.source, exit.frame)
-            return (on_rows(self, exit.node, exit.frame),)
+        """A result's rows as a matrix. For a sum, a chunk's term or the two factors of that."""
+        node, frame, source = exit
+        with self._standing_for(node):
+            if not source:
+                return (self._matrix(self._compute(node, frame), frame.placement),)
+            form = form_for_operand(node, source, frame.placement)
+            if not form or reads_sizes(node):
+                raise MixesRows
+            operands = self._operands(form, frame.slices)
+            placed = [
+                (x, given.placement) for x, given in zip(operands, form.operands, strict=True)
+            ]
+            terms = [
+                self._without_left_out(x, frame.slices, rows) if rows else x for x, rows in placed
+            ]
+            if node.target is aten.mm.default:
+                return tuple(
+                    self._matrix(x, rows or ()) for x, (_, rows) in zip(terms, placed, strict=True)
+                )
+            return (emit_on_rows(self.program, node, form, terms, self.size),)
 
     def needs(self, outputs: Collection[fx.Node]) -> set[fx.Node]:
         """The nodes of the step that these values are computed from."""
@@ -73,37 +96,65 @@ class BodyBuilder:
         program.use_graph(program.graph)
         return [self.split[given][1]() for given in split], [self.common[given] for given in common]
 
-    def emit(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        return self.program.emit(op, *args, **kwargs)
-
-    def rows(self, node: Any, frame: Frame, shape: Any = None) -> fx.Node:
-        key = node, frame, repr(shape)
-        if key not in self._values:
-            self._values[key] = self._rows(node, frame, shape)
+    def _rows(self, node: fx.Node, frame: Frame, shape: Any = None) -> fx.Node:
+        """A chunk of a tensor, which is first broadcast to `shape` if that is given."""
+        if (key := (node, frame, shape)) not in self._values:
+            width = width_of(shape or ir.val(node).shape, frame.placement)
+            if not width.is_number:
+                raise MixesRows
+            if shape is None and (node in self._dependent or width >= self._least_width):
+                with contextlib.suppress(MixesRows), self._standing_for(node):
+                    return self._values.setdefault(key, self._compute(node, frame))
+            self._values[key] = self._given(node, frame, shape, int(width))
         return self._values[key]
 
-    def _rows(self, node: Any, frame: Frame, shape: Any) -> fx.Node:
-        value, outer = result_of(node), self._outer
-        width = 1 if frame.dim is None else (shape or value.shape)[frame.dim]
-        if type(width) is not int:
-            raise MixesRows
-        if shape is None and (node in self._dependent or width >= self._least_width):
-            with contextlib.suppress(MixesRows), self._standing_for(node):
-                return on_rows(self, node, frame)
-        if not ir.dtype_of(node):
-            raise MixesRows
+    def _given(self, node: fx.Node, frame: Frame, shape: Any, width: int) -> fx.Node:
+        value, outer = ir.val(node), self._outer
 
         def make() -> fx.Node:
-            whole = node if shape is None else outer.emit(aten.expand.default, node, shape)
-            return as_matrix(outer, whole, frame)
+            sizes = shape and placements.sizes_from(outer, shape)
+            return as_matrix(
+                outer, outer.emit(aten.expand.default, node, sizes) if sizes else node, frame
+            )
 
         given = self._input(node.name, [self.size, width], value.dtype, value.device)
         self.split[given] = node, make
-        return given
+        return self._from_matrix(given, shape or value.shape, frame.placement)
 
-    def shared(self, node: Any) -> fx.Node:
+    def _compute(self, node: Any, frame: Frame) -> fx.Node:
+        op, index = node.args if node.target is operator.getitem else (node, 0)
+        form = form_for_result(op, frame.placement, index)
+        if not form:
+            return self._compute_slice(node, frame)
+        if ir.is_random(op) or reads_sizes(op):
+            raise MixesRows
+        if (op, frame.slices, form) not in self._values:
+            operands = self._operands(form, frame.slices)
+            self._values[op, frame.slices, form] = emit_on_rows(
+                self.program, op, form, operands, self.size
+            )
+        result = self._values[op, frame.slices, form]
+        return result if op is node else self.program.item(result, index)
+
+    def _compute_slice(self, node: Any, frame: Frame) -> fx.Node:
+        """A chunk has the rows that a slice leaves out as well, so only its derivative acts."""
+        sliced, slices = slice_at(node, frame.placement, is_result=True), frame.slices
+        if sliced and node.target is aten.slice_backward.default:
+            part = self._rows(node.args[0], Frame((*slices, sliced.slice), sliced.part))
+            return self._without_left_out(part, (*slices, sliced.slice), sliced.part)
+        if not sliced or slices[-1:] != (sliced.slice,):
+            raise MixesRows
+        return self._rows(node.args[0], Frame(slices[:-1], sliced.whole))
+
+    def _operands(self, form: Form, slices: tuple[Slice, ...]) -> list[fx.Node]:
+        return [
+            self._rows(node, Frame(slices, placement), shape) if placement else self._shared(node)
+            for node, placement, shape in form.operands
+        ]
+
+    def _shared(self, node: Any) -> fx.Node:
         if node.target is aten.t.default:  # or the loop would copy a weight into the other layout
-            return self.emit(node.target, self.shared(node.args[0]))
+            return self.program.emit(node.target, self._shared(node.args[0]))
         if node not in self._values:
             value = ir.val(node)
             if not all(type(size) is int for size in value.shape):
@@ -112,14 +163,25 @@ class BodyBuilder:
             self.common[self._values[node]] = node
         return self._values[node]
 
-    def taken(self, slices: tuple[Slice, ...]) -> fx.Node:
+    def _without_left_out(
+        self, node: fx.Node, slices: tuple[Slice, ...], rows: Placement
+    ) -> fx.Node:
+        if not slices:
+            return node
         if slices not in self._values:
             device = self.program.device
-            given = self._values[slices] = self._input(
-                "is_taken", [self.size, 1], torch.bool, device
-            )
+            given = self._values[slices] = self._input("is_taken", [self.size], torch.bool, device)
             self.split[given] = None, functools.partial(rows_taken, self._outer, slices, device)
-        return self._values[slices]
+        return placements.kept_rows(
+            self.program, node, packed(rows, self.size), self._values[slices]
+        )
+
+    def _matrix(self, node: fx.Node, placement: Placement) -> fx.Node:
+        return flattened(self.program, node, packed(placement, self.size))
+
+    def _from_matrix(self, matrix: fx.Node, shape: Any, placement: Placement) -> fx.Node:
+        own = packed_shape(shape, placement, self.size)
+        return placements.rows_back(self.program, matrix, packed(placement, self.size), own)
 
     @contextlib.contextmanager
     def _standing_for(self, node: fx.Node) -> Iterator[None]:

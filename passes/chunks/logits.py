@@ -13,68 +13,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import fx
 
-from amppass import _torch, ir, symbols
+from amppass import ir, symbols
 from amppass.ir import Program, aten
 from amppass.ir.operands import arguments, multiplicands
 from amppass.passes.analysis.costs import bytes_of, seconds_of, speeds_on
 from amppass.passes.analysis.gradient_flow import value_inputs
-from amppass.passes.chunks.body import BodyBuilder, Exit
+from amppass.passes.analysis.logits import Exit, Region, logits_in, most_rows, region_of
+from amppass.passes.analysis.row_ops import NLL, NLL_BACKWARD
+from amppass.passes.chunks.body import BodyBuilder, MixesRows
 from amppass.passes.chunks.frames import from_matrix
 from amppass.passes.chunks.loop import InChunks
-from amppass.passes.chunks.region import Region, region_of
-from amppass.passes.chunks.rules import NLL, NLL_BACKWARD, MixesRows
 
 MAX_SLOWDOWN = 0.02
 # Logits matter from this size on, if they are also this share of the inputs and the forward's
 # matmul results.
 MIN_BYTES, MIN_SHARE = 2**24, 0.05
 MIN_ROWS = 128
-# A size that changes may come to be this many times that of the traced call.
-GROWTH = 4
-_SOFTMAXES = (aten._log_softmax.default, aten.logsumexp.default)
 _MEAN = 1
 
 
 def chunk_logits(program: Program, at_any_cost: bool = False) -> None:
     for matmul, region in logits_in(program):
-        if at_any_cost or _matters(program, matmul):
+        if most_rows(matmul) > MIN_ROWS and (at_any_cost or _matters(program, matmul)):
             _Rewrite(program, matmul).run(region, at_any_cost)
-
-
-def logits_in(program: Program) -> Iterator[tuple[fx.Node, Region]]:
-    """Those that could be computed in chunks."""
-    softmaxes = [node for op in _SOFTMAXES for node in program.find(op)]
-    behind = ir.ancestors(*softmaxes, stop=ir.is_heavy)
-    for matmul in sorted(n for n in behind if n.target in (aten.mm.default, aten.addmm.default)):
-        if not (matmul.users and _is_wide(matmul) and (region := region_of(matmul))):
-            continue
-        if any(user.target in _SOFTMAXES for node in region.wide for user in node.users):
-            yield matmul, region
-
-
-def _is_wide(matmul: Any) -> bool:
-    (rows, width), depth = ir.val(matmul).shape, ir.val(matmul.args[-1]).shape[0]
-    if type(width) is not int or type(depth) is not int or _torch.depends_on_data(rows):
-        return False
-    return width > 2 * depth and _most_rows(matmul) > MIN_ROWS
-
-
-def _most_rows(matmul: fx.Node) -> int:
-    rows = ir.val(matmul).shape[0]
-    return rows if type(rows) is int else GROWTH * symbols.typical(rows)
 
 
 def _matters(program: Program, matmul: fx.Node) -> bool:
     forward = (node for node in program.nodes if ir.notes(node).phase == "forward")
     held = [*program.inputs, *filter(ir.is_heavy, forward)]
     value = ir.val(matmul)
-    size = _most_rows(matmul) * value.shape[1] * value.itemsize
+    size = most_rows(matmul) * value.shape[1] * value.itemsize
     return size >= max(MIN_BYTES, MIN_SHARE * sum(bytes_of(ir.val(node)) for node in held))
 
 
@@ -105,11 +78,9 @@ class _Rewrite:
     def run(self, region: Region, at_any_cost: bool) -> None:
         program, matmul, rows = self._program, self._matmul, MIN_ROWS
         spare = MAX_SLOWDOWN * _step_seconds(program, region)
-        while (
-            not at_any_cost and rows < _most_rows(matmul) and _extra_seconds(matmul, rows) > spare
-        ):
+        while not at_any_cost and rows < most_rows(matmul) and _extra_seconds(matmul, rows) > spare:
             rows *= 2
-        if rows >= _most_rows(matmul):
+        if rows >= most_rows(matmul):
             return
         may_repeat = at_any_cost or seconds_of(matmul, program.device) <= spare / 2
         self._take_reductions_out(region)

@@ -19,7 +19,9 @@ from amppass import _torch, ir, symbols
 from amppass.ir import Program, aten
 from amppass.passes.analysis.placements import (
     Placement,
+    first_axis,
     formula,
+    kept_rows,
     packed,
     packed_shape,
     product,
@@ -48,52 +50,42 @@ class RowList:
         program, emit, numbers = self._program, self._program.emit, self.numbers
         [total] = sizes_from(program, [self._total])
         if self.is_real:  # the fillers go to a spare place at the end
-            numbers = emit(
-                aten.where.self,
-                self.is_real,
-                numbers,
-                program.make(aten.full.default, numbers, [], -1),
-            )  # type: ignore[arg-type]
+            numbers = kept_rows(program, numbers, first_axis(numbers), self.is_real, -1)
         absent = program.make(aten.full.default, numbers, [total + 1], -1)
         own = program.make(aten.arange.default, numbers, self.count)
-        return emit(
-            aten.slice.Tensor, emit(aten.index_put.default, absent, [numbers], own), 0, 0, total
-        )
+        places = emit(aten.index_put.default, absent, [numbers], own)
+        return emit(aten.slice.Tensor, places, 0, 0, total)
 
     def gather(self, whole: fx.Node, placement: Placement) -> fx.Node:
         rows = _select(self._program, rows_first(self._program, whole, placement), self.numbers)
         return self._in_place(rows, ir.val(whole), placement)
 
     def gather_from(
-        self, source: RowList, node: fx.Node, like: Tensor, placement: Placement, has_all: bool
+        self, source: RowList, node: fx.Node, like: Tensor, placement: Placement, zeros: bool
     ) -> fx.Node:
-        """From a tensor that is packed by another list. A row that it lacks is zero."""
+        """From a tensor that is packed by another list. See `unpack` for the rows that it lacks."""
         places = _select(self._program, source.places, self.numbers)
-        return self._in_place(source._at(places, node, placement, has_all), like, placement)
+        return self._in_place(source._at(places, node, placement, zeros), like, placement)
 
-    def unpack(self, node: fx.Node, like: Tensor, placement: Placement) -> fx.Node:
-        """With zeros in the other rows."""
-        program, rows = self._program, self._at(self.places, node, placement, has_all=False)
+    def unpack(self, node: fx.Node, like: Tensor, placement: Placement, zeros: bool) -> fx.Node:
+        """The other rows are `zeros`, or else copies of the first, on which any op stays finite."""
+        program, rows = self._program, self._at(self.places, node, placement, zeros)
         whole = rows_back(program, rows, placement, list(map(formula, like.shape)))
         return program.laid_out_like(whole, like)
 
-    def with_fillers(
-        self, node: fx.Node, like: Tensor, placement: Placement, number: int
-    ) -> fx.Node:
+    def with_fillers(self, node: fx.Node, placement: Placement, number: int) -> fx.Node:
         """A packed tensor with this number in its fillers."""
-        if not self.is_real:
-            return node
-        rows = rows_first(self._program, node, packed(placement, self.count))
-        return self._in_place(kept_rows(self._program, rows, self.is_real, number), like, placement)
+        own = packed(placement, self.count)
+        return kept_rows(self._program, node, own, self.is_real, number) if self.is_real else node
 
-    def _at(self, places: fx.Node, node: fx.Node, placement: Placement, has_all: bool) -> fx.Node:
+    def _at(self, places: fx.Node, node: fx.Node, placement: Placement, zeros: bool) -> fx.Node:
         program = self._program
         rows = rows_first(program, node, packed(placement, self.count))
-        # Even with all rows there, the fillers of an empty list stand for a row that may not be.
         found = _select(program, rows, program.emit(aten.clamp_min.default, places, 0))
-        return (
-            found if has_all else kept_rows(program, found, program.emit(aten.ge.Scalar, places, 0))
-        )
+        if not zeros:
+            return found
+        is_there = program.emit(aten.ge.Scalar, places, 0)
+        return kept_rows(program, found, first_axis(found), is_there)
 
     def _in_place(self, rows: fx.Node, like: Tensor, placement: Placement) -> fx.Node:
         shape = packed_shape(like.shape, placement, self.count)
@@ -103,13 +95,6 @@ class RowList:
 def _select(program: Program, rows: fx.Node, numbers: fx.Node) -> fx.Node:
     numbers = program.convert(numbers, device=ir.val(rows).device)
     return program.emit(aten.index_select.default, rows, 0, numbers)
-
-
-def kept_rows(program: Program, rows: fx.Node, is_kept: fx.Node, number: int = 0) -> fx.Node:
-    value = ir.val(rows)
-    column = program.emit(aten.reshape.default, is_kept, [-1, *[1] * (value.ndim - 1)])
-    other = program.scalar(number, value.dtype, value.device)
-    return program.emit(aten.where.self, program.convert(column, device=value.device), rows, other)
 
 
 class Lists:

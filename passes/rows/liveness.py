@@ -25,6 +25,7 @@ from amppass.passes.analysis.row_ops import Form, form_for_result, items_of
 from amppass.passes.analysis.row_slices import SPREADS, TAKES, Sliced
 from amppass.passes.rows.attention import Attention, attention_at
 from amppass.passes.rows.known import Known
+from amppass.passes.rows.logits import rows_of_logits
 from amppass.passes.rows.picks import Picks, rows_of_slice, slice_of_rows
 from amppass.passes.rows.sets import (
     ALL,
@@ -58,7 +59,11 @@ class Liveness:
 
     def __init__(self, program: Program, known: Known | None) -> None:
         self._program, self.known, self._picks = program, known, Picks(known)
+        self._joint: dict[fx.Node, RowSet] = {}
         self._search({})
+        if joint := rows_of_logits(program, lambda x: self.work[x].set if x in self.work else ALL):
+            self._joint = joint
+            self._search({})
         if widened := self._rows_of_forwards():
             self._search(widened)
         self._drop_cheap_regions()
@@ -112,7 +117,9 @@ class Liveness:
         if attention := attention_at(node, self.known):
             self._visit_attention(node, attention, needs[0][0])
         elif work := self._on_slice(node, needs) or self._on_rows(node, needs):
-            self.work[node] = work
+            # Run whole on operands that lack some rows, it is still right in those that count.
+            if (joint := self._joint.get(node)) != ALL:
+                work = self.work[node] = Work(work.how, union(joint or work.set, work.set))
             for operand, rows in _operands(node, work):
                 self._need(node, operand, self._selected(node, operand, rows))
         else:

@@ -2,7 +2,7 @@
 
 1. Each set of rows that `liveness` finds gets a list. A value stays packed from op to op, and is
    gathered only where the list changes, as it does from the tokens to the labelled ones.
-2. An op that mixes rows gets its operands back in their full shape, with zeros in the dead rows.
+2. An op that mixes rows gets its operands back in their full shape.
 3. An attention runs on packed sequences if its `Layout` allows that.
 4. A dropout still draws for every row, so that the random numbers stay the same.
 5. Without a `Packing`, the graph takes no lists. It then leaves out only what a slice drops.
@@ -22,7 +22,15 @@ from amppass import ir, symbols
 from amppass.ir import Program, aten
 from amppass.ir.operands import arguments
 from amppass.passes.analysis import placements
-from amppass.passes.analysis.placements import formula, packed, packed_shape, row_count, sizes_from
+from amppass.passes.analysis.placements import (
+    first_axis,
+    formula,
+    kept_rows,
+    packed,
+    packed_shape,
+    row_count,
+    sizes_from,
+)
 from amppass.passes.analysis.row_ops import (
     NLL,
     NLL_BACKWARD,
@@ -35,7 +43,7 @@ from amppass.passes.analysis.row_slices import SPREADS, TAKES, Sliced
 from amppass.passes.rows.attention import Attention
 from amppass.passes.rows.demands import Demands, Layout, Packing, rows_in
 from amppass.passes.rows.known import Known, forget_shape_operand
-from amppass.passes.rows.lists import LEAST_SIZE, Lists, RowList, kept_rows
+from amppass.passes.rows.lists import LEAST_SIZE, Lists, RowList
 from amppass.passes.rows.liveness import CHECKS, Liveness
 from amppass.passes.rows.picks import rows_of_slice
 from amppass.passes.rows.sets import Rows, RowSet, Spread, is_within, only
@@ -84,12 +92,11 @@ class _Packer:
     def _sequences_for(self, node: fx.Node, layout: Layout) -> _Sequences:
         lists, work = self._lists, self._liveness.work[node]
         offsets = lists.add_input("offsets", [lists.new_size(16)], torch.int32)
-        window = [lists.add_input(name, lists.new_size(64), None) for name in ("before", "after")]
+        before, after = (lists.add_input(x, lists.new_size(64), None) for x in ("before", "after"))
         if layout is Layout.PACKED:
-            return _Sequences(offsets, *window, None)
-        return _Sequences(
-            offsets, *window, lists.add_input("sees", [lists.count_of(work.set)], torch.bool)
-        )
+            return _Sequences(offsets, before, after, None)
+        sees = lists.add_input("sees", [lists.count_of(work.set)], torch.bool)
+        return _Sequences(offsets, before, after, sees)
 
     def run(self) -> None:
         program, replaced = self._program, dict[fx.Node, None]()
@@ -128,8 +135,8 @@ class _Packer:
 
     def _whole_of(self, node: fx.Node) -> fx.Node:
         if node not in self._whole and (found := self._packed.get(node)):
-            own = self._list(found.rows)
-            self._whole[node] = own.unpack(found.node, ir.val(node), found.rows.placement)
+            own, zeros = self._list(found.rows), self._has_zeros(node, found.rows)
+            self._whole[node] = own.unpack(found.node, ir.val(node), found.rows.placement, zeros)
         return self._whole.get(node, node)
 
     def _take(self, node: fx.Node, rows: Rows, shape: tuple[Any, ...] | None = None) -> fx.Node:
@@ -145,13 +152,14 @@ class _Packer:
         if found and found.rows == rows:
             taken = found.node
         elif found and found.rows.placement == rows.placement:
-            has_all, source = is_within(rows.set, found.rows.set), self._list(found.rows)
-            taken = own.gather_from(source, found.node, ir.val(node), rows.placement, has_all)
+            zeros = self._has_zeros(node, rows) and not is_within(rows.set, found.rows.set)
+            source = self._list(found.rows)
+            taken = own.gather_from(source, found.node, ir.val(node), rows.placement, zeros)
         else:
             taken = own.gather(self._whole_of(node), rows.placement)
         is_clean = found and found.rows == rows and found.has_zero_fillers
         if self._has_zeros(node, rows) and not is_clean:
-            taken = own.with_fillers(taken, ir.val(node), rows.placement, 0)
+            taken = own.with_fillers(taken, rows.placement, 0)
         return self._taken.setdefault(key, taken)
 
     def _has_zeros(self, node: fx.Node, rows: Rows) -> bool:
@@ -164,7 +172,7 @@ class _Packer:
         taken = self._take(given.node, own, given.shape)
         if node.target in NLL | NLL_BACKWARD and given.node is arguments(node)["target"]:
             ignored = arguments(node)["ignore_index"]
-            return self._list(own).with_fillers(taken, ir.val(given.node), given.placement, ignored)
+            return self._list(own).with_fillers(taken, given.placement, ignored)
         return taken
 
     def _pack_op(self, node: fx.Node, form: Form, rows: RowSet) -> None:
@@ -226,7 +234,7 @@ class _Packer:
             return emit(aten.contiguous.default, emit(aten.transpose.int, heads_first, 0, 1))
 
         def seeing(value: fx.Node) -> fx.Node:
-            return kept_rows(program, value, sees) if sees else value
+            return kept_rows(program, value, first_axis(value), sees) if sees else value
 
         *qkv, _, dropout, _, scale = attention.args[:7]
         reach = (emit(operator.sub, each, LEAST_SIZE) for each in window)

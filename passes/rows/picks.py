@@ -21,14 +21,15 @@ from amppass.passes.analysis.row_slices import (
     whole_and_part,
 )
 from amppass.passes.rows.known import Known
-from amppass.passes.rows.sets import ALL, Differs, Indexed, Rows, Spread, only
+from amppass.passes.rows.sets import ALL, Differs, Indexed, Rows, RowSet, Spread, only
 
 # Picking rows copies them, which pays only if a slice by itself leaves out enough.
 MAX_SHARE = 0.5
 # One of fewer is more likely to be the queries among queries, keys and values than a token.
 MIN_TOKENS = 4
 PRODUCTS = (aten.mul, aten.logical_and, aten.bitwise_and)
-_KEEP_ZEROS = (aten._to_copy, aten.clone, aten.expand, ir.cast.overloadpacket)
+_UNSHAPED = (aten.reshape, aten.unsqueeze, aten.squeeze, aten.clone)
+_COPIES = (aten._to_copy, aten.clone, aten.expand, ir.cast.overloadpacket)
 
 
 def slice_of_rows(node: fx.Node, part: Placement) -> Sliced | None:
@@ -72,20 +73,22 @@ class Picks:
         return Rows(placement, only(Indexed(first, tuple(map(formula, shape[:count])))))
 
     def labelled(self, node: fx.Node) -> tuple[fx.Node, Rows] | None:
-        """For a loss or its derivative: its labels, and the rows of those that it does not ignore."""
+        """For a loss or its derivative: its labels, and the rows that it does not ignore."""
         if node.target not in NLL | NLL_BACKWARD or not self._known:
             return None
-        labels, ignored = map(arguments(node).get, ("target", "ignore_index"))
+        labels, ignored = arguments(node)["target"], arguments(node)["ignore_index"]
         if labels not in self._known.varying or isinstance(ignored, fx.Node):
             return None
-        atom, shape = Differs(self._known.first[labels], ignored), ir.val(labels).shape  # type: ignore[arg-type]
-        return labels, Rows(along(shape, range(len(shape))), only(atom))
+        shape, given = ir.val(labels).shape, labels
+        if ir.notes(labels).is_made_safe:  # a mask of the user's comes from the labels as given
+            given = labels.args[2]
+        return labels, Rows(along(shape, range(len(shape))), self._differing(given, ignored))
 
     def masked(self, node: fx.Node, mask: Any, unless: int = 0) -> Rows | None:
         """The rows of an elementwise op's result in which this operand is not `unless`."""
         if not self._known or mask not in self._known.varying:
             return None
-        while ir.packet(mask) in _KEEP_ZEROS and _keeps_zeros(mask):
+        while ir.packet(mask) in _COPIES and _keeps_numbers(mask):
             mask = mask.args[0]
         shape, own = ir.val(node).shape, ir.val(mask).shape
         if _torch.depends_on_data(shape):
@@ -94,7 +97,26 @@ class Picks:
         # With more dimensions than a loss for each token has, the last one holds features.
         if not placement or (len(shape) > 2 and placement[-1].dim == len(shape) - 1):
             return None
-        return Rows(placement, only(Differs(self._known.first[_unshaped(mask)], unless)))
+        return Rows(placement, self._differing(mask, unless))
+
+    def _differing(self, node: Any, number: int) -> RowSet:
+        """`labels != -100` gives the same set as the labels do, so that the two share a list."""
+        assert self._known
+        while True:
+            op, is_test = ir.packet(node), node.target in (aten.ne.Scalar, aten.eq.Scalar)
+            is_bool = ir.dtype_of(node) == torch.bool and number in (0, 1)
+            if op in _UNSHAPED or (op is aten._to_copy and _keeps_numbers(node)):
+                node = node.args[0]
+            elif (
+                is_bool
+                and op in (aten.logical_not, aten.bitwise_not)
+                and ir.dtype_of(node.args[0]) == torch.bool
+            ):
+                node, number = node.args[0], 1 - number
+            elif is_test and number == (op is aten.eq) and isinstance(node.args[1], int):
+                node, number = node.args
+            else:
+                return only(Differs(self._known.first[node], number))
 
     def selected(self, node: fx.Node) -> list[tuple[Any, Rows | None]]:
         """For a `where` or a `masked_fill`: each of its two values, and the rows that take it."""
@@ -107,14 +129,8 @@ class Picks:
         return [(chosen, self.masked(node, mask)), (other, self.masked(node, mask, unless=1))]
 
 
-def _keeps_zeros(node: Any) -> bool:
-    """Whether a zero stays a zero and a one a one, and nothing else becomes either."""
+def _keeps_numbers(node: Any) -> bool:
+    """Whether a small integer stays what it is, and nothing else becomes one."""
     before, after = ir.val(node.args[0]).dtype, ir.val(node).dtype
-    is_widened = after.is_floating_point and not before.is_floating_point
+    is_widened = after in (torch.float32, torch.float64) and not before.is_floating_point
     return before == after or is_widened or before == torch.bool
-
-
-def _unshaped(mask: Any) -> fx.Node:
-    while ir.packet(mask) in (aten.reshape, aten.unsqueeze, aten.squeeze):
-        mask = mask.args[0]
-    return mask

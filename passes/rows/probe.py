@@ -1,6 +1,6 @@
 """Finds out which rows of a batch are live, before the step runs.
 
-A small graph computes the labels and the masks, op by op. The sets of rows are worked out from those.
+A small graph computes the labels and the masks, op by op. The sets of rows follow from those.
 """
 
 from __future__ import annotations
@@ -90,7 +90,7 @@ class Batch:
         if isinstance(atom, Indexed):
             return found.index_put_(
                 [self._values[each] for each in atom.indices], found.new_ones(())
-            )  # type: ignore[arg-type]
+            )
         base = self.rows(atom.base, atom.slice.count)
         found[:, slice(*map(self.size, atom.slice.bounds))] = base.view(shape[0], -1, shape[2])
         return found

@@ -18,7 +18,6 @@ from amppass.passes.analysis.row_slices import Slice
 
 RowSet = frozenset[frozenset[Any]]
 ALL: RowSet = frozenset({frozenset()})
-_atom = dataclasses.dataclass(frozen=True)
 
 
 class Rows(NamedTuple):
@@ -35,7 +34,7 @@ class Sight(NamedTuple):
     grid: tuple[Any, Any, Any]
 
 
-@_atom
+@dataclasses.dataclass(frozen=True)
 class Differs:
     """The rows in which a tensor, with one element for each row, is not this number."""
 
@@ -43,7 +42,7 @@ class Differs:
     number: int
 
 
-@_atom
+@dataclasses.dataclass(frozen=True)
 class Indexed:
     """The rows that these indices pick from a tensor whose first dimensions have these sizes."""
 
@@ -51,7 +50,7 @@ class Indexed:
     sizes: tuple[Any, ...]
 
 
-@_atom
+@dataclasses.dataclass(frozen=True)
 class Spread:
     """The rows that a slice turns into those of `base`."""
 
@@ -59,14 +58,14 @@ class Spread:
     slice: Slice
 
 
-@_atom
+@dataclasses.dataclass(frozen=True)
 class Seen:
     """The keys that any query sees."""
 
     sight: Sight
 
 
-@_atom
+@dataclasses.dataclass(frozen=True)
 class Reach:
     """The rows of `base`, those that they see, those that these see, and so on."""
 

@@ -91,14 +91,14 @@ def test_a_run_resumed_in_a_new_process_equals_the_uninterrupted_one(stop, tmp_p
     assert_same(torch.load(tmp_path / "end.pt", weights_only=True), resumable.run(None, 17))
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_each_released_format_still_opens(version):
     """A fixture is `resumable.run(None, 8)` as that release saved it, with a site and a repair."""
     saved = torch.load(FIXTURES / f"checkpoint_v{version}.pt", weights_only=True)
     old, window = saved["step"], saved["step"]["window"]
     assert (old["format_version"], window["position"]) == (version, 2)
     new = resumable.run(saved, 8)["step"]
-    assert (new["format_version"], new["widened"]) == (3, ["model.3#1"] * (version > 1))
+    assert (new["format_version"], new["widened"]) == (4, ["model.3#1"] * (version > 1))
     assert [each["targets"] for each in new["repairs"]] == [["model.0#1/forward"]] * (version > 2)
     assert_same({key: new["window"][key] for key in window}, window)
     kept = old.keys() - {"format_version", "window"}

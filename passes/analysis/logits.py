@@ -15,7 +15,7 @@ from amppass.ir import Program, aten
 from amppass.passes.analysis.gradient_flow import value_inputs
 from amppass.passes.analysis.placements import Placement, first_axis, width_of
 from amppass.passes.analysis.row_ops import NLL, form_for_operand, items_of
-from amppass.passes.analysis.row_slices import Slice, Sliced, sliced_from, sliced_to
+from amppass.passes.analysis.row_slices import Slice, Sliced, cut_at
 
 # A size that changes may come to be this many times that of the traced call.
 GROWTH = 4
@@ -73,8 +73,8 @@ def slice_at(node: fx.Node, placement: Placement, is_result: bool) -> Sliced | N
     """If the node slices the rows or undoes that. They lie so in its result, or in its operand."""
     if node.target not in (aten.slice.Tensor, aten.slice_backward.default):
         return None
-    is_part = is_result == (node.target is aten.slice.Tensor)
-    found = sliced_to(node, placement) if is_part else sliced_from(node, placement)
+    is_part, cut = is_result == (node.target is aten.slice.Tensor), cut_at(node)
+    found = cut and (cut.for_part(placement) if is_part else cut.for_whole(placement))
     return found if found and len(found.part) == len(found.whole) else None
 
 

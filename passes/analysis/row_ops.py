@@ -49,6 +49,15 @@ class Form(NamedTuple):
     operands: tuple[Operand, ...]
     results: tuple[Placement | None, ...]
 
+    @property
+    def row_count(self) -> Any:
+        found = (*(each.placement for each in self.operands), *self.results)
+        return placements.row_count(next(filter(None, found)))
+
+    def fineness(self) -> int:
+        """It is larger if the rows are tokens than if they are whole sequences."""
+        return int(self.row_count.xreplace(dict.fromkeys(self.row_count.free_symbols, 1000)))
+
 
 def results_of(node: fx.Node) -> list[Any]:
     value = ir.val(node)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ from amppass.passes.analysis.placements import (
 TAKES = (aten.slice.Tensor, aten.select.int)
 # Their derivatives, which put zeros around the rows.
 SPREADS = (aten.slice_backward.default, aten.select_backward.default)
+SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 _END = 2**63 - 1
 
 
@@ -68,45 +70,67 @@ class Sliced(NamedTuple):
     part: Placement
 
 
-def whole_and_part(node: fx.Node) -> tuple[Tensor, Tensor, int]:
-    """The two tensors of a slice or its derivative, and the dimension in which they differ."""
-    values = ir.val(node.args[0]), ir.val(node)
-    whole, part = values if node.target in TAKES else values[::-1]
-    return whole, part, arguments(node)["dim"] % whole.ndim
+class Cut(NamedTuple):
+    """One tensor is a part of another, between these bounds in one dimension."""
+
+    whole: Tensor
+    part: Tensor
+    dim: int
+    bounds: tuple[Any, Any, Any]
+
+    def for_part(self, part: Placement) -> Sliced | None:
+        """From the rows of the part. If that has just one of the dimension, its axis comes last."""
+        is_dropped, dim = self.part.ndim < self.whole.ndim, self.dim
+        whole = [axis._replace(dim=axis.dim + (is_dropped and axis.dim >= dim)) for axis in part]
+        place = next((place for place, axis in enumerate(whole) if axis.dim == dim), len(whole))
+        whole[place : place + 1] = along(self.whole.shape, [dim])
+        found = self.for_whole(tuple(whole))
+        return found if found and found.part == part else None
+
+    def for_whole(self, whole: Placement) -> Sliced | None:
+        """From the rows of the whole. None unless the dimension is one of their axes."""
+        is_dropped, dim = self.part.ndim < self.whole.ndim, self.dim
+        if not (own := along(self.whole.shape, [dim])) or own[0] not in whole:
+            return None
+        place, kept = whole.index(own[0]), formula(1 if is_dropped else self.part.shape[dim])
+        if kept in (0, own[0].length):
+            return None
+        part = [axis._replace(dim=axis.dim - (is_dropped and axis.dim > dim)) for axis in whole]
+        part[place : place + 1] = [] if is_dropped else along(self.part.shape, [dim])
+        block = row_count(whole[:place]), own[0].length, row_count(whole[place + 1 :])
+        return Sliced(Slice(block, self.bounds, kept), whole, tuple(part))
 
 
-def sliced_to(node: fx.Node, part: Placement) -> Sliced | None:
-    """From the rows of the smaller tensor. If it has just one of the dimension, that comes last."""
-    larger, smaller, dim = whole_and_part(node)
-    is_dropped = smaller.ndim < larger.ndim
-    whole = [axis._replace(dim=axis.dim + (is_dropped and axis.dim >= dim)) for axis in part]
-    places = [place for place, axis in enumerate(whole) if axis.dim == dim] or [len(whole)]
-    whole[places[0] : places[0] + 1] = along(larger.shape, [dim])
-    found = sliced_from(node, tuple(whole))
-    return found if found and found.part == part else None
-
-
-def sliced_from(node: fx.Node, whole: Placement) -> Sliced | None:
-    """From the rows of the larger tensor. None unless the dimension is one of their axes."""
-    larger, smaller, dim = whole_and_part(node)
-    own = along(larger.shape, [dim])
-    if not own or own[0] not in whole or _torch.depends_on_data((*larger.shape, *smaller.shape)):
+def cut_at(node: fx.Node) -> Cut | None:
+    """For a slice, a select or their derivatives."""
+    if node.target not in (*TAKES, *SPREADS):
         return None
-    place, is_dropped = whole.index(own[0]), smaller.ndim < larger.ndim
-    kept = formula(1 if is_dropped else smaller.shape[dim])
-    if kept in (0, own[0].length):
-        return None
-    part = [axis._replace(dim=axis.dim - (is_dropped and axis.dim > dim)) for axis in whole]
-    part[place : place + 1] = [] if is_dropped else along(smaller.shape, [dim])
-    block = row_count(whole[:place]), own[0].length, row_count(whole[place + 1 :])
-    return Sliced(Slice(block, _bounds(node, own[0].length), kept), whole, tuple(part))
-
-
-def _bounds(node: fx.Node, length: Any) -> tuple[Any, Any, Any]:
     given: Any = fx.map_arg(arguments(node), ir.val)
+    whole, part = (ir.val(node.args[0]), ir.val(node))[:: 1 if node.target in TAKES else -1]
+    if _torch.depends_on_data([whole.shape, part.shape, *fx.map_arg(node.args[1:], ir.val)]):
+        return None
+    dim = given["dim"] % whole.ndim
     if "index" in given:
         start = formula(given["index"])
-        start = start + length if start.is_negative else start
-        return start, start + 1, formula(1)
+        start += formula(whole.shape[dim]) if start.is_negative else 0
+        return Cut(whole, part, dim, (start, start + 1, formula(1)))
     end = _END if given["end"] is None else given["end"]
-    return formula(given["start"] or 0), formula(end), formula(given["step"])
+    return Cut(
+        whole, part, dim, (formula(given["start"] or 0), formula(end), formula(given["step"]))
+    )
+
+
+def cuts_in(node: Any) -> list[Cut]:
+    """For each result of a split, or each operand of a `cat`."""
+    if node.target in SPLITS:
+        whole, parts = ir.val(node.args[0]), ir.val(node)
+    elif node.target is aten.cat.default:
+        whole, parts = ir.val(node), list(map(ir.val, node.args[0]))
+    else:
+        return []
+    if any(x.ndim != whole.ndim or _torch.depends_on_data(x.shape) for x in parts):
+        return []
+    dim = arguments(node)["dim"] % whole.ndim
+    ends = itertools.accumulate((formula(x.shape[dim]) for x in parts), initial=formula(0))
+    pairs = zip(parts, itertools.pairwise(ends), strict=True)
+    return [Cut(whole, part, dim, (*bounds, formula(1))) for part, bounds in pairs]

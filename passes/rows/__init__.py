@@ -7,11 +7,13 @@ The analysis, from the bottom:
 - `picks` says which rows a slice, an index or a mask lets through, and `attention` which rows an
   attention reads.
 - `zeros` goes forwards, and finds the rows in which a value is zero.
-- `liveness` goes backwards, and gives each op the rows that it must compute.
+- `liveness` goes backwards, and gives each op the rows that it must compute. `logits` keeps the
+  work on large logits together.
 
 The rewrite:
 
-- `probe` builds the small graph that lists a batch's rows before the step runs.
+- `demands` says which lists of rows a packed graph takes. `probe` and `sequences` work those out
+  for a batch, before the step runs.
 - `lists` moves values between those lists of rows, and `pack` rewrites the step with them.
 - `readers` finds the op for which padding has to be computed.
 """

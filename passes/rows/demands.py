@@ -49,8 +49,7 @@ def rows_in(work: Work) -> Any:
     """The number of all rows, of which the op computes some."""
     how = work.how
     if isinstance(how, Form):
-        placements = (*(each.placement for each in how.operands), *how.results)
-        return row_count(next(filter(None, placements)))
+        return how.row_count
     return how.slice.count if isinstance(how, Sliced) else row_count(how.queries)
 
 

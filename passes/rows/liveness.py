@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -22,13 +23,14 @@ from amppass.ir import Program, aten
 from amppass.passes.analysis.gradient_flow import value_inputs
 from amppass.passes.analysis.placements import width_of
 from amppass.passes.analysis.row_ops import Form, form_for_result, items_of
-from amppass.passes.analysis.row_slices import SPREADS, TAKES, Sliced
+from amppass.passes.analysis.row_slices import SPLITS, SPREADS, TAKES, Sliced
 from amppass.passes.rows.attention import Attention, attention_at
 from amppass.passes.rows.known import Known
 from amppass.passes.rows.logits import rows_of_logits
-from amppass.passes.rows.picks import Picks, rows_of_slice, slice_of_rows
+from amppass.passes.rows.picks import Picks, rows_of_parts, rows_of_slice, slice_of_rows
 from amppass.passes.rows.sets import (
     ALL,
+    WHOLE,
     Rows,
     RowSet,
     Spread,
@@ -42,8 +44,9 @@ from amppass.passes.rows.zeros import Zeros
 
 # These look at whichever rows have been computed.
 CHECKS = (ir.overflow_check, ir.range_factor)
+# By the number of an op's result.
+Needs = dict[int, Rows]
 _READ_MEMORY = (aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy)
-_WHOLE = Rows((), ALL)
 
 
 @dataclasses.dataclass
@@ -92,30 +95,35 @@ class Liveness:
         return found
 
     def _need(self, reader: fx.Node, node: fx.Node, rows: Rows | None = None) -> None:
-        old, rows = self.needs.get(node), rows or _WHOLE
+        rows = rows or WHOLE
         if rows.set != ALL:
             self._links[reader].add(ir.op_behind(node))
             self._links[ir.op_behind(node)].add(reader)
         else:
             self._whole_reads.add((reader, node))
-        if old:
-            is_alike = old.placement == rows.placement
-            rows = Rows(rows.placement, union(old.set, rows.set)) if is_alike else _WHOLE
-        self.needs[node] = rows if self._has_list(rows.set) else _WHOLE
+        self.needs[node] = self._joined(self.needs.get(node), rows)
+
+    def _joined(self, old: Rows | None, new: Rows) -> Rows:
+        if old and old.placement != new.placement:
+            return WHOLE
+        rows = union(old.set, new.set) if old else new.set
+        return Rows(new.placement, rows) if self._has_list(rows) else WHOLE
 
     def _has_list(self, rows: RowSet) -> bool:
         return rows != ALL and (self.known is not None or is_fixed(rows))
 
     def _visit(self, node: Any) -> None:
-        items = items_of(node)
-        needs = [(self.needs[x], index) for x, index in items if x in self.needs]
+        items, needs = items_of(node), Needs()
+        for item, index in items:
+            if item in self.needs:
+                needs[index] = self._joined(needs.get(index), self.needs[item])
         is_checked = any(user.target in CHECKS for x, _ in items for user in x.users)
         if not needs and (is_checked or node in self.needs or _acts(node)):
-            needs = [(_WHOLE, 0)]
+            needs[0] = WHOLE
         if not needs:
             return
         if attention := attention_at(node, self.known):
-            self._visit_attention(node, attention, needs[0][0])
+            self._visit_attention(node, attention, needs.get(0, WHOLE))
         elif work := self._on_slice(node, needs) or self._on_rows(node, needs):
             # Run whole on operands that lack some rows, it is still right in those that count.
             if (joint := self._joint.get(node)) != ALL:
@@ -124,47 +132,49 @@ class Liveness:
                 self._need(node, operand, self._selected(node, operand, rows))
         else:
             for operand in value_inputs(node):
-                self._need(node, operand, self._picked(node, operand))
+                self._need(node, operand, self._picked(node, operand, needs))
                 if ir.packet(node) in _READ_MEMORY:
                     self._need(node, ir.base_of(operand))
 
-    def _on_slice(self, node: Any, needs: list[tuple[Rows, int]]) -> Work | None:
+    def _on_slice(self, node: Any, needs: Needs) -> Work | None:
         if node.target not in (*TAKES, *SPREADS):
             return None
-        rows = needs[0][0] if node.target in TAKES else self.zeros.values.get(node.args[0], _WHOLE)
+        rows = needs[0] if node.target in TAKES else self.zeros.values.get(node.args[0], WHOLE)
         found = self._has_list(rows.set) and slice_of_rows(node, rows.placement)
         return Work(found, rows.set) if found else None
 
-    def _on_rows(self, node: fx.Node, needs: list[tuple[Rows, int]]) -> Work | None:
-        wanted, sparse = self._wanted(node, needs), self.zeros.ops.get(node)
-        if wanted and sparse and wanted.how == sparse.form:
-            both = intersection(wanted.set, sparse.set)
-            wanted.set = both if self._has_list(both) else wanted.set
-        # A view costs nothing, and has to share the memory of its base.
-        elif sparse and not (wanted or ir.is_view(node)) and self._has_list(sparse.set):
-            wanted = Work(sparse.form, sparse.set)
-        return None if wanted and self._is_mask(node, wanted) else wanted
+    def _on_rows(self, node: fx.Node, needs: Needs) -> Work | None:
+        form, rows = self._wanted(node, needs)
+        sparse = self.zeros.ops.get(node)
+        if sparse and form == sparse.form:
+            both = intersection(rows, sparse.set)
+            rows = both if self._has_list(both) else rows
+        elif sparse and self._has_list(sparse.set):
+            # A view that is needed whole costs nothing, and has to share the memory of its base.
+            is_finer = sparse.form.fineness() > form.fineness() if form else not ir.is_view(node)
+            form, rows = sparse[:2] if is_finer else (form, rows)
+        return Work(form, rows) if form and not self._is_mask(node, form) else None
 
-    def _wanted(self, node: fx.Node, needs: list[tuple[Rows, int]]) -> Work | None:
-        if not (form := form_for_result(node, needs[0][0].placement, needs[0][1])):
-            return None
-        rows = needs[0][0].set
-        for need, index in needs:
-            if need.placement != form.results[index]:
-                return None
-            rows = union(rows, need.set)
-        return Work(form, rows) if self._has_list(rows) else None
+    def _wanted(self, node: fx.Node, needs: Needs) -> tuple[Form | None, RowSet]:
+        index, first = next(iter(needs.items()))
+        form = form_for_result(node, first.placement, index)
+        if not form or any(need.placement != form.results[i] for i, need in needs.items()):
+            return None, ALL
+        rows = functools.reduce(union, (need.set for need in needs.values()))
+        return (form, rows) if self._has_list(rows) else (None, ALL)
 
-    def _is_mask(self, node: fx.Node, work: Any) -> bool:
+    def _is_mask(self, node: fx.Node, form: Form) -> bool:
         """Labels and masks are small, and are computed whole to find the rows anyway."""
         if not (self.known and node in self.known and ir.dtype_of(node)):
             return False
-        return not work.how.results[0] or width_of(ir.val(node).shape, work.how.results[0]) == 1
+        return not form.results[0] or width_of(ir.val(node).shape, form.results[0]) == 1
 
-    def _picked(self, node: Any, operand: fx.Node) -> Rows | None:
+    def _picked(self, node: Any, operand: fx.Node, needs: Needs) -> Rows | None:
         """What an op that runs whole reads of an operand."""
         if node.target in TAKES and operand is node.args[0]:
             return rows_of_slice(node)
+        if node.target in SPLITS and operand is node.args[0]:
+            return rows_of_parts(node, needs)
         if node.target is aten.index.Tensor and operand not in node.args[1]:
             return self._picks.indexed(operand, node.args[1])
         return self._selected(node, operand, None)
@@ -185,7 +195,7 @@ class Liveness:
     def _visit_attention(self, node: Any, attention: Attention, need: Rows) -> None:
         q, k, v, mask = attention.args[:4]
         is_forward = node.target is ir.attention
-        rows = need if is_forward else self.zeros.values.get(node.args[0], _WHOLE)
+        rows = need if is_forward else self.zeros.values.get(node.args[0], WHOLE)
         queries = Rows(attention.queries, rows.set if rows.placement == attention.queries else ALL)
         keys = attention.keys_for(queries.set)
         if not is_forward:

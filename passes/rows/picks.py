@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,16 +14,9 @@ from amppass.ir import aten
 from amppass.ir.operands import arguments
 from amppass.passes.analysis.placements import Placement, along, formula
 from amppass.passes.analysis.row_ops import NLL, NLL_BACKWARD
-from amppass.passes.analysis.row_slices import (
-    SPREADS,
-    TAKES,
-    Sliced,
-    sliced_from,
-    sliced_to,
-    whole_and_part,
-)
+from amppass.passes.analysis.row_slices import Sliced, cut_at, cuts_in
 from amppass.passes.rows.known import Known
-from amppass.passes.rows.sets import ALL, Differs, Indexed, Rows, RowSet, Spread, only
+from amppass.passes.rows.sets import ALL, Differs, Indexed, Rows, RowSet, Spread, only, union
 
 # Picking rows copies them, which pays only if a slice by itself leaves out enough.
 MAX_SHARE = 0.5
@@ -34,25 +29,34 @@ _COPIES = (aten._to_copy, aten.clone, aten.expand, ir.cast.overloadpacket)
 
 def slice_of_rows(node: fx.Node, part: Placement) -> Sliced | None:
     """If the node slices the rows of its smaller tensor, and not their features."""
-    if node.target not in (*TAKES, *SPREADS) or not (found := sliced_to(node, part)):
+    if not (cut := cut_at(node)) or not (found := cut.for_part(part)):
         return None
-    whole, _, dim = whole_and_part(node)
-    is_token = dim < whole.ndim - 1 and symbols.hint(whole.shape[dim]) >= MIN_TOKENS
+    is_token = cut.dim < cut.whole.ndim - 1 and symbols.hint(cut.whole.shape[cut.dim]) >= MIN_TOKENS
     return found if len(found.whole) == len(part) or (is_token and len(part) < 2) else None
 
 
 def rows_of_slice(node: fx.Node) -> Rows | None:
     """In its larger tensor, if nothing is known of the rows of the smaller one."""
-    if node.target not in (*TAKES, *SPREADS):
+    if not (cut := cut_at(node)) or cut.dim == cut.whole.ndim - 1:
         return None
-    whole, part, dim = whole_and_part(node)
-    if dim == whole.ndim - 1 or symbols.hint(part.numel()) > MAX_SHARE * symbols.hint(
-        whole.numel()
-    ):
+    if symbols.hint(cut.part.numel()) > MAX_SHARE * symbols.hint(cut.whole.numel()):
         return None
-    dims = [*(each for each in range(whole.ndim - 1) if each != dim), dim]
-    found = sliced_from(node, along(whole.shape, dims))
+    dims = [*(each for each in range(cut.whole.ndim - 1) if each != cut.dim), cut.dim]
+    found = cut.for_whole(along(cut.whole.shape, dims))
     return found and Rows(found.whole, only(Spread(ALL, found.slice)))
+
+
+def rows_of_parts(node: fx.Node, parts: Mapping[int, Rows]) -> Rows | None:
+    """In the whole tensor of a split or a `cat`, from the rows of some of its parts."""
+    cuts, sets, whole = cuts_in(node), [], None
+    for index, rows in parts.items() if cuts else ():
+        if rows.set != ALL and (found := cuts[index].for_part(rows.placement)):
+            whole = whole or (found.whole if len(found.whole) == len(found.part) else None)
+    for index, rows in parts.items() if whole else ():
+        if not (found := cuts[index].for_whole(whole or ())):
+            return None
+        sets.append(only(Spread(rows.set if rows.placement == found.part else ALL, found.slice)))
+    return Rows(whole, functools.reduce(union, sets)) if whole else None
 
 
 class Picks:

@@ -25,6 +25,9 @@ class Rows(NamedTuple):
     set: RowSet
 
 
+WHOLE = Rows((), ALL)
+
+
 class Sight(NamedTuple):
     """What decides which keys the queries of an attention see."""
 

@@ -16,7 +16,6 @@ from torch import fx
 from amppass import ir
 from amppass.ir import Program, aten
 from amppass.passes.analysis.gradient_flow import value_inputs
-from amppass.passes.analysis.placements import row_count
 from amppass.passes.analysis.row_ops import (
     Form,
     Operand,
@@ -28,8 +27,8 @@ from amppass.passes.analysis.row_slices import SPREADS
 from amppass.passes.analysis.scale_degrees import ZEROS, Degrees
 from amppass.passes.rows.attention import attention_at
 from amppass.passes.rows.known import Known
-from amppass.passes.rows.picks import PRODUCTS, Picks, rows_of_slice, slice_of_rows
-from amppass.passes.rows.sets import ALL, Rows, RowSet, Spread, intersection, only, union
+from amppass.passes.rows.picks import PRODUCTS, Picks, rows_of_parts, rows_of_slice, slice_of_rows
+from amppass.passes.rows.sets import ALL, WHOLE, Rows, RowSet, Spread, intersection, only, union
 
 _LINEAR = (ir.scale, ir.unscale, ir.seed, ir.gradient, aten._to_copy.default)
 
@@ -82,9 +81,12 @@ class Zeros:
                 self.values[item] = rows
 
     def _around_zeros(self, node: Any) -> Rows | None:
-        """For the derivative of a slice or an index."""
+        """For the derivative of a slice, a split or an index."""
         if node.target is aten.index_put.default and self._all_zero[node.args[0]] == ZEROS:
             return self._picks.indexed(node, node.args[1])
+        if node.target is aten.cat.default:
+            parts = ((i, x) for i, x in enumerate(node.args[0]) if not self._is_zero(x))
+            return rows_of_parts(node, {i: self.values.get(x, WHOLE) for i, x in parts})
         if node.target not in SPREADS:
             return None
         if not (rows := self.values.get(node.args[0])):
@@ -97,7 +99,7 @@ class Zeros:
         forms = (form_for_operand(node, x, rows.placement) for x, rows in given)
         own = list(self._own(node))
         # Of two ways to count rows, such as by sequence and by token, the finer one says more.
-        form = max(filter(None, [*forms, *(x for x, _ in own)]), key=_fineness, default=None)
+        form = max(filter(None, [*forms, *(x for x, _ in own)]), key=Form.fineness, default=None)
         if not form:
             return None
         placed = {x: rows.set for x, rows in given if Operand(x, rows.placement) in form.operands}
@@ -139,9 +141,3 @@ class Zeros:
             return True
         zeros = {x: ZEROS for x in node.all_input_nodes if self._all_zero[x] == ZEROS}
         return Degrees(zeros | dict.fromkeys(operands, 1)).derive(node) in (1, 2)
-
-
-def _fineness(form: Form) -> Any:
-    placements = (*(each.placement for each in form.operands), *form.results)
-    count = row_count(next(filter(None, placements)))
-    return count.xreplace(dict.fromkeys(count.free_symbols, 1000))

@@ -27,7 +27,7 @@ ROW_WISE = [
     lambda h, w, m: F.linear(h.transpose(0, 1), w, w[0]).transpose(0, 1),
     lambda h, w, m: F.layer_norm(h, [WIDTH], w[0], w[1]),
     lambda h, w, m: F.rms_norm(h, [WIDTH], w[0]),
-    lambda h, w, m: h / (h @ w).norm(dim=-1, keepdim=True),
+    lambda h, w, m: h / (h @ w + w[0]).norm(dim=-1, keepdim=True),
     lambda h, w, m: h + torch.arange(h.shape[1]).sin()[:, None] * w[0],
     lambda h, w, m: h + torch.arange(len(h)).cos()[:, None, None] * w[0],
     lambda h, w, m: torch.cat([-h[..., 4:], h[..., :4]], -1) * F.silu(h @ w),

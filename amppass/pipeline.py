@@ -25,6 +25,7 @@ from amppass import _torch
 from amppass.ir import HALF_DTYPES, PrecisionPlan, Program
 from amppass.ir.graph_module import StepGraph
 from amppass.lowering.backend import Backend
+from amppass.lowering.cpu.batch_norm import spell_out_batch_norms
 from amppass.lowering.cpu.emulation import emulate_fp8, emulate_half_ops, keep_roundings
 from amppass.lowering.cpu.overflow_checks import place_overflow_checks
 from amppass.lowering.cpu.short_attention import unfuse_short_attention
@@ -39,6 +40,7 @@ from amppass.lowering.rewrites.channels_last import convolve_channels_last
 from amppass.lowering.rewrites.checkpoints import pin_recomputation
 from amppass.lowering.rewrites.feature_maps import store_feature_maps_narrow
 from amppass.lowering.rewrites.narrow_storage import read_narrow_copies, store_masks_as_bools
+from amppass.lowering.rewrites.pooled_signs import mask_before_unpooling
 from amppass.lowering.rewrites.pooling import spell_out_pooling
 from amppass.lowering.rewrites.scalars import compute_scalars_once
 from amppass.lowering.rewrites.shared_reductions import share_reductions
@@ -118,7 +120,7 @@ _CUDA_KERNELS: list[Pass] = [
     select_instead_of_stacking,
 ]
 
-_CPU_KERNELS: list[Pass] = [convert_parameters_last, share_update_loops]
+_CPU_KERNELS: list[Pass] = [spell_out_batch_norms, convert_parameters_last, share_update_loops]
 
 
 class Target(NamedTuple):
@@ -213,7 +215,9 @@ def stages_for(
         "short_attention": _if(fuses and not on_cuda, unfuse_short_attention),
         "channels_last": _if(fuses, convolve_channels_last),
         "emulation": [emulate_fp8, emulate, keep_roundings] if fuses else [emulate],
-        "narrow_storage": _if(fuses, store_feature_maps_narrow, read_narrow_copies),
+        "narrow_storage": _if(
+            fuses, mask_before_unpooling, store_feature_maps_narrow, read_narrow_copies
+        ),
         "checkpoints": _if(fuses, pin_recomputation),
         "fusion": _if(fuses, spell_out_pooling, store_masks_as_bools, place_overflow_checks),
         "copies": _if(not fuses, return_without_cloning) + _if(runs_once, make_zeros_late),

@@ -30,6 +30,12 @@ class Net(nn.Module):
         return x
 
 
+def first_stored_map(graph):
+    """A batch norm stores its sums before that."""
+    cast = torch.ops.amppass.cast.default
+    return next(node for node in nodes(graph, "materialized") if node.args[0].target is cast)
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [(BF16, 0.1), (FP16, 0.03)])
 def test_no_feature_map_is_held_in_fp32(dtype, tolerance, graphs):
     def scenario(wrap):
@@ -44,7 +50,7 @@ def test_no_feature_map_is_held_in_fp32(dtype, tolerance, graphs):
     convolutions = sorted(nodes(graph, "convolution") + nodes(graph, "convolution_backward"))
     for convolution in convolutions:
         assert convolution.args[0].kwargs == {"memory_format": torch.channels_last}
-    to_pool = nodes(graph, "materialized")[0].args[0]
+    to_pool = first_stored_map(graph).args[0]
     assert to_pool.target is cast and to_pool.args == (nodes(graph, "relu")[0], dtype)
     for value in (*nodes(graph, "relu")[:-1], *nodes(graph, "threshold_backward")[1:]):
         late = [u for u in value.users if any(value < each < u for each in convolutions)]
@@ -77,5 +83,5 @@ def test_the_relu_in_front_of_max_pooling_is_not_held(graphs):
         return changes(model, start)[0]
 
     both_ways(scenario, 0.03, dtype=FP16, loss_scale=64.0, backend="inductor")
-    to_pool, convolutions = nodes(graphs[-1], "materialized")[0], nodes(graphs[-1], "convolution")
+    to_pool, convolutions = first_stored_map(graphs[-1]), nodes(graphs[-1], "convolution")
     assert max(to_pool.users) < convolutions[1]

@@ -1,4 +1,4 @@
-"""Runs 16-bit convolutions in channels-last, forward and backward.
+"""Runs convolutions in channels-last, forward and backward: in 16 bits, and on a CPU in fp32 too.
 
 cuDNN and oneDNN transpose any other layout, in each call. Inductor's own choice covers the forward
 alone, so the backward would get a second copy of each activation.
@@ -31,8 +31,7 @@ def convolve_channels_last(program: Program) -> None:
     for node in program.nodes:
         if ir.packet(node) not in ir.CONVOLUTIONS:
             continue
-        first = ir.val(node.args[0])
-        if first.dtype not in ir.HALF_DTYPES or first.ndim not in _FORMATS:
+        if not _gains(ir.val(node.args[0])):
             continue
         count = 3 if ir.packet(node) is aten.convolution_backward else 2
         with program.before(node):
@@ -44,3 +43,9 @@ def convolve_channels_last(program: Program) -> None:
                     layout = {"memory_format": torch.contiguous_format}
                     back = program.emit(aten.clone.default, gradient, **layout)
                 gradient.replace_all_uses_with(back, users.__contains__)
+
+
+def _gains(image: torch.Tensor) -> bool:
+    if image.dtype in ir.HALF_DTYPES:
+        return image.ndim in _FORMATS
+    return image.is_cpu and image.dtype == torch.float32 and image.ndim == 4

@@ -7,8 +7,6 @@ from the results of 16-bit convolutions alone, so an image that is added to the 
    the end of a residual block.
 2. A gradient that is held across a convolution, as that of a shortcut is, is held in 16 bits.
 3. Max pooling runs in 16 bits if its result is narrowed anyway, and so does its derivative.
-4. Only a maximum gets a gradient, so a ReLU in front of max pooling takes its signs from the pooled
-   map, and the large one need not be held.
 
     y = conv(cast(x, f16)); y + x      ->      h = cast(x, f16); y = conv(h); y + cast(h, f32)
 """
@@ -41,8 +39,6 @@ def store_feature_maps_narrow(program: Program) -> None:
     ]
     if not convolutions:
         return
-    for backward in program.find(_POOL_BACKWARD):
-        _mask_before_unpooling(program, backward)
     dtype, maps = ir.dtype_of(convolutions[0].args[0]), _feature_maps(program, convolutions)
     for pool in program.find(_POOL):
         if pool in maps and (pool.args[0] in maps) and ir.dtype_of(pool.args[0]) == torch.float32:
@@ -60,17 +56,6 @@ def store_feature_maps_narrow(program: Program) -> None:
                 copy = _stored(program, value, dtype)
             _read_from(program, value, copy, readers)
     program.remove_dead_code()
-
-
-def _mask_before_unpooling(program: Program, backward: Any) -> None:
-    (grad, image), pool = backward.args[:2], ir.op_behind(backward.args[-1])
-    maxima = next((item for item in pool.users if item.args[1:] == (0,)), None)
-    sign, *others = list(backward.users) or [backward]
-    is_relus = sign.target is aten.threshold_backward.default and sign.args[:2] == (backward, image)
-    if is_relus and not others and maxima and pool.target is _POOL and pool.args[0] is image:
-        with program.before(backward):
-            backward.update_arg(0, program.emit(sign.target, grad, maxima, sign.args[2]))
-        program.bypass(sign)
 
 
 def _feature_maps(program: Program, convolutions: list[fx.Node]) -> dict[fx.Node, bool]:

@@ -26,7 +26,7 @@ from amppass.ir.operands import arguments
 # The most pixels in a window, and windows over a pixel. Each is a load in the kernel.
 MAX_PIXELS, MAX_WINDOWS = 9, 4
 _BACKWARD = aten.max_pool2d_with_indices_backward.default
-_TO_LAST, _FROM_LAST = [0, 2, 3, 1], [0, 3, 1, 2]
+_CHANNELS_LAST = [0, 2, 3, 1]
 # The tag of the padding.
 _OUTSIDE = -1
 
@@ -61,7 +61,7 @@ def spell_out_pooling(program: Program) -> None:
 
 def _axes(pool: fx.Node) -> list[_Axis] | None:
     given, image = arguments(pool), ir.val(pool.args[0])
-    if image.ndim != 4 or list(symbols.dim_order(image)) != _TO_LAST:
+    if image.ndim != 4 or list(symbols.dim_order(image)) != _CHANNELS_LAST:
         return None
     settings = (given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"])
     axes = [
@@ -75,29 +75,43 @@ def _axes(pool: fx.Node) -> list[_Axis] | None:
 
 
 class _Pooling:
-    """Inside, tensors have the dimensions batch, row, column and channel, in this order."""
+    """Every tensor keeps an image's order of dimensions.
+
+    Inductor lays out all 4-D values near a convolution as if the channels were their second one.
+    """
 
     def __init__(self, program: Program, image: fx.Node, axes: list[_Axis]) -> None:
         self._program, self._emit, self._axes = program, program.emit, axes
         self._dtype, self._device = ir.val(image).dtype, ir.val(image).device
         self._wide = torch.promote_types(self._dtype, torch.float32)
-        emit, pixels, tags = self._emit, self._from_image(image), self._tags()
-        (best, winner), *others = (
+        emit, pixels, tags = self._emit, self._widened(image), self._tags()
+        window = [
             (self._by_window(pixels, place, -math.inf), self._by_window(tags, place, _OUTSIDE))
             for place in itertools.product(*(range(axis.size) for axis in axes))
-        )
-        for value, tag in others:  # as in ATen, the first maximum wins, or the last NaN
-            wins = emit(aten.gt.Tensor, value, best)
-            for also in (emit(aten.isnan.default, value), emit(aten.eq.Scalar, winner, _OUTSIDE)):
-                wins = emit(aten.logical_or.default, wins, also)
-            best = emit(aten.where.self, wins, value, best)
+        ]
+        values = (value for value, _ in window)
+        best = functools.reduce(functools.partial(emit, aten.maximum.default), values)
+        self.maxima = emit(_torch.materialized, self._as_image(best))
+        self._winners = emit(_torch.materialized, self._as_image(self._winner_in(window)))
+
+    def _winner_in(self, window: list[tuple[fx.Node, fx.Node]]) -> fx.Node:
+        """As in ATen, the first maximum wins, or the last NaN.
+
+        Each comparison has one reader. Inductor would store a shared one, which is slow on a CPU.
+        """
+        emit, best, winner = self._emit, self._widened(self.maxima), window[-1][1]
+        for value, tag in reversed(window[:-1]):
+            wins = emit(aten.eq.Tensor, value, best)
+            if any(axis.padding for axis in self._axes):
+                wins = emit(aten.logical_and.default, wins, emit(aten.ne.Scalar, tag, _OUTSIDE))
             winner = emit(aten.where.self, wins, tag, winner)
-        self.maxima = self._as_image(best)
-        self._winners = emit(_torch.materialized, self._as_image(winner))
+        for value, tag in window:  # Inductor's `isnan` takes one element at a time
+            winner = emit(aten.where.self, emit(aten.ne.Tensor, value, value), tag, winner)
+        return winner
 
     def backward(self, grad: fx.Node) -> fx.Node:
         emit, tags, shares = self._emit, self._tags(), []
-        grad, winners = self._from_image(grad), self._from_image(self._winners)
+        grad, winners = self._widened(grad), self._widened(self._winners)
         zero = self._program.scalar(0, self._wide, self._device)
         for back in itertools.product(*(range(axis.overlap) for axis in self._axes)):
             has_won = emit(aten.eq.Tensor, self._by_pixel(winners, back, _OUTSIDE), tags)
@@ -118,11 +132,11 @@ class _Pooling:
         emit, axis = self._emit, self._axes[dim]
         numbers = emit(aten.arange.default, axis.pixels, device=self._device)
         numbers = emit(aten.remainder.Scalar, emit(aten.add.Tensor, numbers, axis.padding), period)
-        return emit(aten.view.default, numbers, [1, 1, -1, 1] if dim else [1, -1, 1, 1])
+        return emit(aten.view.default, numbers, [1, 1, 1, -1] if dim else [1, 1, -1, 1])
 
     def _by_window(self, pixels: fx.Node, place: Sequence[int], outside: float) -> fx.Node:
         """For each window, the pixel at this place in it."""
-        for dim, (axis, start) in enumerate(zip(self._axes, place, strict=True), 1):
+        for dim, (axis, start) in enumerate(zip(self._axes, place, strict=True), 2):
             length = (axis.windows - 1) * axis.stride + 1
             pixels = self._shifted(pixels, dim, axis.padding - start, length, outside)
             pixels = self._emit(aten.slice.Tensor, pixels, dim, None, None, axis.stride)
@@ -130,7 +144,7 @@ class _Pooling:
 
     def _by_pixel(self, windows: fx.Node, back: Sequence[int], outside: float) -> fx.Node:
         """For each pixel, the last window that starts at or before it, or one so many earlier."""
-        for dim, (axis, count) in enumerate(zip(self._axes, back, strict=True), 1):
+        for dim, (axis, count) in enumerate(zip(self._axes, back, strict=True), 2):
             windows = self._emit(aten.repeat_interleave.self_int, windows, axis.stride, dim)
             shift = count * axis.stride - axis.padding
             windows = self._shifted(windows, dim, shift, axis.pixels, outside)
@@ -143,11 +157,9 @@ class _Pooling:
             node = self._emit(aten.constant_pad_nd.default, node, [0, 0] * (3 - dim) + ends, fill)
         return self._emit(aten.narrow.default, node, dim, max(-shift, 0), length)
 
-    def _from_image(self, image: fx.Node) -> fx.Node:
-        values = self._emit(aten.permute.default, image, _TO_LAST)
-        return self._program.convert(values, dtype=self._wide)
+    def _widened(self, image: fx.Node) -> fx.Node:
+        return self._program.convert(image, dtype=self._wide)
 
     def _as_image(self, values: fx.Node) -> fx.Node:
         narrow = self._program.convert(values, dtype=self._dtype)
-        packed = self._emit(aten.contiguous.default, narrow)
-        return self._emit(aten.permute.default, packed, _FROM_LAST)
+        return self._emit(aten.clone.default, narrow, memory_format=torch.channels_last)

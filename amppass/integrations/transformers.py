@@ -10,8 +10,9 @@ from __future__ import annotations
 import contextlib
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import Trainer, TrainerCallback
@@ -33,6 +34,25 @@ STATE_NAME = "amppass.pt"
 _FOREIGN_OPTIMIZERS = re.compile(r"bit|bnb|paged|lomo|layerwise|apex|xla|npu|ademamix")
 # On a GPU, TRL's loss launches Triton kernels. Told not to, it uses torch's ops, which we compile.
 _TRITON_SWITCHES = ("trl.trainer.utils", "trl.kernels.chunked_logprob")
+
+
+@contextlib.contextmanager
+def _all_tokens_in_each_tile(inputs: Any) -> Iterator[None]:
+    """TRL computes its logits in tiles of tokens and words, and writes each into a buffer.
+
+    That hides which tokens count. So a tile gets all tokens, and fewer words to keep its size.
+    """
+    utils, kernels = cast(Any, map(sys.modules.get, _TRITON_SWITCHES))
+    with contextlib.ExitStack() as scope:
+        if hasattr(kernels, "TOKEN_CHUNK_SIZE") and "input_ids" in inputs:
+            tiles = (inputs["input_ids"].numel() - 1) // kernels.TOKEN_CHUNK_SIZE
+            factor = 2 ** tiles.bit_length()  # each new one is a new trace
+            words = max(utils._CHUNKED_LOGPROB_CHUNK_SIZE // factor, 1)
+            scope.enter_context(
+                replaced(kernels, TOKEN_CHUNK_SIZE=kernels.TOKEN_CHUNK_SIZE * factor)
+            )
+            scope.enter_context(replaced(utils, _CHUNKED_LOGPROB_CHUNK_SIZE=words))
+        yield
 
 
 def attach(trainer: Trainer, **options: Any) -> Step[..., Any]:
@@ -149,6 +169,7 @@ class _Attachment:
             scope.enter_context(replaced(state, _dataloader_references_ref=active))
             for module in filter(None, map(sys.modules.get, _TRITON_SWITCHES)):
                 scope.enter_context(replaced(module, _use_triton=_never))
+            scope.enter_context(_all_tokens_in_each_tile(inputs))
             loss, norm = self._step(inputs, num_items_in_batch)
         if self._trainer.accelerator.sync_gradients:
             self._pass_over_update(norm)

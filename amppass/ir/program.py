@@ -266,16 +266,22 @@ class Program:
         return self._sizes[expr]
 
     def _read_size(self, symbol: Any) -> fx.Node:
+        """From the first value with a size that is the symbol, or a multiple of it."""
+        found: list[tuple[int, fx.Node, int, torch.SymInt]] = []
         for node in self.graph.nodes:
             value = val(node)
-            sizes = value.shape if isinstance(value, Tensor) else [value]
-            for dim, size in enumerate(sizes):
-                if isinstance(size, torch.SymInt) and symbols.expression(size) == symbol:
-                    if size is value:
-                        return node
-                    with self.after(node):
-                        return self.add(aten.sym_size.int, (node, dim), {}, size)
-        raise NotImplementedError(f"no tensor has the size {symbol}")
+            for dim, size in enumerate(value.shape if isinstance(value, Tensor) else [value]):
+                if isinstance(size, torch.SymInt):
+                    factor, rest = symbols.expression(size).as_coeff_Mul()
+                    found += [(int(factor), node, dim, size)] * (rest == symbol)
+            if found:
+                break
+        else:
+            raise NotImplementedError(f"no tensor has the size {symbol}")
+        factor, node, dim, size = min(found, key=operator.itemgetter(0))
+        with self.after(node):
+            read = node if size is value else self.add(aten.sym_size.int, (node, dim), {}, size)
+            return read if factor == 1 else self.emit(operator.floordiv, read, factor)
 
     def _compute_size(self, expr: Any) -> fx.Node:
         function, operands = (

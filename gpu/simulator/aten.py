@@ -8,6 +8,7 @@ Anything else reads as 0, such as the report that a step sends without waiting.
 """
 
 import functools
+import math
 import re
 import threading
 import warnings
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from amppass.runtime import row_planner
 from gpu.simulator import faults, libraries, stream, vendors
 
 # These only deal with memory, which works as it is.
@@ -25,7 +27,9 @@ _UNTOUCHED = re.compile(
     r"|_efficientzero|_use_cudnn|_sparse_coo|_nested"
 )
 _COMPOSITE_BUT_LAUNCHING = ("aten::copy_", "aten::convolution", "aten::_convolution")
-_HEAVY = re.compile(r"(add|badd)?b?m[mv]_?$|_addmm_act|_?convolution|_scaled_(dot|mm)|_grouped_mm")
+_HEAVY = re.compile(
+    r"(add|badd)?b?m[mv]_?$|_addmm_act|_?convolution|_scaled_(dot|mm)|_grouped_mm|_flash_attention"
+)
 # The host looks at no more elements than this. A larger copy only parks a tensor there.
 _MOST_READ = 2**16
 _library = torch.library.Library("aten", "IMPL")
@@ -48,6 +52,7 @@ def install() -> None:
             _library.impl(op, functools.partial(libraries.rnn, op), "AutogradCUDA")
             _library.impl(op, functools.partial(libraries.rnn, op), "CUDA")
         if not stream.HAS_VALUES:
+            row_planner.MIN_GPU_SECONDS = math.inf  # every label would read as 0
             op = torch.ops.aten._local_scalar_dense.default
             kernel = functools.partial(_read_unwritten, torch.library.get_kernel(op, "CUDA"))
             _library.impl(op, kernel, "CUDA", with_keyset=True, allow_override=True)

@@ -98,6 +98,35 @@ def _attention_backward(philox_seed: Tensor, **given: Any) -> Any:
     return of_q.masked_fill(_overflowing_rows(**given), math.nan), *rest
 
 
+def _packed_mask(cum_seq_q: Tensor, query: Tensor, **given: Any) -> Tensor:
+    """What sequences that lie one behind another see, as if they were a single one."""
+    places = torch.arange(len(query))
+    if cum_seq_q[-1] != len(query) or cum_seq_q.diff().max() > given["max_q"]:
+        raise IndexError("the flash kernel would leave some rows unwritten")
+    sequences, ahead = torch.bucketize(places, cum_seq_q, right=True), places - places[:, None]
+    is_seen = sequences == sequences[:, None]
+    for distances, side in ((-ahead, "left"), (ahead, "right")):
+        if (most := given[f"window_size_{side}"]) is not None and most >= 0:
+            is_seen &= distances <= most
+    return torch.where(is_seen, 0.0, -math.inf)
+
+
+def _as_one_sequence(given: dict[str, Any]) -> dict[str, Any]:
+    names = given.keys() & {"query", "key", "value", "grad_out"}
+    moved = {name: given[name].transpose(0, 1)[None] for name in names}
+    return given | moved | {"attn_bias": _packed_mask(**given)}
+
+
+def _packed_attention(**given: Any) -> list[Any]:
+    out, *rest = _attention(**_as_one_sequence(given))
+    return [out[0].transpose(0, 1), *rest]
+
+
+def _packed_attention_backward(rng_state: Tensor, **given: Any) -> list[Any]:
+    gradients = _attention_backward(rng_state, **_as_one_sequence(given))
+    return [each[0].transpose(0, 1) for each in gradients]
+
+
 def _overflowing_rows(op: Any, **given: Any) -> Tensor:
     """Where cuDNN gives NaN for the gradient of a query on an H100 (pytorch/pytorch#196678).
 
@@ -125,6 +154,8 @@ def _batch_norm_backward(op: Any, input: Tensor, grad_output: Tensor, **given: A
 
 
 _BY_NAME: dict[str, Callable[..., Any]] = {
+    "_flash_attention_forward": _packed_attention,
+    "_flash_attention_backward": _packed_attention_backward,
     "cudnn_batch_norm": _batch_norm,
     "cudnn_batch_norm_backward": _batch_norm_backward,
     "_cudnn_rnn_flatten_weight": lambda **_: None,

@@ -112,6 +112,8 @@ def _check_scaled_mm(name: str, /, self: Tensor, mat2: Tensor, **_: Any) -> None
 
 
 _CHECKS: dict[str, Callable[..., None]] = {
+    "_flash_attention_forward": _check_attention,
+    "_flash_attention": _check_attention,
     "_scaled_dot_product_flash_attention": _check_attention,
     "_scaled_dot_product_cudnn_attention": _check_cudnn_attention,
     "_scaled_mm": _check_scaled_mm,

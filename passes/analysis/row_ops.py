@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from amppass import _torch, ir
+from amppass import _torch, ir, symbols
 from amppass.ir import Program, aten
 from amppass.ir.operands import arguments, ops
 from amppass.passes.analysis import placements
@@ -105,12 +105,27 @@ def emit_on_rows(
         return program.emit(
             aten.full.default, sizes, number, dtype=value.dtype, device=value.device
         )
+    if not (_is_elementwise(node) or ir.is_view(node) or op in ir.MATMULS):
+        # Some of these kernels take a contiguous operand for granted.
+        pairs = zip(operands, form.operands, strict=True)
+        given = (
+            program.emit(aten.contiguous.default, new)
+            if _in_order(old.node) > _in_order(new)
+            else new
+            for new, old in pairs
+        )
     args, kwargs = fx.map_arg(
         (node.args, node.kwargs), lambda arg: next(given) if ir.dtype_of(arg) else arg
     )
     if op in _TAKE_SHAPES:
         args = args[0], sizes, *args[2:]
     return program.emit(node.target, *args, **kwargs)
+
+
+def _in_order(node: fx.Node) -> bool:
+    value = ir.val(node)
+    order = [dim for dim in symbols.dim_order(value) if formula(value.shape[dim]) != 1]
+    return order == sorted(order)
 
 
 def _form(

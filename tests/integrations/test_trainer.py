@@ -80,7 +80,7 @@ def test_seq2seq(tmp_path):
     assert_follows_stock(make)
 
 
-def sft_trainer(folder, **settings):
+def sft_trainer(folder, dropout=0.1, **settings):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     tokenizers = pytest.importorskip("tokenizers")
     words = tokenizers.models.WordLevel({f"w{i}": i for i in range(40)}, "w3")
@@ -89,7 +89,7 @@ def sft_trainer(folder, **settings):
     )
     rows = [{"input_ids": row["input_ids"].tolist()} for row in texts()]
     return trl.SFTTrainer(
-        language_model(),
+        language_model(dropout),
         arguments(folder, trl.SFTConfig, **settings),
         train_dataset=datasets.Dataset.from_list(rows),
         processing_class=tokenizer,
@@ -100,6 +100,14 @@ def test_trl_with_its_metrics(tmp_path):
     step = assert_follows_stock(lambda: sft_trainer(tmp_path, num_train_epochs=3))
     # They are for creating the state, the first length, any length, and an epoch's last batch.
     assert step.trace_count == 4
+
+
+def test_trl_skips_padding_in_a_batch_of_several_tiles(tmp_path, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("trl.kernels.chunked_logprob"), "TOKEN_CHUNK_SIZE", 32)
+    monkeypatch.setattr(sys.modules["trl.trainer.utils"], "_CHUNKED_LOGPROB_CHUNK_SIZE", 40)
+    settings = {"per_device_train_batch_size": 5, "max_steps": 1, "pad_to_multiple_of": 24}
+    step = assert_follows_stock(lambda: sft_trainer(tmp_path, dropout=0.0, **settings))
+    assert nodes(step.graph, "packed_attention") and step.explain().share_skipped > 0.3
 
 
 class Recorder(transformers.TrainerCallback):

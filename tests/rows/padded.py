@@ -62,6 +62,25 @@ class Transformer(nn.Module):
         return cross_entropy(self.head(self.hidden(tokens, causal(mask))), labels)
 
 
+class Summing(Transformer):
+    """Its loss is zero, and not NaN, for a batch without labels."""
+
+    def forward(self, tokens, mask, labels):
+        logits = self.head(self.hidden(tokens, causal(mask)))
+        return cross_entropy(logits, labels, reduction="sum") / 10
+
+
+def for_rank(rank):
+    """In the first call, one rank has nothing to skip. In the second, one has no live row."""
+    first, second, third = [
+        [padded(11), dense(11)],
+        [padded(11), padded(11)],
+        [padded(11), padded(11)],
+    ]
+    second[0][2].fill_(IGNORED)
+    return first[rank], second[rank], third[rank]
+
+
 def cross_entropy(logits, labels, **options):
     return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), **options)
 

@@ -1,4 +1,4 @@
-"""Each way in which a step ignores rows skips them, and each way in which it reads them does not."""
+"""Rows that a step ignores are skipped, in whichever way it does so. Rows that it reads are not."""
 
 import pytest
 import torch

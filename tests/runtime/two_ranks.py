@@ -6,6 +6,7 @@ import functools
 import inspect
 import sys
 
+import padded
 import pytest
 import ranks
 import torch
@@ -556,6 +557,14 @@ def a_bad_label_on_one_rank_skips_both_and_raises_there(rank):
     step(x, labels + rank)
     assert not step.skipped
     assert_ranks_agree(weights(model))
+
+
+@scenario
+def ranks_have_their_own_live_rows_or_none(rank):
+    scenario = padded.training(
+        batches=lambda: padded.for_rank(rank), make=lambda: DDP(padded.Summing())
+    )
+    assert padded.is_packed(both_ways(scenario, 1e-4))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import functools
 import sys
 import warnings
 
+import padded
 import pytest
 import ranks
 import torch
@@ -51,6 +52,17 @@ def nested_uneven_and_tied(rank):
     assert len(nodes(step.graph, "reduce_scatter_tensor")) == 3
     assert len(nodes(step.graph, "all_reduce")) == 1  # the flag with the norm
     assert dict(step.graph.meta["signature"].placements)["model.gate.weight"] == "(Shard(dim=0),)"
+
+
+@scenario
+def ranks_have_their_own_live_rows_or_none(rank):
+    def run(wrap):
+        torch.manual_seed(0)
+        model = sharded(padded.Summing())
+        step = wrap(padded.step_of(model))
+        return [step(*batch) for batch in padded.for_rank(rank)], model.state_dict()
+
+    assert assert_follows(run).explain().share_skipped > 0.3
 
 
 def sent(step, name):

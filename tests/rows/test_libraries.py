@@ -1,0 +1,38 @@
+"""Models of transformers and PEFT skip their padding, with no edit."""
+
+import pytest
+from padded import WORDS, is_packed, padded, training
+from support import both_ways
+
+transformers = pytest.importorskip("transformers")
+SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "vocab_size": WORDS}
+
+
+def built(kind, head, **settings):
+    config = transformers.AutoConfig.for_model(kind, **SIZES | {"num_hidden_layers": 1} | settings)
+    return getattr(transformers, f"AutoModelFor{head}").from_config(config).train()
+
+
+def with_lora_and_checkpoints():
+    peft, model = pytest.importorskip("peft"), built("qwen2", "CausalLM", num_key_value_heads=1)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    return peft.get_peft_model(model, config)
+
+
+MODELS = {
+    "lora": with_lora_and_checkpoints,
+    "window": lambda: built("mistral", "CausalLM", num_key_value_heads=1, sliding_window=3),
+    "masked": lambda: built("roberta", "MaskedLM"),
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_with_its_own_mask_and_loss(name):
+    def loss_of(model, tokens, mask, labels):
+        return model(input_ids=tokens, attention_mask=mask.long(), labels=labels).loss
+
+    step = both_ways(training(loss_of, lambda: [padded(11)], MODELS[name]), 1e-3)
+    assert is_packed(step) or name == "masked"
+    assert step.explain().share_skipped > 0.4

@@ -2,10 +2,10 @@
 
 Inductor would scatter the gradients into fp32 zeros in another layout, and transpose them back.
 
-1. Each pixel has a tag, a small number that no other pixel of a window shares. The forward keeps
-   the tag of each window's maximum, in place of an int64 index.
+1. Each place in a window has a tag, a small number. The forward keeps the tag of each window's
+   maximum, in place of an int64 index.
 2. In the backward, a pixel looks at the few windows that hold it, and takes the gradient of those
-   that have kept its tag.
+   that have kept the tag of its place.
 """
 
 from __future__ import annotations
@@ -77,62 +77,64 @@ def _axes(pool: fx.Node) -> list[_Axis] | None:
 class _Pooling:
     """Every tensor keeps an image's order of dimensions.
 
-    Inductor lays out all 4-D values near a convolution as if the channels were their second one.
+    Inductor lays out a 4-D value near a convolution as if the channels were its second dimension.
     """
 
     def __init__(self, program: Program, image: fx.Node, axes: list[_Axis]) -> None:
         self._program, self._emit, self._axes = program, program.emit, axes
         self._dtype, self._device = ir.val(image).dtype, ir.val(image).device
         self._wide = torch.promote_types(self._dtype, torch.float32)
-        emit, pixels, tags = self._emit, self._widened(image), self._tags()
-        window = [
-            (self._by_window(pixels, place, -math.inf), self._by_window(tags, place, _OUTSIDE))
+        # A pixel just beyond a window must not get the tag of a place in its next row.
+        self._row = axes[1].overlap * axes[1].stride
+        emit, pixels = self._emit, self._widened(image)
+        (best, winner), *others = (
+            (self._by_window(pixels, place, -math.inf), self._tag_by_window(place))
             for place in itertools.product(*(range(axis.size) for axis in axes))
-        ]
-        values = (value for value, _ in window)
-        best = functools.reduce(functools.partial(emit, aten.maximum.default), values)
-        self.maxima = emit(_torch.materialized, self._as_image(best))
-        self._winners = emit(_torch.materialized, self._as_image(self._winner_in(window)))
-
-    def _winner_in(self, window: list[tuple[fx.Node, fx.Node]]) -> fx.Node:
-        """As in ATen, the first maximum wins, or the last NaN.
-
-        Each comparison has one reader. Inductor would store a shared one, which is slow on a CPU.
-        """
-        emit, best, winner = self._emit, self._widened(self.maxima), window[-1][1]
-        for value, tag in reversed(window[:-1]):
-            wins = emit(aten.eq.Tensor, value, best)
-            if any(axis.padding for axis in self._axes):
-                wins = emit(aten.logical_and.default, wins, emit(aten.ne.Scalar, tag, _OUTSIDE))
+        )
+        for value, tag in others:  # as in ATen, the first maximum wins, or the last NaN
+            is_nan = emit(aten.ne.Tensor, value, value)  # on a CPU, `isnan` is no vector op
+            wins = emit(aten.logical_or.default, emit(aten.gt.Tensor, value, best), is_nan)
+            if any(axis.padding for axis in axes):
+                wins = emit(aten.logical_or.default, wins, emit(aten.eq.Scalar, winner, _OUTSIDE))
+            # With a second reader, Inductor might store `wins`, and a CPU stores bools slowly.
             winner = emit(aten.where.self, wins, tag, winner)
-        for value, tag in window:  # Inductor's `isnan` takes one element at a time
-            winner = emit(aten.where.self, emit(aten.ne.Tensor, value, value), tag, winner)
-        return winner
+            best = emit(aten.maximum.default, best, value)
+        self.maxima = self._as_image(best)
+        winner = emit(aten.expand.default, winner, ir.val(best).shape)
+        self._winners = emit(_torch.materialized, self._as_image(winner))
 
     def backward(self, grad: fx.Node) -> fx.Node:
-        emit, tags, shares = self._emit, self._tags(), []
+        emit, shares = self._emit, []
         grad, winners = self._widened(grad), self._widened(self._winners)
         zero = self._program.scalar(0, self._wide, self._device)
         for back in itertools.product(*(range(axis.overlap) for axis in self._axes)):
-            has_won = emit(aten.eq.Tensor, self._by_pixel(winners, back, _OUTSIDE), tags)
-            for dim, (axis, count) in enumerate(zip(self._axes, back, strict=True)):
-                if (reach := axis.size - count * axis.stride) < axis.stride:
-                    is_inside = emit(aten.lt.Scalar, self._places(dim, axis.stride), reach)
-                    has_won = emit(aten.logical_and.default, has_won, is_inside)
+            kept = self._by_pixel(winners, back, _OUTSIDE)
+            has_won = emit(aten.eq.Tensor, kept, self._tag_by_pixel(back))
             shares.append(emit(aten.where.self, has_won, self._by_pixel(grad, back, 0), zero))
-        return self._as_image(functools.reduce(functools.partial(emit, aten.add.Tensor), shares))
+        total = self._as_image(functools.reduce(functools.partial(emit, aten.add.Tensor), shares))
+        if len(shares) == 1:  # its readers can compute it
+            return total
+        # Inductor stores a longer sum, and cannot tell from the divided indices in which layout.
+        return emit(aten.as_strided.default, total, ir.val(total).shape, ir.val(total).stride())
 
-    def _tags(self) -> fx.Node:
-        rows, columns = (self._places(dim, axis.size) for dim, axis in enumerate(self._axes))
-        tags = self._emit(aten.add.Tensor, columns, rows, alpha=self._axes[1].size)
+    def _tag_by_window(self, place: Sequence[int]) -> fx.Node:
+        """For each window, the tag of this place in it."""
+        shape, tag = [1, 1, *(axis.pixels for axis in self._axes)], place[0] * self._row + place[1]
+        tags = self._emit(aten.full.default, shape, tag, dtype=self._wide, device=self._device)
+        return self._by_window(tags, place, _OUTSIDE)
+
+    def _tag_by_pixel(self, back: Sequence[int]) -> fx.Node:
+        """For each pixel, its tag in the window that `_by_pixel` gives it."""
+        emit, places = self._emit, []
+        for axis, count in zip(self._axes, back, strict=True):
+            padded = emit(
+                aten.arange.start, axis.padding, axis.padding + axis.pixels, device=self._device
+            )
+            in_last = emit(aten.remainder.Scalar, padded, axis.stride)
+            places.append(emit(aten.add.Tensor, in_last, count * axis.stride))
+        rows, columns = emit(aten.view.default, places[0], [-1, 1]), places[1]
+        tags = emit(aten.add.Tensor, columns, rows, alpha=self._row)
         return self._program.convert(tags, dtype=self._wide)
-
-    def _places(self, dim: int, period: int) -> fx.Node:
-        """The number of each row, or each column, in the padded image, modulo `period`."""
-        emit, axis = self._emit, self._axes[dim]
-        numbers = emit(aten.arange.default, axis.pixels, device=self._device)
-        numbers = emit(aten.remainder.Scalar, emit(aten.add.Tensor, numbers, axis.padding), period)
-        return emit(aten.view.default, numbers, [1, 1, 1, -1] if dim else [1, 1, -1, 1])
 
     def _by_window(self, pixels: fx.Node, place: Sequence[int], outside: float) -> fx.Node:
         """For each window, the pixel at this place in it."""

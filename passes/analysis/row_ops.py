@@ -21,6 +21,8 @@ from amppass.passes.analysis.placements import Placement, formula, packed_shape
 
 NLL = frozenset({aten.nll_loss_forward.default, aten.nll_loss2d_forward.default})
 NLL_BACKWARD = frozenset({aten.nll_loss_backward.default, aten.nll_loss2d_backward.default})
+# These look at whichever rows have been computed.
+CHECKS = (ir.overflow_check, ir.range_factor)
 FILLS = ops("zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full")
 _RESHAPES = ops("reshape _unsafe_view squeeze unsqueeze alias detach contiguous")
 _TAKE_SHAPES = ops("expand slice_backward select_backward")
@@ -105,7 +107,7 @@ def emit_on_rows(
         return program.emit(
             aten.full.default, sizes, number, dtype=value.dtype, device=value.device
         )
-    if not (_is_elementwise(node) or ir.is_view(node) or op in ir.MATMULS):
+    if not (is_elementwise(node) or ir.is_view(node) or op in ir.MATMULS):
         # Some of these kernels take a contiguous operand for granted.
         pairs = zip(operands, form.operands, strict=True)
         given = (
@@ -206,17 +208,17 @@ def _reshaped_operand(node: Any) -> fx.Node | None:
     return next((x for x in alike if ir.dtype_of(x) == value.dtype), None)
 
 
-def _is_elementwise(node: fx.Node) -> bool:
+def is_elementwise(node: fx.Node) -> bool:
     return ir.packet(node) in _ELEMENTWISE or (ir.is_pointwise(node) and not ir.is_random(node))
 
 
 def _broadcasts(node: fx.Node) -> bool:
-    return _is_elementwise(node) or ir.packet(node) in (aten.addmm, aten.baddbmm)
+    return is_elementwise(node) or ir.packet(node) in (aten.addmm, aten.baddbmm)
 
 
 def _labels(node: fx.Node, operands: list[Any], results: list[Any]) -> list[Labels] | None:
     """For each operand and then each result. One that is broadcast has those of the result."""
-    if _is_elementwise(node) or ir.packet(node) in FILLS:
+    if is_elementwise(node) or ir.packet(node) in FILLS:
         return [range(results[0].ndim)] * (len(operands) + len(results))
     rule = _RULES.get(ir.packet(node))
     return rule(node, operands, results) if rule else None

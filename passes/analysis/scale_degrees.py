@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -132,6 +133,15 @@ class Degrees(dict[fx.Node, float]):
         if not isinstance(arg, fx.Node):
             return arg
         return 0 if self[arg] == ZEROS else Scaled(self[arg])
+
+
+def is_homogeneous(node: fx.Node, operands: list[fx.Node], zeros: Iterable[fx.Node] = ()) -> bool:
+    """Whether scaling these operands scales the result, so that it is zero where they are."""
+    is_marker = node.target in (ir.scale, ir.unscale, ir.seed, ir.gradient)
+    if is_marker or ir.is_view(node) or node.target is aten._to_copy.default:
+        return operands == [node.args[0]]
+    degrees = Degrees(dict.fromkeys(zeros, ZEROS) | dict.fromkeys(operands, 1))
+    return degrees.derive(node) in (1, 2)
 
 
 def _common(degrees: set[float]) -> float:

@@ -5,7 +5,7 @@ The analysis, from the bottom:
 - `known` finds the values that follow from the batch alone, and `sets` describes sets of rows in
   terms of those.
 - `picks` says which rows a slice, an index or a mask lets through, and `attention` which rows an
-  attention reads.
+  attention reads. `written_attention` finds the ones that a step has as matmuls.
 - `zeros` goes forwards, and finds the rows in which a value is zero.
 - `liveness` goes backwards, and gives each op the rows that it must compute. `logits` keeps the
   work on large logits together.

@@ -12,7 +12,7 @@ from amppass.ir import Program
 from amppass.ir.attention_kernels import backend_for
 from amppass.passes.analysis.placements import Placement, along, formula
 from amppass.passes.rows.known import Known
-from amppass.passes.rows.sets import ALL, Rows, RowSet, Seen, Sight, only, reach
+from amppass.passes.rows.sets import Sight
 
 
 class Attention(NamedTuple):
@@ -26,13 +26,6 @@ class Attention(NamedTuple):
     @property
     def is_square(self) -> bool:
         return self.queries == self.keys
-
-    def keys_for(self, queries: RowSet) -> Rows:
-        """All that these queries depend on, by way of any number of such layers."""
-        mask, causal, _ = self.sight
-        if queries != ALL and self.is_square and (mask or causal):
-            return Rows(self.keys, reach(queries, self.sight))
-        return Rows(self.keys, only(Seen(self.sight)) if mask else ALL)
 
 
 def attention_at(node: fx.Node, known: Known | None) -> Attention | None:

@@ -22,7 +22,7 @@ from amppass import ir
 from amppass.ir import Program, aten
 from amppass.passes.analysis.gradient_flow import value_inputs
 from amppass.passes.analysis.placements import width_of
-from amppass.passes.analysis.row_ops import Form, form_for_result, items_of
+from amppass.passes.analysis.row_ops import CHECKS, Form, form_for_result, items_of
 from amppass.passes.analysis.row_slices import SPLITS, SPREADS, TAKES, Sliced
 from amppass.passes.rows.attention import Attention, attention_at
 from amppass.passes.rows.known import Known
@@ -37,13 +37,13 @@ from amppass.passes.rows.sets import (
     intersection,
     is_fixed,
     is_within,
+    keys_for,
     only,
     union,
 )
+from amppass.passes.rows.written_attention import Product, products_in
 from amppass.passes.rows.zeros import Zeros
 
-# These look at whichever rows have been computed.
-CHECKS = (ir.overflow_check, ir.range_factor)
 # By the number of an op's result.
 Needs = dict[int, Rows]
 _READ_MEMORY = (aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy)
@@ -62,6 +62,7 @@ class Liveness:
 
     def __init__(self, program: Program, known: Known | None) -> None:
         self._program, self.known, self._picks = program, known, Picks(known)
+        self.products = products_in(program, known)
         self._joint: dict[fx.Node, RowSet] = {}
         self._search({})
         if joint := rows_of_logits(program, lambda x: self.work[x].set if x in self.work else ALL):
@@ -72,7 +73,9 @@ class Liveness:
         self._drop_cheap_regions()
 
     def _search(self, widened: Mapping[fx.Node, RowSet]) -> None:
-        self.zeros = Zeros(self._program, self.known, widened)
+        self.zeros = Zeros(self._program, self.known, self.products, widened)
+        # By the softmax of an attention that is written out.
+        self._queries: dict[fx.Node, RowSet] = {}
         self.work: dict[fx.Node, Work] = {}
         self.needs: dict[fx.Node, Rows] = {}
         # From each op to the operands of which it needs some rows only, and back.
@@ -124,6 +127,8 @@ class Liveness:
             return
         if attention := attention_at(node, self.known):
             self._visit_attention(node, attention, needs.get(0, WHOLE))
+        elif product := self.products.get(node):
+            self._visit_product(node, product, needs[0])
         elif work := self._on_slice(node, needs) or self._on_rows(node, needs):
             # Run whole on operands that lack some rows, it is still right in those that count.
             if (joint := self._joint.get(node)) != ALL:
@@ -197,7 +202,7 @@ class Liveness:
         is_forward = node.target is ir.attention
         rows = need if is_forward else self.zeros.values.get(node.args[0], WHOLE)
         queries = Rows(attention.queries, rows.set if rows.placement == attention.queries else ALL)
-        keys = attention.keys_for(queries.set)
+        keys = Rows(attention.keys, keys_for(queries.set, attention.sight))
         if not is_forward:
             spread = (self.zeros.values.get(item) for item, index in items_of(node) if index)
             keys = next(filter(None, spread), keys)
@@ -209,6 +214,19 @@ class Liveness:
             self._need(node, operand, keys)
         if mask:
             self._need(node, mask)
+
+    def _visit_product(self, node: fx.Node, product: Product, need: Rows) -> None:
+        """The matmul that makes the scores comes last, and serves the queries of all the others."""
+        if product.gradient:
+            queries = self.zeros.queries_with_gradient(product)
+        elif product.result:
+            queries = need.set if need.placement == product.result.placement else ALL
+        else:
+            queries = self._queries.get(product.softmax, ALL)
+        self._queries[product.softmax] = union(self._queries.get(product.softmax, queries), queries)
+        thin = {each.node: product.rows_of(each, queries) for each in product.operands}
+        for operand in node.all_input_nodes:
+            self._need(node, operand, thin.get(operand))
 
     def _drop_cheap_regions(self) -> None:
         heavy = [node for node in self.work if ir.is_heavy(node)]

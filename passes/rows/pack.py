@@ -32,6 +32,7 @@ from amppass.passes.analysis.placements import (
     sizes_from,
 )
 from amppass.passes.analysis.row_ops import (
+    CHECKS,
     NLL,
     NLL_BACKWARD,
     Form,
@@ -44,7 +45,7 @@ from amppass.passes.rows.attention import Attention
 from amppass.passes.rows.demands import Demands, Layout, Packing, rows_in
 from amppass.passes.rows.known import Known, forget_shape_operand
 from amppass.passes.rows.lists import LEAST_SIZE, Lists, RowList
-from amppass.passes.rows.liveness import CHECKS, Liveness
+from amppass.passes.rows.liveness import Liveness
 from amppass.passes.rows.picks import rows_of_slice
 from amppass.passes.rows.sets import Rows, RowSet, Spread, is_within, only
 

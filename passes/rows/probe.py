@@ -110,7 +110,7 @@ class Batch:
             found = torch.ones(shape[1:], dtype=torch.bool, device=self._device)
             found = found.tril() if sight.causal else found
             if sight.mask:
-                found = found & _any(self._by_head(sight.mask), 1)
+                found = found & _any(self._by_head(sight), 1)
             self._visible[sight] = found.expand(shape)
         return self._visible[sight]
 
@@ -120,18 +120,20 @@ class Batch:
         plain = torch.ones(shape, dtype=torch.bool, device=self._device)
         if sight.mask is None:
             return plain
-        mask, is_seen = self._mask(sight.mask), self._by_head(sight.mask)
+        mask, is_seen = self._mask(sight), self._by_head(sight)
         if mask.is_floating_point():
             plain = plain & ~_any(is_seen & (mask != 0), (1, 3))
         return plain & ~_any(is_seen != is_seen[:, :1], (1, 3)) if is_seen.shape[1] > 1 else plain
 
-    def _mask(self, node: fx.Node) -> Tensor:
-        mask = self._values[node]
+    def _mask(self, sight: Sight) -> Tensor:
+        assert sight.mask
+        mask = self._values[sight.mask]
+        mask = mask if sight.fill is None else torch.where(mask, float(sight.fill), 0.0)
         mask = mask[(None,) * (4 - mask.ndim)]
         return mask if mask.stride(1) else mask[:, :1]
 
-    def _by_head(self, node: fx.Node) -> Tensor:
-        if not (mask := self._mask(node)).is_floating_point():
+    def _by_head(self, sight: Sight) -> Tensor:
+        if not (mask := self._mask(sight)).is_floating_point():
             return mask
         # A NaN spoils its row, so it must be seen.
         is_hidden = (mask == -torch.inf) | (mask - mask.amax(-1, keepdim=True) < HIDDEN_BELOW)

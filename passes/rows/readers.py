@@ -10,11 +10,11 @@ from amppass import ir
 from amppass.ir import Program
 from amppass.passes.analysis.gradient_flow import value_inputs
 from amppass.passes.analysis.placements import Placement, along, formula, row_count
-from amppass.passes.analysis.row_ops import form_for_operand, items_of
+from amppass.passes.analysis.row_ops import CHECKS, form_for_operand, items_of
 from amppass.passes.rows.attention import attention_at
 from amppass.passes.rows.demands import rows_in
-from amppass.passes.rows.liveness import CHECKS, Liveness
-from amppass.passes.rows.sets import is_fixed
+from amppass.passes.rows.liveness import Liveness
+from amppass.passes.rows.sets import WHOLE, is_fixed
 
 
 def reader_of_padding(program: Program, liveness: Liveness) -> fx.Node | None:
@@ -25,9 +25,18 @@ def reader_of_padding(program: Program, liveness: Liveness) -> fx.Node | None:
     for node in reversed(program.graph.nodes):
         if not ir.is_heavy(node) or node in work or ir.notes(node).phase != "forward":
             continue
+        if product := liveness.products.get(node):
+            mask, result = product.sight.mask, product.result
+            is_padded = result and (mask in known.varying or row_count(result.placement) in totals)
+            if result and is_padded and liveness.needs.get(node) == WHOLE:
+                return _first_to_mix(node, result.placement, liveness)
+            continue
         attention = attention_at(node, known)
         if attention and attention.is_square:
-            if attention.sight.mask in known.varying or row_count(attention.queries) in totals:
+            is_padded = (
+                attention.sight.mask in known.varying or row_count(attention.queries) in totals
+            )
+            if is_padded:
                 return _first_to_mix(node, attention.queries, liveness)
         elif ir.packet(node) in ir.MATMULS and formula(ir.val(node).shape[0]) in totals:
             return _first_to_mix(node, along(ir.val(node).shape, [0]), liveness)

@@ -35,6 +35,8 @@ class Sight(NamedTuple):
     causal: bool
     # The sizes of the batch, the queries and the keys.
     grid: tuple[Any, Any, Any]
+    # The mask is true for the scores that are replaced with this number.
+    fill: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,11 +113,19 @@ def intersection(a: RowSet, b: RowSet) -> RowSet:
     return frozenset(x | y for x, y in itertools.product(a, b))
 
 
-def reach(rows: RowSet, sight: Sight) -> RowSet:
+def keys_for(queries: RowSet, sight: Sight) -> RowSet:
+    """All that these queries depend on, by way of any number of such layers."""
+    is_square = sight.grid[1] == sight.grid[2]
+    if queries != ALL and is_square and (sight.mask or sight.causal):
+        return _reach(queries, sight)
+    return only(Seen(sight)) if sight.mask else ALL
+
+
+def _reach(rows: RowSet, sight: Sight) -> RowSet:
     """One layer after another widens the same atom, so a deep model needs few lists."""
     if isinstance(atom := atom_of(rows), Reach) and sight.grid == next(iter(atom.sights)).grid:
         return only(Reach(atom.base, atom.sights | {sight}))
-    return ALL if rows == ALL else only(Reach(rows, frozenset({sight})))
+    return only(Reach(rows, frozenset({sight})))
 
 
 def is_within(a: RowSet, b: RowSet) -> bool:

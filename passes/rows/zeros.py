@@ -24,13 +24,22 @@ from amppass.passes.analysis.row_ops import (
     items_of,
 )
 from amppass.passes.analysis.row_slices import SPREADS
-from amppass.passes.analysis.scale_degrees import ZEROS, Degrees
+from amppass.passes.analysis.scale_degrees import ZEROS, Degrees, is_homogeneous
 from amppass.passes.rows.attention import attention_at
 from amppass.passes.rows.known import Known
 from amppass.passes.rows.picks import PRODUCTS, Picks, rows_of_parts, rows_of_slice, slice_of_rows
-from amppass.passes.rows.sets import ALL, WHOLE, Rows, RowSet, Spread, intersection, only, union
-
-_LINEAR = (ir.scale, ir.unscale, ir.seed, ir.gradient, aten._to_copy.default)
+from amppass.passes.rows.sets import (
+    ALL,
+    WHOLE,
+    Rows,
+    RowSet,
+    Spread,
+    intersection,
+    keys_for,
+    only,
+    union,
+)
+from amppass.passes.rows.written_attention import Product
 
 
 class Sparse(NamedTuple):
@@ -46,12 +55,16 @@ class Zeros:
     """`widened` gives the derivative of an attention more rows than its gradient would."""
 
     def __init__(
-        self, program: Program, known: Known | None, widened: Mapping[fx.Node, RowSet]
+        self,
+        program: Program,
+        known: Known | None,
+        products: Mapping[fx.Node, Product],
+        widened: Mapping[fx.Node, RowSet],
     ) -> None:
         self.values: dict[fx.Node, Rows] = {}
         self.ops: dict[fx.Node, Sparse] = {}
         self._known, self._picks, self._widened = known, Picks(known), widened
-        self._all_zero = Degrees()
+        self._all_zero, self._products = Degrees(), products
         for node in program.graph.nodes:
             if node.op == "call_function" and node.target is not operator.getitem:
                 self._visit(node)
@@ -61,6 +74,10 @@ class Zeros:
             self._all_zero[node] = ZEROS
         elif node.target is ir.attention_backward:
             self._visit_attention(node)
+        elif product := self._products.get(node):
+            if (result := product.result) and product.gradient:
+                own = product.rows_of(result, self.queries_with_gradient(product))
+                self.values |= {node: own} if own.set != ALL else {}
         elif rows := self._around_zeros(node):
             self.values[node] = rows
         elif found := self._sparse(node):
@@ -69,12 +86,17 @@ class Zeros:
                 if placement := found.form.results[index]:
                     self.values[item] = Rows(placement, found.set)
 
+    def queries_with_gradient(self, product: Product) -> RowSet:
+        assert product.gradient
+        rows = self.values.get(product.gradient.node, WHOLE)
+        return rows.set if rows.placement == product.gradient.placement else ALL
+
     def _visit_attention(self, node: Any) -> None:
         attention, rows = attention_at(node, self._known), self.values.get(node.args[0])
         if not attention:
             return
         queries = rows.set if rows and rows.placement == attention.queries else ALL
-        keys = self._widened.get(node) or attention.keys_for(queries).set
+        keys = self._widened.get(node) or keys_for(queries, attention.sight)
         for item, index in items_of(node):
             rows = Rows(attention.keys, keys) if index else Rows(attention.queries, queries)
             if rows.set != ALL:
@@ -135,9 +157,6 @@ class Zeros:
         return functools.reduce(union, given.values()) if is_sum else ALL
 
     def _is_homogeneous(self, node: fx.Node, operands: list[fx.Node]) -> bool:
-        if node.target in _LINEAR or ir.is_view(node):
-            return operands == [node.args[0]]
         if ir.packet(node) in (*PRODUCTS, aten.sum):  # of integers and bools too
             return True
-        zeros = {x: ZEROS for x in node.all_input_nodes if self._all_zero[x] == ZEROS}
-        return Degrees(zeros | dict.fromkeys(operands, 1)).derive(node) in (1, 2)
+        return is_homogeneous(node, operands, filter(self._is_zero, node.all_input_nodes))

@@ -34,6 +34,20 @@ def attend(qkv, mask=None, heads=2, **options):
     return F.scaled_dot_product_attention(q, k, v, mask, **options).transpose(1, 2).flatten(2)
 
 
+# Each makes the scores that go into the softmax from the products, the mask and a weight.
+WRITTEN_OUT = {
+    "filled": lambda s, mask, w: s.masked_fill(~mask, -1e9),
+    "capped": lambda s, mask, w: 3 * (s / 3).tanh() + torch.where(mask, 0.0, -1e9),
+    "biased": lambda s, mask, w: s + (w[:2, None, None] * torch.arange(s.shape[-1]) + ~mask * -1e4),
+}
+
+
+def attend_by_matmuls(qkv, mask, written, weight):
+    q, k, v = qkv.unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+    weights = WRITTEN_OUT[written](q @ k.mT / 3, mask, weight).softmax(-1)
+    return (torch.native_dropout(weights, 0.1, True)[0] @ v).transpose(1, 2).flatten(2), weights
+
+
 class Block(nn.Module):
     def __init__(self, width=WIDTH, dropout=0.0):
         super().__init__()

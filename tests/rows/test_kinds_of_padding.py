@@ -6,7 +6,9 @@ import torch.nn.functional as F
 from padded import (
     IGNORED,
     WIDTH,
+    WRITTEN_OUT,
     Transformer,
+    attend_by_matmuls,
     causal,
     cross_entropy,
     is_packed,
@@ -151,6 +153,43 @@ def with_a_prefix(model, tokens, mask, labels):
 def test_around_a_mask_that_no_packed_kernel_takes_the_rest_is_packed(loss_of):
     step = both_ways(training(loss_of), TOLERANCE)
     assert not nodes(step.graph, "packed_attention") and step.explain().share_skipped > 0.3
+
+
+@pytest.mark.parametrize("written", WRITTEN_OUT)
+@pytest.mark.parametrize("returns_weights", [False, True])
+def test_around_an_attention_that_is_written_out_the_rest_is_packed(written, returns_weights):
+    def loss_of(model, tokens, mask, labels):
+        h = model.tokens(tokens)
+        for block in model.blocks:
+            out, weights = attend_by_matmuls(block.qkv(h), causal(mask), written, block.norm.weight)
+            h = h + block.mlp(out)
+        return cross_entropy(model.head(h), labels), *[weights] * returns_weights
+
+    share = both_ways(training(loss_of), TOLERANCE).explain().share_skipped
+    assert share < 0.3 if returns_weights else share > 0.4
+
+
+def test_a_query_that_two_finite_masks_leave_no_key_reads_the_padding(monkeypatch):
+    def twice(scores, mask, _):
+        future = torch.ones(11, 11, dtype=torch.bool).triu(1)
+        return scores.masked_fill(future, -1e9) + ~mask * -1e9
+
+    def loss_of(model, tokens, mask, labels):
+        block = model.blocks[0]
+        out, _ = attend_by_matmuls(block.qkv(model.tokens(tokens)), mask[:, None, None], "twice", 0)
+        return cross_entropy(model.head(out)[:, :-1], tokens.where(mask, IGNORED)[:, 1:])
+
+    monkeypatch.setitem(WRITTEN_OUT, "twice", twice)
+    both_ways(training(loss_of, lambda: [padded(11, side="left")]), TOLERANCE)
+
+
+def test_an_attention_with_dropout_draws_as_it_does_on_padded_rows():
+    def loss_of(model, tokens, mask, labels):
+        return cross_entropy(
+            model.head(model.hidden(tokens, is_causal=True, dropout_p=0.2)), labels
+        )
+
+    assert both_ways(training(loss_of), TOLERANCE).explain().share_skipped > 0.4
 
 
 def test_an_encoder_skips_the_padding_that_its_decoder_does_not_see():

@@ -23,6 +23,7 @@ def with_lora_and_checkpoints():
 MODELS = {
     "lora": with_lora_and_checkpoints,
     "window": lambda: built("mistral", "CausalLM", num_key_value_heads=1, sliding_window=3),
+    "eager": lambda: built("llama", "CausalLM", attn_implementation="eager"),
     "masked": lambda: built("roberta", "MaskedLM"),
 }
 
@@ -34,5 +35,6 @@ def test_a_model_with_its_own_mask_and_loss(name):
         return model(input_ids=tokens, attention_mask=mask.long(), labels=labels).loss
 
     step = both_ways(training(loss_of, lambda: [padded(11)], MODELS[name]), 1e-3)
-    assert is_packed(step) or name == "masked"
-    assert step.explain().share_skipped > 0.4
+    assert is_packed(step) == (name in ("lora", "window"))  # RoBERTa's attention has a dropout
+    report = step.explain()
+    assert report.share_skipped > 0.4 and "Padding is computed" not in str(report)

@@ -9,7 +9,16 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from padded import IGNORED, WORDS, attend, causal, cross_entropy, padded, training
+from padded import (
+    IGNORED,
+    WORDS,
+    attend,
+    attend_by_matmuls,
+    causal,
+    cross_entropy,
+    padded,
+    training,
+)
 from support import both_ways
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -44,10 +53,14 @@ ROW_WISE = [
     lambda h, w, m: h + attend(qkv(h, w), causal(m).triu(-2)),
     lambda h, w, m: h + attend(qkv(h, w), is_causal=True),
     lambda h, w, m: h + attend(qkv(h, w), torch.zeros(()).double().where(causal(m), -1e9)),
+    lambda h, w, m: h + attend(qkv(h, w), causal(m), dropout_p=0.2),
+    lambda h, w, m: h + attend_by_matmuls(qkv(h, w), causal(m), "filled", w[0])[0],
+    lambda h, w, m: h + attend_by_matmuls(qkv(h, w), m[:, None, None], "capped", w[0])[0],
+    lambda h, w, m: h + attend_by_matmuls(qkv(h, w), m[:, None, None], "biased", w[0])[0],
 ]
 MIXING = [
     lambda h, w, m: h + attend(qkv(h, w)),
-    lambda h, w, m: h + attend(qkv(h, w), causal(m), dropout_p=0.2),
+    lambda h, w, m: h * attend_by_matmuls(qkv(h, w), causal(m), "filled", w[0])[1].std(),
     lambda h, w, m: h + h.mean(1, keepdim=True) @ w,
     lambda h, w, m: h + (h * m[..., None]).sum(1, keepdim=True) @ w / 9,
     lambda h, w, m: h + (h @ w).sum((0, 1)) / 50,

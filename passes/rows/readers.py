@@ -11,6 +11,7 @@ from amppass.ir import Program
 from amppass.passes.analysis.gradient_flow import value_inputs
 from amppass.passes.analysis.placements import Placement, along, formula, row_count
 from amppass.passes.analysis.row_ops import CHECKS, form_for_operand, items_of
+from amppass.passes.analysis.row_slices import TAKES
 from amppass.passes.rows.attention import attention_at
 from amppass.passes.rows.demands import rows_in
 from amppass.passes.rows.liveness import Liveness
@@ -51,7 +52,10 @@ def _first_to_mix(start: fx.Node, placement: Placement, liveness: Liveness) -> f
         for user in sorted(node.users):
             if user in seen or user.target in CHECKS or ir.notes(user).phase == "backward":
                 continue
-            if node not in value_inputs(user) or not liveness.reads_whole(user, node):
+            is_whole = liveness.reads_whole(user, node) or (
+                user.target in TAKES and user not in liveness.work
+            )
+            if node not in value_inputs(user) or not is_whole:
                 continue
             seen.add(user)
             form = form_for_operand(user, node, rows)

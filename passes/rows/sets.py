@@ -35,8 +35,8 @@ class Sight(NamedTuple):
     causal: bool
     # The sizes of the batch, the queries and the keys.
     grid: tuple[Any, Any, Any]
-    # The mask is true for the scores that are replaced with this number.
-    fill: float | None = None
+    # If the mask selects between scores and a number: what it adds where it is true, and where not.
+    fill: tuple[float, ...] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -28,7 +28,14 @@ from amppass.passes.rows.sets import Rows, RowSet, Sight, keys_for
 
 _SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
 _BACKWARD = aten._softmax_backward_data.default
-_COPIES = (aten._to_copy, aten.clone, aten.alias, aten.detach, ir.cast.overloadpacket)
+_COPIES = (
+    aten._to_copy,
+    aten.clone,
+    aten.contiguous,
+    aten.alias,
+    aten.detach,
+    ir.cast.overloadpacket,
+)
 
 
 class Side(enum.Enum):
@@ -124,32 +131,36 @@ class _Search:
     def _sight_in(self, scores: list[Any]) -> Sight:
         """Behind the mask, nothing may bring a hidden score back.
 
-        A second mask could, since a query whose keys are all hidden by finite numbers sees them all.
+        A second mask could, since a query sees all its keys if finite numbers hide them all.
         """
-        grid = formula(self._shape[0]), formula(self._shape[2]), formula(self._shape[3])
         sights, is_plain = list[Sight | None](), True
         for node, source in itertools.pairwise(scores):
-            op, is_usable = ir.packet(node), is_plain and ir.val(node).ndim == 4
-            if node.target is aten.add.Tensor and not node.kwargs:
-                masks = self._added_masks(node, source)
-                sights += [Sight(each, False, grid) if is_usable else None for each in masks]
-            elif op in (aten.masked_fill, aten.where):
-                mask, fill = self._known.first.get(node.args[1]), node.args[2]
-                is_usable = is_usable and op is aten.masked_fill and isinstance(fill, (int, float))
-                sights.append(Sight(mask, False, grid, fill) if is_usable and mask else None)
-            else:
-                is_plain = is_plain and (op in _COPIES or ir.is_view(node))
+            is_usable = is_plain and ir.val(node).ndim == 4
+            sights += [each if is_usable else None for each in self._masks_in(node, source)]
+            is_plain = is_plain and (_only_masks(node) or ir.is_view(node))
         if len(sights) != 1 or not sights[0]:
             raise _Unlike
         return sights[0]
 
-    def _added_masks(self, node: Any, besides: fx.Node | None = None) -> Iterator[fx.Node]:
-        """A model may add its mask to a bias first."""
-        if node in self._known and ir.dtype_of(node) and ir.val(node).is_floating_point():
-            yield self._known.first[node]
-        elif (node.target is aten.add.Tensor and not node.kwargs) or ir.packet(node) in _COPIES:
+    def _masks_in(self, node: Any, besides: fx.Node) -> Iterator[Sight | None]:
+        """A model may put its mask into a bias first. None stands for one that is not known."""
+        grid = formula(self._shape[0]), formula(self._shape[2]), formula(self._shape[3])
+        first, op = self._known.first, ir.packet(node)
+        if node is besides or not ir.dtype_of(node):
+            return
+        if node in first:
+            yield Sight(first[node], False, grid)
+        elif op in (aten.where, aten.masked_fill):
+            mask, *values = node.args if op is aten.where else (node.args[i] for i in (1, 2, 0))
+            numbers = list(map(_number, values))
+            fill = tuple(each or 0.0 for each in numbers)
+            is_known = mask in first and numbers.count(None) == 1
+            yield Sight(first[mask], False, grid, fill) if is_known else None
+            for value in (x for x, number in zip(values, numbers, strict=True) if number is None):
+                yield from self._masks_in(value, besides)
+        elif _only_masks(node):
             for operand in node.all_input_nodes:
-                yield from self._added_masks(operand) if operand is not besides else ()
+                yield from self._masks_in(operand, besides)
 
     def _follow(self, start: fx.Node, gradient: Thin | None) -> dict[fx.Node, bool]:
         """The values that are zero wherever this one is, and whether each is transposed."""
@@ -200,7 +211,7 @@ class _Search:
 
     def _keeps_places(self, node: fx.Node, operand: fx.Node | None = None) -> bool:
         if node.target is operator.getitem:
-            return node.args[1] == 0
+            return not node.args[1]
         if node.target is aten.native_dropout.default:
             return True
         is_same = is_elementwise(node) or ir.packet(node) in (
@@ -213,7 +224,18 @@ class _Search:
         sizes = [
             [formula(n) for n in (x.numel(), *x.shape[-2:])] for x in map(ir.val, (node, operand))
         ]
-        return bool(is_same and sizes[0] == sizes[1])
+        return is_same and sizes[0] == sizes[1]
+
+
+def _only_masks(node: fx.Node) -> bool:
+    is_sum = node.target is aten.add.Tensor and not node.kwargs
+    return is_sum or ir.packet(node) in (aten.where, aten.masked_fill, *_COPIES)
+
+
+def _number(value: Any) -> float | None:
+    if ir.dtype_of(value) and ir.packet(value) in (aten.scalar_tensor, aten.full):
+        value = value.args[ir.packet(value) is aten.full]
+    return float(value) if isinstance(value, (int, float)) else None
 
 
 def _readers(node: fx.Node) -> list[fx.Node]:

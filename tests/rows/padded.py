@@ -38,6 +38,7 @@ def attend(qkv, mask=None, heads=2, **options):
 WRITTEN_OUT = {
     "filled": lambda s, mask, w: s.masked_fill(~mask, -1e9),
     "capped": lambda s, mask, w: 3 * (s / 3).tanh() + torch.where(mask, 0.0, -1e9),
+    "selected": lambda s, mask, w: s + torch.where(mask, w[0] * torch.arange(s.shape[-1]), -1e9),
     "biased": lambda s, mask, w: s + (w[:2, None, None] * torch.arange(s.shape[-1]) + ~mask * -1e4),
 }
 

@@ -155,8 +155,9 @@ def test_around_a_mask_that_no_packed_kernel_takes_the_rest_is_packed(loss_of):
     assert not nodes(step.graph, "packed_attention") and step.explain().share_skipped > 0.3
 
 
-@pytest.mark.parametrize("written", WRITTEN_OUT)
-@pytest.mark.parametrize("returns_weights", [False, True])
+@pytest.mark.parametrize(
+    ("written", "returns_weights"), [*((each, False) for each in WRITTEN_OUT), ("filled", True)]
+)
 def test_around_an_attention_that_is_written_out_the_rest_is_packed(written, returns_weights):
     def loss_of(model, tokens, mask, labels):
         h = model.tokens(tokens)

@@ -86,11 +86,18 @@ class Launcher:
         self._parts: dict[Any, tuple[Any, _torch.Boxed, Inputs]] = {}
 
     @functools.cached_property
-    def program(self) -> ir.Program:
-        """In mixed precision, and not yet optimized."""
+    def _mixed(self) -> tuple[ir.Program, RowPlanner]:
         start = rewrite(self.trace.program, up_to(self._stages, pipeline.ROWS))
-        self.row_planner = RowPlanner(start, self._options)
-        return self._packed(start, None)
+        return self._packed(start, None), RowPlanner(start, self._options)
+
+    @property
+    def program(self) -> ir.Program:
+        """In mixed precision, for padded rows, and not yet optimized."""
+        return self._mixed[0]
+
+    @property
+    def row_planner(self) -> RowPlanner:
+        return self._mixed[1]
 
     def _packed(self, start: ir.Program, packing: Packing | None) -> ir.Program:
         stages = self._stages_for(packing=packing)
@@ -156,10 +163,12 @@ class Launcher:
         self, backend: Backend, budget: Budget | None, fetched: Sequence[Any], state: State
     ) -> None:
         """Choose how to run a call. Raises if it cannot stay within the budget."""
-        program, count = self.program, len(self.trace.inputs)
-        planner, calls = self.row_planner, state.calls_without_dead_rows
-        is_due = planner.is_due(calls)
-        rows = planner.plan(self._inputs.of_user(fetched), calls) if is_due else planner.unpacked
+        (program, planner), count = self._mixed, len(self.trace.inputs)
+        rows = planner.unpacked
+        if planner.is_due(calls := state.calls_without_dead_rows):
+            # An op that fails here will fail in the launch too, where the cause is looked into.
+            with contextlib.suppress(*(RuntimeError, IndexError) * self.raises_on_host):
+                rows = planner.plan(self._inputs.of_user(fetched), calls)
 
         def choose(plan: RowPlan) -> None:
             if (packing := plan.packing) not in self._by_packing:
@@ -214,7 +223,7 @@ class Launcher:
         """Let go of all that can be made again from the trace."""
         self._runner = self._probe = self.versions = self._version = None
         self._by_packing.clear()
-        for name in ("program", "row_planner", "gradient_graphs"):
+        for name in ("_mixed", "gradient_graphs"):
             vars(self).pop(name, None)
 
     def probe(self, fetched: Sequence[Any], state: State, known: int) -> list[int] | None:

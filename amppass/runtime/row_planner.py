@@ -50,9 +50,8 @@ class RowPlanner:
         # The line that reads the padding, if the step has to compute that.
         self.reader = ir.line_of(reader) if reader else None
         sliced = Demands(program, Liveness(program, None)) if liveness.work else demands
-        self.unpacked = RowPlan(
-            None, [], sliced.share_skipped({}, program.shape_env.backed_var_to_val)
-        )
+        as_traced = program.shape_env.backed_var_to_val
+        self.unpacked = RowPlan(None, [], sliced.share_skipped({}, as_traced))
         self.counts_rows = _is_worth_counting(liveness, demands, program.device)
         if self.counts_rows:
             self.start, self._demands = program, demands

@@ -113,7 +113,8 @@ def cut_at(node: fx.Node) -> Cut | None:
     if "index" in given:
         start = formula(given["index"])
         start += formula(whole.shape[dim]) if start.is_negative else 0
-        return Cut(whole, part, dim, (start, start + 1, formula(1)))
+        bounds = start, start + 1, formula(1)
+        return Cut(whole, part, dim, bounds) if start.is_nonnegative else None
     end = _END if given["end"] is None else given["end"]
     return Cut(
         whole, part, dim, (formula(given["start"] or 0), formula(end), formula(given["step"]))

@@ -90,5 +90,10 @@ def forget_shape_operand(program: Program, node: fx.Node) -> None:
             if size is not node:
                 program.use_constant(node, size)
         else:
-            order = symbols.dim_order(value)
-            node.update_arg(0, program.make(aten.empty_permuted.default, like, value.shape, order))  # type: ignore[arg-type]
+            node.update_arg(0, empty_like(program, value))
+
+
+def empty_like(program: Program, like: Tensor) -> fx.Node:
+    """It has the same order in memory, which a random draw follows."""
+    where = {"dtype": like.dtype, "device": like.device}
+    return program.emit(aten.empty_permuted.default, like.shape, symbols.dim_order(like), **where)

@@ -86,7 +86,7 @@ class Liveness:
                 self._visit(node)
 
     def reads_whole(self, reader: fx.Node, operand: fx.Node) -> bool:
-        return (reader, operand) in self._whole_reads
+        return (reader, operand) in self._whole_reads or reader not in self._kept
 
     def _rows_of_forwards(self) -> dict[fx.Node, RowSet]:
         """The derivative of an attention takes the rows of its forward, whose results it reads."""
@@ -230,16 +230,15 @@ class Liveness:
 
     def _drop_cheap_regions(self) -> None:
         heavy = [node for node in self.work if ir.is_heavy(node)]
-        kept = ir.reachable(heavy, self._links.__getitem__)
-        self.work = {node: self.work[node] for node in sorted(kept & self.work.keys())}
+        self._kept = ir.reachable(heavy, self._links.__getitem__)
+        self.work = {node: self.work[node] for node in sorted(self._kept & self.work.keys())}
 
 
 def _operands(node: Any, work: Work) -> list[tuple[fx.Node, Rows | None]]:
     if isinstance(how := work.how, Sliced):
         spread = Rows(how.whole, only(Spread(work.set, how.slice)))
-        found: list[Any] = [
-            (node.args[0], spread if node.target in TAKES else Rows(how.part, work.set))
-        ]
+        own = spread if node.target in TAKES else Rows(how.part, work.set)
+        found: list[Any] = [(node.args[0], own)]
     else:
         assert isinstance(how, Form)
         found = [

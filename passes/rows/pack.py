@@ -24,7 +24,6 @@ from amppass.ir.operands import arguments
 from amppass.passes.analysis import placements
 from amppass.passes.analysis.placements import (
     first_axis,
-    formula,
     kept_rows,
     packed,
     packed_shape,
@@ -43,7 +42,7 @@ from amppass.passes.analysis.row_ops import (
 from amppass.passes.analysis.row_slices import SPREADS, TAKES, Sliced
 from amppass.passes.rows.attention import Attention
 from amppass.passes.rows.demands import Demands, Layout, Packing, rows_in
-from amppass.passes.rows.known import Known, forget_shape_operand
+from amppass.passes.rows.known import Known, empty_like, forget_shape_operand
 from amppass.passes.rows.lists import LEAST_SIZE, Lists, RowList
 from amppass.passes.rows.liveness import Liveness
 from amppass.passes.rows.picks import rows_of_slice
@@ -146,9 +145,8 @@ class _Packer:
             return self._taken[key]
         program, own, found = self._program, self._list(rows), self._packed.get(node)
         if shape:
-            whole = program.emit(
-                aten.expand.default, self._whole_of(node), sizes_from(program, shape)
-            )
+            sizes = sizes_from(program, shape)
+            whole = program.emit(aten.expand.default, self._whole_of(node), sizes)
             return self._taken.setdefault(key, own.gather(whole, rows.placement))
         if found and found.rows == rows:
             taken = found.node
@@ -185,17 +183,13 @@ class _Packer:
             new = emit_on_rows(program, node, form, operands, own.count)
             if new not in operands:
                 new.meta = node.meta | {"val": ir.val(new)}
-            if ir.notes(new).fp8 and not placements.quotient(
-                formula(own.count), formula(FP8_MULTIPLE)
-            ):
-                ir.notes(new).fp8, ir.notes(new).not_fp8 = False, "it runs on a few rows"
-            results = {
-                i: new if item is node else program.item(new, i) for item, i in items_of(node)
-            }
+            said = ir.notes(new)
+            if said.fp8 and not symbols.known_equal(own.count % FP8_MULTIPLE, 0):
+                said.fp8, said.not_fp8 = False, "it runs on the few rows of a slice"
+            results = {i: new if x is node else program.item(new, i) for x, i in items_of(node)}
         sparse = self._zeros.ops.get(node)
-        is_clean = node.target in NLL_BACKWARD or bool(
-            sparse and sparse.form == form and sparse.inherits
-        )
+        inherits = sparse is not None and sparse.form == form and sparse.inherits
+        is_clean = inherits or node.target in NLL_BACKWARD
         for item, index in items_of(node):
             if placement := form.results[index]:
                 self._packed[item] = _Packed(results[index], Rows(placement, rows), is_clean)
@@ -204,17 +198,12 @@ class _Packer:
 
     def _dropout(self, node: Any, operand: fx.Node, rows: Rows) -> dict[int, fx.Node]:
         program, (given, share, trains) = self._program, node.args
-        like = ir.val(given)
-        empty = program.make(
-            aten.empty_permuted.default, given, like.shape, symbols.dim_order(like)
-        )
-        draw = program.emit(node.target, program.emit(aten.ones_like.default, empty), share, trains)
+        ones = program.emit(aten.ones_like.default, empty_like(program, ir.val(given)))
+        draw = program.emit(node.target, ones, share, trains)
         is_kept = self._list(rows).gather(program.item(draw, 1), rows.placement)
         gain = 1.0 if trains is False else 1 / (1 - share) if share < 1 else 0.0
-        return {
-            0: program.emit(aten.native_dropout_backward.default, operand, is_kept, gain),
-            1: is_kept,
-        }
+        dropped = program.emit(aten.native_dropout_backward.default, operand, is_kept, gain)
+        return {0: dropped, 1: is_kept}
 
     def _pack_slice(self, node: Any, sliced: Sliced, rows: RowSet) -> None:
         """Both lists have the same rows in the same order, so only the shape changes."""
@@ -249,10 +238,8 @@ class _Packer:
             saved = self._kernels[ir.forward_of(node)]
             kernel = emit(ir.packed_attention_backward, *tensors, *saved, *sequences)
             results = [program.item(kernel, index) for index in range(3)]
-        ir.notes(kernel).site, ir.notes(kernel).precision = (
-            ir.notes(node).site,
-            ir.notes(node).precision,
-        )
+        new, old = ir.notes(kernel), ir.notes(node)
+        new.site, new.precision = old.site, old.precision
         for item, index in items_of(node):
-            new = emit(aten.unsqueeze.default, emit(aten.transpose.int, results[index], 0, 1), 0)
-            self._packed[item] = _Packed(new, rows, node.target is ir.attention_backward)
+            result = emit(aten.unsqueeze.default, emit(aten.transpose.int, results[index], 0, 1), 0)
+            self._packed[item] = _Packed(result, rows, node.target is ir.attention_backward)

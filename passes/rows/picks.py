@@ -23,6 +23,7 @@ MAX_SHARE = 0.5
 # One of fewer is more likely to be the queries among queries, keys and values than a token.
 MIN_TOKENS = 4
 PRODUCTS = (aten.mul, aten.logical_and, aten.bitwise_and)
+_NEGATIONS = (aten.logical_not, aten.bitwise_not)
 _UNSHAPED = (aten.reshape, aten.unsqueeze, aten.squeeze, aten.clone)
 _COPIES = (aten._to_copy, aten.clone, aten.expand, ir.cast.overloadpacket)
 
@@ -108,14 +109,9 @@ class Picks:
         assert self._known
         while True:
             op, is_test = ir.packet(node), node.target in (aten.ne.Scalar, aten.eq.Scalar)
-            is_bool = ir.dtype_of(node) == torch.bool and number in (0, 1)
             if op in _UNSHAPED or (op is aten._to_copy and _keeps_numbers(node)):
                 node = node.args[0]
-            elif (
-                is_bool
-                and op in (aten.logical_not, aten.bitwise_not)
-                and ir.dtype_of(node.args[0]) == torch.bool
-            ):
+            elif op in _NEGATIONS and ir.dtype_of(node.args[0]) == torch.bool and number in (0, 1):
                 node, number = node.args[0], 1 - number
             elif is_test and number == (op is aten.eq) and isinstance(node.args[1], int):
                 node, number = node.args

@@ -128,7 +128,7 @@ class Batch:
     def _mask(self, sight: Sight) -> Tensor:
         assert sight.mask
         mask = self._values[sight.mask]
-        mask = mask if sight.fill is None else torch.where(mask, *sight.fill)
+        mask = torch.where(mask, sight.fill[0], sight.fill[1]) if sight.fill else mask
         mask = mask[(None,) * (4 - mask.ndim)]
         return mask if mask.stride(1) else mask[:, :1]
 

@@ -11,7 +11,6 @@ from amppass.ir import Program
 from amppass.passes.analysis.gradient_flow import value_inputs
 from amppass.passes.analysis.placements import Placement, along, formula, row_count
 from amppass.passes.analysis.row_ops import CHECKS, form_for_operand, items_of
-from amppass.passes.analysis.row_slices import TAKES
 from amppass.passes.rows.attention import attention_at
 from amppass.passes.rows.demands import rows_in
 from amppass.passes.rows.liveness import Liveness
@@ -34,10 +33,7 @@ def reader_of_padding(program: Program, liveness: Liveness) -> fx.Node | None:
             continue
         attention = attention_at(node, known)
         if attention and attention.is_square:
-            is_padded = (
-                attention.sight.mask in known.varying or row_count(attention.queries) in totals
-            )
-            if is_padded:
+            if attention.sight.mask in known.varying or row_count(attention.queries) in totals:
                 return _first_to_mix(node, attention.queries, liveness)
         elif ir.packet(node) in ir.MATMULS and formula(ir.val(node).shape[0]) in totals:
             return _first_to_mix(node, along(ir.val(node).shape, [0]), liveness)
@@ -52,10 +48,7 @@ def _first_to_mix(start: fx.Node, placement: Placement, liveness: Liveness) -> f
         for user in sorted(node.users):
             if user in seen or user.target in CHECKS or ir.notes(user).phase == "backward":
                 continue
-            is_whole = liveness.reads_whole(user, node) or (
-                user.target in TAKES and user not in liveness.work
-            )
-            if node not in value_inputs(user) or not is_whole:
+            if node not in value_inputs(user) or not liveness.reads_whole(user, node):
                 continue
             seen.add(user)
             form = form_for_operand(user, node, rows)

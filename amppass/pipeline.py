@@ -26,6 +26,7 @@ from amppass.ir import HALF_DTYPES, PrecisionPlan, Program
 from amppass.ir.graph_module import StepGraph
 from amppass.lowering.backend import Backend
 from amppass.lowering.cpu.batch_norm import spell_out_batch_norms
+from amppass.lowering.cpu.cross_entropy import spell_out_cross_entropy
 from amppass.lowering.cpu.emulation import emulate_fp8, emulate_half_ops, keep_roundings
 from amppass.lowering.cpu.overflow_checks import place_overflow_checks
 from amppass.lowering.cpu.short_attention import unfuse_short_attention
@@ -218,6 +219,7 @@ def stages_for(
         "narrow_storage": _if(
             fuses, mask_before_unpooling, store_feature_maps_narrow, read_narrow_copies
         ),
+        "cross_entropy": _if(fuses, spell_out_cross_entropy),
         "checkpoints": _if(fuses, pin_recomputation),
         "fusion": _if(fuses, spell_out_pooling, store_masks_as_bools, place_overflow_checks),
         "copies": _if(not fuses, return_without_cloning) + _if(runs_once, make_zeros_late),

@@ -133,7 +133,7 @@ def _in_order(node: fx.Node) -> bool:
 def _form(
     node: fx.Node, placement: Placement, find: Callable[[list[fx.Node]], int | None]
 ) -> Form | None:
-    if not placement or not _has_plain_tensors(node):
+    if placements.row_count(placement) in (0, 1) or not _has_plain_tensors(node):
         return None
     if source := _reshaped_operand(node):
         old, new, start = ir.val(source).shape, ir.val(node).shape, find([source])

@@ -37,8 +37,9 @@ def attention_at(node: fx.Node, known: Known | None) -> Attention | None:
     if args[8:] or _torch.depends_on_data((q, k)) or len({formula(x[0]) for x in (q, k, v)}) > 1:
         return None
     grid = formula(q[0]), formula(q[2]), formula(k[2])
+    has_rows = 0 not in grid and 1 not in grid[1:]
     sight = Sight(known.first.get(args[3]), args[5], grid)
-    return Attention(args, sight, along(q, (0, 2)), along(k, (0, 2))) if 1 not in grid[1:] else None
+    return Attention(args, sight, along(q, (0, 2)), along(k, (0, 2))) if has_rows else None
 
 
 def has_packed_kernel(program: Program, node: fx.Node, attention: Attention) -> bool:

@@ -131,6 +131,14 @@ def test_an_overflow_in_a_live_row_is_found():
     assert step.skipped and "model.blocks.0.mlp.0#1" in step.state_dict()["widened"]
 
 
+@pytest.mark.parametrize("size", [(0, 11), (1, 11), (4, 1), (1, 1)])
+def test_a_batch_with_one_sequence_or_token_or_none(size):
+    def batches():
+        return [[x[: size[0], : size[1]] for x in padded(11, side="left")]]
+
+    both_ways(training(summed, batches, one_layer), 1e-4)
+
+
 def test_a_bad_label_still_raises():
     step, (tokens, mask, labels) = eager(step_of(one_layer())), padded(11)
     with pytest.raises(IndexError, match="got 99"):

@@ -112,6 +112,7 @@ def test_the_first_form_of_format_3_still_opens():
     saved = torch.load(FIXTURES / "checkpoint_v3_first.pt", weights_only=True)
     old, new = dict(saved["step"]), resumable.run(saved, 8)["step"]
     assert new["audits"]["calls"] == old.pop("training_calls") == 8
+    assert (old.pop("format_version"), new["format_version"]) == (3, 4)
     assert_same({key: new[key] for key in old}, old)
     masters = resumable.run(saved, 17)["step"]["masters"]
     assert_same(masters, resumable.run(None, 17)["step"]["masters"], 0.01)

@@ -48,6 +48,6 @@ def test_a_decoder_of_transformers_gets_the_flag():
 
     model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=16, n_head=2, attn_pdrop=0.0))
     step = eager(lambda ids: model(ids, labels=ids, use_cache=False).loss.backward(), dtype=BF16)
-    step(torch.randint(100, (2, 8)))
+    step(torch.randint(100, (2, 32)))  # the last token has no label, which is too few to pack
     [attention] = flash(step.graph)
     assert attention.args[-1] is True and attention.kwargs["attn_mask"] is None

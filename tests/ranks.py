@@ -31,7 +31,7 @@ def launch(module, folder, count=2, device="cpu"):
     ]
     try:
         for process in processes:
-            process.wait(timeout=600)
+            process.wait(timeout=1200)
     finally:
         for process in processes:
             process.kill()

@@ -12,6 +12,7 @@ from torch import fx
 
 from amppass import _torch, ir, symbols
 from amppass.ir import Program, aten
+from amppass.ir.addends import WITHOUT_ADDEND
 from amppass.passes.analysis.gradient_flow import value_inputs
 from amppass.passes.analysis.placements import Placement, first_axis, width_of
 from amppass.passes.analysis.row_ops import NLL, form_for_operand, items_of
@@ -108,7 +109,8 @@ def _frames_after(node: fx.Node, source: fx.Node, known: Frame) -> dict[fx.Node,
     """For each result, or None for one that adds up the rows. It is empty if the op mixes them."""
     if form := form_for_operand(node, source, known.placement):
         found = {item: form.results[index] for item, index in items_of(node)}
-        if ir.is_random(node) or (None in found.values() and node not in found):
+        is_plain_sum = node in found and ir.packet(node) not in WITHOUT_ADDEND
+        if ir.is_random(node) or (None in found.values() and not is_plain_sum):
             return {}
         return {item: each and Frame(known.slices, each) for item, each in found.items()}  # type: ignore[misc]
     if not (sliced := slice_at(node, known.placement, is_result=False)):

@@ -66,6 +66,12 @@ def row_count(placement: Placement) -> sympy.Expr:
     return product(axis.length for axis in placement)
 
 
+def fineness(placement: Placement) -> int:
+    """It is larger if the rows are tokens than if they are whole sequences."""
+    count = row_count(placement)
+    return int(count.xreplace(dict.fromkeys(count.free_symbols, 1000)))
+
+
 def reshaped(placement: Placement, old: Sequence[Any], new: Sequence[Any]) -> Placement | None:
     """None if the new shape cuts across an axis."""
     return _reshaped(placement, tuple(map(formula, old)), tuple(map(formula, new)))

@@ -46,19 +46,18 @@ class Operand(NamedTuple):
 
 
 class Form(NamedTuple):
-    """How an op treats some rows. A result without a placement is a sum over the rows."""
+    """How an op treats some rows. A result without a placement has a sum over the rows."""
 
     operands: tuple[Operand, ...]
     results: tuple[Placement | None, ...]
 
     @property
-    def row_count(self) -> Any:
-        found = (*(each.placement for each in self.operands), *self.results)
-        return placements.row_count(next(filter(None, found)))
+    def placement(self) -> Placement:
+        """That of any of its tensors."""
+        return next(filter(None, (*(each.placement for each in self.operands), *self.results)))
 
     def fineness(self) -> int:
-        """It is larger if the rows are tokens than if they are whole sequences."""
-        return int(self.row_count.xreplace(dict.fromkeys(self.row_count.free_symbols, 1000)))
+        return placements.fineness(self.placement)
 
 
 def results_of(node: fx.Node) -> list[Any]:
@@ -90,7 +89,7 @@ def reads_sizes(node: fx.Node) -> bool:
         del given[1]
     found: list[fx.Node] = []
     fx.map_arg(given, found.append)
-    return not (_reshaped_operand(node) or all(map(ir.dtype_of, found)))
+    return not (reshaped_operand(node) or all(map(ir.dtype_of, found)))
 
 
 def emit_on_rows(
@@ -99,7 +98,7 @@ def emit_on_rows(
     """The op on `count` rows. `operands` stand for those of the form."""
     op, value, given = ir.packet(node), results_of(node)[0], iter(operands)
     shape = packed_shape(value.shape, form.results[0], count) if form.results[0] else []
-    if _reshaped_operand(node):
+    if reshaped_operand(node):
         return placements.reshape(program, operands[0], shape)
     sizes = placements.sizes_from(program, shape)
     if op in FILLS:
@@ -135,7 +134,7 @@ def _form(
 ) -> Form | None:
     if placements.row_count(placement) in (0, 1) or not _has_plain_tensors(node):
         return None
-    if source := _reshaped_operand(node):
+    if source := reshaped_operand(node):
         old, new, start = ir.val(source).shape, ir.val(node).shape, find([source])
         other = placements.reshaped(placement, *((new, old) if start else (old, new)))
         before, after = (other, placement) if start else (placement, other)
@@ -195,14 +194,18 @@ def _has_plain_tensors(node: fx.Node) -> bool:
     return len({x.device for x in tensors if x.ndim}) == 1
 
 
-def _reshaped_operand(node: Any) -> fx.Node | None:
+def reshaped_operand(node: Any) -> fx.Node | None:
     """The operand, if the node only gives it a shape. An empty cache is joined to the keys so."""
     op = ir.packet(node)
     if op in _RESHAPES:
         return node.args[0]
-    if op not in (aten.slice, aten.slice_backward, aten.cat):
+    if op is aten.cat:
+        parts = node.args[0]
+    elif op in (aten.slice, aten.slice_backward, aten.slice_scatter, aten.copy):
+        parts = [node.args[op in (aten.slice_scatter, aten.copy)]]
+    else:
         return None
-    value, parts = ir.val(node), node.args[0] if op is aten.cat else node.args[:1]
+    value = ir.val(node)
     size = list(map(formula, value.shape))
     alike = (x for x in parts if list(map(formula, ir.val(x).shape)) == size)
     return next((x for x in alike if ir.dtype_of(x) == value.dtype), None)
@@ -229,10 +232,9 @@ def _permutation(node: fx.Node, operands: list[Any], _: Any) -> list[Labels]:
 
 
 def _matmul(node: fx.Node, operands: list[Any], _: Any) -> list[Labels]:
-    batch, has_addend = "b" * (operands[-1].ndim - 2), len(operands) > 2
-    inner = None if has_addend else "k"  # the addend is no sum over rows
+    batch = "b" * (operands[-1].ndim - 2)
     result = [*batch, "m", "n"]
-    return [*[result] * has_addend, [*batch, "m", inner], [*batch, inner, "n"], result]
+    return [*[result] * (len(operands) - 2), [*batch, "m", "k"], [*batch, "k", "n"], result]
 
 
 def _along_dims(node: fx.Node, operands: list[Any], results: list[Any]) -> list[Labels] | None:

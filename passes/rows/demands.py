@@ -49,7 +49,7 @@ def rows_in(work: Work) -> Any:
     """The number of all rows, of which the op computes some."""
     how = work.how
     if isinstance(how, Form):
-        return how.row_count
+        return row_count(how.placement)
     return how.slice.count if isinstance(how, Sliced) else row_count(how.queries)
 
 

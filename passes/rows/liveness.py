@@ -21,7 +21,7 @@ from torch import fx
 from amppass import ir
 from amppass.ir import Program, aten
 from amppass.passes.analysis.gradient_flow import value_inputs
-from amppass.passes.analysis.placements import width_of
+from amppass.passes.analysis.placements import fineness, width_of
 from amppass.passes.analysis.row_ops import CHECKS, Form, form_for_result, items_of
 from amppass.passes.analysis.row_slices import SPLITS, SPREADS, TAKES, Sliced
 from amppass.passes.rows.attention import Attention, attention_at
@@ -61,7 +61,7 @@ class Liveness:
     """With no `known` values, rows die only at slices, and their counts follow from the sizes."""
 
     def __init__(self, program: Program, known: Known | None) -> None:
-        self._program, self.known, self._picks = program, known, Picks(known)
+        self._program, self.known, self._picks = program, known, Picks(program, known)
         self.products = products_in(program, known)
         self._joint: dict[fx.Node, RowSet] = {}
         self._search({})
@@ -191,11 +191,11 @@ class Liveness:
             return rows
         form = form_for_result(node, found[0].placement)
         given = next((x for x in form.operands if x.node is operand), None) if form else None
-        if not given or given.shape or not given.placement:
+        if not form or not given or given.shape or not given.placement:
             return rows
-        if rows and rows.placement != given.placement:
-            return rows
-        return Rows(given.placement, intersection(rows.set if rows else ALL, found[0].set))
+        # Rows of the same kind are packed already, and a further list would gain little.
+        is_finer = not rows or fineness(given.placement) > fineness(rows.placement)
+        return Rows(given.placement, found[0].set) if is_finer else rows
 
     def _visit_attention(self, node: Any, attention: Attention, need: Rows) -> None:
         q, k, v, mask = attention.args[:4]

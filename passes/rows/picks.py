@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import fx
 
 from amppass import _torch, ir, symbols
-from amppass.ir import aten
+from amppass.ir import Program, aten
 from amppass.ir.operands import arguments
 from amppass.passes.analysis.placements import Placement, along, formula
 from amppass.passes.analysis.row_ops import NLL, NLL_BACKWARD
@@ -63,8 +64,11 @@ def rows_of_parts(node: fx.Node, parts: Mapping[int, Rows]) -> Rows | None:
 class Picks:
     """The rows that the batch decides. With no `known` values, there are none."""
 
-    def __init__(self, known: Known | None) -> None:
+    def __init__(self, program: Program, known: Known | None) -> None:
         self._known = known
+        forward = (node for node in program.nodes if ir.notes(node).phase == "forward")
+        shapes = (ir.val(node).shape for node in forward if ir.packet(node) in ir.MATMULS)
+        self._most_rows = max((symbols.hint(math.prod(each[:-1])) for each in shapes), default=0)
 
     def indexed(self, tensor: Any, indices: Any) -> Rows | None:
         if not self._known or not all(each in self._known for each in indices):
@@ -101,6 +105,9 @@ class Picks:
         placement = along([*[1] * (len(shape) - len(own)), *own], range(len(shape)))
         # With more dimensions than a loss for each token has, the last one holds features.
         if not placement or (len(shape) > 2 and placement[-1].dim == len(shape) - 1):
+            return None
+        # So it does in a mask that is larger than any matmul has rows, such as a one-hot label.
+        if symbols.hint(math.prod(own)) > self._most_rows:
             return None
         return Rows(placement, self._differing(mask, unless))
 

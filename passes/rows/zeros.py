@@ -22,6 +22,7 @@ from amppass.passes.analysis.row_ops import (
     form_for_operand,
     form_for_result,
     items_of,
+    reshaped_operand,
 )
 from amppass.passes.analysis.row_slices import SPREADS
 from amppass.passes.analysis.scale_degrees import ZEROS, Degrees, is_homogeneous
@@ -63,7 +64,7 @@ class Zeros:
     ) -> None:
         self.values: dict[fx.Node, Rows] = {}
         self.ops: dict[fx.Node, Sparse] = {}
-        self._known, self._picks, self._widened = known, Picks(known), widened
+        self._known, self._picks, self._widened = known, Picks(program, known), widened
         self._all_zero, self._products = Degrees(), products
         for node in program.graph.nodes:
             if node.op == "call_function" and node.target is not operator.getitem:
@@ -125,6 +126,9 @@ class Zeros:
         if not form:
             return None
         placed = {x: rows.set for x, rows in given if Operand(x, rows.placement) in form.operands}
+        if placed and ir.packet(node) in ir.MATMULS and not form.results[0]:
+            # Whatever it adds to the sum, each term is a product.
+            return Sparse(form, functools.reduce(intersection, placed.values()), inherits=True)
         inherited = self._inherited(node, placed)
         sets = [inherited, *(rows for other, rows in own if other == form)]
         rows = functools.reduce(intersection, sets)
@@ -157,6 +161,7 @@ class Zeros:
         return functools.reduce(union, given.values()) if is_sum else ALL
 
     def _is_homogeneous(self, node: fx.Node, operands: list[fx.Node]) -> bool:
-        if ir.packet(node) in (*PRODUCTS, aten.sum):  # of integers and bools too
+        # That holds for integers and bools too.
+        if ir.packet(node) in (*PRODUCTS, aten.sum) or reshaped_operand(node):
             return True
         return is_homogeneous(node, operands, filter(self._is_zero, node.all_input_nodes))

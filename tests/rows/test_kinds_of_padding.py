@@ -70,6 +70,14 @@ def weighted_by_a_mask(model, tokens, mask, labels):
     return (losses * weights).sum() / weights.sum(), accuracy
 
 
+def with_one_hot_labels(model, tokens, mask, labels):
+    scores = decoded(model, tokens, mask).flatten(0, 1).log_softmax(-1)
+    is_label = torch.arange(scores.shape[1]) == tokens.view(-1, 1)
+    losses = torch.zeros(len(scores))
+    losses[:] -= (scores * is_label).sum(-1)
+    return (losses * mask.flatten()).mean()
+
+
 def selected_by_a_mask(model, tokens, mask, labels):
     errors = (decoded(model, tokens, mask).square().mean(-1) - 1).abs()
     return torch.where(mask, errors, 0).sum(1).div(mask.sum(1)).mean()
@@ -116,6 +124,7 @@ SKIPPING = [
     *(None, shifted, without_a_mask, in_a_window, in_a_window_both_ways, with_an_added_mask),
     *(packed_by_the_user, weighted_by_a_mask, selected_by_a_mask, indexed_by_a_mask),
     *(mean_pooled, max_pooled, first_token, last_token, checkpointed, loss_in_parts),
+    with_one_hot_labels,
 ]
 
 

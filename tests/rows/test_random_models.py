@@ -83,6 +83,8 @@ LOSSES = [
     lambda z, x, m, y: (cross_entropy(z, y, reduction="none").view_as(m) * (x % 2)).mean(),
     lambda z, x, m, y: (z.logsumexp(-1) * (y != IGNORED)).sum(1).sin().mean(),
     lambda z, x, m, y: F.cross_entropy(z[:, 0], y[:, 1], reduction="sum"),
+    lambda z, x, m, y: ((z * F.one_hot(x, WORDS)).sum(-1).sin() * m).mean(),
+    lambda z, x, m, y: z.masked_fill(~m[..., None], -9).amax(1).sin().mul(x[:, :1] % 2).mean(),
     lambda z, x, m, y: z[:, -1].sin().mean(),
     lambda z, x, m, y: z[torch.arange(len(m)), m.sum(1) - 1].sin().mean(),
     lambda z, x, m, y: z.transpose(0, 1)[m.T].sin().sum() / 99,

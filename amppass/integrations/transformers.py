@@ -44,7 +44,10 @@ def _all_tokens_in_each_tile(inputs: Any) -> Iterator[None]:
     """
     utils, kernels = cast(Any, map(sys.modules.get, _TRITON_SWITCHES))
     with contextlib.ExitStack() as scope:
-        if hasattr(kernels, "TOKEN_CHUNK_SIZE") and "input_ids" in inputs:
+        has_tiles = hasattr(kernels, "TOKEN_CHUNK_SIZE") and hasattr(
+            utils, "_CHUNKED_LOGPROB_CHUNK_SIZE"
+        )
+        if has_tiles and "input_ids" in inputs:
             tiles = (inputs["input_ids"].numel() - 1) // kernels.TOKEN_CHUNK_SIZE
             factor = 2 ** tiles.bit_length()  # each new one is a new trace
             words = max(utils._CHUNKED_LOGPROB_CHUNK_SIZE // factor, 1)

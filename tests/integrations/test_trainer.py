@@ -104,7 +104,7 @@ def test_trl_with_its_metrics(tmp_path):
 
 def test_trl_skips_padding_in_a_batch_of_several_tiles(tmp_path, monkeypatch):
     monkeypatch.setattr(pytest.importorskip("trl.kernels.chunked_logprob"), "TOKEN_CHUNK_SIZE", 32)
-    monkeypatch.setattr(sys.modules["trl.trainer.utils"], "_CHUNKED_LOGPROB_CHUNK_SIZE", 40)
+    monkeypatch.setattr(pytest.importorskip("trl.trainer.utils"), "_CHUNKED_LOGPROB_CHUNK_SIZE", 40)
     settings = {"per_device_train_batch_size": 5, "max_steps": 1, "pad_to_multiple_of": 24}
     step = assert_follows_stock(lambda: sft_trainer(tmp_path, dropout=0.0, **settings))
     assert nodes(step.graph, "packed_attention") and step.explain().share_skipped > 0.3

@@ -62,6 +62,7 @@ def test_the_backward_pass_drops_the_weights_that_the_forward_has_dropped():
     assert is_packed(compiled)
 
 
+@pytest.mark.slow
 @needs_sm80
 def test_counts_of_rows_share_a_few_cuda_graphs():
     def scenario(wrap):

@@ -39,6 +39,10 @@ def shifted(model, tokens, mask, labels):
     return cross_entropy(decoded(model, tokens, mask)[:, :-1], labels[:, 1:])
 
 
+def classes_second(model, tokens, mask, labels):
+    return F.cross_entropy(decoded(model, tokens, mask).mT, labels, label_smoothing=0.1)
+
+
 def without_a_mask(model, tokens, mask, labels):
     return cross_entropy(model.head(model.hidden(tokens, is_causal=True)), labels)
 
@@ -124,7 +128,7 @@ SKIPPING = [
     *(None, shifted, without_a_mask, in_a_window, in_a_window_both_ways, with_an_added_mask),
     *(packed_by_the_user, weighted_by_a_mask, selected_by_a_mask, indexed_by_a_mask),
     *(mean_pooled, max_pooled, first_token, last_token, checkpointed, loss_in_parts),
-    with_one_hot_labels,
+    *(with_one_hot_labels, classes_second),
 ]
 
 

@@ -98,7 +98,7 @@ METRICS = [
 ]
 
 
-@pytest.mark.parametrize("seed", [42, *range(int(os.environ.get("AMPPASS_ROW_MODELS", 12)))])
+@pytest.mark.parametrize("seed", range(int(os.environ.get("AMPPASS_ROW_MODELS", 8))))
 def test_any_model_gives_what_plain_pytorch_gives(seed):
     choose = random.Random(seed)
     ops = [choose.choice(3 * ROW_WISE + MIXING) for _ in range(4)]

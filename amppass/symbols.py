@@ -46,6 +46,23 @@ def expression(value: Any) -> Any:
     return value.node.expr
 
 
+@functools.lru_cache(maxsize=4096)
+def _minima_in(expr: Any) -> list[Any]:
+    return [each for each in expr.atoms(sympy.Expr) if type(each).__name__ == "Min"]
+
+
+def settled(size: torch.SymInt) -> Any:
+    """Its expression, without any minimum that the trace's guards have decided."""
+    expr, env = expression(size), size.node.shape_env
+    for each in _minima_in(expr):
+        bounds = (guard.expr for guard in env.guards if isinstance(guard.expr, sympy.Le))
+        never_negative = {0, *(sympy.expand(env.replace(x.rhs - x.lhs)) for x in bounds)}
+        for least in each.args:
+            if all(sympy.expand(x - least) in never_negative for x in each.args):
+                expr = expr.xreplace({each: least})
+    return expr
+
+
 def known_equal(a: Any, b: Any) -> bool:
     """Whether two sizes, or tuples of sizes, are equal in every call. Asking adds no guard."""
     return statically_known_true(sym_eq(a, b))

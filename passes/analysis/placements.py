@@ -35,7 +35,7 @@ _ONE = sympy.Integer(1)
 
 def formula(size: Any) -> sympy.Expr:
     """Two sizes that are equal in every call have equal formulas, and comparing adds no guard."""
-    return _expanded(symbols.expression(size)) if isinstance(size, torch.SymInt) else sympy.S(size)
+    return _expanded(symbols.settled(size)) if isinstance(size, torch.SymInt) else sympy.S(size)
 
 
 _expanded = functools.lru_cache(4096)(sympy.expand)

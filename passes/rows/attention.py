@@ -33,8 +33,12 @@ def attention_at(node: fx.Node, known: Known | None) -> Attention | None:
     if node.target not in ir.MASK_POSITIONS or not known:
         return None
     args: Any = node.args[ir.MASK_POSITIONS[node.target] - 3 :]
-    q, k, v = (ir.val(each).shape for each in args[:3])
-    if args[8:] or _torch.depends_on_data((q, k)) or len({formula(x[0]) for x in (q, k, v)}) > 1:
+    q, k, v, *others = (ir.val(x).shape for x in (*args[:3], *node.args[: -len(args)]))
+    if args[8:] or _torch.depends_on_data((q, k)) or formula(q[0]) != formula(k[0]):
+        return None
+    # Sizes that are equal may have symbols of their own.
+    pairs = (k, v), *((q, each) for each in others)
+    if any(along(a, (0, 2)) != along(b, (0, 2)) for a, b in pairs):
         return None
     grid = formula(q[0]), formula(q[2]), formula(k[2])
     has_rows = 0 not in grid and 1 not in grid[1:]

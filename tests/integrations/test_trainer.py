@@ -110,6 +110,12 @@ def test_trl_skips_padding_in_a_batch_of_several_tiles(tmp_path, monkeypatch):
     assert nodes(step.graph, "packed_attention") and step.explain().share_skipped > 0.3
 
 
+def test_trl_skips_padding_while_lengths_change(tmp_path):
+    settings = {"per_device_train_batch_size": 5, "max_steps": 3}
+    step = assert_follows_stock(lambda: sft_trainer(tmp_path, dropout=0.0, **settings))
+    assert nodes(step.graph, "packed_attention") and step.explain().share_skipped > 0.1
+
+
 class Recorder(transformers.TrainerCallback):
     """Notes each event with what it can see, and changes the gradients before an update."""
 

@@ -8,6 +8,7 @@ from amppass.ir.nodes import (
     CONVOLUTIONS,
     MASK_POSITIONS,
     MATMULS,
+    acts,
     ancestors,
     base_of,
     descendants,

@@ -181,6 +181,11 @@ def is_write(node: fx.Node) -> bool:
     return node.target is aten.copy_.default
 
 
+def acts(node: fx.Node) -> bool:
+    """Whether it runs although nothing reads its result. An assert has none, as the output has."""
+    return val(node) is None or is_write(node) or is_random(node) or is_exchange(node)
+
+
 def forward_of(backward: fx.Node) -> fx.Node | None:
     """The attention or RNN that a backward node belongs to, unless a saved-tensor hook hides it."""
     if backward.target not in _FORWARDS:

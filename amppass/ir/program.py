@@ -22,12 +22,11 @@ from amppass.ir.default_dtype import suited_dtype
 from amppass.ir.fake_results import FakeResults
 from amppass.ir.limits import OperandCheck
 from amppass.ir.nodes import (
+    acts,
     ancestors,
     descendants_before,
     dtype_of,
     is_exchange,
-    is_random,
-    is_write,
     val,
 )
 from amppass.ir.notes import Role, notes
@@ -461,13 +460,10 @@ class Program:
         return self.before(next(iter(self.writes), self.output), like=like or self.output)
 
     def remove_dead_code(self) -> None:
-        def is_needed(node: fx.Node) -> bool:
-            checks_something = val(node) is None  # asserts, and the output itself
-            acts = is_write(node) or is_random(node) or is_exchange(node)
-            return node.op == "placeholder" or checks_something or acts
-
         for node in reversed(self.graph.nodes):
-            if not node.users and (node.target is operator.getitem or not is_needed(node)):
+            if node.users or node.op == "placeholder":
+                continue
+            if node.target is operator.getitem or not acts(node):
                 self.graph.erase_node(node)
 
     def reduce_to(self, outputs: list[fx.Node], also: Sequence[fx.Node] = ()) -> None:

@@ -121,7 +121,7 @@ class Liveness:
             if item in self.needs:
                 needs[index] = self._joined(needs.get(index), self.needs[item])
         is_checked = any(user.target in CHECKS for x, _ in items for user in x.users)
-        if not needs and (is_checked or node in self.needs or _acts(node)):
+        if not needs and (is_checked or node in self.needs or ir.acts(node)):
             needs[0] = WHOLE
         if not needs:
             return
@@ -246,8 +246,3 @@ def _operands(node: Any, work: Work) -> list[tuple[fx.Node, Rows | None]]:
             for x in how.operands
         ]
     return found + [(x, None) for x in node.all_input_nodes if not ir.dtype_of(x)]
-
-
-def _acts(node: fx.Node) -> bool:
-    """Whether it runs although nothing reads its result."""
-    return ir.val(node) is None or ir.is_write(node) or ir.is_random(node) or ir.is_exchange(node)

@@ -13,7 +13,7 @@ import weakref
 
 import torch
 
-from amppass import ir
+from amppass import _torch, ir
 from amppass.errors import AmpError
 from amppass.passes.compare_exchanges import DEMAND
 from amppass.runtime import probes
@@ -81,9 +81,10 @@ def _error(name: str, call: int, checks: list[ir.OperandCheck], findings: ir.Fin
 
 
 def _log_unread(name: str, unread: _Unread) -> None:
-    """No call has followed that could have raised."""
-    for call, (checks, sent) in unread.items():
-        if not sent.can_be_read:
-            return
-        if (findings := ir.Findings.read(sent[0])).offense and findings.fits:
-            logger.error("amppass: %s", _error(name, call, checks, findings))
+    """No call has followed that could have raised. The collector may run this in anyone's trace."""
+    with _torch.DisableTorchFunction(), _torch.disable_dispatch_modes():
+        for call, (checks, sent) in unread.items():
+            if not sent.can_be_read:
+                return
+            if (findings := ir.Findings.read(sent[0])).offense and findings.fits:
+                logger.error("amppass: %s", _error(name, call, checks, findings))

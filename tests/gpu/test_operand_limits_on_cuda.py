@@ -1,5 +1,6 @@
 """An operand that would trip a device-side assert never reaches its kernel."""
 
+import contextlib
 import copy
 import gc
 import logging
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from support import BF16, FP16, assert_same, backends, eager, line_marked, sgd, state_of, textbook
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import amppass
 from amppass.runtime.skips import GPU_LAG
@@ -83,11 +85,13 @@ def test_a_bad_label_drops_its_window():
     assert_same(state_of(model), state_of(twin[0]), 1e-5)
 
 
-def test_a_bad_id_in_the_last_call_is_logged(caplog):
+@pytest.mark.parametrize("around", [contextlib.nullcontext, FakeTensorMode])
+def test_a_bad_id_in_the_last_call_is_logged(caplog, around):
+    """The step may be collected in the middle of a trace."""
     table = torch.randn(10, 8).cuda()
     step = eager(lambda ids: table[ids])
     step(ints(1, 11))
-    with caplog.at_level(logging.ERROR, "amppass"):
+    with caplog.at_level(logging.ERROR, "amppass"), around():
         del step
         gc.collect()
     assert "index got 11" in caplog.text

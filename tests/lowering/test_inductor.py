@@ -1,6 +1,7 @@
 """The default backend. Each test compiles, so each checks several things."""
 
 import copy
+import gc
 import logging
 
 import pytest
@@ -187,3 +188,19 @@ def test_equal_results_do_not_share_memory():
     step = amppass.compile(lambda w: ((y := w + 1).clone(), y.clone(), y * 1, w.clone()))
     for w in torch.randn(2, 4):
         assert len({x.untyped_storage().data_ptr() for x in (*step(w), w)}) == 5
+
+
+def test_no_finalizer_is_left_to_run_while_inductor_traces_the_graph(graphs):
+    """Its ops would join the graph, and one on a CPU tensor rules out a CUDA graph."""
+    compiles_before = []
+
+    class Garbage:
+        def __del__(self):
+            compiles_before.append(len(graphs))
+
+    garbage = Garbage()
+    garbage.cycle = garbage
+    gc.collect()  # now only a full collection finds it
+    del garbage
+    amppass.compile(torch.sin)(torch.ones(4))
+    assert compiles_before == [0] and graphs

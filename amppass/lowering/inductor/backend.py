@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -71,6 +72,8 @@ class Inductor:
         return (lambda inputs, _=bodies: run(inputs + constants)) if constants or bodies else run  # type: ignore[misc]
 
     def _compile(self, manager: PassManager, kernels: Stage, compiler: Compiler) -> _Compiled:
+        # Inductor traces the graph again, and the ops of a finalizer that ran then would join it.
+        gc.collect()
         program, static = manager.program, graphs.static_inputs(manager.program)
         is_replayed = program.device.type == "cuda" and compiler.config.get("triton.cudagraphs")
         addresses = Addresses(program, static) if is_replayed else None

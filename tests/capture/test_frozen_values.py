@@ -156,9 +156,34 @@ def test_a_number_that_is_replaced_inside_an_object_written_in_c():
         assert_follows(read, lambda value: setattr(error, "args", (value,)))
 
 
-@pytest.mark.parametrize("read", [lambda: os.getenv("GAIN"), lambda: os.path.expandvars("$GAIN")])
-def test_the_environment_through_the_standard_library(read, monkeypatch):
+ONE_VARIABLE = [
+    lambda: os.getenv("GAIN"),
+    lambda: os.path.expandvars("$GAIN"),
+    lambda: os.environ["GAIN"],
+    lambda: os.environ.get("NO_GAIN", os.environ.get("GAIN")),
+]
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        *ONE_VARIABLE,
+        lambda: os.environ.copy()["GAIN"],
+        lambda: os.environb[b"GAIN"],
+        lambda: next(value for name, value in os.environ.items() if name == "GAIN"),
+    ],
+)
+def test_the_environment(read, monkeypatch):
     assert_follows(lambda: float(read()), lambda value: monkeypatch.setenv("GAIN", str(value)))
+
+
+@pytest.mark.parametrize("read", ONE_VARIABLE)
+def test_a_variable_that_the_step_does_not_read_costs_no_trace(read, monkeypatch):
+    monkeypatch.setenv("GAIN", "2")
+    step = eager(lambda x: x * float(read()))
+    step(torch.ones(()))
+    monkeypatch.setenv("SET_BY_A_COMPILER", "1")
+    assert step(torch.ones(())) == 2 and step.trace_count == 1
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,10 @@ from amppass.capture.opaque import BYSTANDERS, OUTSIDE
 from amppass.capture.parts import Parts, Rule
 from amppass.capture.rules.builtin_overrides import BuiltinOverrides
 
-_READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
+# By the id of their code.
+_ENVIRONMENT_METHODS = {
+    id(method.__code__) for method in vars(type(os.environ)).values() if hasattr(method, "__code__")
+}
 # By the id of their code: these read every attribute of their first argument, and name none.
 _READS_WHOLE_OBJECT = {
     id(function.__code__) for function in (copy.copy, copy.deepcopy, argparse.Namespace.__repr__)
@@ -91,6 +94,7 @@ class ProfileHook(Rule):
         self._seen: dict[int, tuple[Any, dict[str, Any]]] = {}
         self._shadowed: dict[str, Any] = {}
         self._import: tuple[FrameType, contextlib.ExitStack] | None = None
+        self._has_whole_environment = False
 
     def __call__(self, frame: FrameType, event: str, arg: Any) -> None:
         if self._import:
@@ -110,8 +114,8 @@ class ProfileHook(Rule):
 
     def _enter(self, frame: FrameType) -> None:
         code = frame.f_code
-        if code is _READS_ENVIRONMENT and not self._reachable.source_of(os.environ):
-            self._guard_variable(frame)
+        if id(code) in _ENVIRONMENT_METHODS and not self._has_whole_environment:
+            self._guard_environment(frame)
         if id(code) in _READS_WHOLE_OBJECT and self._context.is_tracing():
             with self._context.without_modes():
                 self._walker.mention_on(frame.f_locals[code.co_varnames[0]], None)
@@ -151,13 +155,21 @@ class ProfileHook(Rule):
                 shadows = self._overrides.wanted(frame, names, numeric)
         self._seen[id(code)] = code, shadows
 
-    def _guard_variable(self, frame: FrameType) -> None:
-        """The program may read the environment through the standard library, as with `getenv`."""
+    def _guard_environment(self, frame: FrameType) -> None:
+        """One variable at a time where that is enough, since Inductor and others set their own."""
         callers = (each for each in map(owner, stack(frame)) if each is not Owner.STDLIB)
-        if next(callers, None) in PROGRAM and type(key := frame.f_locals["key"]) is str:
-            guards = self._context.guards
-            now = guards.fetch(f"{guards.constant(os)}.getenv({key!r})", f"os.environ[{key!r}]")
+        if next(callers, None) not in PROGRAM:
+            return
+        guards, key = self._context.guards, frame.f_locals.get("key")
+        module = guards.constant(os)
+        if frame.f_code.co_name == "__getitem__" and type(key) is str:
+            now = guards.fetch(f"{module}.getenv({key!r})", f"os.environ[{key!r}]")
             guards.require_equal(now, os.getenv(key))
+        else:
+            self._has_whole_environment = True
+            table = guards.fetch(f"{module}.environ._data", "os.environ")
+            with self._context.without_modes():
+                self._parts.containers.visit_dict(vars(os.environ)["_data"], table)
 
     def _shadow_for(self, frame: FrameType | None) -> None:
         wanted = self._seen.get(id(frame.f_code), (None, {}))[1] if frame else {}

@@ -226,9 +226,8 @@ class Visitor:
         if issubclass(kind, _RAW_MEMORY):
             content = self._guards.converted(source, f"bytes({source})")
             self._guards.require_equal(content, bytes(value))
-        if value is os.environ:
-            table = self._guards.converted(source, f"{source}._data")
-            self._containers.visit_dict(vars(value)["_data"], table)
+        if value is os.environ:  # what is read of it is guarded as it is read
+            self._require_identity(value, source)
             return value
         parts = {f".{name}": getattr(value, name) for name in _PARTS.get(kind, ())}
         if issubclass(kind, weakref.ref):

@@ -87,11 +87,11 @@ def test_a_bad_label_drops_its_window():
 
 @pytest.mark.parametrize("around", [contextlib.nullcontext, FakeTensorMode])
 def test_a_bad_id_in_the_last_call_is_logged(caplog, around):
-    """The step may be collected in the middle of a trace."""
+    """It may be collected in a trace. Below autograd, even `tolist` goes through the modes."""
     table = torch.randn(10, 8).cuda()
     step = eager(lambda ids: table[ids])
     step(ints(1, 11))
-    with caplog.at_level(logging.ERROR, "amppass"), around():
+    with caplog.at_level(logging.ERROR, "amppass"), around(), torch.inference_mode():
         del step
         gc.collect()
     assert "index got 11" in caplog.text

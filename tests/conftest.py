@@ -46,6 +46,8 @@ def fresh_accelerate(monkeypatch):
     GradientState._reset_state()
 
 
-def pytest_collection_finish():
-    """Each full collection would walk all that torch and the libraries have imported."""
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Each full collection would walk all that earlier tests have imported and cached."""
+    gc.collect()
     gc.freeze()

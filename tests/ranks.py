@@ -1,6 +1,7 @@
 """Runs a module's scenarios on several real processes, over the loopback device."""
 
 import datetime
+import gc
 import os
 import subprocess
 import sys
@@ -58,6 +59,8 @@ def main(scenarios):
     results = {}
     for name, function in scenarios.items():
         torch.manual_seed(0)
+        gc.collect()
+        gc.freeze()  # as between tests
         try:
             function(rank)
             results[name] = "passed"

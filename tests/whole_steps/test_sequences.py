@@ -276,11 +276,7 @@ def run_sequences(machine, count, events):
         phases=[Phase.generate],  # shrinking would take minutes, and a sequence is short
     )
     seeded = seed(int(os.environ.get("AMPPASS_SEED", 0)))(lambda: machine())
-    gc.freeze()  # the step collects garbage after a trace, and need not walk all of torch for it
-    try:
-        run_state_machine_as_test(seeded, settings=chosen)
-    finally:
-        gc.unfreeze()
+    run_state_machine_as_test(seeded, settings=chosen)
     print(f"{Training.finished - before} sequences with the {machine.backend} backend")
     assert Training.finished - before >= count
 

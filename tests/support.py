@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import os
 
 import pytest
 import torch
@@ -14,6 +15,12 @@ from torch.utils._pytree import tree_leaves, tree_map
 import amppass
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
+# CI has no time for long cases that only cross what other tests cover one at a time.
+THOROUGH = "AMPPASS_THOROUGH" in os.environ
+
+
+def if_thorough(*cases):
+    return cases if THOROUGH else ()
 
 
 def eager(fn=None, **options):

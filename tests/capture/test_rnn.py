@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import BF16, FP16, backends, both_ways, eager, nodes, weights
+from support import BF16, FP16, backends, both_ways, eager, if_thorough, nodes, weights
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -73,7 +73,7 @@ def unbatched(rnn, x):
 
 
 @pytest.mark.parametrize("loss_of", [penalized, twice, checkpointed, unbatched])
-@pytest.mark.parametrize("kind", ["gru", "tanh"])
+@pytest.mark.parametrize("kind", ["gru", *if_thorough("tanh")])
 @pytest.mark.slow
 def test_other_ways_through_it(kind, loss_of):
     both_ways(lambda wrap: training(wrap, kind, loss_of))

@@ -11,6 +11,7 @@ from support import (
     backends,
     batch,
     eager,
+    if_thorough,
     mlp,
     parameter,
     sgd,
@@ -60,7 +61,7 @@ def test_a_window_that_has_overflowed_is_dropped_with_one_backoff():
 
 
 @pytest.mark.parametrize("zeroing", ["first", "last", "fill"])
-@pytest.mark.parametrize("name", ["AdamW", "RAdam"])
+@pytest.mark.parametrize("name", ["AdamW", *if_thorough("RAdam")])
 def test_it_makes_the_whole_update_and_nothing_else(name, zeroing, capsys):
     def train(window):
         torch.manual_seed(0)

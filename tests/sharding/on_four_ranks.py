@@ -21,7 +21,7 @@ from sharded_runs import (
     trainer,
     training,
 )
-from support import BF16, FP16, assert_same, whole
+from support import BF16, FP16, THOROUGH, assert_same, whole
 from torch.distributed.device_mesh import DeviceMesh
 
 import amppass
@@ -45,8 +45,9 @@ def sharding_with_tensor_parallelism(rank):
 
     run = training(make, functools.partial(tokens, rank=rank // 2), calls=2, clips=False)
     assert_follows(run)
-    assert_follows(run, 0.005, dtype=FP16, loss_scale=256.0)
-    assert_follows(run, 0.03, dtype=BF16, backend="inductor")
+    if THOROUGH:
+        assert_follows(run, 0.005, dtype=FP16, loss_scale=256.0)
+        assert_follows(run, 0.03, dtype=BF16, backend="inductor")
 
 
 @scenario

@@ -24,7 +24,7 @@ from sharded_runs import (
     trainer,
     training,
 )
-from support import BF16, FP16, FP32, assert_same, nodes, whole
+from support import BF16, FP16, FP32, THOROUGH, assert_same, nodes, whole
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import (
@@ -505,12 +505,13 @@ def what_is_not_supported_is_refused_by_name(rank):
 
 
 @scenario
-def bf16_and_fp16_on_inductor(rank):
+def sixteen_bits_on_inductor(rank):
     def make():
         return sharded(Model(layers=1))
 
     assert_follows(training(make), 0.03, dtype=BF16, backend="inductor")
-    assert_follows(training(make), 0.005, dtype=FP16, backend="inductor", loss_scale=256.0)
+    if THOROUGH:
+        assert_follows(training(make), 0.005, dtype=FP16, backend="inductor", loss_scale=256.0)
 
 
 if __name__ == "__main__":

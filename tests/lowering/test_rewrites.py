@@ -373,3 +373,18 @@ def test_loops_whose_gradients_share_memory(clips):
         return results, [p.detach() for p in parts], [p.grad for p in parts]
 
     both_ways(scenario, 1e-4, backend="inductor", loss_scale=8.0)
+
+
+@pytest.mark.slow
+def test_a_shared_loop_checks_a_weight_and_writes_it_without_a_buffer():
+    parts = [nn.Parameter(torch.ones(50_000)) for _ in range(update_loops.MIN_SHARED)]
+    for part in parts:
+        part.grad = torch.ones_like(part)
+    optimizer, extra = torch.optim.SGD(parts, lr=0.25), nn.Parameter(torch.ones(()))
+    step = amppass.compile(lambda: ((2 * extra).backward(), optimizer.step()), dtype=FP32)
+    step(), step()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step()
+    assert all(part.eq(0.25).all() for part in parts)
+    allocations = [event.nbytes() for event in profile.profiler.kineto_results.events()]
+    assert 0 < max(allocations) < parts[0].nbytes

@@ -179,7 +179,17 @@ def _body_for(loop: _Loop) -> Program:
     for node in (*loop.results, *loop.checks):
         home = twins[loop.donors[node]] if node in loop.donors else flat_input(node)
         body.write(home, twins[node])
+    for check in body.find(ir.update_check):
+        _read_old_weight_apart(body, check)
     return body
+
+
+def _read_old_weight_apart(body: Program, check: fx.Node) -> None:
+    """Inductor would send the new weight through a buffer, if a reduction read the old one."""
+    new, old = check.args
+    with body.before(check):
+        size = body.emit(_torch.materialized, body.emit(aten.abs.default, old))
+    check.args = new, size
 
 
 class _Calls:

@@ -377,14 +377,18 @@ def test_loops_whose_gradients_share_memory(clips):
 
 @pytest.mark.slow
 def test_a_shared_loop_checks_a_weight_and_writes_it_without_a_buffer():
-    parts = [nn.Parameter(torch.ones(50_000)) for _ in range(update_loops.MIN_SHARED)]
-    for part in parts:
-        part.grad = torch.ones_like(part)
-    optimizer, extra = torch.optim.SGD(parts, lr=0.25), nn.Parameter(torch.ones(()))
-    step = amppass.compile(lambda: ((2 * extra).backward(), optimizer.step()), dtype=FP32)
-    step(), step()
-    with torch.profiler.profile(profile_memory=True) as profile:
-        step()
-    assert all(part.eq(0.25).all() for part in parts)
-    allocations = [event.nbytes() for event in profile.profiler.kineto_results.events()]
-    assert 0 < max(allocations) < parts[0].nbytes
+    def scenario(wrap):
+        parts = [nn.Parameter(torch.randn(50_000)) for _ in range(update_loops.MIN_SHARED)]
+        for part in parts:
+            part.grad = torch.randn_like(part)
+        optimizer, extra = torch.optim.AdamW(parts), nn.Parameter(torch.ones(()))
+        step = wrap(lambda: ((2 * extra).backward(), optimizer.step()))
+        step(), step()
+        with torch.profiler.profile(profile_memory=True) as profile:
+            step()
+        largest.append(max(event.nbytes() for event in profile.profiler.kineto_results.events()))
+        return [part.detach() for part in parts]
+
+    largest = []
+    both_ways(scenario, backend="inductor")
+    assert min(largest) < 200_000 <= max(largest), "only plain PyTorch allocates a weight's size"

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from cuda_support import graph_replays
 from support import BF16, FP16, FP32, assert_same, both_ways, state_of
 from torch import nn
+from torch._inductor.cudagraph_trees import CUDAGraphTreeManager
 
 import amppass
 
@@ -17,13 +18,14 @@ CALLS = 40
 
 @pytest.fixture
 def recordings(monkeypatch):
-    made, begin = [], torch.cuda.CUDAGraph.capture_begin
+    """Without the empty graph that Inductor records whenever it starts a pool of memory."""
+    made, record = [], CUDAGraphTreeManager.record_function
 
-    def count_and_begin(*args, **kwargs):
+    def count_and_record(*args, **kwargs):
         made.append(None)
-        begin(*args, **kwargs)
+        return record(*args, **kwargs)
 
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", count_and_begin)
+    monkeypatch.setattr(CUDAGraphTreeManager, "record_function", count_and_record)
     return made
 
 

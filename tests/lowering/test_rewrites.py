@@ -386,9 +386,10 @@ def test_a_shared_loop_checks_a_weight_and_writes_it_without_a_buffer():
         step(), step()
         with torch.profiler.profile(profile_memory=True) as profile:
             step()
-        largest.append(max(event.nbytes() for event in profile.profiler.kineto_results.events()))
+        events = profile.profiler.kineto_results.events()
+        largest["ours" if hasattr(step, "graph") else "plain"] = max(e.nbytes() for e in events)
         return [part.detach() for part in parts]
 
-    largest = []
+    largest = {}
     both_ways(scenario, backend="inductor")
-    assert min(largest) < 200_000 <= max(largest), "only plain PyTorch allocates a weight's size"
+    assert largest["ours"] < 200_000 <= largest["plain"], "the bytes of one weight"

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from amppass import ir
+from amppass import ir, progress
 from amppass.ir import Program
 from amppass.layouts import following_layouts
 from amppass.user_passes import UserPass
@@ -51,6 +51,7 @@ class PassManager:
 
     def apply(self, run: Callable[[Program], T]) -> T:
         """Run one pass, and return what it returns."""
+        progress.tick()
         result: Any
         if isinstance(run, UserPass):
             result, name = run(self.program), f"your pass {run.name}"

@@ -37,6 +37,7 @@ from amppass.lowering.cuda.reductions import spell_out_reductions
 from amppass.lowering.cuda.stacks import select_instead_of_stacking
 from amppass.lowering.eager import commit_in_place, make_zeros_late, return_without_cloning
 from amppass.lowering.inductor.sizes import divide_means_by_count, state_known_sizes
+from amppass.lowering.repeats.cuts import mark_repeats
 from amppass.lowering.rewrites.channels_last import convolve_channels_last
 from amppass.lowering.rewrites.checkpoints import pin_recomputation
 from amppass.lowering.rewrites.feature_maps import store_feature_maps_narrow
@@ -222,6 +223,7 @@ def stages_for(
         "cross_entropy": _if(fuses, spell_out_cross_entropy),
         "checkpoints": _if(fuses, pin_recomputation),
         "fusion": _if(fuses, spell_out_pooling, store_masks_as_bools, place_overflow_checks),
+        "repeats": _if(fuses, mark_repeats),
         "copies": _if(not fuses, return_without_cloning) + _if(runs_once, make_zeros_late),
     }
     kernels: Table = {

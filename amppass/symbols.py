@@ -126,7 +126,7 @@ class SymbolSource(NamedTuple):
 
 
 def places_of(inputs: Iterable[Any]) -> dict[Any, SymbolSource]:
-    """By symbol, for the fake inputs of a graph."""
+    """By symbol, for the fake inputs of a graph. A formula counts if its symbols have no place."""
     places: dict[Any, SymbolSource] = {}
     for position, value in enumerate(inputs):
         sizes = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
@@ -134,7 +134,19 @@ def places_of(inputs: Iterable[Any]) -> dict[Any, SymbolSource]:
             if isinstance(size, torch.SymInt) and not expression(size).is_number:
                 factor, rest = expression(size).as_coeff_Mul()
                 places.setdefault(rest, SymbolSource(position, dim, int(factor)))
-    return places
+    return {x: at for x, at in places.items() if x.is_Symbol or not x.free_symbols <= places.keys()}
+
+
+def formulas(sizes: Iterable[Any]) -> tuple[Any, ...]:
+    """Sizes in a form that can be hashed, and compared without a guard."""
+    return tuple(n if type(n) is int else expression(n) for n in sizes)
+
+
+def backed_symbols_in(values: Iterable[Any]) -> list[Any]:
+    """Of these tensors and sizes: the symbols that the inputs of a call decide."""
+    sizes = (n for x in values for n in (x.shape if isinstance(x, torch.Tensor) else [x]))
+    found = {x: n for n in sizes if isinstance(n, SYMBOLIC) for x in expression(n).free_symbols}
+    return sorted((x for x, n in found.items() if x in n.node.shape_env.backed_var_to_val), key=str)
 
 
 def size_from(env: ShapeEnv, expr: Any) -> Any:
@@ -142,6 +154,31 @@ def size_from(env: ShapeEnv, expr: Any) -> Any:
     if not expr.free_symbols:
         return int(expr)
     return env.create_symintnode(expr, hint=int(expr.xreplace(env.backed_var_to_val)))
+
+
+def substituted(size: Any, sizes: Mapping[Any, Any]) -> Any:
+    """The size, if its symbols stand for these `sizes`, which may have symbols of their own."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    formulas_by_symbol = dict(zip(sizes, map(sympy.sympify, formulas(sizes.values())), strict=True))
+    envs = (n.node.shape_env for n in (*sizes.values(), size) if isinstance(n, torch.SymInt))
+    return size_from(next(envs), expression(size).xreplace(formulas_by_symbol))
+
+
+def dense_like(value: torch.Tensor, sizes: Mapping[Any, Any]) -> torch.Tensor:
+    """A tensor without gaps whose dimensions have the same order in memory."""
+    shape = [substituted(size, sizes) for size in value.shape]
+    return torch.empty_permuted(shape, dim_order(value), dtype=value.dtype, device=value.device)
+
+
+def is_contiguous(value: torch.Tensor) -> bool:
+    """In every call. Asking adds no guard."""
+    block = 1
+    for size, stride in zip(reversed(value.shape), reversed(value.stride()), strict=True):
+        if not (known_equal(size, 1) or known_equal(stride, block)):
+            return False
+        block *= size
+    return True
 
 
 def own_size(env: ShapeEnv, hint: int) -> torch.SymInt:

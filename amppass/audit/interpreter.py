@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, fx
 
-from amppass import _torch, ir
+from amppass import _torch, ir, progress
 
 # Is given each node with its value, and returns the value that the graph goes on with.
 Visitor = Callable[[fx.Node, Any], Any]
@@ -59,6 +59,7 @@ def interpret(program: ir.Program, inputs: Sequence[Any], visit: Visitor) -> Non
     values = _Values(nodes, program.device, [*inputs, *program.constants.values()])
     with torch.no_grad(), _torch.DisableAutocast():
         for place, node in enumerate(nodes):
+            progress.tick()
             if node.op == "call_function":
                 value = _call(node, *values.operands_of(node))
             else:

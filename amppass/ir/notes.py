@@ -123,6 +123,9 @@ class Notes:
     in_flow: bool = False
     # In the lowering: its part of a kernel's name, in place of its op's name.
     label: str | None = None
+    # The graph is compiled in pieces, and one ends with it. Or it is stored for the next piece.
+    ends_piece: bool = False
+    is_stored: bool = False
 
     def __init__(self, node: fx.Node | dict[str, Any]) -> None:
         """A dict is the meta of nodes that are yet to be made, such as `Program.origin`."""

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from amppass import _torch, ir
+from amppass import _torch, ir, progress
 from amppass.ir import Program, aten
 from amppass.pass_manager import PassManager, Stages
 from amppass.verify import Form
@@ -22,6 +22,7 @@ from amppass.verify import Form
 class Eager:
     fuses = False
 
+    @progress.stage(progress.REWRITING)
     def compile(self, program: Program, stages: Stages, is_trimmed: bool = False) -> _torch.Boxed:
         PassManager(program, Form.KERNELS).run_stage(stages["kernels"])
         return program.by_ops()

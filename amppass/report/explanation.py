@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from torch import fx
@@ -53,6 +54,11 @@ class Explanation:
         """The most that the tensors of a steady call are predicted to hold. 0 before any call."""
         return sum(at_peak(self._facts.memory).values())
 
+    @property
+    def start_up_seconds(self) -> dict[str, float]:
+        """By stage, what all calls so far have spent tracing, rewriting, auditing and compiling."""
+        return dict(self._facts.seconds)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page: this report, and the graph after each pass."""
         facts = self._facts
@@ -78,7 +84,8 @@ class Explanation:
         sections += [_savings(facts), memory_section(facts.memory, facts.budget)]
         calls = Table(("call", "line", "made"), list(facts.opaque_calls))
         sections.append(Section("Opaque calls", [calls] if facts.opaque_calls else []))
-        sections += [Section("Widened at run time", facts.widened), _traces(facts), _skips(facts)]
+        sections += [Section("Widened at run time", facts.widened), _traces(facts)]
+        sections += [_start_up(facts.seconds), _skips(facts)]
         sections.append(repairs_section(facts.repairs, facts.graph))
         sections += [facts.audit.section()] if facts.audit else []
         return [section for section in sections if section.parts]
@@ -145,6 +152,12 @@ def _traces(facts: Facts) -> Section:
     rows = [(runs(calls), cause) for cause, calls in calls_by_cause.items()]
     parts += [Table(("call", "traced again because"), rows)] if rows else []
     return Section("Traces", parts)
+
+
+def _start_up(seconds: Mapping[str, float]) -> Section:
+    rows = [(stage, f"{each:,.1f}") for stage, each in seconds.items()]
+    rows += [("in all", f"{sum(seconds.values()):,.1f}")] * (len(rows) > 1)
+    return Section("Start-up", [Table(("stage", "seconds"), rows, numeric=[1])] if rows else [])
 
 
 def _skips(facts: Facts) -> Section:

@@ -47,6 +47,8 @@ class Facts:
     opaque_calls: tuple[tuple[str, str, str], ...] = ()
 
     calls: int = 0
+    # By stage, the time that all calls have spent on anything but training.
+    seconds: Mapping[str, float] = dataclasses.field(default_factory=dict)
     trace_count: int = 0
     # The latest retraces, and how many there were in all.
     retraces: tuple[Retrace, ...] = ()

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from amppass import ir
+from amppass import ir, progress
 from amppass.audit import fp8_errors, sketch
 from amppass.audit.experiment import Experiment
 from amppass.audit.graphs import GradientGraphs
@@ -34,6 +34,7 @@ class Auditor:
     def is_due(self, launcher: Launcher) -> bool:
         return launcher.is_counted and self._state.audits.is_due(self._options.audit, launcher.path)
 
+    @progress.stage(progress.AUDITING, "against float32")
     def before_launch(
         self, launcher: Launcher, fetched: Sequence[Any], trusted: int, must_agree: bool = False
     ) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, fx
 
-from amppass import _torch, ir, pipeline
+from amppass import _torch, ir, pipeline, progress
 from amppass.audit.graphs import GradientGraphs, parameter_gradients
 from amppass.audit.schedule import path_through
 from amppass.capture import CallValues, Effect, Miss, Request, Trace, When
@@ -86,6 +86,7 @@ class Launcher:
         self._parts: dict[Any, tuple[Any, _torch.Boxed, Inputs]] = {}
 
     @functools.cached_property
+    @progress.stage(progress.REWRITING)
     def _mixed(self) -> tuple[ir.Program, RowPlanner]:
         start = rewrite(self.trace.program, up_to(self._stages, pipeline.ROWS))
         return self._packed(start, None), RowPlanner(start, self._options)
@@ -99,6 +100,7 @@ class Launcher:
     def row_planner(self) -> RowPlanner:
         return self._mixed[1]
 
+    @progress.stage(progress.REWRITING)
     def _packed(self, start: ir.Program, packing: Packing | None) -> ir.Program:
         stages = self._stages_for(packing=packing)
         return rewrite(start, between(stages, pipeline.ROWS, pipeline.OPTIMIZING))

@@ -16,6 +16,7 @@ from amppass.lowering.budget import Budget
 from amppass.lowering.eager import Eager
 from amppass.lowering.inductor.backend import Inductor
 from amppass.options import Options
+from amppass.progress import Progress
 from amppass.runtime import checkpoint, checkpoint_matching, migrations
 from amppass.runtime.attempt import Attempt
 from amppass.runtime.auditor import Auditor
@@ -45,6 +46,7 @@ class Runner:
     def __init__(self, name: str, options: Options) -> None:
         self.name, self.options = name, options
         self.last: Outcome | None = None
+        self.progress = Progress(name)
         self._state, self._is_ready = State(), False
         self.variants = Variants(name, options, self._state.owned, self._meet)
         fuses = options.backend == "inductor"
@@ -90,7 +92,8 @@ class Runner:
         self.variants.calls += 1
         kept = KeptCall(request) if self.options.accumulation_steps > 1 else None
         try:
-            launcher, call = self._with_retries(function, request)
+            with self.progress:
+                launcher, call = self._with_retries(function, request)
         except Exception as error:
             is_refusal, is_covered = isinstance(error, CaptureError), self.fallback.covers(error)
             if is_refusal or is_covered:
@@ -121,7 +124,7 @@ class Runner:
                 "update. Pass a batch, as in flush(x, y). It is not trained on."
             )
         # A flush often stands next to an evaluation.
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), self.progress:
             self._conclude(*Attempt(self, function, request, flushes=True).run())
 
     def _conclude(self, launcher: Launcher, call: CallValues) -> None:

@@ -157,6 +157,7 @@ class Step(Generic[P, R]):
             memory=versions.timeline() if versions else {},
             budget=runner.budget.limit if runner.budget else None,
             calls=runner.variants.calls,
+            seconds=dict(runner.progress.seconds),
             trace_count=self.trace_count,
             retraces=tuple(runner.variants.retraces),
             retrace_count=runner.variants.retrace_count,

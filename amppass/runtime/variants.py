@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from amppass import ir
+from amppass import ir, progress
 from amppass.audit.graphs import parameter_gradients
 from amppass.capture import History, Miss, Request, Trace, capture
 from amppass.errors import AmpError, CaptureError
@@ -93,14 +93,16 @@ class Variants:
             misses.append(fetched)
         if self.prepare_optimizers():  # a checkpoint has been loaded into one
             return self.find(function, request)
-        if self._variants:
-            self.note_retrace(self._cause(request, misses))
-        return self.trace(function, request)
+        cause = self._cause(request, misses) if self._variants else ""
+        if cause:
+            self.note_retrace(cause)
+        return self.trace(function, request, cause)
 
     def _find_after_recheck(
         self, variant: Variant, function: Any, request: Request
     ) -> tuple[Variant, Sequence[Any]]:
-        line = variant.recheck.difference(variant.trace, function, request, self._options)
+        with progress.stage(progress.TRACING, "once more, to check that it reads no stale value"):
+            line = variant.recheck.difference(variant.trace, function, request, self._options)
         if line is None:
             return self.find(function, request, is_checked=True)
         self._variants.clear()  # the others hold the same value
@@ -112,7 +114,7 @@ class Variants:
                 f"{self._name} is traced again, because {cause}. Earlier calls have used the old "
                 "value, and the next change may go unnoticed too. Pass the value as an argument."
             )
-        return self.trace(function, request)
+        return self.trace(function, request, cause)
 
     def _cause(self, request: Request, misses: list[Miss]) -> str:
         if misses:
@@ -187,11 +189,14 @@ class Variants:
                 return trace, fetched, Recheck(self._history, time.monotonic() - start)
         raise AmpError(f"Something changed while {self._name} was being traced: {fetched}.")
 
-    def trace(self, function: Any, request: Request) -> tuple[Variant, Sequence[Any]]:
-        trace, fetched, recheck = self._capture(function, request)
+    def trace(
+        self, function: Any, request: Request, cause: str = ""
+    ) -> tuple[Variant, Sequence[Any]]:
+        with progress.stage(progress.TRACING, cause and f"again, because {cause}"):
+            trace, fetched, recheck = self._capture(function, request)
         self._on_named(trace, fetched)
         if self.prepare_optimizers():
-            return self.trace(function, request)
+            return self.trace(function, request, cause)
         variant = self._newest = Variant(trace, self._options, request.absent, recheck)
         if trace.is_repeatable:
             del self._variants[TRACE_LIMIT - 1 :]

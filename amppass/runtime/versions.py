@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from amppass import _torch, ir, pipeline, symbols
+from amppass import _torch, ir, pipeline, progress, symbols
 from amppass.ir import Program
 from amppass.lowering.backend import Backend
 from amppass.lowering.budget import Budget
@@ -36,6 +36,7 @@ class Version:
     run: _torch.Boxed | None = None
 
     @functools.cached_property
+    @progress.stage(progress.REWRITING)
     def footprint(self) -> Footprint:
         return self.lower()
 
@@ -117,6 +118,7 @@ class Versions:
     def program(self) -> Program:
         return (self._current or self._plain).shown
 
+    @progress.stage(progress.REWRITING)
     def _version(self, target: Target) -> Version:
         stages, created = self._stages_for(target), self._created
         shown = pipeline.shown(self._rewritten, stages)
@@ -130,6 +132,7 @@ class Versions:
         return self._version(Target(self._steady.fuses))
 
     @functools.cached_property
+    @progress.stage(progress.REWRITING)
     def _without_budget(self) -> Version:
         if not self._runs_once:
             return self._plain
@@ -147,6 +150,7 @@ class Versions:
         pairs = zip(self._places.items(), self.lengths or (), strict=False)
         return {symbol: length // place.factor for (symbol, place), length in pairs}
 
+    @progress.stage(progress.REWRITING)
     def _fitting(self, budget: Budget, sizes: SymbolValues) -> Version:
         timeline = self._plain.footprint.timeline(sizes)
         budget.state_bytes = max(budget.state_bytes, timeline[STATE][0])

@@ -117,7 +117,7 @@ def _is_dear(node: Any) -> bool:
 def _is_inlined(node: Any, reads: int, is_dear: bool) -> bool:
     # A check shares the kernel that makes its value, and so needs nothing to be stored.
     op, users = ir.op_behind(node), [n for n in readers(node) if n.target is not ir.overflow_check]
-    if not is_elementwise(node):
+    if not is_elementwise(node) or ir.notes(node).is_stored:
         return False
     if not ir.dtype_of(node):  # each of its results is judged by itself
         return True

@@ -51,6 +51,14 @@ def split_at_grouped_loops(program: Program) -> None:
             program.graph.erase_node(node)
 
 
+def is_worth_a_call(piece: list[fx.Node], count: int) -> bool:
+    """Inductor must see an op that cannot be recorded, to split the CUDA graph there."""
+    tags = (tag for node in piece for tag in getattr(node.target, "tags", ()))
+    on_host = (getattr(ir.val(node), "is_cpu", False) for node in piece)
+    is_recordable = torch.Tag.cudagraph_unsafe not in tags and not any(on_host)
+    return count > 1 and is_recordable and not any(map(ir.is_write, piece))
+
+
 def with_own_outputs(run: _torch.Boxed, program: Program) -> _torch.Boxed:
     """The next replay overwrites the graph's outputs, so those that outlive the call are copied."""
     read_at_once = {ir.Output("report", name) for name in ("findings", "branches", "spoiled")}

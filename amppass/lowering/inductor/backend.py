@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from amppass import _torch, ir
+from amppass import _torch, ir, progress
 from amppass.errors import AmpError
 from amppass.ir import Program
 from amppass.ir.structure import structure_of
@@ -19,8 +19,10 @@ from amppass.lowering.cuda import graphs
 from amppass.lowering.cuda.addresses import Addresses
 from amppass.lowering.cuda.settings import cuda_settings
 from amppass.lowering.inductor.bodies import CompiledBody, compile_bodies, handing_through
-from amppass.lowering.inductor.compiler import Compiler
+from amppass.lowering.inductor.compiler import REASON, Compiler
 from amppass.lowering.inductor.generators import thread_generator_states, with_generators
+from amppass.lowering.inductor.pieces import calling_pieces, piece_compiler
+from amppass.lowering.repeats.outline import outline
 from amppass.options import Options
 from amppass.pass_manager import PassManager, Stage, Stages
 from amppass.verify import Form
@@ -57,6 +59,7 @@ class Inductor:
                 'or clang++, point the CXX variable at one, or pass backend="eager".'
             )
 
+    @progress.stage(progress.COMPILING, REASON)
     def compile(self, program: Program, stages: Stages, is_trimmed: bool = False) -> _torch.Boxed:
         # Inductor's graphs can hold no Python object.
         manager = PassManager(program, Form.KERNELS)
@@ -78,14 +81,20 @@ class Inductor:
         is_replayed = program.device.type == "cuda" and compiler.config.get("triton.cudagraphs")
         addresses = Addresses(program, static) if is_replayed else None
         manager.run_stage(kernels)
-        lower, settings = (
-            partial(self._compile_body, compiler),
-            repr(sorted(compiler.config.items())),
-        )
+        lower = partial(self._compile_body, compiler)
+        settings = repr(sorted(compiler.config.items()))
         bodies = manager.apply(partial(compile_bodies, lower=lower, settings=settings))
+        if addresses:
+            manager.run(graphs.split_at_grouped_loops)
+        # A CUDA graph is recorded from one graph of Inductor's, which calls what repeats.
+        is_cut = outline(program, graphs.is_worth_a_call if addresses else lambda *_: True)
+        lower = piece_compiler(program, compiler)
         if not addresses:
-            return compiler.compile(program), bodies
-        manager.run(graphs.split_at_grouped_loops)
+            if not is_cut:
+                return compiler.compile(program), bodies
+            run, pieces = calling_pieces(program, lower, settings)
+            return run, bodies + pieces
+        bodies += compile_bodies(program, lower, settings)
         run = graphs.released_with_groups(compiler.compile(program, static), program)
         return addresses.keeping(graphs.with_own_outputs(run, program)), bodies
 

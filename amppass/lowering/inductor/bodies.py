@@ -17,9 +17,12 @@ from amppass import _torch, ir
 from amppass.ir import Program
 from amppass.ir.flex import flex_pattern
 
+Lower = Callable[[ir.Body], _torch.Boxed]
+
 
 @dataclasses.dataclass
 class CompiledBody:
+    key: str
     body: ir.Body
     run: _torch.Boxed
 
@@ -54,16 +57,19 @@ _library.impl("call_in_place", _call_in_place, "CompositeExplicitAutograd")
 torch.library.register_fake("amppass::call_in_place", lambda *_: None, lib=_library)
 
 
-def compile_bodies(
-    program: Program, lower: Callable[[ir.Body], _torch.Boxed], settings: str
-) -> list[CompiledBody]:
-    """`settings` tell one `lower` from another. Whoever runs the graph must keep the result."""
+def compiled(body: ir.Body, lower: Lower, settings: str) -> CompiledBody:
+    """`settings` tell one `lower` from another. It is known for as long as someone keeps it."""
+    key = f"{settings} {body.key}"
+    return _compiled.get(key) or _compiled.setdefault(key, CompiledBody(key, body, lower(body)))
+
+
+def compile_bodies(program: Program, lower: Lower, settings: str) -> list[CompiledBody]:
+    """Whoever runs the graph must keep the result."""
     used = []
     for node in program.find(ir.call):
         body, operands = ir.val(node.args[0]), list(node.args[1:])
-        key = f"{settings} {body.key}"
-        used.append(_compiled.get(key) or CompiledBody(body, lower(body)))
-        _compiled[key] = used[-1]
+        used.append(compiled(body, lower, settings))
+        key = used[-1].key
         node.target, node.args = torch.ops.amppass.call_compiled.default, (key, operands)
         if writes := [operands[place] for place in sorted(body.written)]:
             reads = [each for place, each in enumerate(operands) if place not in body.written]

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
-from amppass import _torch, ir, symbols
+from amppass import _torch, ir, progress, symbols
 from amppass.errors import AmpError
 from amppass.ir import Program
 from amppass.lowering.cuda.launch import compile_kernels
@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 # Inductor takes about ten seconds for a graph of this many nodes on two cores.
 LONG_COMPILE_NODES = 300
+REASON = "with Inductor"
 
 
 @dataclasses.dataclass
@@ -44,6 +45,8 @@ class Compiler:
     # What each graph goes through last.
     stage: Stage
     on_recompile: Callable[[str], None]
+    # How a message says which of several graphs this is.
+    part: str = ""
 
     def compile(self, program: Program, static: Sequence[int] = ()) -> _torch.Boxed:
         versions = [self._version(program, static, None)]
@@ -72,18 +75,17 @@ class Compiler:
         [place] = versions[0].places
         return lambda inputs: runs[length := place.read(inputs)]([*inputs, length])
 
+    @progress.stage(progress.COMPILING, REASON)
     def _version(
         self, given: Program, static: Sequence[int], real: Sequence[Any] | None
     ) -> _Version:
         # Compiling uses a graph up, and one with fixed sizes is compiled once.
         program = given.copy() if given.shape_env.var_to_range else given
-        size, started = len(given.graph.nodes), []
+        size = len(given.graph.nodes)
         bases = [ir.base_of(node).name for node in given.outputs]
-        level = logging.WARNING if size > LONG_COMPILE_NODES else logging.INFO
-
-        def announce() -> None:
-            logger.log(level, "amppass: compiling %s (%d nodes) with Inductor ...", self.name, size)
-            started.append(time.perf_counter())
+        announce = partial(
+            progress.announce, f"{self.part}{size:,} nodes", size > LONG_COMPILE_NODES
+        )
 
         PassManager(program, self.stage.form).run_stage(self.stage)
         inputs, assumed, places = _example_inputs(program, real)
@@ -98,9 +100,6 @@ class Compiler:
                 raise AmpError(describe_failure(self.name, error, NOTHING_RUNS)) from None
             logger.warning("amppass: %s", describe_failure(self.name, error, RUNS_BY_OPS))
             return _by_ops(given.copy())
-        for start in started:
-            seconds = time.perf_counter() - start
-            logger.log(level, "amppass: compiled %s in %.0f s", self.name, seconds)
         return _Version(with_separate_outputs(run, bases) if bases else run, assumed, places)
 
 
@@ -136,22 +135,13 @@ def _example_inputs(
         for symbol, place in places.items()
     }
 
-    def size(old: Any) -> Any:
-        if not isinstance(old, torch.SymInt) or symbols.expression(old).is_number:
-            return int(old)
-        factor, rest = symbols.expression(old).as_coeff_Mul()
-        return int(factor) * made[rest]
-
     def example(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
-            return size(value)
+            return symbols.substituted(value, made)
         if not any(isinstance(n, torch.SymInt) for n in value.shape):
             return fresh.fake_like(value)
-        shape = list(map(size, value.shape))
         with fresh.fake_mode:
-            return torch.empty_permuted(
-                shape, symbols.dim_order(value), dtype=value.dtype, device=value.device
-            )
+            return symbols.dense_like(value, made)
 
     inputs = list(map(example, values))
     for symbol in made.values():

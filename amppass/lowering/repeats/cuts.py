@@ -1,0 +1,149 @@
+"""Chooses where to cut a graph, so that many of its pieces are alike.
+
+1. A cut can follow a library's kernel, such as a matmul, since nothing fuses across that anyway.
+   Far from any such kernel, as in an optimizer, it can follow a reduction.
+2. The ops from one such place to the next are an atom. The graph is cut behind every atom of one
+   form: the form that leaves the least to compile. That is repeated for as long as it pays, which
+   finds the backward pass, and other kinds of layer.
+3. What a piece hands to the next is stored. Inductor would otherwise carry a residual sum on from
+   layer to layer as a formula, and no two layers would be alike.
+
+This is only a guess from ops and shapes. `outline` compares the pieces in full.
+"""
+
+from __future__ import annotations
+
+import collections
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, fx
+
+from amppass import ir, symbols
+from amppass.ir import Program
+from amppass.lowering.rewrites.conversions import ROUNDINGS
+from amppass.passes.analysis.gradient_flow import value_inputs
+from amppass.passes.analysis.stored_values import is_alias, is_elementwise, is_fusable
+
+# All in nodes. A graph stays whole unless its cuts save this much, which is two layers of a Llama.
+MIN_SAVED = 800
+# A shorter piece would not be worth its call.
+MIN_PIECE = 64
+# Beside its nodes, what it costs to compile a piece and to call one.
+COMPILE_COST, CALL_COST = 60, 4
+FAR_FROM_A_LIBRARY = 200
+
+# The forms of its atoms.
+_Piece = tuple[int, ...]
+
+
+def mark_repeats(program: Program) -> None:
+    if len(program.graph.nodes) < MIN_SAVED:
+        return
+    ends, atoms, sizes = _atoms(program)
+    pieces = _cheapest(atoms, sizes)
+    counts = collections.Counter(pieces)
+    if sum((n - 1) * _size(piece, sizes) for piece, n in counts.items()) < MIN_SAVED:
+        return
+    end = -1
+    for index, piece in enumerate(pieces[:-1]):
+        end += len(piece)
+        # A neighbour may only seem to differ, as the first layer does if it makes the mask.
+        if any(counts[near] > 1 for near in pieces[max(index - 1, 0) : index + 3]):
+            ir.notes(ends[end]).ends_piece = True
+    _store_what_is_handed_on(program)
+
+
+def _atoms(program: Program) -> tuple[list[fx.Node], _Piece, dict[int, int]]:
+    """The last node and the form of each atom, and the number of nodes in each form."""
+    ends, atoms, sizes = [], [], dict[int, int]()
+    forms: dict[Any, int] = {}
+    kinds: dict[int, Any] = {}
+    ops, size, since_library = [], 0, 0
+    for node in program.graph.nodes:
+        value = ir.val(node)
+        if node.op != "call_function" or isinstance(value, symbols.SYMBOLIC) or ir.is_write(node):
+            continue
+        size, since_library = size + 1, since_library + 1
+        if ir.is_view(node) or ir.is_unwritten(node) or node.target is operator.getitem:
+            continue
+        if id(value) not in kinds:
+            kinds[id(value)] = _kind(value)
+        ops.append((node.target, kinds[id(value)]))
+        since_library *= is_fusable(node)
+        if not since_library or (since_library > FAR_FROM_A_LIBRARY and not is_elementwise(node)):
+            ends.append(node)
+            atoms.append(forms.setdefault(tuple(ops), len(forms)))
+            sizes.setdefault(atoms[-1], size)
+            ops, size = [], 0
+    return ends, tuple(atoms), sizes
+
+
+def _kind(value: Any) -> Any:
+    if isinstance(value, (tuple, list)):
+        return tuple(map(_kind, value))
+    return (value.dtype, symbols.formulas(value.shape)) if isinstance(value, Tensor) else None
+
+
+def _cheapest(atoms: _Piece, sizes: Mapping[int, int]) -> list[_Piece]:
+    def cost(counts: Mapping[_Piece, int], form: int | None) -> int:
+        parts = collections.Counter[_Piece]()
+        for piece, count in counts.items():
+            for part in _split(piece, form, sizes):
+                parts[part] += count
+        return sum(_size(part, sizes) + COMPILE_COST + n * CALL_COST for part, n in parts.items())
+
+    pieces, forms = [atoms], [form for form, n in collections.Counter(atoms).items() if n > 1]
+    while True:
+        counts = collections.Counter(pieces)
+        costs = {form: cost(counts, form) for form in (None, *forms)}
+        if (best := min(costs, key=costs.__getitem__)) is None:
+            return pieces
+        pieces = [part for piece in pieces for part in _split(piece, best, sizes)]
+
+
+def _split(piece: _Piece, form: int | None, sizes: Mapping[int, int]) -> Iterator[_Piece]:
+    start = size = 0
+    for end, atom in enumerate(piece[:-1] if form in piece else (), 1):
+        size += sizes[atom]
+        # The first cut is not put off, or the phase of all others would depend on what precedes it.
+        if atom == form and (size >= MIN_PIECE or not start):
+            yield piece[start:end]
+            start, size = end, 0
+    yield piece[start:]
+
+
+def _size(piece: _Piece, sizes: Mapping[int, int]) -> int:
+    return sum(map(sizes.__getitem__, piece))
+
+
+def piece_numbers(program: Program) -> dict[fx.Node, int]:
+    """The results of an op lie in its own piece."""
+    numbers: dict[fx.Node, int] = {}
+    current = 0
+    for node in program.graph.nodes:
+        numbers[node] = numbers.get(ir.op_behind(node), current)
+        current += ir.notes(node).ends_piece
+    return numbers
+
+
+def _store_what_is_handed_on(program: Program) -> None:
+    numbers = piece_numbers(program)
+    constant, computed = set[fx.Node](), set[fx.Node]()
+    for node in (node for node in program.graph.nodes if node.op == "call_function"):
+        operands = [each for each in value_inputs(node) if not _is_size(each)]
+        if constant.issuperset(operands) and not ir.is_random(node):
+            constant.add(node)
+        elif is_alias(node) or node.target in ROUNDINGS:
+            computed.update([node] if operands[0] in computed else [])
+        elif is_elementwise(node):
+            computed.add(node)
+        for each in computed.intersection(operands):
+            base = ir.base_of(each)
+            if numbers[base] + 1 == numbers[node] and ir.notes(base).phase == ir.notes(node).phase:
+                ir.notes(base).is_stored = True
+
+
+def _is_size(node: fx.Node) -> bool:
+    return isinstance(ir.val(node), symbols.SYMBOLIC)

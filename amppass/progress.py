@@ -1,0 +1,90 @@
+"""Times the stages of a step's start, and says what a long wait is for."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import contextvars
+import gc
+import logging
+import time
+from collections.abc import Iterator
+
+logger = logging.getLogger(__name__)
+
+TRACING, REWRITING, AUDITING, COMPILING = "tracing", "rewriting", "auditing", "compiling"
+# In seconds. A call that has waited this long says what for, and then again at this interval.
+PATIENCE, INTERVAL = 5.0, 20.0
+
+_active: contextvars.ContextVar[Progress | None] = contextvars.ContextVar("progress", default=None)
+
+
+class Progress:
+    """Of one step. It is entered for the time of each call."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.seconds = name, collections.defaultdict[str, float](float)
+        self.stage: str | None = None
+        self.reason = ""
+        self._start = self._last_said = 0.0
+        # The stages and reasons that this call has warned of.
+        self._said: set[tuple[str | None, str]] = set()
+
+    def __enter__(self) -> None:
+        self._start, self._token = time.monotonic(), _active.set(self)
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        _active.reset(self._token)
+        if self._said and not failure:
+            waited = time.monotonic() - self._start
+            logger.warning("amppass: this call of %s took %.0f s", self.name, waited)
+        self._said.clear()
+
+    def say(self, how_far: str, is_long: bool) -> None:
+        now = time.monotonic()
+        is_long |= now - self._start >= PATIENCE
+        if is_long:
+            self._last_said = now
+            self._said.add((self.stage, self.reason))
+        parts = f"{self.stage} {self.name}", self.reason, how_far and f"({how_far})", "..."
+        level = logging.WARNING if is_long else logging.INFO
+        logger.log(level, "amppass: %s", " ".join(filter(None, parts)))
+
+    @property
+    def is_due(self) -> bool:
+        now, is_news = time.monotonic(), (self.stage, self.reason) not in self._said
+        return now - self._start >= PATIENCE and (is_news or now - self._last_said >= INTERVAL)
+
+
+@contextlib.contextmanager
+def stage(name: str, reason: str = "") -> Iterator[None]:
+    """The time goes to the outermost stage. The `reason` follows the step's name in a message."""
+    progress = _active.get()
+    if progress is None or progress.stage:
+        yield
+        return
+    progress.stage, progress.reason, start = name, reason, time.monotonic()
+    # A graph is many small objects, which the collector would go through again and again. What
+    # Inductor leaves behind is too much to wait with.
+    pauses = name != COMPILING and gc.isenabled()
+    try:
+        if pauses:
+            gc.disable()
+        yield
+    finally:
+        if pauses:
+            gc.enable()
+        progress.stage = None
+        progress.seconds[name] += time.monotonic() - start
+
+
+def tick(how_far: str = "") -> None:
+    """Called often during a stage, which says nothing unless the call has become slow."""
+    if (progress := _active.get()) and progress.stage and progress.is_due:
+        progress.say(how_far, is_long=True)
+
+
+def announce(how_far: str, is_long: bool) -> None:
+    """In front of work that cannot tick."""
+    if (progress := _active.get()) and progress.stage:
+        progress.say(how_far, is_long)

@@ -13,7 +13,11 @@ from amppass import _torch, ir, symbols
 from amppass.ir import Program, aten
 
 # Ops whose meaning depends on the layout of their operand.
-_READ_MEMORY = {aten.as_strided, aten.as_strided_scatter, aten.view, aten.view_as_complex}
+_READ_MEMORY = [
+    getattr(packet, name)
+    for packet in (aten.as_strided, aten.as_strided_scatter, aten.view, aten.view_as_complex)
+    for name in packet.overloads()
+]
 
 
 @contextlib.contextmanager
@@ -22,22 +26,20 @@ def following_layouts(program: Program) -> Iterator[None]:
 
     The outputs, and the operands of ops that read memory as it lies, get their old layouts back.
     """
-    operands = {node: node.all_input_nodes for node in program.nodes}
-    layouts = {
-        node: fx.map_arg(node.args[:1], ir.val)
-        for node in operands
-        if node is program.output or ir.packet(node) in _READ_MEMORY
-    }
+    calls = {node: (node.args, node.kwargs) for node in program.graph.nodes}
+    readers = (node for op in _READ_MEMORY for node in program.find(op))
+    layouts = {node: fx.map_arg(node.args[:1], ir.val) for node in (*readers, program.output)}
     yield
-    changed: set[fx.Node] = set()
+    stale: set[fx.Node] = set()
     for node in program.nodes:
-        if operands.get(node) == node.all_input_nodes and changed.isdisjoint(node.all_input_nodes):
+        args, kwargs = calls.get(node, (None, None))
+        if node.args is args and node.kwargs is kwargs and node not in stale:
             continue
         if node in layouts:
             with program.before(node):
                 node.update_arg(0, _restored(program, node.args[0], layouts[node][0]))
         if node.op == "call_function" and _refresh(program, node):
-            changed.add(node)
+            stale.update(node.users)
 
 
 def _restored(program: Program, given: Any, old: Any) -> Any:
@@ -49,9 +51,10 @@ def _restored(program: Program, given: Any, old: Any) -> Any:
 def _refresh(program: Program, node: fx.Node) -> bool:
     """Whether the node's layout has changed."""
     old = ir.val(node)
-    tensors = [x for x in _torch.pytree.tree_leaves(old) if isinstance(x, Tensor)]
+    leaves = old if isinstance(old, (tuple, list)) else [old]
+    tensors = [x for x in leaves if isinstance(x, Tensor)]
     # Evaluating it again would make up new symbols for the sizes that depend on data.
-    if not tensors or any(_torch.depends_on_data(n) for x in tensors for n in x.shape):
+    if not tensors or any(_torch.depends_on_data(x.shape) for x in tensors):
         return False
     if node.target is operator.getitem:
         node.meta["val"] = ir.val(node.args[0])[node.args[1]]
@@ -61,4 +64,5 @@ def _refresh(program: Program, node: fx.Node) -> bool:
 
 
 def _is_alike(new: Any, old: Any) -> bool:
-    return not isinstance(old, Tensor) or symbols.known_equal(new.stride(), old.stride())
+    is_same = new is old or not isinstance(old, Tensor)
+    return is_same or symbols.known_equal(new.stride(), old.stride())

@@ -1,4 +1,4 @@
-"""Runs passes on a program, and verifies the program after each."""
+"""Runs passes on a program, and verifies what they leave."""
 
 from __future__ import annotations
 
@@ -15,6 +15,9 @@ from amppass.verify import Form, Verifier
 
 T = TypeVar("T")
 Pass = Callable[[Program], Any]
+# A larger graph is verified once for all the passes that are run together. It consists of the same
+# layers as a smaller one, and a check costs as much as most passes do.
+MAX_NODES_TO_VERIFY_EACH = 1500
 
 
 class Stage(NamedTuple):
@@ -34,33 +37,64 @@ class PassManager:
     def __init__(self, program: Program, form: Form = Form.MIXED) -> None:
         """A program in a later form has been verified before."""
         self.program, self._form, self._verifier = program, form, Verifier()
-        if form is not Form.MIXED:
+        self._is_large = len(program.graph.nodes) > MAX_NODES_TO_VERIFY_EACH
+        # The passes that have run since the last check.
+        self._unchecked: list[str] = []
+        if form is not Form.MIXED or self._is_large:
             self._verifier.trust(program)
 
+    def run_stages(self, stages: Stages) -> None:
+        """Notes in the program which of them have added nodes."""
+        for name, stage in stages.items():
+            before = set(self.program.graph.nodes) if stage.passes else None
+            self._run_stage(stage)
+            if before is not None and not before.issuperset(self.program.graph.nodes):
+                self.program.changed_by += (name,)
+        self._verify()
+
     def run_stage(self, stage: Stage) -> None:
+        self._run_stage(stage)
+        self._verify()
+
+    def run(self, *passes: Pass) -> None:
+        self.run_stage(Stage(passes, self._form, skips_bodies=True))
+
+    def apply(self, run: Callable[[Program], T]) -> T:
+        """Run one pass, and return what it returns."""
+        result = self._apply(run)
+        self._verify()
+        return result
+
+    def _run_stage(self, stage: Stage) -> None:
         """In the optimized form, each pass also runs on each body, unless the stage skips them."""
+        if stage.form is not self._form:
+            self._verify()
         self._form = stage.form
         for each in stage.passes:
             if stage.form is Form.OPTIMIZED and not stage.skips_bodies:
                 self._run_on_bodies(each)
-            self.apply(each)
+            self._apply(each)
 
-    def run(self, *passes: Pass) -> None:
-        for each in passes:
-            self.apply(each)
-
-    def apply(self, run: Callable[[Program], T]) -> T:
-        """Run one pass, and return what it returns."""
+    def _apply(self, run: Callable[[Program], T]) -> T:
         progress.tick()
         result: Any
         if isinstance(run, UserPass):
-            result, name = run(self.program), f"your pass {run.name}"
-        else:
-            function: Any = run.func if isinstance(run, functools.partial) else run
-            is_optimized, name = self._form is Form.OPTIMIZED, f"the pass {function.__name__}"
-            result = self._optimize(run) if is_optimized else run(self.program)
-        self._verifier.check(self.program, name, self._form, not isinstance(run, UserPass))
+            self._verify()
+            result = run(self.program)
+            self._verifier.check(self.program, f"your pass {run.name}", self._form, is_ours=False)
+            return result
+        function: Any = run.func if isinstance(run, functools.partial) else run
+        result = self._optimize(run) if self._form is Form.OPTIMIZED else run(self.program)
+        self._unchecked.append(function.__name__)
+        if not self._is_large:
+            self._verify()
         return result
+
+    def _verify(self) -> None:
+        if names := self._unchecked:
+            self._unchecked = []
+            blamed = f"the pass{'es' * (len(names) > 1)} {', '.join(names)}"
+            self._verifier.check(self.program, blamed, self._form)
 
     def _run_on_bodies(self, run: Pass) -> None:
         for node in self.program.find(ir.call):
@@ -71,8 +105,11 @@ class PassManager:
     def _optimize(self, run: Callable[[Program], T]) -> T:
         with following_layouts(self.program):
             result = run(self.program)
-        for write in self.program.writes:  # a pass may add a node in front of any user
-            self.program.output.prepend(write)
+        output, writes = self.program.output, self.program.writes
+        # A pass may add a node in front of any user.
+        if not all(write.next is output or ir.is_write(write.next) for write in writes):
+            for write in writes:
+                output.prepend(write)
         return result
 
 
@@ -80,11 +117,7 @@ def rewrite(given: Program, stages: Stages) -> Program:
     """A copy that has been through the stages."""
     form = next((stage.form for stage in stages.values()), Form.OPTIMIZED)
     manager = PassManager(given.copy(), form)
-    for name, stage in stages.items():
-        before = set(manager.program.graph.nodes)
-        manager.run_stage(stage)
-        if not before.issuperset(manager.program.graph.nodes):
-            manager.program.changed_by += (name,)
+    manager.run_stages(stages)
     return manager.program
 
 

@@ -26,7 +26,7 @@ class Progress:
         self.name, self.seconds = name, collections.defaultdict[str, float](float)
         self.stage: str | None = None
         self.reason = ""
-        self._start = self._last_said = 0.0
+        self._start = self._switched = self._last_said = 0.0
         # The stages and reasons that this call has warned of.
         self._said: set[tuple[str | None, str]] = set()
 
@@ -39,6 +39,12 @@ class Progress:
             waited = time.monotonic() - self._start
             logger.warning("amppass: this call of %s took %.0f s", self.name, waited)
         self._said.clear()
+
+    def switch_to(self, stage: str | None, reason: str) -> None:
+        now = time.monotonic()
+        if self.stage:
+            self.seconds[self.stage] += now - self._switched
+        self.stage, self.reason, self._switched = stage, reason, now
 
     def say(self, how_far: str, is_long: bool) -> None:
         now = time.monotonic()
@@ -58,24 +64,20 @@ class Progress:
 
 @contextlib.contextmanager
 def stage(name: str, reason: str = "") -> Iterator[None]:
-    """The time goes to the outermost stage. The `reason` follows the step's name in a message."""
-    progress = _active.get()
-    if progress is None or progress.stage:
-        yield
-        return
-    progress.stage, progress.reason, start = name, reason, time.monotonic()
-    # A graph is many small objects, which the collector would go through again and again. What
-    # Inductor leaves behind is too much to wait with.
-    pauses = name != COMPILING and gc.isenabled()
-    try:
-        if pauses:
+    """The time goes to the outermost stage, unless it is spent compiling.
+
+    In a message, the `reason` follows the name of the step. The collector waits meanwhile: it would
+    go through a graph's many objects again and again, and the ops of a finalizer that it ran would
+    join a trace, ours or Inductor's.
+    """
+    with contextlib.ExitStack() as undo:
+        if gc.isenabled():
+            undo.callback(gc.enable)
             gc.disable()
+        if (progress := _active.get()) and (name == COMPILING or not progress.stage):
+            undo.callback(progress.switch_to, progress.stage, progress.reason)
+            progress.switch_to(name, reason)
         yield
-    finally:
-        if pauses:
-            gc.enable()
-        progress.stage = None
-        progress.seconds[name] += time.monotonic() - start
 
 
 def tick(how_far: str = "") -> None:

@@ -1,4 +1,4 @@
-"""The invariants of a `Program`, checked after every pass.
+"""The invariants of a `Program`, which every pass must keep.
 
 1. The graph is in order, and every node has a fake value and a source line.
 2. Each node's value is what its op gives for its inputs, and a matmul's operands share one dtype.
@@ -55,7 +55,8 @@ def _agree(a: Any, b: Any, program: Program) -> bool:
 
 def _parts(node: fx.Node) -> tuple[Any, ...]:
     """A pass that changes a call gives it new arguments, or its inputs new values."""
-    return node.target, node.args, node.kwargs, *map(ir.val, (node, *node.all_input_nodes))
+    values = [each.meta["val"] for each in node.all_input_nodes]
+    return node.target, node.args, node.kwargs, node.meta["val"], *values
 
 
 def _has_own_sizes(node: fx.Node) -> bool:
@@ -90,7 +91,7 @@ class Verifier:
         for node in program.graph.nodes:
             if "val" not in node.meta or "stack_trace" not in node.meta:
                 self._fail(node, "has no value or no source line")
-            if not all(arg in types for arg in node.all_input_nodes):
+            if not all(map(types.__contains__, node.all_input_nodes)):
                 self._fail(node, "uses a node that comes after it")
             types[node] = self._type_of(ir.val(node))
             if ir.is_write(node):

@@ -54,6 +54,7 @@ PACKING_FUNCTIONS = (torch._pack_padded_sequence, torch._pad_packed_sequence)
 # Whether a tensor is a wrapper of torch.func's.
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
+SYMBOLS_LOGGER = "torch.fx.experimental.sym"
 MODULE_CONVERSION = torch.nn.Module._apply.__code__
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 # Modules of torch whose frames only hand a call on.
@@ -114,7 +115,15 @@ def untransformed(value: Any) -> Any:
 
 
 def depends_on_data(size: Any) -> bool:
-    return bool(free_unbacked_symbols(size))
+    """Of a size, a tensor, or several of them. Torch is slow to find that a shape is plain."""
+    if type(size) is torch.Size:
+        return any(isinstance(n, torch.SymInt) and _has_unbacked(n.node.expr) for n in size)
+    return type(size) is not int and bool(free_unbacked_symbols(size))
+
+
+@functools.lru_cache(maxsize=4096)
+def _has_unbacked(expr: Any) -> bool:
+    return bool(free_unbacked_symbols(expr))
 
 
 def static_value(size: Any) -> Any:

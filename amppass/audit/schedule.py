@@ -19,7 +19,8 @@ RETRY_DELAY = 5
 def path_through(captured: ir.Program) -> str:
     """Equal for two traces that run the same lines in the same modules, whatever their sizes."""
     calls = (n for n in captured.nodes if n.op == "call_function" and ir.dtype_of(n))
-    forward = (node for node in calls if ir.notes(node).phase == "forward")
+    # Torch leaves out a slice that takes all of a fixed size, and no view rounds anything.
+    forward = (n for n in calls if ir.notes(n).phase == "forward" and not ir.is_view(n))
     places = {(ir.module_of(n), ir.line_of(n).partition(": ")[2]) for n in forward}
     return hashlib.sha256(repr(sorted(places)).encode()).hexdigest()[:16]
 

@@ -24,6 +24,10 @@ class FakeResults:
     def __init__(self) -> None:
         self._results: dict[Any, Any] = {}
         self._shared: set[int] = set()
+        # Kinds are numbered, since sympy is slow to hash.
+        self._numbers: dict[Any, int] = {}
+        # By the id of a fake value: its kind, and the value, so that the id stays its own.
+        self._kinds: dict[int, tuple[Any, Any]] = {}
 
     def of(self, op: Any, args: Any, kwargs: Any, compute: Callable[..., Any]) -> Any:
         """`compute` is given the fake arguments and keywords."""
@@ -31,17 +35,29 @@ class FakeResults:
             fx.map_arg((args, kwargs), self._stop_sharing)
             return compute(*fx.map_arg((args, kwargs), val))
         try:
-            key = op, torch.get_default_dtype(), _kind((args, *kwargs.items()))
+            key = op, torch.get_default_dtype(), self._kind((args, *kwargs.items()))
         except _Unrepeatable:
             key = None
-        if key in self._results:
-            return self._results[key]
+        if (known := self._results.get(key, self)) is not self:
+            return known
         result = compute(*fx.map_arg((args, kwargs), val))
         leaves = _torch.pytree.tree_leaves(result)
         if key and not any(map(_depends_on_data, leaves)):
             self._results[key] = result
             self._shared.update(map(id, leaves))
         return result
+
+    def _kind(self, arg: Any) -> Any:
+        if isinstance(arg, (list, tuple)):
+            return tuple(map(self._kind, arg))
+        if not isinstance(arg, fx.Node):
+            return _kind(arg)
+        if id(value := val(arg)) not in self._kinds:
+            self._kinds[id(value)] = (
+                self._numbers.setdefault(_kind(value), len(self._numbers)),
+                value,
+            )
+        return self._kinds[id(value)][0]
 
     def _stop_sharing(self, node: fx.Node) -> fx.Node:
         """Torch notes a count on the fake tensor itself, which would give two masks one count."""
@@ -63,8 +79,6 @@ def _depends_on_data(value: Any) -> bool:
 
 def _kind(arg: Any) -> Any:
     """All of an argument that a fake result can depend on."""
-    if isinstance(arg, fx.Node):
-        arg = val(arg)
     if isinstance(arg, (list, tuple)):
         return tuple(map(_kind, arg))
     if isinstance(arg, Tensor):

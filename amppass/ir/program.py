@@ -41,6 +41,17 @@ ORIGIN_KEYS = ("stack_trace", "nn_module_stack", "phase", "recomputed")
 _RESULT = Output("result")
 
 
+def _new_node(
+    graph: fx.Graph, kind: str, op: Any, name: str | None, args: Any, kwargs: Any
+) -> fx.Node:
+    """Given the arguments, `create_node` would search them, which takes most of its time."""
+    node = graph.create_node(kind, op, name=name)
+    node.args = tuple(args)
+    if kwargs:
+        node.kwargs = kwargs
+    return node
+
+
 class _Held:
     """A node that one pass leaves for another. It is an output, so it is never dead code."""
 
@@ -246,7 +257,7 @@ class Program:
         if self.shape_env.var_to_range:
             args, kwargs = fx.node.map_aggregate((args, kwargs), self.size_node)
         with self.graph.inserting_before(self._cursor):
-            node = self.graph.create_node("call_function", op, tuple(args), kwargs, name)
+            node = _new_node(self.graph, "call_function", op, name, args, kwargs)
         node.meta.update(self.origin, val=value)
         return node
 
@@ -476,7 +487,11 @@ class Program:
 
     def copy(self) -> Program:
         twin, graph = copy.copy(self), fx.Graph()
-        graph.output(graph.graph_copy(self.graph, {})).meta.update(self.output.meta)
+        twins: dict[fx.Node, fx.Node] = {}
+        for node in self.graph.nodes:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), twins.__getitem__)
+            twins[node] = _new_node(graph, node.op, node.target, node.name, args, kwargs)
+            twins[node].meta = node.meta.copy()
         twin.use_graph(graph)
         twin.constants, twin.groups = dict(self.constants), dict(self.groups)
         twin.skip_causes, twin.checked_weights = list(self.skip_causes), list(self.checked_weights)

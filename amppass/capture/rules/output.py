@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from amppass import _torch
 from amppass.capture.base import Owner, Rules, active_rules, owner, stack
 from amppass.capture.opaque import Opaque
 from amppass.capture.parts import Rule
@@ -64,6 +65,8 @@ class Output(Rule):
     def _log(
         self, level: int | None, method: Any, logger: Any, /, *args: Any, **kwargs: Any
     ) -> None:
+        if level == logging.DEBUG and logger.name.startswith(_torch.SYMBOLS_LOGGER):
+            return  # it comes with every step of arithmetic on a size
         caller = next((f for f in stack() if owner(f) not in (Owner.AMPPASS, Owner.STDLIB)), None)
         if caller is None or _is_diagnostic(caller):
             with self._context.paused():

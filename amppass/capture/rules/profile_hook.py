@@ -25,6 +25,7 @@ from amppass.capture.opaque import BYSTANDERS, OUTSIDE
 from amppass.capture.parts import Parts, Rule
 from amppass.capture.rules.builtin_overrides import BuiltinOverrides
 
+_MACHINERY = (Owner.AMPPASS, Owner.TORCH)
 # By the id of their code.
 _ENVIRONMENT_METHODS = {
     id(method.__code__) for method in vars(type(os.environ)).values() if hasattr(method, "__code__")
@@ -92,25 +93,34 @@ class ProfileHook(Rule):
         self._overrides = overrides
         # By id: each code object that has run, and the shadows that it gets.
         self._seen: dict[int, tuple[Any, dict[str, Any]]] = {}
+        # Those among them that are ours or torch's, and get none.
+        self._machinery: set[int] = set()
         self._shadowed: dict[str, Any] = {}
         self._import: tuple[FrameType, contextlib.ExitStack] | None = None
         self._has_whole_environment = False
 
     def __call__(self, frame: FrameType, event: str, arg: Any) -> None:
+        """It runs for every call in torch's Python too, so it must be quick to do nothing."""
         if self._import:
             if event == "return" and frame is self._import[0]:
                 self._end_import()
         elif event == "call":
-            self._enter(frame)
-            self._shadow_for(frame)
-        elif event == "return" and frame.f_back:
-            self._shadow_for(frame.f_back)
+            if self._shadowed or id(frame.f_code) not in self._machinery:
+                self._enter(frame)
+                self._shadow_for(frame)
+        elif event == "return" and (caller := frame.f_back):
+            if self._shadowed or id(caller.f_code) not in self._machinery:
+                self._shadow_for(caller)
             if self._reachable.has_pending:
-                _find_tested_results(frame, frame.f_back, arg)
+                _find_tested_results(frame, caller, arg)
             if frame in self._parts.escalation.candidates:
                 self._parts.escalation.note_return(frame)
-        elif event == "c_call" and owner(frame) not in (Owner.AMPPASS, Owner.TORCH):
-            self._parts.c_functions.check(frame, arg)
+        elif event == "c_call" and id(frame.f_code) not in self._machinery:
+            self._check_c_call(frame, arg)
+
+    def _check_c_call(self, frame: FrameType, function: Any) -> None:
+        if owner(frame) not in _MACHINERY:
+            self._parts.c_functions.check(frame, function)
 
     def _enter(self, frame: FrameType) -> None:
         code = frame.f_code
@@ -154,6 +164,8 @@ class ProfileHook(Rule):
             if numeric or module == "dataclasses":
                 shadows = self._overrides.wanted(frame, names, numeric)
         self._seen[id(code)] = code, shadows
+        if kind in _MACHINERY and not shadows:
+            self._machinery.add(id(code))
 
     def _guard_environment(self, frame: FrameType) -> None:
         """One variable at a time where that is enough, since Inductor and others set their own."""

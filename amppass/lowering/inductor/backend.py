@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import gc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,8 +17,8 @@ from amppass.lowering.cpu.update_loops import ForEachParameter
 from amppass.lowering.cuda import graphs
 from amppass.lowering.cuda.addresses import Addresses
 from amppass.lowering.cuda.settings import cuda_settings
-from amppass.lowering.inductor.bodies import CompiledBody, compile_bodies, handing_through
-from amppass.lowering.inductor.compiler import REASON, Compiler
+from amppass.lowering.inductor.bodies import CompiledBody, Lower, compile_bodies, handing_through
+from amppass.lowering.inductor.compiler import Compiler
 from amppass.lowering.inductor.generators import thread_generator_states, with_generators
 from amppass.lowering.inductor.pieces import calling_pieces, piece_compiler
 from amppass.lowering.repeats.outline import outline
@@ -59,7 +58,7 @@ class Inductor:
                 'or clang++, point the CXX variable at one, or pass backend="eager".'
             )
 
-    @progress.stage(progress.COMPILING, REASON)
+    @progress.stage(progress.REWRITING)
     def compile(self, program: Program, stages: Stages, is_trimmed: bool = False) -> _torch.Boxed:
         # Inductor's graphs can hold no Python object.
         manager = PassManager(program, Form.KERNELS)
@@ -75,13 +74,11 @@ class Inductor:
         return (lambda inputs, _=bodies: run(inputs + constants)) if constants or bodies else run  # type: ignore[misc]
 
     def _compile(self, manager: PassManager, kernels: Stage, compiler: Compiler) -> _Compiled:
-        # Inductor traces the graph again, and the ops of a finalizer that ran then would join it.
-        gc.collect()
         program, static = manager.program, graphs.static_inputs(manager.program)
         is_replayed = program.device.type == "cuda" and compiler.config.get("triton.cudagraphs")
         addresses = Addresses(program, static) if is_replayed else None
         manager.run_stage(kernels)
-        lower = partial(self._compile_body, compiler)
+        lower: Lower = partial(self._compile_body, compiler)
         settings = repr(sorted(compiler.config.items()))
         bodies = manager.apply(partial(compile_bodies, lower=lower, settings=settings))
         if addresses:

@@ -24,7 +24,6 @@ logger = logging.getLogger(__name__)
 
 # Inductor takes about ten seconds for a graph of this many nodes on two cores.
 LONG_COMPILE_NODES = 300
-REASON = "with Inductor"
 
 
 @dataclasses.dataclass
@@ -75,7 +74,6 @@ class Compiler:
         [place] = versions[0].places
         return lambda inputs: runs[length := place.read(inputs)]([*inputs, length])
 
-    @progress.stage(progress.COMPILING, REASON)
     def _version(
         self, given: Program, static: Sequence[int], real: Sequence[Any] | None
     ) -> _Version:
@@ -83,14 +81,12 @@ class Compiler:
         program = given.copy() if given.shape_env.var_to_range else given
         size = len(given.graph.nodes)
         bases = [ir.base_of(node).name for node in given.outputs]
-        announce = partial(
-            progress.announce, f"{self.part}{size:,} nodes", size > LONG_COMPILE_NODES
-        )
-
+        how_far = f"{self.part}{size:,} nodes"
+        announce = partial(progress.announce, how_far, is_long=size > LONG_COMPILE_NODES)
         PassManager(program, self.stage.form).run_stage(self.stage)
         inputs, assumed, places = _example_inputs(program, real)
         try:
-            with torch.no_grad(), _torch.DisableAutocast():
+            with progress.stage(progress.COMPILING), torch.no_grad(), _torch.DisableAutocast():
                 compile_kernels(program)
                 module = _labelled_module(program)
                 run = _torch.inductor_compile(module, inputs, self.config, static, announce)

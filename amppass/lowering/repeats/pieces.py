@@ -66,9 +66,8 @@ class Pieces:
             if _is_launch(node):
                 launch = between[node] = node
                 between |= {item: node for item in node.users if item.target is operator.getitem}
-            elif launch and _prepares(node) and (found := readers(node)):
-                if min(found) in between:
-                    between[node] = launch
+            elif launch and _prepares(node) and min(readers(node), default=None) in between:
+                between[node] = launch
         return between
 
     def _find_stored(self, program: Program) -> set[fx.Node]:

@@ -212,6 +212,7 @@ class Tracer:
     def _stop(self, profile: Any) -> None:
         sys.setprofile(profile if callable(profile) else None)
         self._profile_hook.close()
+        self._parts.walker.reads.stop()
         self._context.is_running = False
 
     def _visit_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -249,7 +250,6 @@ class Tracer:
             parts.walker.finish()
             parts.sizes.finish()
             parts.values.guard_sharing()
-            context.reachable.guard_distinct()
         if keys := parts.strings.suspected_keys():
             context.history.restart_without(*keys)
         context.provenance.keep.finish(guards)
@@ -267,6 +267,9 @@ class Tracer:
         sources: dict[Any, Any] = {buffer.input: buffer.source for buffer in parts.values.inputs}
         sources |= {node: expr.source for node, expr in (numbers | branches.size_inputs).items()}
         inputs = [guards.export(sources[node]) for node in program.inputs]
+        with context.paused():
+            parts.walker.drop_needless_guards()
+            context.reachable.guard_distinct()
         return Trace(
             program=program,
             check=guards.build(parts.walker.program_code),

@@ -190,17 +190,14 @@ def test_equal_results_do_not_share_memory():
         assert len({x.untyped_storage().data_ptr() for x in (*step(w), w)}) == 5
 
 
-def test_no_finalizer_is_left_to_run_while_inductor_traces_the_graph(graphs):
+def test_no_finalizer_runs_while_inductor_traces_the_graph(monkeypatch):
     """Its ops would join the graph, and one on a CPU tensor rules out a CUDA graph."""
-    compiles_before = []
+    collects, original = [], _torch.inductor_compile
 
-    class Garbage:
-        def __del__(self):
-            compiles_before.append(len(graphs))
+    def noting(*args):
+        collects.append(gc.isenabled())
+        return original(*args)
 
-    garbage = Garbage()
-    garbage.cycle = garbage
-    gc.collect()  # now only a full collection finds it
-    del garbage
+    monkeypatch.setattr(_torch, "inductor_compile", noting)
     amppass.compile(torch.sin)(torch.ones(4))
-    assert compiles_before == [0] and graphs
+    assert collects == [False] and gc.isenabled()

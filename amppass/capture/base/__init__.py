@@ -19,6 +19,7 @@ from amppass.capture.base.frames import (
     file_owner,
     innermost_line,
     instructions_left,
+    is_assigned_to_a_slice,
     is_discarded,
     module_owner,
     owner,

@@ -101,6 +101,20 @@ def is_discarded() -> bool:
     return next(instructions_left(frame)).opname == "POP_TOP"
 
 
+def is_assigned_to_a_slice() -> bool:
+    """Whether the result of what the step is doing goes straight into `x[a:b] = ...`."""
+    frame = next(each for each in stack() if owner(each) is not Owner.AMPPASS)
+    depth, has_slice = 0, False  # of the stack above that result
+    for each in instructions_left(frame):
+        if each.opname in ("STORE_SUBSCR", "STORE_SLICE"):
+            return (each.opname, depth) == ("STORE_SLICE", 3) or (depth == 2 and has_slice)
+        depth += dis.stack_effect(each.opcode, each.arg)
+        has_slice |= each.opname == "BUILD_SLICE"
+        if (depth < 1 and each.opname != "EXTENDED_ARG") or "JUMP" in each.opname:
+            break
+    return False
+
+
 def instructions_left(frame: FrameType) -> Iterator[dis.Instruction]:
     return (each for each in dis.get_instructions(frame.f_code) if each.offset > frame.f_lasti)
 

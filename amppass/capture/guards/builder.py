@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ from amppass.capture.guards.printing import spell
 
 # The way from a method to what its user calls `self`.
 _WAY_IN = re.compile(r"(?<![\w.])step\.(?=self\b)")
+# A variable, as the number of the line that sets it.
+_VARIABLE = re.compile(r"\bv(\d+)")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -98,6 +101,10 @@ class Miss:
 Check = Callable[[Any, tuple[Any, ...], dict[str, Any], Journal], "tuple[Any, ...] | Miss"]
 
 
+def _lines_behind(code: str) -> list[int]:
+    return list(map(int, _VARIABLE.findall(code)))
+
+
 class Guards:
     """Collects the lines of a `Check`."""
 
@@ -114,6 +121,9 @@ class Guards:
         # The variables in the call that is being traced, as far as its lines have been run.
         self.variables: dict[str, Any] = {}
         self._lines_run = 0
+        # By line: the slot that it fetches or checks, if it serves that slot alone.
+        self._slots: dict[int, Hashable] = {}
+        self._slot: Hashable = None
 
     def constant(self, value: Any) -> str:
         """The name under which the generated code finds this very object."""
@@ -218,7 +228,37 @@ class Guards:
         self._lines_run = len(self._lines)
         return eval(expression, self.variables)
 
+    @contextlib.contextmanager
+    def checking(self, slot: Hashable, source: Source) -> Iterator[None]:
+        """Meanwhile, the lines that build on the slot's value, in `source`, are the slot's."""
+        outer, self._slot = self._slot, slot
+        self._slots[_lines_behind(source.variable)[0]] = slot
+        try:
+            yield
+        finally:
+            self._slot = outer
+
+    def drop(self, unread: Callable[[Any], bool]) -> None:
+        """Leave out the lines of these slots, unless another line goes through such a slot."""
+        idle: dict[Hashable, list[int]] = collections.defaultdict(list)
+        for number, slot in self._slots.items():
+            if slot in idle or unread(slot):
+                idle[slot].append(number)
+        needed = [x for n, x in enumerate(self._lines) if self._slots.get(n) not in idle]
+        needed += self._exports
+        while needed:
+            for slot in map(self._slots.get, _lines_behind(needed.pop())):
+                needed += map(self._lines.__getitem__, idle.pop(slot, ()))
+        for numbers in idle.values():
+            for number in numbers:
+                self._lines[number] = ""
+
+    def is_kept(self, source: Source) -> bool:
+        return all(self._lines[number] for number in _lines_behind(source.variable))
+
     def _add(self, line: str, reason: Text, path: str) -> None:
+        if self._slot and self._slot in map(self._slots.get, _lines_behind(line)):
+            self._slots[len(self._lines)] = self._slot
         self._lines.append(line)
         self._reasons.append(_Reason(reason, path, running_position()))
 

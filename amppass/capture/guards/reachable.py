@@ -57,6 +57,7 @@ class Reachable:
             id(value): source
             for value, source, _ in self.reached.values()
             if source.variable and (isinstance(value, torch.nn.Module) or not callable(value))
+            if self._guards.is_kept(source)
         }
         sources = list(found.values())
         values = f"({''.join(f'{source}, ' for source in sources)})"

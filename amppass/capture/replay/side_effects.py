@@ -128,8 +128,9 @@ class Effects:
             for proxy in self._reachable.unread:
                 calls = proxy.amppass_access.calls if type(proxy) is ContainerProxy else []
                 while calls:
-                    args = map(self._templates.plan, (proxy, *calls.pop(0)))
-                    self.add(_call_method, *args, stores=False)
+                    method, given = calls.pop(0)
+                    args = map(self._templates.plan, (proxy, given))
+                    self.add(_call_method, constant(method), *args, stores=False)
 
     def finish(self) -> None:
         self._tensors.check_hooks()
@@ -158,8 +159,9 @@ class Effects:
         reachable = self._reachable
         owned, tables = {id(vars(each)) for each in reachable.schedulers}, set[int]()
         for optimizer, _ in reachable.optimizers:
-            tables.update(map(id, (optimizer.state, *optimizer.state.values())))
-            owned.update(map(id, (optimizer.param_groups, *optimizer.param_groups)))
+            state, groups = map(vars(optimizer).__getitem__, ("state", "param_groups"))
+            tables.update(map(id, (state, *state.values())))
+            owned.update(map(id, (groups, *groups)))
         # An optimizer of the user's own may hold the model, whose state is not its own.
         optimizers, models = self._context.update_owners(), {at for _, at in reachable.modules}
         for key, snapshot in self._walker.snapshots.items():
@@ -193,6 +195,8 @@ class Effects:
                 when = When.ALWAYS
             elif not of_update and previous is None and tensors_in([value]):
                 when = When.UNSPOILED if self._walker.is_read(snapshot, key) else when
+            if previous is None or is_state:  # it has had a say in when the assignment is made
+                self._walker.reads.count(snapshot, key)
             if is_scalar(value) and isinstance(key, str):
                 self._numbers[len(self.effects)] = id(snapshot.owner), key
             start = len(self._context.literals)
@@ -299,8 +303,8 @@ class Effects:
         self._program.has_gate = True
 
 
-def _call_method(container: Any, name: str, args: tuple[Any, ...]) -> None:
-    getattr(container, name)(*args)
+def _call_method(method: Any, container: Any, args: tuple[Any, ...]) -> None:
+    (getattr(type(container), method) if isinstance(method, str) else method)(container, *args)
 
 
 def _alike(a: Tensor, b: Tensor) -> bool:

@@ -69,6 +69,24 @@ class Accelerate(Rule):
         self._context.program.library_dtype = DTYPES[accelerator.mixed_precision]
         self._hide_scaler(accelerator)
         self._pretend(accelerator, "unscale_gradients", lambda *_, **__: None)
+        self._walker.mention_on(accelerator, "gather_for_metrics")
+        gather = functools.partial(self._gather, accelerator.gather_for_metrics, accelerator)
+        self._pretend(accelerator, "gather_for_metrics", gather)
+
+    def _gather(
+        self, gather: Callable[..., Any], accelerator: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """It asks for the end of the data first, which matters only if there are rows to cut."""
+        self._walker.reach_attribute(accelerator, "gradient_state")
+        state = accelerator.gradient_state
+        if state.remainder > 0:
+            return gather(*args, **kwargs)
+        loaders = getattr(state, _OPEN_LOADERS)
+        self._pretend(state, _OPEN_LOADERS, [None])
+        try:
+            return gather(*args, **kwargs)
+        finally:
+            self._pretend(state, _OPEN_LOADERS, loaders)
 
     def _reach_optimizer(self, optimizer: Any, source: Source) -> None:
         self._hide_scaler(optimizer)

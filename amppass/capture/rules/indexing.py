@@ -19,6 +19,7 @@ from amppass._torch.autograd import history_of
 from amppass.capture.base import Rules, running_line
 from amppass.capture.parts import Parts, Rule
 from amppass.capture.recording import View
+from amppass.capture.rules.boxes import Boxes
 from amppass.capture.rules.scalar_arguments import ScalarArguments, has_number
 from amppass.capture.state import ContainerProxy
 from amppass.capture.symbolic import Expr, Number, affine
@@ -39,7 +40,7 @@ class _Gathered:
 class Indexing(Rule):
     def __init__(self, parts: Parts, operands: ScalarArguments) -> None:
         super().__init__(parts)
-        self._operands = operands
+        self._operands, self._boxes = operands, Boxes(parts, operands)
         self._gathered: list[_Gathered] = []
 
     def register(self, rules: Rules) -> None:
@@ -54,11 +55,17 @@ class Indexing(Rule):
         is_tuple = type(index) is tuple
         parts = [self._plain(part, tensor) for part in (index if is_tuple else [index])]
         if not has_number((*parts, *value)):
+            if value:  # this is no box, in case one is on its way here
+                self._boxes.finish()
             return func(tensor, tuple(parts) if is_tuple else parts[0], *value)
         widths = list(map(_dims_indexed, parts))
         widths = [
             tensor.ndim - sum(widths) if p is ... else n for p, n in zip(parts, widths, strict=True)
         ]
+        if value and self._boxes.assign(tensor, parts, widths, *value):
+            return None
+        if not value and (whole := self._boxes.take(tensor, parts, widths)) is not None:
+            return whole
         gathers: list[Any] = []
         for place, part in enumerate(parts):
             dim = sum(widths[:place])
@@ -199,6 +206,7 @@ class Indexing(Rule):
 
     def finish(self) -> None:
         """Start over where autograd would have had to follow a write through such a view."""
+        self._boxes.finish()
         lines = set()
         for each in self._gathered:
             is_read_again = self._values.alias(each.result).made_from is not each.made_from

@@ -221,6 +221,43 @@ class _Values(Access):
         return self._of._reduced(function, self._real, 0, [])
 
 
+class Logs(Access):
+    """A `defaultdict(list)` that is only added to, whichever keys it has at the moment."""
+
+    def __getitem__(self, key: Any) -> ContainerProxy:
+        self._record(key, "__len__")  # to look a key up is to create it
+        return _Log(self, key).proxy()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.is_changed = self.is_overwritten = True
+        self.calls.append(("__setitem__", (key, value)))
+
+    def _record(self, key: Any, method: str, *args: Any) -> None:
+        self.is_changed = True
+        self.calls.append((functools.partial(_call_on_entry, method), (key, *args)))
+
+
+def _call_on_entry(method: str, logs: Any, key: Any, *args: Any) -> None:
+    getattr(logs[key], method)(*args)
+
+
+class _Log(Access):
+    METHODS = ("append", "extend")
+
+    def __init__(self, of: Logs, key: Any) -> None:
+        super().__init__(of._reader, [], Source("", of._source.path), of.give_up)
+        self._of, self._key = of, key
+
+    def whole(self) -> None:
+        return None
+
+    def append(self, item: Any) -> None:
+        self._of._record(self._key, "append", item)
+
+    def extend(self, items: Iterable[Any]) -> None:
+        self._of._record(self._key, "extend", list(items))
+
+
 class SequenceEntries(Entries):
     """In one call, a sequence either has items assigned, or grows and loses its oldest."""
 

@@ -118,8 +118,8 @@ class Access:
     ) -> None:
         self._reader, self._guards = reader, reader.context.guards
         self._real, self._source, self.give_up = real, source, give_up
-        # The method calls that have not been made effects yet.
-        self.calls: list[tuple[str, tuple[Any, ...]]] = []
+        # The calls that have not been made effects yet: of a method by its name, or of a function.
+        self.calls: list[tuple[Any, tuple[Any, ...]]] = []
         self.is_changed = self.is_overwritten = False
 
     def proxy(self) -> ContainerProxy:

@@ -18,6 +18,7 @@ from amppass.capture.state.array_access import Array
 from amppass.capture.state.container_access import (
     PRIMITIVES,
     DictEntries,
+    Logs,
     SequenceEntries,
     SetEntries,
     is_data,
@@ -99,6 +100,8 @@ class Containers:
         items = tuple(dict.values(value))
         grows = self._context.history.changes(source.path, len(items))
         moves = self._moves(items, source)
+        if (logs := self._logs(value, source)) is not None:
+            return logs
         is_of_torch = (
             _holds_hooks(source) or source.name in _torch.MEMBER_TABLES or _is_param_group(value)
         )
@@ -108,6 +111,18 @@ class Containers:
             return proxy
         self.visit_dict(value, source, moves)
         return value
+
+    def _logs(self, value: Any, source: Source) -> ContainerProxy | None:
+        """A logger empties them now and then, so they are never guarded if that can be helped."""
+        history, bet = self._context.history, f"{source.path} as logs"
+        if type(value) is not collections.defaultdict or value.default_factory is not list:
+            return None
+        if bet in history.concrete or (proxy := self._proxy(Logs, value, source)) is None:
+            return None
+        self._guards.require_equal(self._guards.attribute(source, "default_factory"), list)
+        give_up = functools.partial(history.restart_without, bet)
+        proxy.amppass_on_use = proxy.amppass_access.give_up = give_up
+        return proxy
 
     def _moves(self, items: Sequence[Any], source: Source) -> bool:
         """Whether it is data that has been seen to change, and can be taken apart."""

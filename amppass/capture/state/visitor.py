@@ -329,7 +329,7 @@ class Visitor:
     def _optimizer(self, optimizer: torch.optim.Optimizer, source: Source) -> None:
         self._reachable.optimizers.append((optimizer, source))
         for name in ("param_groups", "state", "defaults"):
-            self._walker.mention_on(optimizer, name)
+            self._walker.mention_unless_unread(optimizer, name)
         if is_stock(optimizer):
             # One tensor at a time is the form that traces, and Inductor fuses it anyway.
             for group in optimizer.param_groups:

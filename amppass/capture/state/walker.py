@@ -34,6 +34,7 @@ from amppass.capture.guards import Source
 from amppass.capture.recording import TraceContext
 from amppass.capture.state.blind_reads import BlindReads
 from amppass.capture.state.fixed_slots import FixedSlots
+from amppass.capture.state.reads import Reads
 from amppass.capture.state.snapshots import (
     MISSING,
     ClassSnapshot,
@@ -79,7 +80,7 @@ class Walker:
         self._closures: dict[int, list[tuple[Any, Source]]] = collections.defaultdict(list)
         # The code of each function that has been reached, or that running code can define.
         self._known_code: set[int] = set()
-        self.fixed_slots = FixedSlots(context)
+        self.fixed_slots, self.reads = FixedSlots(context), Reads(context)
         self.blind_reads = BlindReads(context.history, self)
         # The program has a format that can give a string a width.
         self.may_pad = False
@@ -88,6 +89,7 @@ class Walker:
         """Reach all that the code of this frame may use."""
         code, in_program = frame.f_code, owner in PROGRAM
         self._stored[in_program].update(names.stored)
+        self.reads.mention(names, owner)
         self._ran.add(id(code))
         self._known_code.update(map(id, code.co_consts))
         self.program_code += [code] if in_program else []
@@ -145,7 +147,7 @@ class Walker:
                 self._global_names.add(name)
                 waiting += self._waiting.pop((False, name), [])
             for snapshot in waiting:
-                self.enter(snapshot, name)
+                self._enter_by_name(snapshot, name)
 
     def _mention_stores(self, names: set[str]) -> None:
         """A slot must have its stand-in before it is assigned, or an equal value would go unseen.
@@ -158,7 +160,7 @@ class Walker:
                 *self._waiting.get((False, name), ()),
             ):
                 if snapshot.original[name] is not None:
-                    self.enter(snapshot, name)
+                    self._enter_by_name(snapshot, name)
 
     def is_read(self, snapshot: Snapshot, name: Any) -> bool:
         """Whether the program's code reads this attribute or global anywhere."""
@@ -276,6 +278,7 @@ class Walker:
             held = self._guards.fetch(*place) if fetch else Source(*place)
             snapshot = self.add(DictSnapshot(attributes, held))
             self._instances.append((snapshot, fetch))
+            self.reads.watch(snapshot, self._class_to_watch(kind))
             self._wait_for_names(instance, snapshot, library)
             if module_owner(kind.__module__) is Owner.USER or kind.__name__.endswith("Namespace"):
                 self.blind_reads.note_own(snapshot)
@@ -283,7 +286,19 @@ class Walker:
                 self.blind_reads.add_namespace(instance, source)
             if source.name in self._opened:
                 self.mention_on(instance, None)
+        elif attributes is not None:
+            self.reads.watch(self.snapshots[id(attributes)], self._class_to_watch(kind))
         return attributes is not None
+
+    def _class_to_watch(self, kind: type) -> Snapshot | None:
+        """Torch's classes are left alone, but for optimizers: their state changes at the start."""
+        if id(kind) not in self.snapshots and issubclass(kind, torch.optim.Optimizer):
+            self.add(ClassSnapshot(kind, self.pinned(kind, kind.__qualname__)))
+        return self.snapshots.get(id(kind))
+
+    def mention_unless_unread(self, instance: Any, name: str) -> None:
+        for snapshot in self._attributes.get(id(instance), ()):
+            self._enter_by_name(snapshot, name)
 
     def add_function(self, function: types.FunctionType, source: Source) -> None:
         if file_owner(function.__code__.co_filename) in PROGRAM:
@@ -331,11 +346,16 @@ class Walker:
                 or is_stored
                 or (is_special and isinstance(snapshot.original[name], types.FunctionType))
             ):
-                self.enter(snapshot, name)
+                self._enter_by_name(snapshot, name)
             else:
                 self._waiting[library, name].append(snapshot)
 
     def enter(self, snapshot: Snapshot, name: str) -> None:
+        self.reads.count(snapshot, name)
+        self._enter_by_name(snapshot, name)
+
+    def _enter_by_name(self, snapshot: Snapshot, name: str) -> None:
+        """Its guards are dropped in the end, if the step is known not to have read it."""
         value = snapshot.original.get(name, MISSING)
         if value is MISSING or (id(snapshot), name) in self._entered:
             return
@@ -352,7 +372,8 @@ class Walker:
             held = self._guards.converted(holder, expression)
         else:
             held = self._guards.fetch(expression, f"{holder.path}.{name}".lstrip("."), holder, name)
-        stand_in = self._reachable.visit(value, held)
+        with self._guards.checking((snapshot, name), held), self.reads.ignored():
+            stand_in = self._reachable.visit(value, held)
         if stand_in is not value and snapshot.holds(name, value):
             snapshot.install(name, stand_in)
 
@@ -364,21 +385,28 @@ class Walker:
     def finish(self) -> None:
         """Add the guards that depend on all that the step did."""
         self.fixed_slots.finish()
-        absent: dict[frozenset[str], frozenset[str]] = {}
         stored = {False: self._stored[True], True: self._stored[True] | self._stored[False]}
         for snapshot, library in list(self._named):
             # An assignment of the value that was there already is not seen, so guard that value.
             unseen = stored[library].intersection(snapshot.original) - snapshot.assigned
             for name in sorted(unseen):
                 self.enter(snapshot, name)
+
+    def drop_needless_guards(self) -> None:
+        """After this, no line may be added that uses a slot."""
+        self._guards.drop(lambda slot: self.reads.is_unread(*slot))
+        absent: dict[Any, frozenset[str]] = {}
         for snapshot, always in self._instances:
-            if always or snapshot.original or snapshot.assigned:
-                keys = frozenset(snapshot.original)
-                if keys not in absent:
-                    absent[keys] = frozenset(n for n in self._all_names - keys if n[:2] != "__")
-                held = f"{snapshot.source}{'.__dict__' * isinstance(snapshot, ClassSnapshot)}"
-                condition = f"{self._guards.constant(absent[keys])}.isdisjoint({held})"
-                reason = functools.partial(_new_attribute, snapshot.source.path, absent[keys])
+            if not (always or snapshot.original or snapshot.assigned):
+                continue
+            keys, read = frozenset(snapshot.original), self.reads.may_be_read(snapshot)
+            if keys not in absent:
+                absent[keys] = frozenset(n for n in self._all_names - keys if n[:2] != "__")
+            names = absent[keys] if read is None else absent[keys] & (read | snapshot.assigned)
+            held = f"{snapshot.source}{'.__dict__' * isinstance(snapshot, ClassSnapshot)}"
+            if names and self._guards.is_kept(snapshot.source):
+                condition = f"{self._guards.constant(names)}.isdisjoint({held})"
+                reason = functools.partial(_new_attribute, snapshot.source.path, names)
                 self._guards.require(condition, reason, Source(held, ""))
 
     def restore(self) -> None:

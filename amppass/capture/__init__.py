@@ -2,15 +2,16 @@
 
 The layers are `base`, `guards`, `recording`, `symbolic`, `state`, `replay`, `opaque` and `rules`,
 and each imports only those before it. `parts` builds the objects of the layers below `rules`, and
-`tracer` runs the step under them.
+`tracer` runs the step under them. `layer_drop` has one trace serve whichever layers a step skips.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
-from amppass.capture.base import History, Restart, active_rules, is_capturing, refuse
+from amppass.capture.base import History, LayerPlan, Restart, active_rules, is_capturing, refuse
 from amppass.capture.guards import Miss
+from amppass.capture.layer_drop import Survey, lines_to_merge, plan_for
 from amppass.capture.opaque import Host
 from amppass.capture.replay import CallValues, Effect, When
 from amppass.capture.symbolic import AS_A_FORMAT
@@ -26,6 +27,50 @@ def note_window() -> None:
 
 def capture(function: Any, request: Request, options: Options, history: History) -> Trace:
     """Trace one call, changing nothing."""
+    trace = _capture(function, request, options, history)
+    if plan := history.layer_plan:
+        if trace.survey.is_sound:
+            return trace
+        runs_on = dict(plan.runs_on)
+    else:
+        varying = {line for line, paths in history.wrong_guesses.items() if len(paths) > 1}
+        runs_on = lines_to_merge(trace.survey, varying)
+        runs_on = {
+            line: answer for line, answer in runs_on.items() if line not in history.unmergeable
+        }
+        if not runs_on or trace.raises or history.is_frozen:
+            return trace
+    history.layer_plan = _plan_for(runs_on, function, request, options, history)
+    if history.layer_plan:
+        merged = _capture(function, request.answered(()), options, history)
+        if merged.survey.is_sound:
+            request.journal.forget_guesses()
+            return merged
+    history.layer_plan = None
+    history.unmergeable |= runs_on.keys()
+    if not plan:
+        return trace
+    request.journal.forget_guesses()
+    return _capture(function, request, options, history)
+
+
+def _plan_for(
+    runs_on: dict[str, bool], function: Any, request: Request, options: Options, history: History
+) -> LayerPlan | None:
+    def survey_of(plan: LayerPlan) -> Survey:
+        twin, known = history.frozen(), set(request.journal.entries)
+        twin.layer_plan = plan
+        try:
+            return _capture(function, request.answered(()), options, twin).survey
+        except Exception:  # it has been sent along a path that it may never take
+            return Survey([], is_sound=False)
+        finally:
+            request.journal.forget([key for key in request.journal.entries if key not in known])
+
+    return plan_for(runs_on, survey_of)
+
+
+def _capture(function: Any, request: Request, options: Options, history: History) -> Trace:
     concrete, history.tried = set(history.concrete), []
     while True:
         structure = history.structure()

@@ -19,6 +19,7 @@ from amppass import _torch, ir
 from amppass.capture import replay, rules
 from amppass.capture.base import History, Journal, frames, is_capturing
 from amppass.capture.guards import Check, Guards, Miss, Source, global_state
+from amppass.capture.layer_drop import OptionalLayers, Survey
 from amppass.capture.parts import Parts
 from amppass.capture.recording import TraceContext
 from amppass.capture.state import Lasting, TensorNames
@@ -86,6 +87,8 @@ class Trace:
     lengths: list[tuple[int, str]]
     # The `GradScaler` of a training library, whose place the step takes.
     library_scaler: torch.amp.GradScaler | None
+    # Of the branches that may skip layers.
+    survey: Survey
 
     def fetch(self, function: Any, request: Request) -> Sequence[Any] | Miss:
         """Run the guards, and with them the opaque calls that come before the launch."""
@@ -118,6 +121,7 @@ class Tracer:
         fsdp, attention, output = rules.Fsdp(parts), rules.Attention(parts), rules.Output(parts)
         self._anomalies, self._accelerate = rules.Anomalies(parts), rules.Accelerate(parts)
         self._backward = rules.Backward(parts, mode, ddp, fsdp, self._anomalies, request.absent)
+        self._layers = OptionalLayers(parts, options, request.journal)
         overrides = rules.BuiltinOverrides(parts, output)
         self._profile_hook = rules.ProfileHook(parts, overrides)
         flex = rules.FlexAttention(context, parts.walker, parts.values, parts.numbers, attention)
@@ -130,7 +134,7 @@ class Tracer:
             *(operands, mode, self._indexing, self._sparse, ddp, self._backward, output, overrides),
             *(self._accelerate, rules.TensorState(parts), rules.ValueReads(parts), attention, flex),
             *(rules.HalfWeights(parts), rules.Lookups(parts), rules.Rnn(parts)),
-            *(rules.Schedulers(parts), fsdp, rules.DTensors(parts)),
+            *(rules.Schedulers(parts), fsdp, rules.DTensors(parts), self._layers),
         ):
             rule.register(context.rules)
 
@@ -240,6 +244,7 @@ class Tracer:
             if not failure:
                 self._distributed.finish()
             self._indexing.finish()
+            self._layers.undo_the_skipped()
             parts.calls.finish()
             parts.containers.finish()
             returned = replay.raising(templates, failure) if failure else templates.plan(result)
@@ -247,6 +252,7 @@ class Tracer:
             self._sparse.write_back()
             effects.write_inputs()
             self._anomalies.finish()
+            survey = self._layers.finish(has_failed=failure is not None)
             parts.walker.finish()
             parts.sizes.finish()
             parts.values.guard_sharing()
@@ -289,6 +295,7 @@ class Tracer:
             assigned_literals=context.assigned_literals,
             lengths=parts.strings.lengths if parts.walker.may_pad else [],
             library_scaler=self._accelerate.scaler,
+            survey=survey,
         )
 
 

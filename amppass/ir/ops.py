@@ -23,6 +23,7 @@ FP8 = torch.float8_e4m3fn
 FP16_OVERFLOW = 65520.0
 
 _library = torch.library.Library("amppass", "DEF")
+_DRAWS = (torch.Tag.nondeterministic_seeded,)
 
 
 def _op(
@@ -69,8 +70,33 @@ def bernoulli(x: Tensor, p: float, generator: Any = None) -> Tensor:
     return torch.empty_like(x).bernoulli_(p, generator=generator)
 
 
+def _generator(device: torch.device) -> torch.Generator:
+    is_cpu = device.type == "cpu"
+    return torch.default_generator if is_cpu else torch.cuda.default_generators[device.index]
+
+
+@torch.library.custom_op("amppass::generator_state", mutates_args=(), tags=_DRAWS)
+def _generator_state(after: Tensor, device: torch.device) -> Tensor:
+    return _generator(device).get_state()
+
+
+@torch.library.custom_op("amppass::rewind_unless", mutates_args=(), tags=_DRAWS)
+def _rewind_unless(flag: Tensor, state: Tensor, device: torch.device) -> Tensor:
+    """Takes back the draws of a layer that is skipped."""
+    if not flag:
+        _generator(device).set_state(state)
+    return flag.clone()
+
+
+_generator_state.register_fake(
+    lambda _, device: torch.empty(_generator(device).get_state().shape, dtype=torch.uint8)
+)
+_rewind_unless.register_fake(lambda flag, *_: flag.clone())
+generator_state = torch.ops.amppass.generator_state.default
+rewind_unless = torch.ops.amppass.rewind_unless.default
+
 # Ordinary dead-code elimination must not drop a draw or an exchange whose result is unused.
-for _acting in (average, bernoulli):
+for _acting in (average, bernoulli, rewind_unless):
     torch.fx.node.has_side_effect(_acting)
 
 # Attention stays one node each way until its dtype is known.

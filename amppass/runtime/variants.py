@@ -162,8 +162,7 @@ class Variants:
                 f"{self._name} has been traced again {len(recent)} times within {RECENT_CALLS} "
                 f"calls, and would be once more, because {cause}.\nPass what changes as a tensor, "
                 "or move the code that reads it out of the step or into an amppass.host function. "
-                "Each path through many branches is a trace: choose with torch.where instead, and "
-                "switch LayerDrop off."
+                "Each path through many branches is a trace: choose with torch.where instead."
             )
         recent.append(self.calls)
         self.retraces.append(Retrace(self.calls, cause))

@@ -97,15 +97,15 @@ def test_with_fallback_a_step_that_keeps_retracing_goes_on_as_plain_pytorch(monk
     def scenario(wrap):
         model, opt = sgd()
 
-        def with_layerdrop(x, y):
+        def with_many_paths(x, y):
             for _ in range(8):
                 x = x.sin() if torch.rand(()) < 0.5 else x
             return F.mse_loss(model(x), y)
 
-        step = wrap(textbook(model, opt, with_layerdrop))
+        step = wrap(textbook(model, opt, with_many_paths))
         return [step(*batch()) for _ in range(12)], weights(model)
 
-    with pytest.warns(RuntimeWarning, match="(?s)runs as plain PyTorch.*LayerDrop"):
+    with pytest.warns(RuntimeWarning, match="(?s)runs as plain PyTorch.*many branches"):
         both_ways(scenario, fallback=True)
 
 

@@ -3,9 +3,9 @@
 `frames` tells whose code is running, and refuses a step at the user's line. `bytecode` lists the
 names that a function mentions, and `source_lines` finds the line to show in a message. `history`
 keeps what earlier traces have learned, and `tensor_refs` finds a tensor again without keeping it
-alive. `journal` keeps the outcomes of one call's opaque calls. `optimizer_methods` shows an
-optimizer its 16-bit weights in fp32. `registry` has the tables through which a lower layer calls a
-higher one.
+alive. `journal` keeps the outcomes of one call's opaque calls, and `layer_plan` what is known of
+layers that may be skipped. `optimizer_methods` shows an optimizer its 16-bit weights in fp32.
+`registry` has the tables through which a lower layer calls a higher one.
 """
 
 from amppass.capture.base.bytecode import Names, fields_in, is_identity_test, names_in, pads
@@ -29,6 +29,7 @@ from amppass.capture.base.frames import (
 )
 from amppass.capture.base.history import History, Restart, free_name
 from amppass.capture.base.journal import Entry, Journal, Key
+from amppass.capture.base.layer_plan import LayerPlan, OpKey
 from amppass.capture.base.optimizer_methods import Widening
 from amppass.capture.base.registry import (
     Caller,

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Container
 from typing import Any, NoReturn
 
+from amppass.capture.base.layer_plan import LayerPlan
 from amppass.capture.base.tensor_refs import ByHome
 from amppass.errors import CaptureError
 
@@ -63,7 +64,10 @@ class History:
     in_graph: set[str] = dataclasses.field(default_factory=set)
     # By source line: the answers that have led to a wrong guess about a branch there.
     wrong_guesses: dict[str, set[Any]] = dataclasses.field(default_factory=dict)
-    _is_frozen: bool = False
+    # How the layers that the step may skip share a trace, and the lines whose layers cannot.
+    layer_plan: LayerPlan | None = None
+    unmergeable: set[str] = dataclasses.field(default_factory=set)
+    is_frozen: bool = False
     _pinned: dict[tuple[str, int], set[Any]] = dataclasses.field(default_factory=dict)
 
     def frozen(self) -> History:
@@ -71,7 +75,7 @@ class History:
         twin = copy.copy(self)
         for name in vars(self).keys() - {"forms", "names"}:
             setattr(twin, name, copy.copy(getattr(self, name)))
-        twin._is_frozen, twin._last, twin._pinned, twin.wrong_guesses = True, {}, {}, {}
+        twin.is_frozen, twin._last, twin._pinned, twin.wrong_guesses = True, {}, {}, {}
         return twin
 
     def begin_trace(self) -> None:
@@ -83,7 +87,8 @@ class History:
 
     def structure(self) -> Any:
         """Traces that agree in this ask the same questions of the data, so they share answers."""
-        return set(self.opaque), set(self.real_kernels), set(self.in_graph)
+        merged = set(self.layer_plan.runs_on if self.layer_plan else ())
+        return set(self.opaque), set(self.real_kernels), set(self.in_graph), merged
 
     def move_into_graph(self, *places: str) -> NoReturn:
         self._require_thawed()
@@ -96,7 +101,7 @@ class History:
         raise Restart
 
     def _require_thawed(self) -> None:
-        if self._is_frozen:
+        if self.is_frozen:
             raise CaptureError("The step would get another structure.")
 
     def make_opaque(self, name: str, has_effect: bool) -> NoReturn:
@@ -127,7 +132,7 @@ class History:
         """Note what a slot holds, and say whether it has ever held anything else."""
         self._seen[path] += 1
         slot = path, self._seen[path]
-        if not self._is_frozen and self._last.setdefault(slot, fingerprint) != fingerprint:
+        if not self.is_frozen and self._last.setdefault(slot, fingerprint) != fingerprint:
             self._changing.add(slot)
         return slot in self._changing
 

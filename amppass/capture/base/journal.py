@@ -36,6 +36,10 @@ class Journal:
     def void_answers(self) -> None:
         self.settled, self.round = [], self.round + 1
 
+    def forget_guesses(self) -> None:
+        """The questions have changed only behind the last call that has been made."""
+        self.round += 1
+
     def settle(self, answers: list[int]) -> None:
         self.settled = max(self.settled, answers, key=len)
         self.trusted = max(self.trusted, len(answers))

@@ -56,6 +56,11 @@ class Rules:
     call_with_objects: Caller
     # Makes the mode under which a method of an optimizer of 16-bit weights runs.
     widening: Callable[[], TorchFunctionMode]
+    # Answers a branch that no weight has a part in. It is given how to get the condition as a node,
+    # how the branch is usually answered, and whether chance decides it.
+    decide: Callable[[Callable[[], Any], Callable[[], bool], bool], bool]
+    # Is given each torch function with its tensors and its result, and may replace the result.
+    after_call: Callable[[Any, list[Any], Any], Any] | None = None
 
     def __init__(self) -> None:
         # By ATen overload. A handler gets the op's arguments, and the ops it calls are recorded.
@@ -72,6 +77,8 @@ class Rules:
         # By class. A handler gets each instance that the walk finds, and its `Source`. It may
         # return a stand-in.
         self.objects: dict[type, Handler] = {}
+        # The classes of a training library whose numbers count its progress, and so will change.
+        self.counters: tuple[type, ...] = ()
         # A training library sums gradients in `.grad` over several calls.
         self.accumulates_in_grad = False
 

@@ -36,6 +36,9 @@ class Buffer:
     # Each value that it has been given, in order.
     writes: list[fx.Node] = dataclasses.field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self.start = self.node
+
     @property
     def is_written(self) -> bool:
         return self.input is not None and self.node is not self.input
@@ -115,6 +118,12 @@ class Values:
         """The input whose memory a tensor that the step has used shares, if it is no view of it."""
         known = getattr(tensor, "amppass_alias", None) or self._real.get(id(tensor))
         return known.buffer.input if known and not known.views else None
+
+    def buffer_of(self, tensor: Any) -> Buffer | None:
+        """None if the step has not used the tensor."""
+        tensor = _torch.sharding.local_of(tensor)
+        known = getattr(tensor, "amppass_alias", None) or self._real.get(id(tensor))
+        return known.buffer if known else None
 
     def _chain(self, alias: Alias) -> list[fx.Node]:
         nodes = [alias.buffer.node]

@@ -57,6 +57,8 @@ class Effect:
     counts_updates: bool = False
     # The scheduler that it steps. A skip holds that back only if the last update stepped it too.
     scheduler: Template | None = None
+    # The id of the object that it assigns to in the trace, and the name or the id of the key.
+    slot: tuple[int, Any] | None = None
 
 
 class Effects:
@@ -88,12 +90,13 @@ class Effects:
         when: When = When.ALWAYS,
         stores: bool = True,
         instead: Effect | None = None,
+        slot: tuple[int, Any] | None = None,
     ) -> None:
         """`args` must have been planned since the last effect was added."""
         used = self._templates.take_used_outputs()
         outputs = used if stores else frozenset()
         when = When.NOT_SKIPPED if self._created and when is not When.APPLIED else when
-        self.effects.append(Effect(function, args, when, outputs, instead, used))
+        self.effects.append(Effect(function, args, when, outputs, instead, used, slot=slot))
         self._created = False
 
     def call(
@@ -200,7 +203,9 @@ class Effects:
             if is_scalar(value) and isinstance(key, str):
                 self._numbers[len(self.effects)] = id(snapshot.owner), key
             start = len(self._context.literals)
-            self.add(snapshot.store, holder, plan(key), plan(value, previous, gate), when=when)
+            slot = id(snapshot.owner), key if type(key) is str else id(key)
+            given = holder, plan(key), plan(value, previous, gate)
+            self.add(snapshot.store, *given, when=when, slot=slot)
             if type(key) is str:
                 self._context.file_literals(start, (snapshot.source.path, key))
 
@@ -274,7 +279,7 @@ class Effects:
         name = constant("grad")
         cleared = Effect(setattr, (owner, name, constant(None))) if kept is None else None
         grad = self._templates.plan(tensor.grad, kept, gate)
-        self.add(setattr, owner, name, grad, instead=cleared)
+        self.add(setattr, owner, name, grad, instead=cleared, slot=(id(tensor), "grad"))
 
     def _rebindings(self) -> None:
         for tensor, original in self._values.rebound.values():

@@ -22,6 +22,11 @@ from amppass.capture.replay import CallValues
 DTYPES = {"no": None, "fp16": torch.float16, "bf16": torch.bfloat16}
 SKIP_FLAG = "_is_overflow"
 _OPEN_LOADERS = "_dataloader_references_ref"
+# A count of epochs changes long after all else has settled, which would cost one more trace.
+_COUNTERS = [
+    ("transformers.trainer_callback", "TrainerState"),
+    ("lightning.pytorch.loops.progress", "_BaseProgress"),
+]
 
 
 def unsupported_setting(accelerator: Any) -> str | None:
@@ -54,6 +59,8 @@ class Accelerate(Rule):
         self._flags: list[tuple[Any, torch.Tensor]] = []
 
     def register(self, rules: Rules) -> None:
+        modules = ((sys.modules.get(module), name) for module, name in _COUNTERS)
+        rules.counters = tuple(getattr(module, name) for module, name in modules if module)
         if accelerate := sys.modules.get("accelerate"):
             rules.objects[accelerate.Accelerator] = self._reach_accelerator
             rules.objects[accelerate.optimizer.AcceleratedOptimizer] = self._reach_optimizer

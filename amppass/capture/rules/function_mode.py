@@ -39,7 +39,10 @@ class FunctionMode(TorchFunctionMode):
             return func(*args, **kwargs)
         if self._opaque.takes(args, kwargs):
             return self._rules.call_with_objects(func, args, kwargs)
-        return self._call(func, args, kwargs)
+        result = self._call(func, args, kwargs)
+        if after := self._rules.after_call:
+            return after(func, tensors_in((*args, *kwargs.values())), result)
+        return result
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if resized := self._tensors.resized:

@@ -2,7 +2,7 @@
 
 The walk goes by names, so it also reaches a trainer's count of epochs or its flag for saving, which
 some code names and none reads. Their guards would retrace the step for nothing. So the class of
-each of the program's objects gets a `__getattribute__` for the time of the trace.
+each of the program's objects gets hooks on its attributes for the time of the trace.
 """
 
 from __future__ import annotations
@@ -23,13 +23,13 @@ _HOOK = "__getattribute__"
 _read = object.__getattribute__
 # These lead to all attributes of an object.
 _WHOLE = {"__dict__", "__reduce_ex__", "__reduce__", "__getstate__"}
-# These go around the hook, or assign a value that may be there already.
-_BYPASSES = {_HOOK, "getattr_static", "setattr", "__setattr__", "delattr", "__delattr__"}
+# These go around the hooks.
+_BYPASSES = {_HOOK, "getattr_static", "__setattr__"}
 
 
-def _own_lookup(kind: type) -> Any:
-    """The class's `__getattribute__`, behind any hook that it has inherited."""
-    return getattr(kind.__getattribute__, "amppass_lookup", kind.__getattribute__)
+def _own(kind: type, name: str) -> Any:
+    """A method of the class, behind any hook that it has inherited."""
+    return getattr(getattr(kind, name), "amppass_method", getattr(kind, name))
 
 
 class Reads:
@@ -39,6 +39,7 @@ class Reads:
         self._watched: dict[int, Snapshot] = {}
         self._names: dict[int, set[str]] = collections.defaultdict(set)
         self._whole: set[int] = set()
+        self._written: set[tuple[int, str]] = set()
         # The names that count as read on any object.
         self._anywhere: set[str] = set()
         self._is_listening, self._is_blind = True, False
@@ -46,16 +47,17 @@ class Reads:
 
     def watch(self, attributes: Snapshot, kind: Snapshot | None) -> None:
         """`kind` is the snapshot of the object's class, if that can be changed."""
-        lookup = kind and _own_lookup(kind.owner)
+        lookup = kind and _own(kind.owner, _HOOK)
         if kind and (lookup is _read or type(lookup) is types.FunctionType):
             if kind not in self._hooked:
                 self._hooked.add(kind)
-                kind.install(_HOOK, self._hook_for(lookup))
+                kind.install(_HOOK, self._read_hook(lookup))
+                kind.install("__setattr__", self._write_hook(_own(kind.owner, "__setattr__")))
             self._watched[id(attributes.owner)] = attributes
         else:
             self._whole.add(id(attributes.owner))
 
-    def _hook_for(self, lookup: Any) -> Callable[[Any, str], Any]:
+    def _read_hook(self, lookup: Any) -> Callable[[Any, str], Any]:
         def hook(instance: Any, name: str) -> Any:
             if not self._is_listening or threading.get_ident() != self._thread:
                 return lookup(instance, name)
@@ -65,7 +67,15 @@ class Reads:
                 self._note_aliases(instance, attributes, name, found)
             return found
 
-        hook.amppass_lookup = lookup  # type: ignore[attr-defined]
+        hook.amppass_method = lookup  # type: ignore[attr-defined]
+        return hook
+
+    def _write_hook(self, assign: Any) -> Callable[[Any, str, Any], None]:
+        def hook(instance: Any, name: str, value: Any) -> None:
+            self._written.add((id(_read(instance, "__dict__")), name))
+            assign(instance, name, value)
+
+        hook.amppass_method = assign  # type: ignore[attr-defined]
         return hook
 
     def _note_aliases(self, instance: Any, attributes: Any, name: str, found: Any) -> None:
@@ -114,20 +124,19 @@ class Reads:
         """The trace depends on the slot, however that is read."""
         self._names[id(snapshot.owner)].add(name)
 
-    def names_read(self, snapshot: Snapshot) -> set[str] | None:
-        """None if any may have been read."""
-        key = id(snapshot.owner)
-        is_known = key in self._watched and key not in self._whole and not self._is_blind
-        # The step may hold the dict itself.
-        if not is_known or key in self._context.reachable.reached:
-            return None
-        return self._names[key]
+    def names_used(self, snapshot: Snapshot) -> set[str] | None:
+        """Those of attributes that the object lacks are among them. None stands for any."""
+        return self._names[id(snapshot.owner)] | self._anywhere if self._sees(snapshot) else None
 
     def is_unread(self, snapshot: Snapshot, name: str) -> bool:
-        names = self.names_read(snapshot)
-        return names is not None and name not in names and name not in self._anywhere
+        key = id(snapshot.owner)
+        is_read = name in self._names[key] or name in self._anywhere
+        # An assignment of the value that was there already leaves no change to be found.
+        is_unseen = (key, name) in self._written and name not in snapshot.assigned
+        return self._sees(snapshot) and not (is_read or is_unseen)
 
-    def may_be_read(self, snapshot: Snapshot) -> set[str] | None:
-        """With the names of the attributes that the object lacks."""
-        names = self.names_read(snapshot)
-        return None if names is None else names | self._anywhere
+    def _sees(self, snapshot: Snapshot) -> bool:
+        """The step may also hold the dict itself."""
+        key = id(snapshot.owner)
+        is_open = self._is_blind or key in self._whole or key in self._context.reachable.reached
+        return key in self._watched and not is_open

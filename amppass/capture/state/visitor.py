@@ -101,6 +101,7 @@ class Visitor:
         self._sizes, self._numbers, self._walker = sizes, numbers, walker
         self._containers, self._rules, self._guards = containers, context.rules, context.guards
         context.reachable.visit, context.reachable.do_without = self.visit, self._do_without
+        self._counters: set[str] = set()
 
     def visit(self, value: Any, source: Source) -> Any:
         """Guard a slot, and return what the step should find in it."""
@@ -165,7 +166,9 @@ class Visitor:
 
     def _gets_stand_in(self, source: Source, fingerprint: Any) -> bool:
         history = self._context.history
-        return history.changes(source.path, fingerprint) and source.path not in history.concrete
+        counts = source.parent is not None and source.parent.path in self._counters
+        changes = history.changes(source.path, fingerprint) or counts
+        return changes and source.path not in history.concrete
 
     def _require_identity(self, value: Any, source: Source) -> None:
         is_same = f"{source} is {self._guards.constant(value)}"
@@ -215,6 +218,8 @@ class Visitor:
         if issubclass(kind, logging.Logger | logging.LoggerAdapter):
             self._walker.add_settings(value, source)
             return value
+        if issubclass(kind, self._rules.counters):
+            self._counters.add(source.path)
         if issubclass(kind, torch.nn.Module):
             self._reachable.modules.append((value, source))
         if issubclass(kind, torch.optim.Optimizer):  # it is no log, however many groups it gets

@@ -390,7 +390,7 @@ class Walker:
             # An assignment of the value that was there already is not seen, so guard that value.
             unseen = stored[library].intersection(snapshot.original) - snapshot.assigned
             for name in sorted(unseen):
-                self.enter(snapshot, name)
+                self._enter_by_name(snapshot, name)
 
     def drop_needless_guards(self) -> None:
         """After this, no line may be added that uses a slot."""
@@ -399,7 +399,7 @@ class Walker:
         for snapshot, always in self._instances:
             if not (always or snapshot.original or snapshot.assigned):
                 continue
-            keys, read = frozenset(snapshot.original), self.reads.may_be_read(snapshot)
+            keys, read = frozenset(snapshot.original), self.reads.names_used(snapshot)
             if keys not in absent:
                 absent[keys] = frozenset(n for n in self._all_names - keys if n[:2] != "__")
             names = absent[keys] if read is None else absent[keys] & (read | snapshot.assigned)

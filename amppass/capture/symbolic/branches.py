@@ -69,20 +69,29 @@ class Branches:
     def assume(self, node: fx.Node) -> int:
         """The value of a one-element node that holds an integer or a bool."""
         if node not in self._answers:
-            program, answer = self._program, self.next_answer()
-            answer = int(self.value(node)) if answer is None else answer
             is_branch = ir.dtype_of(node) == torch.bool
-            if not is_branch:
-                self.note_pinned(answer)
-            elif len(program.assumptions) == len(self._known) - 1:  # it has caused this trace
-                self._note_wrong_guess()
-            scalar = program.convert(
-                program.emit(aten.reshape.default, node, []), dtype=torch.int64
-            )
-            describe = functools.partial(_change_of_value, self._name(node), is_branch)
-            self.add(scalar, answer, describe)
-            self._answers[node] = answer
+            past = ir.ancestors(node, stop=_is_of_the_model) if is_branch else set()
+            if is_branch and not any(map(_is_of_the_model, past)):
+                is_drawn = any(map(ir.is_random, past))
+                decide = self._context.rules.decide
+                self._answers[node] = decide(
+                    lambda: node, lambda: bool(self._guess(node)), is_drawn
+                )
+            else:
+                self._answers[node] = self._guess(node)
         return self._answers[node]
+
+    def _guess(self, node: fx.Node) -> int:
+        program, answer = self._program, self.next_answer()
+        answer = int(self.value(node)) if answer is None else answer
+        is_branch = ir.dtype_of(node) == torch.bool
+        if not is_branch:
+            self.note_pinned(answer)
+        elif len(program.assumptions) == len(self._known) - 1:  # it has caused this trace
+            self._note_wrong_guess()
+        scalar = program.convert(program.emit(aten.reshape.default, node, []), dtype=torch.int64)
+        self.add(scalar, answer, functools.partial(_change_of_value, self._name(node), is_branch))
+        return answer
 
     def next_answer(self) -> int | None:
         index = len(self._program.assumptions)
@@ -220,9 +229,12 @@ def _run(order: list[fx.Node], given: dict[fx.Node, Any], results: list[fx.Node]
     return [found[node] for node in results]
 
 
+def _is_of_the_model(node: fx.Node) -> bool:
+    return ir.is_heavy(node) or node.target is ir.gradient
+
+
 def _needs_the_graph(node: fx.Node) -> bool:
-    heavy = ir.is_heavy(node) or node.target is ir.gradient
-    return heavy or ir.is_random(node) or ir.is_exchange(node)
+    return _is_of_the_model(node) or ir.is_random(node) or ir.is_exchange(node)
 
 
 def _alone(node: fx.Node) -> Any:

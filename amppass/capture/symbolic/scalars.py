@@ -42,6 +42,7 @@ _CAN_RAISE: set[Any] = {*_DIVISIONS, operator.pow, math.pow, math.sqrt, math.asi
 _CAN_RAISE |= {math.exp, math.expm1, math.sinh, math.cosh}
 _CAN_RAISE |= {math.log, math.log2, math.log10, math.log1p}
 _LONGEST_CHAIN = 64
+_HOST = torch.device("cpu")
 
 
 def _may_raise(function: Any, args: tuple[Any, ...]) -> bool:
@@ -310,11 +311,18 @@ class Numbers:
             for arg in args
         ]
         value, source = function(*(x.value for x in known)), guards.call(function, known, {})
-        if not is_plain_number(value):
+        is_drawn = any(isinstance(arg, Expr) and arg.is_drawn for arg in args)
+
+        def guarded() -> Any:
             guards.require_equal(source, value)
             return value
+
+        if is_drawn and function in COMPARISONS:
+            condition = functools.partial(self.node, Expr(bool, function, args), _HOST)
+            return type(value)(self.rules.decide(condition, guarded, True))
+        if not is_plain_number(value):
+            return guarded()
         kind = _widest_kind(args) if function in (min, max) else type(value)
-        is_drawn = any(isinstance(arg, Expr) and arg.is_drawn for arg in args)
         return Number(self, Expr(kind, function, args, source, value, is_drawn=is_drawn))
 
     def _on_device(self, function: Any, args: tuple[Any, ...]) -> Any:

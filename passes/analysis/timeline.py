@@ -48,13 +48,20 @@ class Launch(NamedTuple):
     key: Hashable
     block: Block
     reads: Sequence[Hashable]
+    # A piece that is compiled by itself ends with it, and holds its operands up to here.
+    ends_piece: bool = False
 
 
 def timeline_of(launches: Sequence[Launch]) -> Timeline:
     last = {key: at for at, each in enumerate(launches) for key in (each.key, *each.reads)}
-    count = len(launches)
+    count, start = len(launches), 0
+    made = {each.key: at for at, each in enumerate(launches)}
+    for end in (at for at, each in enumerate(launches) if each.ends_piece):
+        operands = (key for each in launches[start : end + 1] for key in each.reads)
+        last |= {key: max(last[key], end) for key in operands if made[key] < start}
+        start = end + 1
     changes = {kind: [0] * (count + 1) for kind in KINDS}
-    for at, (key, block, _) in enumerate(launches):
+    for at, (key, block, *_) in enumerate(launches):
         start, end = (0, count) if block.is_resident else (at, last[key] + 1)
         for size, begins, ends in ((block.size, start, end), (block.scratch, at, at + 1)):
             changes[block.kind][begins] += size
@@ -104,7 +111,8 @@ class Footprint:
 
     def timeline(self, sizes: SymbolValues) -> Timeline:
         blocks = self.blocks(sizes)
-        return timeline_of([Launch(n, blocks[n], reads) for n, reads in self.kernels.items()])
+        kernels = self.kernels.items()
+        return timeline_of([Launch(n, blocks[n], x, ir.notes(n).ends_piece) for n, x in kernels])
 
     def _inside(self, node: Any) -> int:
         """What the body of a call holds."""

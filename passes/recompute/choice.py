@@ -155,12 +155,13 @@ class Chooser:
         again: dict[fx.Node, Hashable] = {}
         for node, reads in self._kernels.items():
             if not is_backward(node):
-                launches.append(Launch(node, self._blocks[node], reads))
+                launches.append(Launch(node, self._blocks[node], reads, ir.notes(node).ends_piece))
                 continue
             missing = self._missing(reads, at_hand)
             at_hand.update(missing)
             again |= {each: (each, "again") for each in missing}
             for each in (*missing, node):
                 keys = [again.get(source, source) for source in self._kernels[each]]
-                launches.append(Launch(again.get(each, each), self._blocks[each], keys))
+                ends_piece = ir.notes(each).ends_piece
+                launches.append(Launch(again.get(each, each), self._blocks[each], keys, ends_piece))
         return Choice(dropped, peak_of(timeline_of(launches)), sum(map(self._seconds, again)))

@@ -87,7 +87,7 @@ class OptionalLayers(Rule):
         with self._context.paused():
             self._keys.catch_up(len(self._flags))
             if function in (Tensor.backward, torch.autograd.backward):
-                self._undoing.note_gradients()
+                self._undoing.note_backward([x for x in operands if x.grad_fn])
             for tensor in operands:
                 known = self._others.get(key := self._key_of(tensor), tensor)  # type: ignore[arg-type]
                 if key in self._others and (known is None or tensor.requires_grad):
@@ -131,7 +131,9 @@ class OptionalLayers(Rule):
             self._keys.pass_over_the_latest()
         if self._flags and not self._plan.skips:
             before = set(self._program.graph.nodes)
-            self._is_sound &= self._undoing.in_graph(self._plan, self._keys, self._flags)
+            inside = (each for each in self._keys.of.items() if each[1] in self._plan.inside)
+            layer_of = {node: key.branch for node, key in inside if node not in self._own}
+            self._is_sound &= self._undoing.in_graph(layer_of, self._flags)
             self._own |= set(self._program.graph.nodes) - before
 
     def finish(self, has_failed: bool) -> Survey:
@@ -177,7 +179,8 @@ class OptionalLayers(Rule):
                 hidden.add(key)
             elif read and (read != {key.branch} or key not in plan.inside):
                 return False
-        return has_failed or plan.values == {key for key, x in calls.items() if not x.is_view}
+        values = {key for key, call in calls.items() if not call.is_view}
+        return has_failed or (values == plan.values and self._merged == plan.stand_ins.keys())
 
 
 def _is_alike(a: Tensor, b: Tensor) -> bool:

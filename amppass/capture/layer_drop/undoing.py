@@ -19,14 +19,31 @@ import torch
 from torch import Tensor, fx
 
 from amppass import _torch, ir
-from amppass.capture.base import LayerPlan
-from amppass.capture.layer_drop.survey import Keys, is_by_optimizer
+from amppass.capture.layer_drop.survey import is_by_optimizer
 from amppass.capture.parts import Parts, Rule
 from amppass.capture.recording import Buffer, is_fake
 from amppass.capture.replay import Effect
 from amppass.ir import aten
 from amppass.options import Options
 from amppass.passes.analysis.gradient_flow import value_inputs
+
+# Of each of these sets of layers, one must run.
+_Need = frozenset[frozenset[int]]
+
+
+def _needs(losses: set[fx.Node], layer_of: dict[fx.Node, int]) -> dict[fx.Node, _Need]:
+    """When each value of the forward pass has a part in the loss.
+
+    An encoder has none if all layers of its decoder are skipped.
+    """
+    needs: dict[fx.Node, _Need] = {}
+    for node in sorted(ir.ancestors(*losses), reverse=True):
+        of_users = {needs[user] for user in node.users if user in needs}
+        ways = () if node in losses else itertools.product(*of_users)
+        sets = {frozenset[int]().union(*each) for each in ways}
+        sets |= {frozenset([layer_of[node]])} if node in layer_of else set()
+        needs[node] = frozenset(x for x in sets if not any(other < x for other in sets))
+    return needs
 
 
 class Undoing(Rule):
@@ -35,10 +52,12 @@ class Undoing(Rule):
         self._program, self._options = parts.context.program, options
         # By the id of a parameter: its `.grad` after the last backward pass, and that one's value.
         self._gradients: dict[int, tuple[Tensor, fx.Node]] = {}
+        self._losses: set[fx.Node] = set()
         # For each parameter that an optimizer updates only if its layer runs: whether it does.
         self._flags: list[tuple[Tensor, fx.Node]] = []
 
-    def note_gradients(self) -> None:
+    def note_backward(self, roots: list[Tensor]) -> None:
+        self._losses.update(map(self._values.read, roots))
         for touched in list(self._tensors.touched.values()):
             if touched.grad and (grad := touched.tensor.grad) is not None and not grad.is_sparse:
                 self._gradients[id(touched.tensor)] = grad, self._values.read(grad)
@@ -50,17 +69,16 @@ class Undoing(Rule):
     def _whole(self, parameter: Tensor) -> Tensor:
         return self._tensors.wholes.get(id(parameter), parameter)
 
-    def in_graph(self, plan: LayerPlan, keys: Keys, flags: dict[int, fx.Node]) -> bool:
-        """Returns whether that can be done."""
-        layer_of = {node: key.branch for node, key in keys.of.items() if key in plan.inside}
-        layers = collections.defaultdict(list)
+    def in_graph(self, layer_of: dict[fx.Node, int], flags: dict[int, fx.Node]) -> bool:
+        """Layers go by the numbers of their branches. Returns whether it can be done."""
+        needs, layers = _needs(self._losses, layer_of), collections.defaultdict(list)
         for buffer in self._values.inputs:
-            readers = keys.readers(buffer)
-            if readers and readers <= plan.inside and any(map(is_by_optimizer, buffer.writes)):
-                layers[frozenset(key.branch for key in readers)].append(self._whole(buffer.real))
+            if (need := needs.get(buffer.start)) and any(map(is_by_optimizer, buffer.writes)):
+                layers[need].append(self._whole(buffer.real))
             self._gate(buffer, lambda write: flags.get(layer_of.get(write, 0)))
-        for numbers, parameters in layers.items():
-            self._gate_update(parameters, [flags[number] for number in sorted(numbers)])
+        for need, parameters in layers.items():
+            choices = sorted(map(sorted, need))
+            self._gate_update(parameters, [[flags[number] for number in each] for each in choices])
         draws = sorted(filter(ir.is_random, layer_of))
         if self._options.backend == "eager":
             for number, nodes in itertools.groupby(draws, layer_of.__getitem__):
@@ -83,7 +101,7 @@ class Undoing(Rule):
             before = writes[-1]
         buffer.writes = writes
 
-    def _gate_update(self, parameters: list[Tensor], flags: list[fx.Node]) -> None:
+    def _gate_update(self, parameters: list[Tensor], choices: list[list[fx.Node]]) -> None:
         found = [self._gradients[id(each)] for each in parameters if id(each) in self._gradients]
         lasting = [grad for grad, _ in found if not is_fake(grad)]
         # Zeros that are left in `.grad` get an update like any gradient.
@@ -92,12 +110,15 @@ class Undoing(Rule):
         options, program = self._options, self._program
         is_shared = options.process_group or program.groups
         is_summed = lasting or is_shared or options.accumulation_steps > 1
-        terms = [value for _, value in found] if is_summed else flags
-        with program.after(max(terms)):
-            flag = functools.reduce(
-                functools.partial(program.emit, aten.logical_or.default),
-                (program.emit(aten.any.default, each) for each in terms) if is_summed else terms,
-            )
+        choices = [[value for _, value in found]] if is_summed else choices
+        either, both = (
+            functools.partial(program.emit, op.default)
+            for op in (aten.logical_or, aten.logical_and)
+        )
+        with program.after(max(map(max, choices))):
+            if is_summed:
+                choices = [[program.emit(aten.any.default, each) for each in choices[0]]]
+            flag = functools.reduce(both, (functools.reduce(either, each) for each in choices))
         for parameter in parameters:
             self._flags.append((parameter, flag))
             for tensor in (parameter, *self._state_of(parameter)):

@@ -5,10 +5,11 @@
 2. The ops from one such place to the next are an atom. The graph is cut behind every atom of one
    form: the form that leaves the least to compile. That is repeated for as long as it pays, which
    finds the backward pass, and other kinds of layer.
-3. What a piece hands to the next is stored. Inductor would otherwise carry a residual sum on from
-   layer to layer as a formula, and no two layers would be alike.
+3. What a piece hands to the next is stored, and so is a sum of gradients. Inductor would otherwise
+   carry a sum on from layer to layer as a formula, and no two layers would be alike.
 
-This is only a guess from ops and shapes. `outline` compares the pieces in full.
+This is only a guess from ops and shapes, and `outline` compares the pieces in full. Neither dtypes
+nor the number of layers have a say, so the same pieces are found after a layer has been widened.
 """
 
 from __future__ import annotations
@@ -21,18 +22,22 @@ from typing import Any
 from torch import Tensor, fx
 
 from amppass import ir, symbols
-from amppass.ir import Program
-from amppass.lowering.rewrites.conversions import ROUNDINGS
+from amppass.ir import Program, aten
+from amppass.lowering.repeats.numbers import make_numbers_operands
+from amppass.lowering.rewrites.conversions import CONVERSIONS, ROUNDINGS
 from amppass.passes.analysis.gradient_flow import value_inputs
 from amppass.passes.analysis.stored_values import is_alias, is_elementwise, is_fusable
 
-# All in nodes. A graph stays whole unless its cuts save this much, which is two layers of a Llama.
-MIN_SAVED = 800
+# All in ops, of which a layer of a Llama has about 200 for both passes. A graph stays whole unless
+# its cuts save this much.
+MIN_SAVED = 300
 # A shorter piece would not be worth its call.
-MIN_PIECE = 64
-# Beside its nodes, what it costs to compile a piece and to call one.
-COMPILE_COST, CALL_COST = 60, 4
-FAR_FROM_A_LIBRARY = 200
+MIN_PIECE = 24
+# Beside its ops, what it costs to compile a piece, and to call one in each layer.
+COMPILE_COST, CALL_COST = 25, 40
+FAR_FROM_A_LIBRARY = 100
+# What a repair adds or takes away.
+_OF_PRECISION = {*CONVERSIONS, ir.overflow_check, aten._to_copy.default}
 
 # The forms of its atoms.
 _Piece = tuple[int, ...]
@@ -52,38 +57,38 @@ def mark_repeats(program: Program) -> None:
         # A neighbour may only seem to differ, as the first layer does if it makes the mask.
         if any(counts[near] > 1 for near in pieces[max(index - 1, 0) : index + 3]):
             ir.notes(ends[end]).ends_piece = True
+    make_numbers_operands(program)
     _store_what_is_handed_on(program)
 
 
 def _atoms(program: Program) -> tuple[list[fx.Node], _Piece, dict[int, int]]:
-    """The last node and the form of each atom, and the number of nodes in each form."""
-    ends, atoms, sizes = [], [], dict[int, int]()
-    forms: dict[Any, int] = {}
-    kinds: dict[int, Any] = {}
-    ops, size, since_library = [], 0, 0
-    for node in program.graph.nodes:
-        value = ir.val(node)
-        if node.op != "call_function" or isinstance(value, symbols.SYMBOLIC) or ir.is_write(node):
-            continue
-        size, since_library = size + 1, since_library + 1
-        if ir.is_view(node) or ir.is_unwritten(node) or node.target is operator.getitem:
-            continue
-        if id(value) not in kinds:
-            kinds[id(value)] = _kind(value)
-        ops.append((node.target, kinds[id(value)]))
-        since_library *= is_fusable(node)
+    """The last node and the form of each atom, and the number of ops in each form."""
+    ends, atoms, forms = [], [], dict[Any, int]()
+    shapes: dict[int, Any] = {}
+    ops, since_library = [], 0
+    for node in filter(_is_work, program.graph.nodes):
+        if id(value := ir.val(node)) not in shapes:
+            shapes[id(value)] = _shape_of(value)
+        ops.append((ir.packet(node), shapes[id(value)]))
+        since_library = (since_library + 1) * is_fusable(node)
         if not since_library or (since_library > FAR_FROM_A_LIBRARY and not is_elementwise(node)):
             ends.append(node)
             atoms.append(forms.setdefault(tuple(ops), len(forms)))
-            sizes.setdefault(atoms[-1], size)
-            ops, size = [], 0
-    return ends, tuple(atoms), sizes
+            ops = []
+    return ends, tuple(atoms), {number: len(form) for form, number in forms.items()}
 
 
-def _kind(value: Any) -> Any:
+def _is_work(node: fx.Node) -> bool:
+    if node.op != "call_function" or node.target is operator.getitem or _is_size(node):
+        return False
+    is_free = ir.is_view(node) or ir.is_unwritten(node) or ir.is_write(node)
+    return not (is_free or node.target in _OF_PRECISION)
+
+
+def _shape_of(value: Any) -> Any:
     if isinstance(value, (tuple, list)):
-        return tuple(map(_kind, value))
-    return (value.dtype, symbols.formulas(value.shape)) if isinstance(value, Tensor) else None
+        return tuple(map(_shape_of, value))
+    return symbols.formulas(value.shape) if isinstance(value, Tensor) else None
 
 
 def _cheapest(atoms: _Piece, sizes: Mapping[int, int]) -> list[_Piece]:
@@ -92,7 +97,8 @@ def _cheapest(atoms: _Piece, sizes: Mapping[int, int]) -> list[_Piece]:
         for piece, count in counts.items():
             for part in _split(piece, form, sizes):
                 parts[part] += count
-        return sum(_size(part, sizes) + COMPILE_COST + n * CALL_COST for part, n in parts.items())
+        repeated = sum(count > 1 for count in parts.values())
+        return sum(_size(part, sizes) + COMPILE_COST for part in parts) + repeated * CALL_COST
 
     pieces, forms = [atoms], [form for form, n in collections.Counter(atoms).items() if n > 1]
     while True:
@@ -141,7 +147,9 @@ def _store_what_is_handed_on(program: Program) -> None:
             computed.add(node)
         for each in computed.intersection(operands):
             base = ir.base_of(each)
-            if numbers[base] + 1 == numbers[node] and ir.notes(base).phase == ir.notes(node).phase:
+            phase, distance = ir.notes(base).phase, numbers[node] - numbers[base]
+            is_running_sum = distance > 0 and ir.packet(base) is aten.add and phase != "forward"
+            if is_running_sum or (distance == 1 and phase == ir.notes(node).phase):
                 ir.notes(base).is_stored = True
 
 

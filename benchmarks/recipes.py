@@ -15,7 +15,7 @@ import amppass
 from amppass.passes.chunks import logits
 
 Step = Callable[..., Tensor]
-WHOLE_STEP = "compile step"
+WHOLE_STEP, EACH_LAYER = "compile step", "compile layers"
 _OPTIONS: dict[str, dict[str, Any]] = {
     "": {},
     "reduce-overhead": {"mode": "reduce-overhead"},
@@ -127,6 +127,10 @@ def stock_step(workload: Workload, recipe: str, mode: str, dtype: torch.dtype) -
     dynamic = None if len({batch[0].shape for batch in workload.batches}) > 1 else False
     if recipe == "compile model":
         loss_of = torch.compile(loss_of, mode=mode or None, dynamic=dynamic)
+    if recipe == EACH_LAYER:
+        stacks = (each for each in model.modules() if isinstance(each, nn.ModuleList))
+        for layer in max(stacks, key=len):
+            layer.compile(mode=mode or None, dynamic=dynamic)
 
     def train_step(*batch: Tensor) -> Tensor:
         with torch.autocast(device, dtype if mixed else torch.bfloat16, enabled=mixed):

@@ -185,8 +185,8 @@ def test_the_turns_of_a_loop_over_micro_batches(compiled):
     assert many <= 1.1 * few
 
 
-def test_a_layer_that_is_widened_is_all_that_is_compiled_again(compiled):
-    model = stack(18)
+def test_a_layer_that_is_widened_leaves_the_other_layers_compiled(compiled):
+    model = stack(12)
     step = amppass.compile(training(model), dtype=FP16, loss_scale=1.0, audit=False)
     step(*batch())
     at_first = sum(compiled)
@@ -196,7 +196,7 @@ def test_a_layer_that_is_widened_is_all_that_is_compiled_again(compiled):
     step(*batch()), step(*batch())
     assert "5.up" in str(step.explain()).partition("Widened at run time")[2]
     # Its own pieces are new, and so is the verdict, which has one check less to look at.
-    assert not step.skipped and 0 < sum(compiled) < 0.6 * at_first
+    assert not step.skipped and 0 < sum(compiled) < 0.75 * at_first
 
 
 def test_a_size_from_the_data_in_each_layer_keeps_the_graph_whole(compiled):

@@ -36,6 +36,8 @@ MIN_PIECE = 24
 # Beside its ops, what it costs to compile a piece, and to call one in each layer.
 COMPILE_COST, CALL_COST = 25, 40
 FAR_FROM_A_LIBRARY = 100
+# A norm is one node with several results, and as much to compile as this many.
+OPS_OF_A_NORM = 8
 # What a repair adds or takes away.
 _OF_PRECISION = {*CONVERSIONS, ir.overflow_check, aten._to_copy.default}
 
@@ -69,7 +71,8 @@ def _atoms(program: Program) -> tuple[list[fx.Node], _Piece, dict[int, int]]:
     for node in filter(_is_work, program.graph.nodes):
         if id(value := ir.val(node)) not in shapes:
             shapes[id(value)] = _shape_of(value)
-        ops.append((ir.packet(node), shapes[id(value)]))
+        is_norm = isinstance(value, (tuple, list)) and is_fusable(node)
+        ops += [(ir.packet(node), shapes[id(value)])] * (OPS_OF_A_NORM if is_norm else 1)
         since_library = (since_library + 1) * is_fusable(node)
         if not since_library or (since_library > FAR_FROM_A_LIBRARY and not is_elementwise(node)):
             ends.append(node)

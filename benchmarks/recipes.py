@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from workloads import Workload
 
 import amppass
+from amppass.lowering.repeats import cuts
 from amppass.passes.chunks import logits
 
 Step = Callable[..., Tensor]
@@ -32,6 +33,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 COSTS = {
     "check": ("the check and the gate", ("amppass", "amppass, unchecked")),
     "audit": ("an audit in every call", ("amppass, audited", "amppass")),
+    "pieces": ("calls of pieces over one graph", ("amppass", "amppass, one graph")),
     "emulation": ("bfloat16 over float32", ("amppass, bfloat16", "amppass, float32")),
     "watch": (
         "the overflow watch, the check and the gate",
@@ -56,7 +58,13 @@ def _keep_logits_whole(model: Any) -> None:
     logits.MIN_BYTES = 2**63
 
 
+def _keep_graph_whole(model: Any) -> None:
+    """In this contender's process."""
+    cuts.MIN_SAVED = 2**63
+
+
 _EDITS = {
+    "one graph": _keep_graph_whole,
     "checkpointed": _checkpoint_each_block,
     "torchao": _convert_with_torchao,
     "whole logits": _keep_logits_whole,

@@ -195,11 +195,12 @@ def parse() -> argparse.Namespace:
     add("--dtype", choices=DTYPES, help="default: bfloat16, or float32 where that is emulated")
     add("--workloads", nargs="+", choices=workloads.WORKLOADS, help="default: all for the device")
     add("--steps", type=int, default=20, help="timed rounds, in each of which every recipe runs")
-    add("--layers", type=int, default=6, help="of the gpt workload")
+    add("--layers", type=int, default=6, help="of the workloads gpt and narrow-qwen")
     add("--chart", type=Path, help="draw the speeds into this file")
     add("--check", action="store_true", help="instead, the cost of the check and the gate")
     add("--audit", action="store_true", help="instead, the cost of an audit")
     add("--emulation", action="store_true", help="instead, the cost of bfloat16 over float32")
+    add("--pieces", action="store_true", help="instead, the cost of compiling a layer once")
     add("--watch", action="store_true", help="instead, the cost of float16's overflow watch")
     add("--scaling", action="store_true", help="instead, capture with ten times the layers")
     add("--speed", action="store_true", help="instead, the speeds alone")
@@ -221,7 +222,7 @@ def main() -> None:
     usual = [
         name
         for name in workloads.WORKLOADS
-        if not on_cpu or name not in workloads.TOO_LARGE_FOR_A_CPU
+        if name != workloads.NARROW_QWEN and not (on_cpu and name in workloads.TOO_LARGE_FOR_A_CPU)
     ]
     jobs = [Job(name, args.device, dtype, args.layers) for name in args.workloads or usual]
     pairs = {label: pair for flag, (label, pair) in recipes.COSTS.items() if vars(args)[flag]}

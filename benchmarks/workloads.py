@@ -21,6 +21,7 @@ BATCHES = 8
 # The median, the least and the greatest length of a padded workload's sequences.
 SHORT, LONG = (55, 12, 192), (300, 16, 1024)
 PAD_TOKEN, MASK_TOKEN = 1, 4
+NARROW_QWEN = "narrow-qwen"
 # Of the padded workloads that suit a CPU.
 SMALL_SIZES = {
     "num_hidden_layers": 3,
@@ -188,6 +189,15 @@ def padded_llama(layers: int = 12) -> Workload:
     return on_padded_batches(dense, chat_batch, LONG)
 
 
+def narrow_qwen(layers: int = 24) -> Workload:
+    """So narrow that start-up is all that it takes. Its six batches have three lengths."""
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 512}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    dense = from_config("qwen2", "CausalLM", 1, 1, num_hidden_layers=layers, **sizes, **heads)
+    batches: list[Batch] = [(torch.randint(512, (4, length)),) for length in (16, 24, 32) * 2]
+    return dataclasses.replace(dense, batches=batches, burst=len(batches))
+
+
 def bert(size: int, length: int, dropout: float = 0.0, layers: int = 12, **sizes: int) -> Workload:
     shares = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
     return from_config(
@@ -250,6 +260,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "llama-1b": large_llama,
     "qwen-padded": padded_qwen,
     "llama-padded": padded_llama,
+    NARROW_QWEN: narrow_qwen,
 }
 # Those of memory.py.
 LARGE: dict[str, Callable[[], Workload]] = {
@@ -267,7 +278,8 @@ def is_padded(name: str) -> bool:
 
 def build(name: str, device: torch.device, layers: int = 6) -> Workload:
     torch.manual_seed(0)
-    workload = gpt(layers) if name == "gpt" else (WORKLOADS | LARGE)[name]()
+    make: Any = (WORKLOADS | LARGE)[name]
+    workload = make(layers) if name in ("gpt", NARROW_QWEN) else make()
     workload.model.to(device)
     workload.batches = [tuple(x.to(device) for x in batch) for batch in workload.batches]
     return workload

@@ -1,10 +1,10 @@
 """Chooses where to cut a graph, so that many of its pieces are alike.
 
-1. A cut can follow a library's kernel, such as a matmul, since nothing fuses across that anyway.
+1. A cut can follow a library's kernel, such as a matmul, since little fuses across that anyway.
    Far from any such kernel, as in an optimizer, it can follow a reduction.
 2. The ops from one such place to the next are an atom. The graph is cut behind every atom of one
-   form: the form that leaves the least to compile. That is repeated for as long as it pays, which
-   finds the backward pass, and other kinds of layer.
+   form: the form that leaves the least to compile and parts the fewest loops. That is repeated for
+   as long as it pays, which finds the backward pass, and other kinds of layer.
 3. What a piece hands to the next is stored, and so is a sum of gradients. Inductor would otherwise
    carry a sum on from layer to layer as a formula, and no two layers would be alike.
 
@@ -15,9 +15,11 @@ nor the number of layers have a say, so the same pieces are found after a layer 
 from __future__ import annotations
 
 import collections
+import functools
+import math
 import operator
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
@@ -27,6 +29,7 @@ from amppass.lowering.repeats.numbers import make_numbers_operands
 from amppass.lowering.rewrites.conversions import CONVERSIONS, ROUNDINGS
 from amppass.passes.analysis.gradient_flow import value_inputs
 from amppass.passes.analysis.stored_values import is_alias, is_elementwise, is_fusable
+from amppass.passes.recompute.to_fit import apply_masks_separately
 
 # All in ops, of which a layer of a Llama has about 200 for both passes. A graph stays whole unless
 # its cuts save this much.
@@ -35,6 +38,8 @@ MIN_SAVED = 300
 MIN_PIECE = 24
 # Beside its ops, what it costs to compile a piece, and to call one in each layer.
 COMPILE_COST, CALL_COST = 25, 40
+# What it would cost to lose all fusion. Loops may fuse if they lie within so many atoms.
+FUSION_COST, NEAR, TYPICAL_SIZE = 5000, 3, 512
 FAR_FROM_A_LIBRARY = 100
 # A norm is one node with several results, and as much to compile as this many.
 OPS_OF_A_NORM = 8
@@ -45,11 +50,18 @@ _OF_PRECISION = {*CONVERSIONS, ir.overflow_check, aten._to_copy.default}
 _Piece = tuple[int, ...]
 
 
+class _Atom(NamedTuple):
+    form: int
+    end: fx.Node
+    # What its loops read and make. A library's kernel is no loop.
+    touched: set[fx.Node]
+
+
 def mark_repeats(program: Program) -> None:
     if len(program.graph.nodes) < MIN_SAVED:
         return
-    ends, atoms, sizes = _atoms(program)
-    pieces = _cheapest(atoms, sizes)
+    atoms, sizes = _atoms(program)
+    pieces = _cheapest(tuple(atom.form for atom in atoms), sizes, _fusion_lost(atoms))
     counts = collections.Counter(pieces)
     if sum((n - 1) * _size(piece, sizes) for piece, n in counts.items()) < MIN_SAVED:
         return
@@ -58,27 +70,55 @@ def mark_repeats(program: Program) -> None:
         end += len(piece)
         # A neighbour may only seem to differ, as the first layer does if it makes the mask.
         if any(counts[near] > 1 for near in pieces[max(index - 1, 0) : index + 3]):
-            ir.notes(ends[end]).ends_piece = True
+            ir.notes(atoms[end].end).ends_piece = True
     make_numbers_operands(program)
+    apply_masks_separately(program)  # a piece cannot make a draw again
     _store_what_is_handed_on(program)
 
 
-def _atoms(program: Program) -> tuple[list[fx.Node], _Piece, dict[int, int]]:
-    """The last node and the form of each atom, and the number of ops in each form."""
-    ends, atoms, forms = [], [], dict[Any, int]()
-    shapes: dict[int, Any] = {}
-    ops, since_library = [], 0
+def _atoms(program: Program) -> tuple[list[_Atom], dict[int, int]]:
+    """Also the number of ops in each form."""
+    atoms, forms, shapes = list[_Atom](), dict[Any, int](), dict[int, Any]()
+    ops, touched, since_library = [], set[fx.Node](), 0
     for node in filter(_is_work, program.graph.nodes):
         if id(value := ir.val(node)) not in shapes:
             shapes[id(value)] = _shape_of(value)
-        is_norm = isinstance(value, (tuple, list)) and is_fusable(node)
+        is_loop = is_fusable(node)
+        is_norm = is_loop and isinstance(value, (tuple, list))
         ops += [(ir.packet(node), shapes[id(value)])] * (OPS_OF_A_NORM if is_norm else 1)
-        since_library = (since_library + 1) * is_fusable(node)
+        touched.update(map(_source_of, (node, *value_inputs(node))) if is_loop else ())
+        since_library = (since_library + 1) * is_loop
         if not since_library or (since_library > FAR_FROM_A_LIBRARY and not is_elementwise(node)):
-            ends.append(node)
-            atoms.append(forms.setdefault(tuple(ops), len(forms)))
-            ops = []
-    return ends, tuple(atoms), {number: len(form) for form, number in forms.items()}
+            atoms.append(_Atom(forms.setdefault(tuple(ops), len(forms)), node, touched))
+            ops, touched = [], set()
+    return atoms, {number: len(form) for form, number in forms.items()}
+
+
+def _source_of(node: fx.Node) -> fx.Node:
+    while is_alias(node) or node.target in _OF_PRECISION:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _fusion_lost(atoms: list[_Atom]) -> Mapping[int, float]:
+    """By form, the share of all elements that the loops on both sides of its cuts have in common.
+
+    Inductor would have fused those loops, even across a matmul that only one of them needs.
+    """
+    count = functools.cache(_elements)
+    total = sum(count(node) for atom in atoms for node in atom.touched) or 1
+    lost = collections.defaultdict[int, float](float)
+    for end, atom in enumerate(atoms, 1):
+        sides = atoms[max(end - NEAR, 0) : end], atoms[end : end + NEAR]
+        before, after = (set().union(*(each.touched for each in side)) for side in sides)
+        lost[atom.form] += sum(map(count, before & after)) / total
+    return lost
+
+
+def _elements(node: fx.Node) -> int:
+    """A size that changes counts the same in every trace, so that a resumed run is cut alike."""
+    shape = getattr(ir.val(node), "shape", [0])
+    return math.prod(n if type(n) is int else TYPICAL_SIZE for n in shape)
 
 
 def _is_work(node: fx.Node) -> bool:
@@ -94,14 +134,14 @@ def _shape_of(value: Any) -> Any:
     return symbols.formulas(value.shape) if isinstance(value, Tensor) else None
 
 
-def _cheapest(atoms: _Piece, sizes: Mapping[int, int]) -> list[_Piece]:
-    def cost(counts: Mapping[_Piece, int], form: int | None) -> int:
+def _cheapest(atoms: _Piece, sizes: Mapping[int, int], lost: Mapping[Any, float]) -> list[_Piece]:
+    def cost(counts: Mapping[_Piece, int], form: int | None) -> float:
         parts = collections.Counter[_Piece]()
         for piece, count in counts.items():
             for part in _split(piece, form, sizes):
                 parts[part] += count
-        repeated = sum(count > 1 for count in parts.values())
-        return sum(_size(part, sizes) + COMPILE_COST for part in parts) + repeated * CALL_COST
+        slowdown = sum(n > 1 for n in parts.values()) * CALL_COST + lost[form] * FUSION_COST
+        return sum(_size(part, sizes) + COMPILE_COST for part in parts) + slowdown
 
     pieces, forms = [atoms], [form for form, n in collections.Counter(atoms).items() if n > 1]
     while True:

@@ -135,6 +135,8 @@ class Target(NamedTuple):
     smallest_chunks: bool = False
     # What a budget asks for, if the graph would need more.
     fit: Fit | None = None
+    # It is compiled as one graph, however long that takes, since pieces hold more.
+    is_whole: bool = False
 
 
 def stages_for(
@@ -152,7 +154,8 @@ def stages_for(
     repairs so far. `flushed` asks for the graph of a flush, with these outputs. The `target`
     is that of the options by default. A `packing` asks for the graph that takes lists of live rows.
     """
-    fuses, runs_once, smallest_chunks, fit = target or Target(options.backend == "inductor")
+    target = target or Target(options.backend == "inductor")
+    fuses, runs_once, smallest_chunks, fit, is_whole = target
     on_cuda = program.device.type == "cuda"
     dtype, steps = options.dtype or program.default_dtype, options.accumulation_steps
     scale, checks, group = options.scale_for(dtype), options.skip_nonfinite, options.process_group
@@ -223,7 +226,7 @@ def stages_for(
         "cross_entropy": _if(fuses, spell_out_cross_entropy),
         "checkpoints": _if(fuses, pin_recomputation),
         "fusion": _if(fuses, spell_out_pooling, store_masks_as_bools, place_overflow_checks),
-        "repeats": _if(fuses, mark_repeats),
+        "repeats": _if(fuses and not is_whole, mark_repeats),
         "copies": _if(not fuses, return_without_cloning) + _if(runs_once, make_zeros_late),
     }
     kernels: Table = {

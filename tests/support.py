@@ -5,6 +5,7 @@ import copy
 import functools
 import inspect
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 import amppass
+from amppass.lowering.repeats import cuts
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 # CI has no time for long cases that only cross what other tests cover one at a time.
@@ -139,6 +141,12 @@ def swapping(is_on=True):
         yield
     finally:
         torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+def small_pieces():
+    """Has a graph cut into pieces although its layers are a tenth of a transformer's."""
+    limits = {"MIN_SAVED": 50, "MIN_PIECE": 5, "COMPILE_COST": 4, "CALL_COST": 6}
+    return mock.patch.multiple(cuts, **limits)
 
 
 def peak_bytes(call):

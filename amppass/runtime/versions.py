@@ -13,6 +13,7 @@ from amppass.lowering.backend import Backend
 from amppass.lowering.budget import Budget
 from amppass.lowering.eager import Eager
 from amppass.lowering.one_run import fitted
+from amppass.lowering.repeats.cuts import has_cuts
 from amppass.pass_manager import Stages, between, rewrite
 from amppass.passes.analysis.costs import seconds_of
 from amppass.passes.analysis.logits import logits_in
@@ -164,15 +165,22 @@ class Versions:
         else:
             goal = limit - bool(sizes) * ROOM_TO_GROW * (limit - resident)
             fit = Fit(resident + (goal - resident) / (1 + MARGIN), sizes, self._created)
-            chunkings = (False, True) if any(logits_in(self._rewritten)) else (False,)
-            targets = (Target(self._steady.fuses, smallest_chunks=c, fit=fit) for c in chunkings)
-            found = map(self._version, targets)
-            version = min(found, key=lambda each: (max(each.needs(sizes), limit), _seconds(each)))
+            version = self._trimmed(fit, limit, is_whole=False)
+            if version.needs(sizes) > limit and has_cuts(version.footprint.program):
+                whole = self._trimmed(fit, limit, is_whole=True)
+                version = min(version, whole, key=lambda each: each.needs(sizes))
             if (least := version.needs(sizes)) > limit:
                 raise budget.refusal(min(least, peak_of(timeline)) + unseen, resident + unseen)
         if version not in self._versions:
             self._versions.append(version)
         return version
+
+    def _trimmed(self, fit: Fit, limit: int, is_whole: bool) -> Version:
+        """The fastest within the limit, or else the smallest."""
+        chunkings = (False, True) if any(logits_in(self._rewritten)) else (False,)
+        fuses = self._steady.fuses
+        found = (self._version(Target(fuses, False, each, fit, is_whole)) for each in chunkings)
+        return min(found, key=lambda each: (max(each.needs(fit.sizes), limit), _seconds(each)))
 
 
 def _seconds(version: Version) -> float:

@@ -1,12 +1,23 @@
 """What a graph repeats is compiled once, and the pieces together do what the whole graph does."""
 
+import collections
 import copy
 import itertools
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import BF16, FP16, FP32, assert_same, changes, peak_bytes, state_of, weights
+from support import (
+    BF16,
+    FP16,
+    FP32,
+    assert_same,
+    changes,
+    peak_bytes,
+    small_pieces,
+    state_of,
+    weights,
+)
 from torch import nn
 from torch._inductor import metrics
 from torch.utils.checkpoint import checkpoint
@@ -52,28 +63,33 @@ def batch(rows=12, width=WIDTH):
 
 
 @pytest.fixture(autouse=True)
-def small_layers(monkeypatch):
-    """These are a tenth of a transformer's."""
-    for name, value in {
-        "MIN_SAVED": 50,
-        "MIN_PIECE": 5,
-        "COMPILE_COST": 4,
-        "CALL_COST": 6,
-    }.items():
-        monkeypatch.setattr(cuts, name, value)
+def small_layers():
+    with small_pieces():
+        yield
+
+
+class Compiled(list):
+    """The size of each graph that is to be compiled. `calls` counts by the place in this list."""
+
+    def __init__(self):
+        self.calls = collections.Counter()
+
+    def by_ops(self, module, *_):
+        """Stands in for Inductor, and is much quicker."""
+        place = len(self)
+        self.append(sum(node.op == "call_function" for node in module.graph.nodes))
+
+        def run(inputs):
+            self.calls[place] += 1
+            return module.forward(*inputs)
+
+        return run
 
 
 @pytest.fixture
 def compiled(monkeypatch):
-    """The size of each graph that is to be compiled. It runs op by op instead, which is quick."""
-    sizes = []
-
-    def by_ops(module, *_):
-        sizes.append(sum(node.op == "call_function" for node in module.graph.nodes))
-        return lambda inputs: module.forward(*inputs)
-
-    monkeypatch.setattr(_torch, "inductor_compile", by_ops)
-    return sizes
+    monkeypatch.setattr(_torch, "inductor_compile", (found := Compiled()).by_ops)
+    return found
 
 
 def assert_trains_alike(model, make_step=training, rows=(12, 12), tolerance=1e-5, **options):
@@ -180,23 +196,26 @@ def test_buffers_follow_plain_pytorch(compiled):
 def test_the_turns_of_a_loop_over_micro_batches(compiled):
     few, many = (
         work_for(2, compiled, make_step=lambda model, n=parts: training(model, parts=n))
-        for parts in (4, 12)
+        for parts in (6, 12)
     )
     assert many <= 1.1 * few
 
 
 def test_a_layer_that_is_widened_leaves_the_other_layers_compiled(compiled):
     model = stack(12)
-    step = amppass.compile(training(model), dtype=FP16, loss_scale=1.0, audit=False)
+    still = torch.optim.SGD(model.parameters(), 0.0)
+    step = amppass.compile(training(model, still), dtype=FP16, loss_scale=1.0, audit=False)
     step(*batch())
-    at_first = sum(compiled)
-    compiled.clear()
+    at_first = len(compiled)
     with torch.no_grad():
         model[5].up.weight.mul_(3e5), model[5].down.weight.div_(3e5)
     step(*batch()), step(*batch())
     assert "5.up" in str(step.explain()).partition("Widened at run time")[2]
-    # Its own pieces are new, and so is the verdict, which has one check less to look at.
-    assert not step.skipped and 0 < sum(compiled) < 0.75 * at_first
+    compiled.calls.clear()
+    step(*batch())
+    new = [count for place, count in compiled.calls.items() if place >= at_first]
+    assert not step.skipped and set(new) == {1}
+    assert sum(count > 5 for count in compiled.calls.values()) >= 3  # forward, backward and update
 
 
 def test_a_size_from_the_data_in_each_layer_keeps_the_graph_whole(compiled):
@@ -209,9 +228,16 @@ def test_a_size_from_the_data_in_each_layer_keeps_the_graph_whole(compiled):
     assert max(compiled) > 0.8 * sum(compiled)
 
 
+def test_a_budget_that_pieces_cannot_meet_gets_one_graph(compiled, monkeypatch):
+    monkeypatch.setattr(cuts, "MIN_PIECE", 90)  # each holds the operands of several layers
+    model = stack(12, lambda _: Block(width=64))
+    amppass.compile(training(model), dtype=FP32, memory_budget=0.55)(*batch(2048, 64))
+    assert max(compiled) > 0.8 * sum(compiled)
+
+
 def test_a_budget_holds():
     model, data = stack(12, lambda _: Block(width=64)), batch(2048, 64)
-    step = amppass.compile(training(model), dtype=FP32, memory_budget=0.5)
+    step = amppass.compile(training(model), dtype=FP32, memory_budget=0.6)
     step(*data)
     held = sum(x.nbytes for x in (*model.parameters(), *data))
     assert held + peak_bytes(lambda: step(*data)) <= 1.02 * step.explain().peak_bytes

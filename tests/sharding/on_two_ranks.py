@@ -24,7 +24,7 @@ from sharded_runs import (
     trainer,
     training,
 )
-from support import BF16, FP16, FP32, THOROUGH, assert_same, nodes, whole
+from support import BF16, FP16, FP32, THOROUGH, assert_same, nodes, small_pieces, whole
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import (
@@ -507,9 +507,10 @@ def what_is_not_supported_is_refused_by_name(rank):
 @scenario
 def sixteen_bits_on_inductor(rank):
     def make():
-        return sharded(Model(layers=1))
+        return sharded(Model(layers=6))
 
-    assert_follows(training(make), 0.03, dtype=BF16, backend="inductor")
+    with small_pieces():  # the collectives then run between the pieces
+        assert_follows(training(make), 0.03, dtype=BF16, backend="inductor")
     if THOROUGH:
         assert_follows(training(make), 0.005, dtype=FP16, backend="inductor", loss_scale=256.0)
 

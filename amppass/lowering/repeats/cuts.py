@@ -167,6 +167,10 @@ def _size(piece: _Piece, sizes: Mapping[int, int]) -> int:
     return sum(map(sizes.__getitem__, piece))
 
 
+def has_cuts(program: Program) -> bool:
+    return any(ir.notes(node).ends_piece for node in program.graph.nodes)
+
+
 def piece_numbers(program: Program) -> dict[fx.Node, int]:
     """The results of an op lie in its own piece."""
     numbers: dict[fx.Node, int] = {}

@@ -16,6 +16,7 @@ from torch import Tensor, fx
 
 from amppass import _torch, ir, symbols
 from amppass.ir import Program, aten
+from amppass.lowering.repeats.cuts import has_cuts
 from amppass.lowering.repeats.pieces import Pieces, Stretch
 
 
@@ -110,7 +111,7 @@ def outline(program: Program, is_wanted: Callable[[list[fx.Node], int], bool]) -
 
     A piece becomes a call if it `is_wanted`, given its nodes and how often the graph has it.
     """
-    if not any(ir.notes(node).ends_piece for node in program.graph.nodes):
+    if not has_cuts(program):
         return False
     found, texts = Pieces(program), _Texts()
     pieces = _pieces_of(program, found.stretches, found.stored, texts, {})

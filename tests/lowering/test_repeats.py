@@ -24,7 +24,8 @@ from torch.utils.checkpoint import checkpoint
 
 import amppass
 from amppass import _torch
-from amppass.lowering.repeats import cuts
+from amppass.lowering.repeats.cuts import has_cuts
+from amppass.runtime import versions
 
 WIDTH = 16
 
@@ -213,9 +214,9 @@ def test_a_layer_that_is_widened_leaves_the_other_layers_compiled(compiled):
     assert "5.up" in str(step.explain()).partition("Widened at run time")[2]
     compiled.calls.clear()
     step(*batch())
-    new = [count for place, count in compiled.calls.items() if place >= at_first]
-    assert not step.skipped and set(new) == {1}
-    assert sum(count > 5 for count in compiled.calls.values()) >= 3  # forward, backward and update
+    # The loops of the update run more often than there are layers.
+    of_layers = [place for place, count in compiled.calls.items() if 1 < count < len(model)]
+    assert not step.skipped and len(of_layers) == 2 and max(of_layers) < at_first < len(compiled)
 
 
 def test_a_size_from_the_data_in_each_layer_keeps_the_graph_whole(compiled):
@@ -229,9 +230,14 @@ def test_a_size_from_the_data_in_each_layer_keeps_the_graph_whole(compiled):
 
 
 def test_a_budget_that_pieces_cannot_meet_gets_one_graph(compiled, monkeypatch):
-    monkeypatch.setattr(cuts, "MIN_PIECE", 90)  # each holds the operands of several layers
+    # Pieces are made out to need twice as much as one graph.
+    monkeypatch.setattr(
+        versions.Version,
+        "needs",
+        lambda self, sizes: 10**7 * (1 + has_cuts(self.footprint.program)),
+    )
     model = stack(12, lambda _: Block(width=64))
-    amppass.compile(training(model), dtype=FP32, memory_budget=0.55)(*batch(2048, 64))
+    amppass.compile(training(model), dtype=FP32, memory_budget=15_000_000)(*batch(2048, 64))
     assert max(compiled) > 0.8 * sum(compiled)
 
 

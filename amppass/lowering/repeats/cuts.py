@@ -18,6 +18,7 @@ import collections
 import functools
 import math
 import operator
+import statistics
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -106,13 +107,15 @@ def _fusion_lost(atoms: list[_Atom]) -> Mapping[int, float]:
     Inductor would have fused those loops, even across a matmul that only one of them needs.
     """
     count = functools.cache(_elements)
-    total = sum(count(node) for atom in atoms for node in atom.touched) or 1
-    lost = collections.defaultdict[int, float](float)
+    touched, shared = collections.defaultdict(list), collections.defaultdict(list)
     for end, atom in enumerate(atoms, 1):
         sides = atoms[max(end - NEAR, 0) : end], atoms[end : end + NEAR]
         before, after = (set().union(*(each.touched for each in side)) for side in sides)
-        lost[atom.form] += sum(map(count, before & after)) / total
-    return lost
+        touched[atom.form].append(sum(map(count, atom.touched)))
+        shared[atom.form].append(sum(map(count, before & after)))
+    # By the median, so that one odd layer has no say.
+    total = sum(len(each) * statistics.median(each) for each in touched.values()) or 1
+    return {form: len(each) * statistics.median(each) / total for form, each in shared.items()}
 
 
 def _elements(node: fx.Node) -> int:
@@ -125,7 +128,8 @@ def _is_work(node: fx.Node) -> bool:
     if node.op != "call_function" or node.target is operator.getitem or _is_size(node):
         return False
     is_free = ir.is_view(node) or ir.is_unwritten(node) or ir.is_write(node)
-    return not (is_free or node.target in _OF_PRECISION)
+    # The check of a new weight goes into the loop or the launch that parameters share anyway.
+    return not (is_free or node.target in _OF_PRECISION or node.target is ir.update_check)
 
 
 def _shape_of(value: Any) -> Any:
@@ -134,27 +138,34 @@ def _shape_of(value: Any) -> Any:
     return symbols.formulas(value.shape) if isinstance(value, Tensor) else None
 
 
-def _cheapest(atoms: _Piece, sizes: Mapping[int, int], lost: Mapping[Any, float]) -> list[_Piece]:
-    def cost(counts: Mapping[_Piece, int], form: int | None) -> float:
+def _cheapest(atoms: _Piece, sizes: Mapping[int, int], lost: Mapping[int, float]) -> list[_Piece]:
+    def cost(counts: Mapping[_Piece, int], form: int | None) -> int:
         parts = collections.Counter[_Piece]()
         for piece, count in counts.items():
-            for part in _split(piece, form, sizes):
+            for part in _split(piece, count, form, sizes):
                 parts[part] += count
-        slowdown = sum(n > 1 for n in parts.values()) * CALL_COST + lost[form] * FUSION_COST
-        return sum(_size(part, sizes) + COMPILE_COST for part in parts) + slowdown
+        calls = sum(count > 1 for count in parts.values()) * CALL_COST
+        return sum(_size(part, sizes) + COMPILE_COST for part in parts) + calls
 
     pieces, forms = [atoms], [form for form, n in collections.Counter(atoms).items() if n > 1]
     while True:
         counts = collections.Counter(pieces)
-        costs = {form: cost(counts, form) for form in (None, *forms)}
-        if (best := min(costs, key=costs.__getitem__)) is None:
+        gains = {form: cost(counts, None) - cost(counts, form) for form in forms}
+        net = {form: gain - lost[form] * FUSION_COST for form, gain in gains.items()}
+        # Every cut parts some loops, which must not keep a deep model whole.
+        worthy = [form for form in forms if net[form] > 0 or gains[form] > MIN_SAVED / 2]
+        if not worthy:
             return pieces
-        pieces = [part for piece in pieces for part in _split(piece, best, sizes)]
+        best = max(worthy, key=net.__getitem__)
+        pieces = [part for piece in pieces for part in _split(piece, counts[piece], best, sizes)]
 
 
-def _split(piece: _Piece, form: int | None, sizes: Mapping[int, int]) -> Iterator[_Piece]:
+def _split(
+    piece: _Piece, count: int, form: int | None, sizes: Mapping[int, int]
+) -> Iterator[_Piece]:
+    """One that repeats is only cut into repeats of its own, so an odd layer changes no other."""
     start = size = 0
-    for end, atom in enumerate(piece[:-1] if form in piece else (), 1):
+    for end, atom in enumerate(piece[:-1] if piece.count(form) > 2 * (count > 1) else (), 1):
         size += sizes[atom]
         # The first cut is not put off, or the phase of all others would depend on what precedes it.
         if atom == form and (size >= MIN_PIECE or not start):

@@ -80,13 +80,18 @@ def stage(name: str, reason: str = "") -> Iterator[None]:
         yield
 
 
+def is_due() -> bool:
+    """Whether the call has become slow, and has not said so lately."""
+    return bool((progress := _active.get()) and progress.stage and progress.is_due)
+
+
 def tick(how_far: str = "") -> None:
-    """Called often during a stage, which says nothing unless the call has become slow."""
-    if (progress := _active.get()) and progress.stage and progress.is_due:
-        progress.say(how_far, is_long=True)
+    """Called often during a stage."""
+    if is_due():
+        announce(how_far, is_long=True)
 
 
 def announce(how_far: str, is_long: bool) -> None:
-    """In front of work that cannot tick."""
+    """In front of work that cannot tick. It is a warning if that work or the call is long."""
     if (progress := _active.get()) and progress.stage:
         progress.say(how_far, is_long)

@@ -16,7 +16,7 @@ def test_logs_metrics_clipping_validation_and_a_short_last_batch(tmp_path):
     step = assert_follows_stock(Classifier, tmp_path, lambda: {"gradient_clip_val": 0.5})
     written = {write.args[0].name for write in nodes(step.graph, "copy_")}
     assert {"model_net_0_weight", "model_net_0_weight_exp_avg"} <= written
-    assert step.trace_count <= 5
+    assert step.trace_count <= 3
 
 
 def test_metrics_with_lists_and_in_collections(tmp_path):
@@ -37,7 +37,7 @@ def test_metrics_with_lists_and_in_collections(tmp_path):
             self.log_dict({"mean": self.mean, **self.scores}, on_step=False, on_epoch=True)
             return loss
 
-    assert assert_follows_stock(Measuring, tmp_path).trace_count <= 8
+    assert assert_follows_stock(Measuring, tmp_path).trace_count <= 4
 
 
 class Plain(Classifier):

@@ -28,11 +28,10 @@ from amppass.integrations.transformers import attach
 pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 
 
-def test_varying_lengths_a_short_last_batch_and_evaluation(tmp_path):
+def test_varying_lengths_a_short_last_batch_evaluation_and_saving(tmp_path):
+    pauses = {"eval_strategy": "steps", "eval_steps": 3, "save_strategy": "steps", "save_steps": 4}
     step = assert_follows_stock(
-        lambda: trainer_for(
-            tmp_path, language_model(), extras=varying(), eval_strategy="steps", eval_steps=3
-        )
+        lambda: trainer_for(tmp_path, language_model(), extras=varying(), **pauses)
     )
     assert step.trace_count <= 3
     written = {write.args[0].name for write in nodes(step.graph, "copy_")}
@@ -97,9 +96,10 @@ def sft_trainer(folder, dropout=0.1, **settings):
 
 
 def test_trl_with_its_metrics(tmp_path):
-    step = assert_follows_stock(lambda: sft_trainer(tmp_path, num_train_epochs=3))
-    # They are for creating the state, the first length, any length, and an epoch's last batch.
-    assert step.trace_count == 4
+    pauses = {"logging_steps": 2, "save_strategy": "steps", "save_steps": 4}
+    step = assert_follows_stock(lambda: sft_trainer(tmp_path, **pauses))
+    # They are for creating the state, the first length, and any length.
+    assert step.trace_count == 3
 
 
 def test_trl_skips_padding_in_a_batch_of_several_tiles(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from amppass import _torch, ir, progress
+from amppass import _torch, ir
 from amppass.capture.base import History, Rules, chosen_by, running_line
 from amppass.capture.guards import Guards, Reachable, Source
 from amppass.capture.recording.provenance import Provenance
@@ -74,6 +74,5 @@ class TraceContext:
     def internal(self, op: Any = None, operands: Sequence[Any] = ()) -> Iterator[None]:
         """Paused, and the nodes that are added come from the line that the step is at."""
         with self.paused():
-            progress.tick(f"{len(self.program.graph.nodes):,} nodes so far")
             self.program.origin = self.provenance.meta(op, operands[0].device if operands else None)
             yield

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from amppass import _torch
+from amppass import _torch, progress
 from amppass.capture.base import Rules, is_capturing
 from amppass.capture.parts import Parts
 from amppass.capture.recording import is_fake, tensors_in
@@ -27,6 +27,7 @@ class FunctionMode(TorchFunctionMode):
             context.history,
             context.provenance,
         )
+        self._context, self._real_state = context, parts.real_state
         self._opaque, self._escalation = parts.stand_ins, parts.escalation
 
     def register(self, rules: Rules) -> None:
@@ -37,12 +38,20 @@ class FunctionMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if not is_capturing():  # an opaque call is being made
             return func(*args, **kwargs)
+        if progress.is_due() and self._context.is_tracing():
+            self._say_how_far()
         if self._opaque.takes(args, kwargs):
             return self._rules.call_with_objects(func, args, kwargs)
         result = self._call(func, args, kwargs)
         if after := self._rules.after_call:
             return after(func, tensors_in((*args, *kwargs.values())), result)
         return result
+
+    def _say_how_far(self) -> None:
+        """A handler of the user's must find real values, and is no part of the step."""
+        with self._context.paused(), self._real_state.restored():
+            progress.tick(f"{len(self._context.program.graph.nodes):,} nodes so far")
+            self._real_state.note_lasting_changes()
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if resized := self._tensors.resized:

@@ -1,0 +1,203 @@
+"""A value that changes and leaves the graph as it is costs no trace. One that is read does."""
+
+import collections
+import copy
+import dataclasses
+import operator
+import random
+import types
+
+import numpy as np
+import pytest
+import torch
+from support import both_ways, eager
+from torch import nn
+
+X = torch.ones(3)
+
+
+@dataclasses.dataclass
+class Tracker:
+    count: int = 0
+    is_last: bool = False
+
+    def add(self):
+        self.count += 1
+
+
+class Aliasing:
+    def __init__(self):
+        self.count, self.is_last = 0, False
+
+    def __getattribute__(self, name):
+        return super().__getattribute__("is_last" if name == "is_final" else name)
+
+
+def test_an_attribute_that_is_read_only_on_another_object():
+    def scenario(wrap):
+        batches, epochs = Tracker(), Tracker()
+        both = types.SimpleNamespace(batches=batches, epochs=epochs)
+
+        @wrap
+        def step():
+            both.batches.add()
+            return X * (2 if both.batches.is_last else 1) if both.batches.count else both.epochs
+
+        seen = []
+        for call in range(9):
+            epochs.count, epochs.is_last = call // 3, call % 3 == 2
+            seen.append(step())
+        return seen, batches.count, epochs.count
+
+    assert both_ways(scenario).trace_count == 2
+
+
+READS = {
+    "attribute": lambda x: x.is_last,
+    "getattr": lambda x: getattr(x, "is_" + "last"[:9]),
+    "attrgetter": operator.attrgetter("is_last"),
+    "vars": lambda x: vars(x)["is_last"],
+    "dict": lambda x: x.__dict__["is_last"],
+    "around the hook": lambda x: object.__getattribute__(x, "is_last"),
+    "copy": lambda x: copy.copy(x).is_last,
+    "deepcopy": lambda x: copy.deepcopy(x).is_last,
+    "asdict": lambda x: dataclasses.asdict(x)["is_last"],
+    "eq": lambda x: x != Tracker(),
+    "format": lambda x: "{0.is_last}".format(x) == "True",  # noqa: UP030, UP032
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_however_it_is_read(read):
+    tracker, function = Tracker(), READS[read]
+    step = eager(lambda: X * (2 if function(tracker) else 1))
+    for is_last in (False, True, False):
+        tracker.is_last = is_last
+        assert step()[0] == 1 + is_last
+
+
+def test_under_another_name_or_through_the_dict_itself():
+    def names_it(x):
+        return x.is_last if x is None else 0
+
+    aliasing, tracker = Aliasing(), Tracker()
+    table = vars(tracker)
+    step = eager(
+        lambda: X * (names_it(tracker) + aliasing.is_final + 2 * table["is_last"] + tracker.count)
+    )
+    for aliasing.is_last, tracker.is_last in ((False, False), (True, False), (True, True)):
+        assert step()[0] == aliasing.is_last + 2 * tracker.is_last
+    assert "__getattribute__" not in vars(Tracker) and "__setattr__" not in vars(Aliasing)
+
+
+def test_an_assignment_of_what_is_there_already_is_made_later_too():
+    tracker = Tracker()
+
+    @eager
+    def step():
+        tracker.is_last = False
+        return X + 1
+
+    step()
+    tracker.is_last = True
+    step()
+    assert tracker.is_last is False
+
+
+def test_a_result_that_is_kept_in_a_module_and_reset_between_epochs():
+    class Metric(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.latest = None
+
+        def forward(self, x):
+            self.latest = x.sum()
+            return self.latest
+
+    def scenario(wrap):
+        metric, seen = Metric(), []
+        step = wrap(lambda x: metric(x) * 2)
+        for call in range(9):
+            seen += [step(X * call), metric.latest]
+            metric.latest = None if call % 3 == 2 else metric.latest
+        return seen
+
+    assert both_ways(scenario).trace_count == 2
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_logs_that_are_emptied_now_and_then(reads):
+    def scenario(wrap):
+        logs, seen = collections.defaultdict(list), []
+
+        @wrap
+        def step(x):
+            logs["loss"].append(x.sum().item())
+            logs["sizes"].extend(x.shape)
+            logs["latest"] = [x.max().item()]
+            return len(logs["loss"]) if reads else 0
+
+        for call in range(8):
+            seen += [step(X * call), copy.deepcopy(dict(logs))]
+            if call % 3 == 2:
+                logs.clear()
+        return seen
+
+    assert both_ways(scenario).trace_count == 1 or reads
+
+
+def cutmix(x):
+    cx, cy, half = np.random.randint(6), np.random.randint(6), int(6 * np.random.beta(1, 1)) // 2
+    left, right, top, bottom = (np.clip(c + d, 0, 6) for c in (cx, cy) for d in (-half, half))
+    x[:, :, top:bottom, left:right] = x[torch.randperm(len(x)), :, top:bottom, left:right]
+    return x
+
+
+def cutout(x):
+    x[..., random.randint(-7, 7) : random.randint(-7, 7), :] = 0
+    return x
+
+
+def by_torchs_draws(x):
+    side = int(torch.randint(7, ()))
+    x[..., :side, side:] = x.roll(1, 0)[..., :side, side:]
+    return x
+
+
+def one_colour_for_each_channel(x):
+    x[0, :, random.randint(0, 6) :] = x.mean((0, 2, 3))[:, None, None]
+    return x
+
+
+def moving_a_strip(x):
+    a, b = random.randint(2, 3), random.randint(2, 3)
+    x[..., a : a + 2] = x.flip(0)[..., b : b + 2]
+    return x
+
+
+def into_a_list(x):
+    rows, a = [x, x], random.randint(2, 3)
+    rows[0:2] = x[0:a]
+    return torch.cat([each.flatten() for each in rows])
+
+
+@pytest.mark.parametrize(
+    ("augment", "is_box"),
+    [
+        *((each, True) for each in (cutmix, cutout, by_torchs_draws, one_colour_for_each_channel)),
+        *((each, False) for each in (moving_a_strip, into_a_list)),
+    ],
+)
+def test_a_box_whose_corners_are_drawn(augment, is_box):
+    def scenario(wrap):
+        random.seed(0), np.random.seed(0)
+        weight = nn.Parameter(torch.randn(4, 2, 6, 6))
+
+        @wrap
+        def step(x):
+            mixed = augment(x * weight)
+            return mixed.detach(), torch.autograd.grad(mixed.square().sum(), weight)[0]
+
+        return [step(torch.randn(4, 2, 6, 6)) for _ in range(9)]
+
+    assert both_ways(scenario).trace_count == 1 or not is_box

@@ -34,10 +34,8 @@ def capture(function: Any, request: Request, options: Options, history: History)
         runs_on = dict(plan.runs_on)
     else:
         varying = {line for line, paths in history.wrong_guesses.items() if len(paths) > 1}
-        runs_on = lines_to_merge(trace.survey, varying)
-        runs_on = {
-            line: answer for line, answer in runs_on.items() if line not in history.unmergeable
-        }
+        found = lines_to_merge(trace.survey, varying)
+        runs_on = {line: found[line] for line in found.keys() - history.unmergeable}
         if not runs_on or trace.raises or history.is_frozen:
             return trace
     history.layer_plan = _plan_for(runs_on, function, request, options, history)

@@ -50,8 +50,8 @@ class Runner:
         self._state, self._is_ready = State(), False
         self.variants = Variants(name, options, self._state.owned, self._meet)
         fuses = options.backend == "inductor"
-        note_retrace = self.variants.note_retrace
-        self.backend: Backend = Inductor(options, name, note_retrace) if fuses else Eager()
+        note_recompile = self.variants.note_recompile
+        self.backend: Backend = Inductor(options, name, note_recompile) if fuses else Eager()
         self.budget = Budget(name, options.memory_budget) if options.memory_budget else None
         self._skip_limit = SkipLimit(options.max_consecutive_skips)
         self.skips = Skips(name, self._state)

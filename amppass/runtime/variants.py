@@ -71,7 +71,7 @@ class Variants:
         self._recent: collections.deque[int] = collections.deque()
         self.retraces: collections.deque[Retrace] = collections.deque(maxlen=TRACE_LIMIT)
         self._stale_lines: set[str] = set()
-        self.calls = self.trace_count = self.retrace_count = 0
+        self.calls = self.trace_count = self.retrace_count = self._last_recompile = 0
 
     def find(
         self, function: Any, request: Request, *, is_checked: bool = False
@@ -152,6 +152,12 @@ class Variants:
 
     def prepare_optimizers(self) -> bool:
         return self._owned.prepare_optimizers()
+
+    def note_recompile(self, cause: str) -> None:
+        """Each piece of a graph is compiled again by itself, and that counts once."""
+        if self._last_recompile != self.calls:
+            self._last_recompile = self.calls
+            self.note_retrace(cause)
 
     def note_retrace(self, cause: str) -> None:
         recent = self._recent

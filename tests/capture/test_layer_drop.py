@@ -155,6 +155,26 @@ def test_state_that_starts_from_a_gradient_is_made_when_its_layer_first_runs(opt
     assert both_ways(training(Residual, optimizer), 1e-4).trace_count <= 7
 
 
+def test_the_caller_may_choose_the_layers_and_evaluate_in_between():
+    def scenario(wrap):
+        model, seen = Residual(), []
+        opt = adamw(model.parameters())
+
+        @wrap
+        def step(x, y, draws):
+            model.draw = iter(draws).__next__
+            result = textbook(model, opt)(x, y) if model.training else model(x).detach()
+            model.draw = None
+            return result
+
+        for call in range(3 * CALLS):
+            model.train(call != 2 * CALLS)
+            seen.append(step(*batch(), torch.rand(DEPTH)))
+        return seen, weights(model)
+
+    assert both_ways(scenario, 1e-4).trace_count <= 8
+
+
 def test_an_average_follows_the_weights_that_were_left_alone():
     def make_step(model, opt):
         average, train = weights(model), textbook(model, opt)

@@ -64,20 +64,19 @@ class OptionalLayers(Rule):
         self, condition: Callable[[], fx.Node], usual: Callable[[], bool], drawn: bool
     ) -> bool:
         line = innermost_line()
-        with self._context.paused():
-            self._is_sound &= _torch.current_autograd_node() is None
-            if self._plan.runs_on:
-                self._keys.catch_up(len(self._flags))
+        # A checkpoint asks again in the backward pass.
+        is_again = _torch.current_autograd_node() is not None
         if (runs_on := self._plan.runs_on.get(line)) is None:
             answer = usual()
         else:
             with self._context.internal():
+                self._is_sound &= not is_again
                 flag = self._program.emit(aten.reshape.default, condition(), [])
                 flag = flag if runs_on else self._program.emit(aten.logical_not.default, flag)
                 self._keys.catch_up(len(self._flags))
                 self._flags[len(self._flags) + 1] = flag
             answer = runs_on != bool(self._plan.skips and self._plan.skips(len(self._flags)))
-        self._branches.append(Branch(line, answer, drawn, self._program.output.prev))
+        self._branches.append(Branch(line, answer, drawn, is_again, self._program.output.prev))
         return answer
 
     def _after_call(self, function: Any, operands: list[Tensor], result: Any) -> Any:
@@ -138,7 +137,7 @@ class OptionalLayers(Rule):
 
     def finish(self, has_failed: bool) -> Survey:
         survey = Survey(self._branches, self._is_sound)
-        if not self._flags:
+        if not self._plan.runs_on:
             self._measure_branches(survey)
         elif self._plan.skips:
             survey.calls, survey.rest = (
@@ -153,7 +152,7 @@ class OptionalLayers(Rule):
                         any(map(is_by_optimizer, buffer.writes)),
                         self._undoing.starts_empty(buffer.real),
                     )
-        else:
+        elif self._flags:  # an evaluation has none
             survey.is_sound &= self._follows_the_plan(has_failed)
             self._undoing.in_effects()
         return survey

@@ -24,6 +24,7 @@ class Branch:
     line: str
     answer: bool
     is_drawn: bool
+    is_in_backward: bool
     # The node in front of it. Then how many matmuls and the like follow, up to the next branch.
     start: fx.Node
     work: int = 0

@@ -1,6 +1,8 @@
 """Makes a called body of each piece of a graph. Equal pieces share one.
 
-h1 = mm(relu(h0), w1); h2 = mm(relu(h1), w2)      ->      h1 = call(f, h0, w1); h2 = call(f, h1, w2)
+A body takes the stored values that its piece reads, and returns those that a later piece reads.
+
+    a = mm(relu(x), v); b = mm(relu(a), w)      ->      a = call(f, x, v); b = call(f, a, w)
 """
 
 from __future__ import annotations
@@ -54,10 +56,10 @@ class _Piece:
         return tuple(self._lines), tuple(map(self.numbers.__getitem__, self.outputs))
 
     def _is_settled(self, node: fx.Node) -> bool:
+        """What another piece has stored becomes an input here."""
         if node in self._stored and node not in self.numbers and not self._is_own(node):
-            self.numbers[node] = self._lines[len(self._lines), self._texts.of(node)] = len(
-                self._lines
-            )
+            number = self.numbers[node] = len(self._lines)
+            self._lines[number, self._texts.of(node)] = number
             self.inputs.append(node)
         return node in self.numbers or (node not in self._stored and _is_literal(node))
 
@@ -191,11 +193,10 @@ def _body_for(piece: _Piece, caller: Program) -> tuple[ir.Body, list[Any]]:
             twins[piece.numbers[node]] = body.add_input("operand", value)
     used = (ir.val(each) for node in piece.nodes for each in (node, *node.all_input_nodes))
     shown = symbols.places_of(map(ir.val, body.inputs))
-    hidden = [
-        symbols.size_from(body.shape_env, symbol)
-        for symbol in symbols.backed_symbols_in(used)
-        if symbol not in shown
-    ] or [0] * (not piece.inputs)
+    unseen = (symbol for symbol in symbols.backed_symbols_in(used) if symbol not in shown)
+    hidden = [symbols.size_from(body.shape_env, symbol) for symbol in unseen]
+    if not (hidden or piece.inputs):  # a call tells from its operands whether it is being traced
+        hidden = [0]
     for size in hidden:
         body.add_empty_input("size", (size, 0), torch.float32, body.device)
 

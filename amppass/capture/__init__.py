@@ -38,34 +38,28 @@ def capture(function: Any, request: Request, options: Options, history: History)
         runs_on = {line: found[line] for line in found.keys() - history.unmergeable}
         if not runs_on or trace.raises or history.is_frozen:
             return trace
-    history.layer_plan = _plan_for(runs_on, function, request, options, history)
-    if history.layer_plan:
-        merged = _capture(function, request.answered(()), options, history)
-        if merged.survey.is_sound:
-            request.journal.forget_guesses()
-            return merged
-    history.layer_plan = None
-    history.unmergeable |= runs_on.keys()
-    if not plan:
-        return trace
-    request.journal.forget_guesses()
-    return _capture(function, request, options, history)
+    common = min(branch.assumed for branch in trace.survey.branches if branch.line in runs_on)
 
+    def afresh(given: History) -> Trace:
+        request.journal.keep_answers(common)
+        return _capture(function, request, options, given)
 
-def _plan_for(
-    runs_on: dict[str, bool], function: Any, request: Request, options: Options, history: History
-) -> LayerPlan | None:
-    def survey_of(plan: LayerPlan) -> Survey:
+    def survey_of(probe: LayerPlan) -> Survey:
         twin, known = history.frozen(), set(request.journal.entries)
-        twin.layer_plan = plan
+        twin.layer_plan = probe
         try:
-            return _capture(function, request.answered(()), options, twin).survey
+            return afresh(twin).survey
         except Exception:  # it has been sent along a path that it may never take
             return Survey([], is_sound=False)
         finally:
             request.journal.forget([key for key in request.journal.entries if key not in known])
 
-    return plan_for(runs_on, survey_of)
+    history.layer_plan = plan_for(runs_on, survey_of)
+    if history.layer_plan and (merged := afresh(history)).survey.is_sound:
+        return merged
+    history.layer_plan = None
+    history.unmergeable |= runs_on.keys()
+    return afresh(history)
 
 
 def _capture(function: Any, request: Request, options: Options, history: History) -> Trace:

@@ -305,7 +305,9 @@ def test_wav2vec2_as_it_is_published():
         np.random.seed(0)
         model = transformers.Wav2Vec2ForCTC(config).train()
         opt = adamw(model.parameters())
-        step = wrap(textbook(model, opt, lambda x, y: model(x).logits.square().mean()))
-        return [step(torch.randn(2, 128), None) for _ in range(6)], weights(model.lm_head)
+        step = wrap(textbook(model, opt, lambda x, y: model(x, labels=y).loss))
+        batches = ((torch.randn(2, 128), torch.randint(1, 6, (2, 3))) for _ in range(6))
+        return [step(*each) for each in batches], weights(model.lm_head)
 
-    assert both_ways(scenario, 1e-3).trace_count == 2
+    # The first call skips the layers, so only the second shows what the branch is for.
+    assert both_ways(scenario, 1e-3).trace_count == 3

@@ -34,11 +34,11 @@ class Journal:
         self.round = 0
 
     def void_answers(self) -> None:
-        self.settled, self.round = [], self.round + 1
+        self.keep_answers(0)
 
-    def forget_guesses(self) -> None:
-        """The questions have changed only behind the last call that has been made."""
-        self.round += 1
+    def keep_answers(self, count: int) -> None:
+        """The questions have changed behind the first few."""
+        self.settled, self.round = self.settled[:count], self.round + 1
 
     def settle(self, answers: list[int]) -> None:
         self.settled = max(self.settled, answers, key=len)

@@ -63,7 +63,7 @@ class OptionalLayers(Rule):
     def _decide(
         self, condition: Callable[[], fx.Node], usual: Callable[[], bool], drawn: bool
     ) -> bool:
-        line = innermost_line()
+        line, assumed = innermost_line(), len(self._program.assumptions)
         # A checkpoint asks again in the backward pass.
         is_again = _torch.current_autograd_node() is not None
         if (runs_on := self._plan.runs_on.get(line)) is None:
@@ -76,7 +76,9 @@ class OptionalLayers(Rule):
                 self._keys.catch_up(len(self._flags))
                 self._flags[len(self._flags) + 1] = flag
             answer = runs_on != bool(self._plan.skips and self._plan.skips(len(self._flags)))
-        self._branches.append(Branch(line, answer, drawn, is_again, self._program.output.prev))
+        self._branches.append(
+            Branch(line, answer, drawn, is_again, assumed, self._program.output.prev)
+        )
         return answer
 
     def _after_call(self, function: Any, operands: list[Tensor], result: Any) -> Any:
@@ -158,15 +160,16 @@ class OptionalLayers(Rule):
         return survey
 
     def _measure_branches(self, survey: Survey) -> None:
-        """A trace along another path must not make a call that has an effect."""
+        """A trace along another path must not make a call that is made only once."""
         for branch, following in itertools.pairwise(self._branches):
             node = branch.start
             while node is not following.start and (node := node.next).op != "output":
                 branch.work += ir.is_heavy(node)
-        for first in self._branches[:1]:
-            entries = self._journal.entries.items()
-            survey.is_sound &= all(node < first.start for node in self._program.find(ir.opaque))
-            survey.is_sound &= all(each.is_repeatable or not key[1] for key, each in entries)
+        calls = [node for node in self._program.find(ir.opaque) if ir.notes(node).may_choose]
+        for branch in self._branches:
+            branch.is_fixed |= bool(calls) and calls[-1] > branch.start
+        entries = self._journal.entries.items()
+        survey.is_sound &= all(each.is_repeatable or not key[1] for key, each in entries)
 
     def _follows_the_plan(self, has_failed: bool) -> bool:
         """It may come from an earlier trace, with other sizes or other settings."""

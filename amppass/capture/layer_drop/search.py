@@ -31,7 +31,7 @@ def lines_to_merge(survey: Survey, varying: Container[str]) -> dict[str, bool]:
         for line, branches in by_line.items()
         if len(branches) >= MIN_LAYERS and any(each.work for each in branches[:-1])
         if line in varying or all(each.is_drawn for each in branches)
-        if not any(each.is_in_backward for each in branches)
+        if not any(each.is_fixed for each in branches)
     }
 
 

@@ -24,7 +24,10 @@ class Branch:
     line: str
     answer: bool
     is_drawn: bool
-    is_in_backward: bool
+    # It must take its true course: it lies in the backward pass, or in front of an opaque call.
+    is_fixed: bool
+    # How many answers the trace has assumed before it.
+    assumed: int
     # The node in front of it. Then how many matmuls and the like follow, up to the next branch.
     start: fx.Node
     work: int = 0

@@ -208,6 +208,8 @@ class Effects:
             self.add(snapshot.store, *given, when=when, slot=slot)
             if type(key) is str:
                 self._context.file_literals(start, (snapshot.source.path, key))
+            elif of_update:  # the new state of a parameter
+                self._context.file_literals(start, (snapshot.source.path, ""))
 
     def count_updates(self, counters: set[tuple[int, str]]) -> None:
         """The numbers in these attributes belong to the update."""

@@ -43,16 +43,13 @@ def batches(count: int, size: int) -> Iterator[BatchEncoding]:
         yield batch.to(DEVICE)
 
 
-class CompileCounter(logging.StreamHandler):
-    count = 0
-
+class AboveProgressBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        self.count += "compiling" in record.getMessage()
         tqdm.write(record.getMessage())
 
 
 def main() -> None:
-    steps, log = parse_steps(__doc__, default=200), CompileCounter()
+    steps, log = parse_steps(__doc__, default=200), AboveProgressBar()
     for each in (logger, logging.getLogger("amppass")):
         each.setLevel(logging.INFO)
         each.addHandler(log)
@@ -86,7 +83,7 @@ def main() -> None:
 
     first, last = statistics.fmean(losses[:20]), statistics.fmean(losses[-20:])
     print(f"mean loss: {first:.3f} in the first 20 steps, {last:.3f} in the last 20")
-    print(f"{len(lengths)} lengths, {train_step.trace_count} traces, {log.count} Inductor compiles")
+    print(f"{len(lengths)} lengths, {train_step.trace_count} traces")
 
 
 if __name__ == "__main__":

@@ -25,6 +25,8 @@ from amppass.symbols import SymbolValues
 # Of what a call adds to its inputs, this share is kept free for what the prediction misses. With
 # sizes that change, more is if it can be, so that a slightly larger batch needs no new compile.
 MARGIN, ROOM_TO_GROW = 0.04, 0.15
+# Inductor fuses recomputed values into earlier loops, which has cost pieces up to 9% more.
+MARGIN_OF_PIECES = 0.12
 
 
 @dataclasses.dataclass(eq=False)
@@ -46,10 +48,14 @@ class Version:
         """It holds less than the graph does without a budget."""
         return self.target.fit is not None
 
+    @property
+    def margin(self) -> float:
+        return MARGIN_OF_PIECES if has_cuts(self.footprint.program) else MARGIN
+
     def needs(self, sizes: SymbolValues) -> int:
         timeline = self.footprint.timeline(sizes)
         peak = peak_of(timeline)
-        return peak + int(self.is_trimmed * MARGIN * (peak - resident_in(timeline)))
+        return peak + int(self.is_trimmed * self.margin * (peak - resident_in(timeline)))
 
 
 class Versions:
@@ -163,11 +169,14 @@ class Versions:
             if version.needs(sizes) <= limit:
                 break
         else:
-            goal = limit - bool(sizes) * ROOM_TO_GROW * (limit - resident)
-            fit = Fit(resident + (goal - resident) / (1 + MARGIN), sizes, self._created)
-            version = self._trimmed(fit, limit, is_whole=False)
+            room = (1 - bool(sizes) * ROOM_TO_GROW) * (limit - resident)
+            in_pieces, in_one = (
+                Fit(resident + room / (1 + margin), sizes, self._created)
+                for margin in (self._plain.margin, MARGIN)
+            )
+            version = self._trimmed(in_pieces, limit, is_whole=False)
             if version.needs(sizes) > limit and has_cuts(version.footprint.program):
-                whole = self._trimmed(fit, limit, is_whole=True)
+                whole = self._trimmed(in_one, limit, is_whole=True)
                 version = min(version, whole, key=lambda each: each.needs(sizes))
             if (least := version.needs(sizes)) > limit:
                 raise budget.refusal(min(least, peak_of(timeline)) + unseen, resident + unseen)

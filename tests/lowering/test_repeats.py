@@ -24,7 +24,9 @@ from torch.utils.checkpoint import checkpoint
 
 import amppass
 from amppass import _torch
+from amppass.lowering.inductor import backend
 from amppass.lowering.repeats.cuts import has_cuts
+from amppass.lowering.repeats.outline import outline
 from amppass.runtime import versions
 
 WIDTH = 16
@@ -241,9 +243,12 @@ def test_a_budget_that_pieces_cannot_meet_gets_one_graph(compiled, monkeypatch):
     assert max(compiled) > 0.8 * sum(compiled)
 
 
-def test_a_budget_holds():
-    model, data = stack(12, lambda _: Block(width=64)), batch(2048, 64)
-    step = amppass.compile(training(model), dtype=FP32, memory_budget=0.6)
+def test_a_budget_holds(monkeypatch):
+    outlined = []
+    monkeypatch.setattr(backend, "outline", lambda *xs: outlined.append(outline(*xs)) or True)
+    model, data, budget = stack(12, lambda _: Block(width=64)), batch(2048, 64), 14_000_000
+    step = amppass.compile(training(model), dtype=FP32, memory_budget=budget)
     step(*data)
-    held = sum(x.nbytes for x in (*model.parameters(), *data))
-    assert held + peak_bytes(lambda: step(*data)) <= 1.02 * step.explain().peak_bytes
+    peak = sum(x.nbytes for x in (*model.parameters(), *data)) + peak_bytes(lambda: step(*data))
+    assert outlined == [True] and peak <= budget
+    assert step.explain().peak_bytes == pytest.approx(peak, rel=0.1)

@@ -116,14 +116,16 @@ class Values:
 
     def whole_input(self, tensor: Any) -> fx.Node | None:
         """The input whose memory a tensor that the step has used shares, if it is no view of it."""
-        known = getattr(tensor, "amppass_alias", None) or self._real.get(id(tensor))
+        known = self._known_alias(tensor)
         return known.buffer.input if known and not known.views else None
 
     def buffer_of(self, tensor: Any) -> Buffer | None:
         """None if the step has not used the tensor."""
-        tensor = _torch.sharding.local_of(tensor)
-        known = getattr(tensor, "amppass_alias", None) or self._real.get(id(tensor))
+        known = self._known_alias(_torch.sharding.local_of(tensor))
         return known.buffer if known else None
+
+    def _known_alias(self, tensor: Any) -> Alias | None:
+        return getattr(tensor, "amppass_alias", None) or self._real.get(id(tensor))
 
     def _chain(self, alias: Alias) -> list[fx.Node]:
         nodes = [alias.buffer.node]

@@ -55,10 +55,10 @@ class Launch(NamedTuple):
 def timeline_of(launches: Sequence[Launch]) -> Timeline:
     last = {key: at for at, each in enumerate(launches) for key in (each.key, *each.reads)}
     count, start = len(launches), 0
-    made = {each.key: at for at, each in enumerate(launches)}
     for end in (at for at, each in enumerate(launches) if each.ends_piece):
-        operands = (key for each in launches[start : end + 1] for key in each.reads)
-        last |= {key: max(last[key], end) for key in operands if made[key] < start}
+        piece = launches[start : end + 1]
+        operands = {key for each in piece for key in each.reads} - {each.key for each in piece}
+        last |= {key: max(last[key], end) for key in operands}
         start = end + 1
     changes = {kind: [0] * (count + 1) for kind in KINDS}
     for at, (key, block, *_) in enumerate(launches):

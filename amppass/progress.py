@@ -32,9 +32,14 @@ class Progress:
 
     def __enter__(self) -> None:
         self._start, self._token = time.monotonic(), _active.set(self)
+        self._collects = gc.isenabled()
 
     def __exit__(self, failure: object, *_: object) -> None:
         _active.reset(self._token)
+        if failure:  # an interrupt may have cut the end of a stage short
+            self.switch_to(None, "")
+            if self._collects:
+                gc.enable()
         if self._said and not failure:
             waited = time.monotonic() - self._start
             logger.warning("amppass: this call of %s took %.0f s", self.name, waited)

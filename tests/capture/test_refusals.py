@@ -1,6 +1,7 @@
 """What a graph cannot repeat is refused at the user's line, and nothing of the user's is lost."""
 
 import functools
+import gc
 import itertools
 import math
 import random
@@ -270,5 +271,6 @@ def test_an_interrupt_at_any_moment_leaves_the_old_weights_or_the_new():
         before = weights(model)
         if not interrupted_at(moment):
             break
+        assert gc.isenabled()  # it is paused for an audit
         outcomes.add(sum(bool(change.any()) for change in changes(model, before)))
     assert outcomes == {0, 4}

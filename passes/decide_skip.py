@@ -96,7 +96,8 @@ def _sends_gradients(program: Program) -> bool:
 
 
 def _updates(program: Program) -> bool:
-    return any(ir.notes(write.all_input_nodes[0]).role == "parameter" for write in program.writes)
+    written = (ir.notes(write.all_input_nodes[0]).role for write in program.writes)
+    return "parameter" in written or bool(program.updated_outside)
 
 
 def _count_skips(program: Program, finite: fx.Node) -> None:

@@ -49,6 +49,8 @@ current_autograd_node = torch._C._current_autograd_node
 reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 # Copies a list of tensors into another in one launch, if they have one dtype and device.
 copy_all = torch._foreach_copy_
+# Two tensors trade their memory, dtypes and places in autograd, and keep their identities.
+swap_contents = torch._C._swap_tensor_impl
 OPERATORS = (OpOverload, torch._ops.OpOverloadPacket)
 PACKING_FUNCTIONS = (torch._pack_padded_sequence, torch._pad_packed_sequence)
 # Whether a tensor is a wrapper of torch.func's.

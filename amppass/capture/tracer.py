@@ -80,6 +80,8 @@ class Trace:
     is_repeatable: bool
     # Each opaque call's name and line, and when it is made.
     opaque_calls: list[tuple[str, str, str]]
+    # Each optimizer that runs after the graph, with the line of its step and the reason.
+    outside_optimizers: list[tuple[str, str, str]]
     # The numbers and texts that it holds outside the graph, each with its line.
     literals: list[tuple[str, str]]
     assigned_literals: dict[tuple[str, str], list[tuple[str, str]]]
@@ -122,6 +124,7 @@ class Tracer:
         self._anomalies, self._accelerate = rules.Anomalies(parts), rules.Accelerate(parts)
         self._backward = rules.Backward(parts, mode, ddp, fsdp, self._anomalies, request.absent)
         self._layers = OptionalLayers(parts, options, request.journal)
+        self._outside = rules.OutsideOptimizers(parts)
         overrides = rules.BuiltinOverrides(parts, output)
         self._profile_hook = rules.ProfileHook(parts, overrides)
         flex = rules.FlexAttention(context, parts.walker, parts.values, parts.numbers, attention)
@@ -134,7 +137,7 @@ class Tracer:
             *(operands, mode, self._indexing, self._sparse, ddp, self._backward, output, overrides),
             *(self._accelerate, rules.TensorState(parts), rules.ValueReads(parts), attention, flex),
             *(rules.HalfWeights(parts), rules.Lookups(parts), rules.Rnn(parts)),
-            *(rules.Schedulers(parts), fsdp, rules.DTensors(parts), self._layers),
+            *(rules.Schedulers(parts), fsdp, rules.DTensors(parts), self._layers, self._outside),
         ):
             rule.register(context.rules)
 
@@ -155,10 +158,12 @@ class Tracer:
                 result = self._run_step(self._request.args, self._request.kwargs)
             except (Exception, SystemExit) as error:
                 failure = error
+            if failure and not refusals:
+                with contextlib.suppress(CaptureError):  # it joins the refusals
+                    replay.rule_out_the_trace(failure, self._context, self._stand_ins())
             if refusals:
+                self._outside.take_over(refusals[0], failure)
                 raise refusals[0]
-            if failure:
-                replay.rule_out_the_trace(failure, self._context, self._stand_ins())
             return self._finish(result, failure)
 
     def _use_definition_as_origin(self) -> None:
@@ -241,6 +246,7 @@ class Tracer:
         templates.where = context.definition
         self._use_definition_as_origin()
         with context.paused():
+            self._outside.close()
             if not failure:
                 self._distributed.finish()
             self._indexing.finish()
@@ -252,7 +258,7 @@ class Tracer:
             self._sparse.write_back()
             effects.write_inputs()
             self._anomalies.finish()
-            survey = self._layers.finish(has_failed=failure is not None)
+            survey = self._layers.finish(has_failed=bool(failure or self._outside.stepped))
             parts.walker.finish()
             parts.sizes.finish()
             parts.values.guard_sharing()
@@ -268,6 +274,8 @@ class Tracer:
             keepers = replay.mark_update(program, parts.values.inputs)
             effects.count_updates(context.provenance.counters_of(keepers))
         program.device = ir.main_device(program.graph)
+        with context.paused():
+            self._outside.finish(names)
         program.accumulates_in_grad = context.rules.accumulates_in_grad
         numbers = branches.number_inputs
         sources: dict[Any, Any] = {buffer.input: buffer.source for buffer in parts.values.inputs}
@@ -291,6 +299,7 @@ class Tracer:
             raises=failure,
             is_repeatable=failure is None or replay.is_deliberate(failure),
             opaque_calls=list(parts.calls.listed),
+            outside_optimizers=[(path, *rest) for path, rest in self._outside.stepped.items()],
             literals=context.literals,
             assigned_literals=context.assigned_literals,
             lengths=parts.strings.lengths if parts.walker.may_pad else [],

@@ -110,6 +110,8 @@ class Program:
         self.defers_skip = False
         # A training library sums gradients in `.grad`, until a call updates the weights.
         self.accumulates_in_grad = False
+        # The parameters that an optimizer updates after the graph, each with its gradient's output.
+        self.updated_outside: Mapping[str, int] = {}
         # The dtype that such a library's own mixed precision is set to.
         self.library_dtype: torch.dtype | None = None
         # Its writes are proposed, or wait for a flag. A graph that checks nothing gets no flag.

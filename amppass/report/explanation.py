@@ -84,6 +84,11 @@ class Explanation:
         sections += [_savings(facts), memory_section(facts.memory, facts.budget)]
         calls = Table(("call", "line", "made"), list(facts.opaque_calls))
         sections.append(Section("Opaque calls", [calls] if facts.opaque_calls else []))
+        outside = [
+            f"{name} runs as it is after the graph, unless the call is skipped ({line}). {reason}"
+            for name, line, reason in facts.outside_optimizers
+        ]
+        sections.append(Section("Left outside the graph", outside))
         sections += [Section("Widened at run time", facts.widened), _traces(facts)]
         sections += [_start_up(facts.seconds), _skips(facts)]
         sections.append(repairs_section(facts.repairs, facts.graph))

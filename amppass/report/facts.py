@@ -45,6 +45,8 @@ class Facts:
     refusal: str | None = None
     # Each opaque call's name and line, and when it is made.
     opaque_calls: tuple[tuple[str, str, str], ...] = ()
+    # Each optimizer that runs after the graph, with its line and the reason.
+    outside_optimizers: tuple[tuple[str, str, str], ...] = ()
 
     calls: int = 0
     # By stage, the time that all calls have spent on anything but training.

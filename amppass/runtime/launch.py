@@ -124,6 +124,7 @@ class Launcher:
         """Like `updates`, but not for a call that accumulates by hand, and steps no optimizer."""
         stored = map(ir.stored_in, self.trace.program.find(ir.propose))
         moves = any(ir.notes(each).role == "parameter" for each in stored)
+        moves |= bool(self.trace.program.updated_outside)
         return self.updates and (moves or not self.trace.lasting.optimizer_places)
 
     @functools.cached_property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ from amppass.runtime.fallback import Fallback
 from amppass.runtime.flush import KeptCall
 from amppass.runtime.late_offenses import LateOffenses
 from amppass.runtime.launch import Launcher
+from amppass.runtime.outside import Compiled, Outside
 from amppass.runtime.skips import Skips
 from amppass.runtime.stalled_training import SkipLimit
 from amppass.runtime.state import State, scaling_of
@@ -40,6 +42,13 @@ class Outcome:
     skipped: Tensor | None = None
     loss: Tensor | None = None
     updates: bool = False
+
+
+def _sequel_step(name: str, options: Options) -> Compiled:
+    """For the work that follows an optimizer outside the graph, which has no gradient."""
+    kept = {key: getattr(options, key) for key in ("dtype", "backend", "options")}
+    runner = Runner(f"the end of {name}", Options(**kept))
+    return lambda function, operands: runner.call(function, Request(tuple(operands), {}))
 
 
 class Runner:
@@ -68,6 +77,7 @@ class Runner:
         # The last call of the open window, through which a flush finds the update.
         self.kept_call: KeptCall | None = None
         self._window = Window(self._state)
+        self._outside = Outside(functools.partial(_sequel_step, name, options))
 
     @property
     def state(self) -> State:
@@ -140,6 +150,7 @@ class Runner:
         if launcher.trains and launcher.row_planner.counts_rows:
             waited = state.calls_without_dead_rows + 1
             state.calls_without_dead_rows = 0 if launcher.rows.has_dead_rows else waited
+        call.runtime = self._outside
         launcher.apply_effects(call, state)
         if launcher.trace.creates_optimizer_state:
             state.owned.meet(launcher.trace.lasting, call.fetched)

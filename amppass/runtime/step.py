@@ -170,6 +170,7 @@ class Step(Generic[P, R]):
             widened=tuple(map(describe_site, sorted(runner.state.plan.overflowed))),
             refusal=runner.refusal,
             opaque_calls=tuple(launcher.trace.opaque_calls if launcher else ()),
+            outside_optimizers=tuple(launcher.trace.outside_optimizers if launcher else ()),
             audit=runner.auditor.last,
             repairs=tuple(runner.state.plan.audited),
         )

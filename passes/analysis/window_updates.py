@@ -29,7 +29,7 @@ def describe_sums(program: Program, gradients: dict[fx.Node, str]) -> dict[str, 
         ir.notes(ir.stored_in(each)).source
         for each in program.find(ir.propose)
         if ir.notes(each).has_update
-    }
+    } | program.updated_outside.keys()
     notes = {name: ir.notes(node) for node, name in gradients.items()}
     return {
         name: Summed(each.parameter, each.backward_pass, each.parameter in updated)
@@ -74,8 +74,10 @@ def _refuse(cause: str, node: fx.Node, cure: str) -> NoReturn:
 
 
 def _new_weights(program: Program) -> list[fx.Node]:
-    proposals = program.find(ir.propose)
-    return [each for each in proposals if ir.notes(ir.stored_in(each)).role == "parameter"]
+    """Or the gradients, if an optimizer makes the weights from those after the graph."""
+    proposals, outputs = program.find(ir.propose), program.outputs
+    made = [each for each in proposals if ir.notes(ir.stored_in(each)).role == "parameter"]
+    return made + [outputs[index] for index in program.updated_outside.values()]
 
 
 def _trained_by(

@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any, NoReturn
 
 from amppass.capture.base.layer_plan import LayerPlan
@@ -62,6 +62,10 @@ class History:
     real_kernels: set[tuple[str, str]] = dataclasses.field(default_factory=set)
     # The calls whose results the graph needs, and the sizes that it works out, each by its line.
     in_graph: set[str] = dataclasses.field(default_factory=set)
+    # By path: the optimizers that run after the graph, with the reason. Then those that cannot,
+    # each with what the step does afterwards, and where.
+    outside: dict[str, str] = dataclasses.field(default_factory=dict)
+    inside: dict[str, tuple[str, str]] = dataclasses.field(default_factory=dict)
     # By source line: the answers that have led to a wrong guess about a branch there.
     wrong_guesses: dict[str, set[Any]] = dataclasses.field(default_factory=dict)
     # How the layers that the step may skip share a trace, and the lines whose layers cannot.
@@ -88,7 +92,13 @@ class History:
     def structure(self) -> Any:
         """Traces that agree in this ask the same questions of the data, so they share answers."""
         merged = set(self.layer_plan.runs_on if self.layer_plan else ())
-        return set(self.opaque), set(self.real_kernels), set(self.in_graph), merged
+        return (
+            set(self.opaque),
+            set(self.real_kernels),
+            set(self.in_graph),
+            merged,
+            set(self.outside),
+        )
 
     def move_into_graph(self, *places: str) -> NoReturn:
         self._require_thawed()
@@ -98,6 +108,18 @@ class History:
     def use_real_kernel(self, place: tuple[str, str]) -> NoReturn:
         self._require_thawed()
         self.real_kernels.add(place)
+        raise Restart
+
+    def leave_outside(self, optimizer: str, reason: str) -> NoReturn:
+        self._require_thawed()
+        self.outside[optimizer] = reason
+        raise Restart
+
+    def keep_inside(self, optimizers: Iterable[str], problem: str, line: str) -> NoReturn:
+        self._require_thawed()
+        for optimizer in optimizers:
+            del self.outside[optimizer]
+            self.inside[optimizer] = problem, line
         raise Restart
 
     def _require_thawed(self) -> None:

@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, Protocol
 
-from torch.overrides import TorchFunctionMode
-
 Handler = Callable[..., Any]
 # Makes a call, given the function, its arguments and its keywords.
 Caller = Callable[[Any, Any, dict[str, Any]], Any]
@@ -54,8 +52,11 @@ class Rules:
     # These make a torch call that has a changing number or an opaque object among its arguments.
     call_with_numbers: Caller
     call_with_objects: Caller
+    # Given a reason, starts the trace over with the running optimizer outside the graph. It returns
+    # if none runs. If the step rules that out, its second argument says whether to refuse.
+    leave_optimizer: Callable[[str, bool], None]
     # Makes the mode under which a method of an optimizer of 16-bit weights runs.
-    widening: Callable[[], TorchFunctionMode]
+    widening: Callable[[], Any]
     # Answers a branch that no weight has a part in. It is given how to get the condition as a node,
     # how the branch is usually answered, and whether chance decides it.
     decide: Callable[[Callable[[], Any], Callable[[], bool], bool], bool]

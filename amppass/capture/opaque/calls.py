@@ -115,6 +115,8 @@ class OpaqueCalls:
         error = sys.exc_info()[1]
         if error and error is not self._outer_error and ends_the_trace(error):
             raise error  # a `finally` block must not make calls for a trace that is given up
+        if kind not in (Kind.DRAW, Kind.KERNEL) and not _cannot_be_written((args, kwargs)):
+            self._context.rules.leave_optimizer(f"It needs real values, for {name}().", False)
         place = f"{name} at {innermost_line()}"
         key = place, self._counts[place]
         self._counts[place] += 1

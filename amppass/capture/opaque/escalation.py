@@ -86,6 +86,7 @@ class Escalation:
         """
         if self.candidates:
             return
+        self._context.rules.leave_optimizer("It takes another path in nearly every call.", False)
         with self._context.without_modes():
             inside, around = _split(stack(), _is_own_or_trains)
             frames = [f for f in (*reversed(inside), *around) if owner(f) is not Owner.TORCH]

@@ -212,6 +212,8 @@ class Recorder(_torch.TorchDispatchMode):
 
     def _mutate(self, op: Any, args: Any, kwargs: Any, nodes: Any, keywords: Any) -> Any:
         program, given = self._program, by_name(op, args, kwargs)
+        if op.namespace != "aten":
+            self._rules.leave_optimizer(f"It updates with a kernel of its own, {op}.", False)
         targets = [given.get(name) for name in mutations.written_names(op)]
         if op is aten.copy_.default and same_layout(ir.val(nodes[0]), ir.val(nodes[1])):
             node = program.emit(aten.clone.default, nodes[1])

@@ -3,7 +3,8 @@
 `reconstruction` makes templates, which rebuild a Python value from the outputs of a call, and
 `strings` does so for formatted text. `side_effects` repeats the step's assignments and the calls
 that are put off, and `exceptions` the error in which it ends. `update_writes` decides which writes
-are made only once in an accumulation window.
+are made only once in an accumulation window, and `sequel` takes the work that follows an untraced
+optimizer out of the graph.
 """
 
 from amppass.capture.replay.exceptions import (
@@ -20,6 +21,7 @@ from amppass.capture.replay.reconstruction import (
     constant,
     once,
 )
+from amppass.capture.replay.sequel import Sequel
 from amppass.capture.replay.side_effects import Effect, Effects, When
 from amppass.capture.replay.strings import Strings
 from amppass.capture.replay.update_writes import mark_update

@@ -10,7 +10,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, fx
@@ -27,6 +27,16 @@ T = TypeVar("T")
 _BY_REFERENCE = (type, types.ModuleType, types.BuiltinFunctionType, logging.Logger)
 
 
+class Runtime(Protocol):
+    """What effects need of it. `runtime.outside` describes each method."""
+
+    def step_optimizer(
+        self, optimizer: Any, gradients: Sequence[Any], loss: list[Any], args: Any, kwargs: Any
+    ) -> None: ...
+
+    def run_compiled(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any: ...
+
+
 @dataclasses.dataclass
 class CallValues:
     """One call of the step: what the guards fetched, and what the graph returned."""
@@ -36,6 +46,8 @@ class CallValues:
     built: dict[int, Any] = dataclasses.field(default_factory=dict)
     # The graph's flag, if it has one.
     skipped: Tensor | None = None
+    # It is set before the effects are made.
+    runtime: Runtime = dataclasses.field(init=False, repr=False)
 
 
 Template = Callable[[CallValues], Any]
@@ -146,11 +158,11 @@ class Templates:
         if self.where is None:
             self._planned = {}
 
-    def plan_now(self, value: Any) -> Template:
+    def plan_now(self, value: Any, gate: Gate | None = None) -> Template:
         """For the value as it is now, in the middle of the step."""
         saved, self._planned, self._is_mid_step = self._planned, {}, True
         try:
-            return self.plan(value)
+            return self.plan(value, gate=gate)
         finally:
             self._planned, self._is_mid_step = saved, False
 

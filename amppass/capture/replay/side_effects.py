@@ -161,9 +161,10 @@ class Effects:
         """By id: all Python state of optimizers and schedulers, and the per-parameter tables."""
         reachable = self._reachable
         owned, tables = {id(vars(each)) for each in reachable.schedulers}, set[int]()
-        for optimizer, _ in reachable.optimizers:
+        for optimizer, source in reachable.optimizers:
             state, groups = map(vars(optimizer).__getitem__, ("state", "param_groups"))
-            tables.update(map(id, (state, *state.values())))
+            if source.path not in self._context.history.outside:
+                tables.update(map(id, (state, *state.values())))
             owned.update(map(id, (groups, *groups)))
         # An optimizer of the user's own may hold the model, whose state is not its own.
         optimizers, models = self._context.update_owners(), {at for _, at in reachable.modules}
@@ -228,7 +229,7 @@ class Effects:
         # A 16-bit gradient that an optimizer stores as it is will be fp32, as its other state is.
         will_widen = in_optimizer and not (ir.notes(node).in_optimizer or ir.notes(node).view)
         if old and _alike(ir.val(old), new) and (will_widen or ir.dtype_of(old) == new.dtype):
-            stored = self._propose(node, old)
+            stored = self.propose(node, old)
         else:  # nothing could stand in its place, so the assignment itself is left out
             self._created, stored = True, self._program.emit(aten.clone.default, node)
             ir.notes(stored).state, ir.notes(stored).in_optimizer = True, in_optimizer
@@ -247,7 +248,7 @@ class Effects:
             b.is_written and b.node in history and _alike(ir.val(b.node), new) for b in inputs
         )
 
-    def _propose(self, new: fx.Node, old: fx.Node | None) -> fx.Node:
+    def propose(self, new: fx.Node, old: fx.Node | None) -> fx.Node:
         """`old` is None for zeros."""
         program, value = self._program, ir.val(new)
         if (new, old) not in self._proposals:
@@ -257,6 +258,9 @@ class Effects:
                 self._proposals[new, old] = program.emit(ir.propose, new, kept)
             ir.notes(self._proposals[new, old]).state = True
         return self._proposals[new, old]
+
+    def zeros_if_skipped(self, node: fx.Node, _: Any) -> fx.Node:
+        return self.propose(node, None)
 
     def _autograd_state(self, touched: Touched) -> None:
         tensor, slot = touched.tensor, touched.grad
@@ -273,10 +277,10 @@ class Effects:
 
         def gate(node: fx.Node, _: Any) -> fx.Node:
             if kept is None:
-                return self._propose(node, None)
+                return self.propose(node, None)
             if kept.is_sparse or tensor.grad.is_sparse:  # type: ignore[union-attr]
                 return self._gate(True, False, node, None)
-            return self._propose(node, self._values.input_of(kept, lift=True))
+            return self.propose(node, self._values.input_of(kept, lift=True))
 
         name = constant("grad")
         cleared = Effect(setattr, (owner, name, constant(None))) if kept is None else None
@@ -287,7 +291,7 @@ class Effects:
         for tensor, original in self._values.rebound.values():
             if self._values.is_abandoned(original):
                 new = self._templates.output(
-                    self._propose(self._values.read(tensor), original.input)
+                    self.propose(self._values.read(tensor), original.input)
                 )
                 self.add(setattr, self._templates.plan(tensor), constant("data"), new)
         for tensor, fake in self._tensors.resized.values():
@@ -302,7 +306,7 @@ class Effects:
         zeroed = {id(_torch.sharding.local_of(g)) for g in grads if self._values.was_zeroed(g)}
         written = [buffer for buffer in self._values.inputs if buffer.is_written]
         proposals = [
-            self._propose(b.node, None if id(b.real) in zeroed else b.input) for b in written
+            self.propose(b.node, None if id(b.real) in zeroed else b.input) for b in written
         ]
         for buffer, proposal in zip(written, proposals, strict=True):
             assert buffer.input

@@ -19,7 +19,8 @@ its handlers into `base.Rules`. `function_mode` looks up those for torch functio
 `accelerate`, `anomaly_mode`, `attention`, `backward`, `distributed`, `dtensor`, `flex_attention`,
 `fsdp`, `half_weights`, `indexing`, `legacy_constructors`, `rnn`, `schedulers` and `sparse` each
 cover the feature of that name. `flex_pattern` is a part of `flex_attention`, and
-`fsdp_unsynced` one of `fsdp`.
+`fsdp_unsynced` one of `fsdp`. `outside_optimizers` puts off an optimizer that cannot be traced, and
+shares `late_numbers` with `schedulers`.
 """
 
 from amppass.capture.rules.accelerate import Accelerate
@@ -37,6 +38,7 @@ from amppass.capture.rules.half_weights import HalfWeights
 from amppass.capture.rules.indexing import Indexing
 from amppass.capture.rules.lookups import Lookups
 from amppass.capture.rules.output import Output
+from amppass.capture.rules.outside_optimizers import OutsideOptimizers
 from amppass.capture.rules.profile_hook import ProfileHook
 from amppass.capture.rules.rnn import Rnn
 from amppass.capture.rules.scalar_arguments import ScalarArguments

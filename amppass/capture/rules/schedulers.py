@@ -9,8 +9,7 @@ goes through the scheduler's code.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,9 +18,9 @@ from amppass import _torch
 from amppass.capture.base import Rules
 from amppass.capture.guards import Source
 from amppass.capture.parts import Rule
-from amppass.capture.replay import CallValues, Template, When, once
+from amppass.capture.replay import When
+from amppass.capture.rules.late_numbers import LateNumbers
 from amppass.capture.state import Snapshot
-from amppass.capture.symbolic import Expr, Number, is_scalar
 
 
 def _step(scheduler: Any, args: Any, kwargs: Any) -> None:
@@ -44,16 +43,10 @@ class Schedulers(Rule):
         self._effects.call(_step, scheduler, args, kwargs, when=When.APPLIED)
         self._effects.note_scheduler(source)
         with self._context.paused():
-            reads: list[Template] = []
-            for snapshot in self._snapshots(scheduler):
-                if isinstance(snapshot.initial.get("lr"), Tensor):
-                    trace_through()
-                for key, value in list(snapshot.initial.items()):
-                    late = self._read_later(snapshot, (key,), value, reads, trace_through)
-                    if late is not value:
-                        self._walker.override(snapshot, key, late)
-            # Now, before a later assignment or a later scheduler changes them again.
-            self._effects.add(lambda _: None, lambda call: [read(call) for read in reads])
+            snapshots = self._snapshots(scheduler)
+            if any(isinstance(each.initial.get("lr"), Tensor) for each in snapshots):
+                trace_through()
+            LateNumbers(self._parts).read_after_last_effect(snapshots, trace_through)
 
     def _snapshots(self, scheduler: Any) -> list[Snapshot]:
         walker = self._walker
@@ -62,32 +55,3 @@ class Schedulers(Rule):
         holders = [vars(scheduler), *scheduler.optimizer.param_groups]
         holders += [vars(inner) for inner in getattr(scheduler, _torch.INNER_SCHEDULERS, ())]
         return [walker.snapshots[id(holder)] for holder in holders]
-
-    def _read_later(
-        self,
-        snapshot: Snapshot,
-        keys: tuple[Any, ...],
-        value: Any,
-        reads: list[Template],
-        needed: Callable[[], NoReturn],
-    ) -> Any:
-        if isinstance(value, (list, tuple)) and value and all(map(is_scalar, value)):
-            items = (
-                self._read_later(snapshot, (*keys, i), x, reads, needed)
-                for i, x in enumerate(value)
-            )
-            return tuple(items) if isinstance(value, tuple) else list(items)
-        if not is_scalar(value) or isinstance(value, bool):
-            return value
-
-        @functools.cache
-        def plan() -> Template:
-            holder = self._templates.source(snapshot.source)
-
-            def read(call: CallValues) -> Any:
-                return functools.reduce(lambda found, key: found[key], keys, holder(call))
-
-            reads.append(once(read))
-            return reads[-1]
-
-        return Number(self._numbers, Expr(value.__class__, later=(plan, needed)))

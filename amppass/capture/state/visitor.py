@@ -333,7 +333,8 @@ class Visitor:
 
     def _optimizer(self, optimizer: torch.optim.Optimizer, source: Source) -> None:
         self._reachable.optimizers.append((optimizer, source))
-        for name in ("param_groups", "state", "defaults"):
+        is_outside = source.path in self._context.history.outside
+        for name in ("param_groups",) if is_outside else ("param_groups", "state", "defaults"):
             self._walker.mention_unless_unread(optimizer, name)
         if is_stock(optimizer):
             # One tensor at a time is the form that traces, and Inductor fuses it anyway.

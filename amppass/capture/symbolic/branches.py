@@ -107,6 +107,12 @@ class Branches:
         if self._context.history.keeps_changing(innermost_line(), value):
             self._context.rules.escalation.avoid_retraces()
 
+    def note_pinned_setting(self, value: Any) -> None:
+        """The same for a number in Python that has changed, such as a count of steps."""
+        is_endless = self._context.history.keeps_changing(innermost_line(), value)
+        reason = "It would be traced again for each value of a number that changes."
+        self._context.rules.leave_optimizer(reason, is_endless)
+
     def _note_wrong_guess(self) -> None:
         """A line that sorts values, say, takes another path in nearly every call."""
         paths = self._context.history.wrong_guesses.setdefault(innermost_line(), set())

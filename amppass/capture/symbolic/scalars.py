@@ -375,6 +375,8 @@ class Numbers:
         if expr not in self._fixed:
             if expr.is_drawn:
                 self._branches.note_pinned(expr.hint)
+            elif expr.kind is not bool:
+                self._branches.note_pinned_setting(expr.hint)
             if expr.source:
                 self._context.guards.require_equal(expr.source, expr.hint)
             elif not issubclass(expr.kind, numbers.Integral):

@@ -94,6 +94,10 @@ def op_name(op: Any) -> str:
     return op._opname if isinstance(op, OpOverload) else ""
 
 
+def forward_hooks(module: torch.nn.Module) -> dict[int, Any]:
+    return module._forward_hooks
+
+
 def rename(node: torch.fx.Node, name: str) -> None:
     """Give a node a name that no other has, as close to `name` as can be."""
     node.name = node.graph._graph_namespace.create_name(name, None)

@@ -299,7 +299,7 @@ class Tracer:
             raises=failure,
             is_repeatable=failure is None or replay.is_deliberate(failure),
             opaque_calls=list(parts.calls.listed),
-            outside_optimizers=[(path, *rest) for path, rest in self._outside.stepped.items()],
+            outside_optimizers=list(self._outside.stepped.values()),
             literals=context.literals,
             assigned_literals=context.assigned_literals,
             lengths=parts.strings.lengths if parts.walker.may_pad else [],

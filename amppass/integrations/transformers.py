@@ -3,59 +3,42 @@
 The Trainer's loop clips and updates after `training_step` has returned, and has no hook around
 both. So our `training_step` does that work too, in one graph, and the loop's own attempt at it is
 switched off until its next callback. Accumulation, the scheduler and logging stay with the loop.
+
+A trainer such as GRPO's generates and scores its batch in `_prepare_inputs`. Its own
+`training_step` then runs in plain Python, and the step begins once the batch is ready.
 """
 
 from __future__ import annotations
 
 import contextlib
 import re
-import sys
-from collections.abc import Iterator
+import types
 from pathlib import Path
 from typing import Any, cast
+from unittest import mock
 
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import Trainer, TrainerCallback
 from transformers.trainer import SCALER_NAME
 
 import amppass
 from amppass.capture import note_window
+from amppass.capture.base import Owner, module_owner
 from amppass.capture.rules.accelerate import DTYPES, SKIP_FLAG, unsupported_setting
 from amppass.integrations._common import messages_above_progress_bars, reject_options, replaced
+from amppass.integrations._model_patches import InputHooks, loss_in_plain_ops
+from amppass.integrations._refusals import for_the_user
 from amppass.ir.default_dtype import suited_dtype
 from amppass.runtime.host_copy import HostCopy
 from amppass.runtime.migrations import without_shards
-from amppass.runtime.step import Step, state_of_all_ranks
+from amppass.runtime.step import Step, has_fallen_back, state_of_all_ranks
 
 __all__ = ["attach"]
 
 STATE_NAME = "amppass.pt"
-# These keep their state in kernels of their own, or update during the backward pass.
-_FOREIGN_OPTIMIZERS = re.compile(r"bit|bnb|paged|lomo|layerwise|apex|xla|npu|ademamix")
-# On a GPU, TRL's loss launches Triton kernels. Told not to, it uses torch's ops, which we compile.
-_TRITON_SWITCHES = ("trl.trainer.utils", "trl.kernels.chunked_logprob")
-
-
-@contextlib.contextmanager
-def _all_tokens_in_each_tile(inputs: Any) -> Iterator[None]:
-    """TRL computes its logits in tiles of tokens and words, and writes each into a buffer.
-
-    That hides which tokens count. So a tile gets all tokens, and fewer words to keep its size.
-    """
-    utils, kernels = cast(Any, map(sys.modules.get, _TRITON_SWITCHES))
-    with contextlib.ExitStack() as scope:
-        has_tiles = hasattr(kernels, "TOKEN_CHUNK_SIZE") and hasattr(
-            utils, "_CHUNKED_LOGPROB_CHUNK_SIZE"
-        )
-        if has_tiles and "input_ids" in inputs:
-            tiles = (inputs["input_ids"].numel() - 1) // kernels.TOKEN_CHUNK_SIZE
-            factor = 2 ** tiles.bit_length()  # each new one is a new trace
-            words = max(utils._CHUNKED_LOGPROB_CHUNK_SIZE // factor, 1)
-            scope.enter_context(
-                replaced(kernels, TOKEN_CHUNK_SIZE=kernels.TOKEN_CHUNK_SIZE * factor)
-            )
-            scope.enter_context(replaced(utils, _CHUNKED_LOGPROB_CHUNK_SIZE=words))
-        yield
+# These update during the backward pass, or run on other devices.
+_FOREIGN_OPTIMIZERS = re.compile(r"lomo|layerwise|xla|npu")
 
 
 def attach(trainer: Trainer, **options: Any) -> Step[..., Any]:
@@ -89,7 +72,6 @@ def _unsupported_setting(trainer: Any) -> str | None:
         "debug='underflow_overflow'": "underflow_overflow" in args.debug,
         f"optim={optimizer!r}": is_foreign,
         "DataParallel, which the Trainer uses on several GPUs without torchrun": args.n_gpu > 1,
-        "quantization_config": getattr(trainer.model, "is_quantized", False),
     }
     setting = next((name for name, is_on in found.items() if is_on), None)
     return setting or unsupported_setting(trainer.accelerator)
@@ -114,6 +96,9 @@ class _Batch:
     def __init__(self, trainer: Any) -> None:
         self.model, self.trainer = trainer.model, trainer
         self.train_without_update = trainer.training_step
+        self.comes_prepared = _works_on_its_batch(trainer)
+        if self.comes_prepared:
+            self.train_without_update = types.MethodType(Trainer.training_step, trainer)
         # The trainer's count with this batch, if a callback is to see it before the loop has it.
         self.tokens_seen: int | None = None
 
@@ -127,8 +112,7 @@ class _Batch:
             return loss, None
         if self.tokens_seen is not None:
             trainer.state.num_input_tokens_seen = self.tokens_seen
-        norm = trainer._clip_grad_norm(wrapped) if trainer.args.max_grad_norm > 0 else None
-        norm = trainer._get_grad_norm(wrapped, grad_norm=norm)
+        norm = _clip(trainer)
         if _listens(handler, "on_pre_optimizer_step"):
             given = trainer.args, trainer.state, trainer.control
             if (control := handler.on_pre_optimizer_step(*given)) is not trainer.control:
@@ -137,6 +121,37 @@ class _Batch:
         if not _listens(handler, "on_optimizer_step"):  # so the gradients are never stored
             self.model.zero_grad()
         return loss, norm
+
+
+def _works_on_its_batch(trainer: Any) -> bool:
+    """A `training_step` of the user's may change the gradients, so it is traced if it can be."""
+    subclasses = type(trainer).__mro__[: type(trainer).__mro__.index(Trainer)]
+    preparing = [kind for kind in subclasses if "_prepare_inputs" in vars(kind)]
+    if any(module_owner(kind.__module__) is Owner.PACKAGE for kind in preparing):
+        return True
+    method = getattr(trainer.training_step, "__func__", None)
+    return bool(preparing) and method is Trainer.training_step
+
+
+def _clip(trainer: Any) -> Any:
+    """Returns the norm that the loop logs."""
+    model, limit = trainer.model_wrapped, trainer.args.max_grad_norm or 0
+    if not hasattr(trainer, "_clip_grad_norm"):  # transformers 4 has these lines in its loop
+        return trainer.accelerator.clip_grad_norm_(model.parameters(), limit) if limit > 0 else None
+    norm = trainer._clip_grad_norm(model) if limit > 0 else None
+    return trainer._get_grad_norm(model, grad_norm=norm)
+
+
+class _AfterTheUpdate(TorchFunctionMode):
+    """For the rest of a `training_step` that expects the update to be yet to come."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.Tensor.backward, cast(Any, torch.Tensor.grad).__get__):
+            raise amppass.AmpError(
+                "Your training_step works on the gradients after super().training_step(), which "
+                "has made the update by then. Move that into a callback's on_pre_optimizer_step."
+            )
+        return func(*args, **kwargs or {})
 
 
 def _listens(handler: Any, event: str) -> bool:
@@ -149,7 +164,11 @@ class _Attachment:
 
     def __init__(self, batch: _Batch, step: Step[..., Any]) -> None:
         self._batch, self._trainer, self._step = batch, batch.trainer, step
-        self._save_scaler = batch.trainer._save_scaler
+        self._save_scaler, self._load_scaler = (
+            batch.trainer._save_scaler,
+            batch.trainer._load_scaler,
+        )
+        self._own_step, self._hooks = batch.trainer.training_step, InputHooks(batch.model)
         self._rest_of_update = contextlib.ExitStack()
         # What the step's state was when a model first trained.
         self._first_state: dict[str, Any] | None = None
@@ -160,27 +179,59 @@ class _Attachment:
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         self._rest_of_update.close()  # the loop may have been interrupted
+        if has_fallen_back(self._step):
+            return self._own_step(model, inputs, num_items_in_batch)
         self._follow_model()
         if not model.training:  # or the call after an evaluation would need a trace of its own
             model.train()
         self._batch.tokens_seen = self._count_ahead(inputs)
+        with self._hooks.kept_at_one():
+            if self._batch.comes_prepared:
+                return self._around_own_step(model, inputs, num_items_in_batch)
+            return self._train(inputs, num_items_in_batch)
+
+    def _around_own_step(self, *args: Any) -> Any:
+        """`super()` looks at classes alone, so the base class gets another method meanwhile."""
+        trainer, usual, rest = self._trainer, Trainer.training_step, contextlib.ExitStack()
+
+        def prepare_and_train(caller: Any, model: Any, inputs: Any, *count: Any, **kw: Any) -> Any:
+            if caller is not trainer:
+                return usual(caller, model, inputs, *count, **kw)
+            if callable(getattr(trainer.optimizer, "train", None)):
+                trainer.optimizer.train()
+            inputs = trainer._prepare_inputs(inputs)
+            with replaced(trainer, _prepare_inputs=_as_they_are):
+                loss = self._train(inputs, *count, **kw)
+            rest.enter_context(_AfterTheUpdate())
+            return loss
+
+        with rest, mock.patch.object(Trainer, "training_step", prepare_and_train):
+            is_inherited = getattr(self._own_step, "__func__", None) is usual
+            return prepare_and_train(trainer, *args) if is_inherited else self._own_step(*args)
+
+    def _train(self, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        accelerator = self._trainer.accelerator
         with contextlib.ExitStack() as scope:
             scope.enter_context(messages_above_progress_bars())
             # This list grows with each epoch, which would retrace, and only its last item counts.
-            state = self._trainer.accelerator.gradient_state
-            active = state._dataloader_references_ref[-1:]
-            scope.enter_context(replaced(state, _dataloader_references_ref=active))
-            for module in filter(None, map(sys.modules.get, _TRITON_SWITCHES)):
-                scope.enter_context(replaced(module, _use_triton=_never))
-            scope.enter_context(_all_tokens_in_each_tile(inputs))
-            loss, norm = self._step(inputs, num_items_in_batch)
-        if self._trainer.accelerator.sync_gradients:
+            active = accelerator.gradient_state._dataloader_references_ref[-1:]
+            scope.enter_context(
+                replaced(accelerator.gradient_state, _dataloader_references_ref=active)
+            )
+            scope.enter_context(loss_in_plain_ops(inputs))
+            try:
+                loss, norm = self._step(inputs, num_items_in_batch)
+            except amppass.CaptureError as refusal:
+                raise for_the_user(refusal, self._trainer) from None
+        if accelerator.sync_gradients:
             self._pass_over_update(norm)
         return loss
 
     def _count_ahead(self, inputs: Any) -> int | None:
         trainer = self._trainer
-        counts = trainer.args.include_num_input_tokens_seen != "no"
+        # Transformers 4 has no such method, and counts in front of the step.
+        counts = hasattr(trainer, "_track_num_input_tokens")
+        counts &= trainer.args.include_num_input_tokens_seen not in ("no", False)
         updates = counts and trainer.accelerator.sync_gradients
         if not (updates and _listens(trainer.callback_handler, "on_pre_optimizer_step")):
             return None
@@ -194,7 +245,8 @@ class _Attachment:
             self._first_state = self._step.state_dict()
         elif self._batch.model is not self._trainer.model:
             self._step.load_state_dict(self._first_state)
-        self._batch.model = self._trainer.model
+        if self._batch.model is not self._trainer.model:
+            self._batch.model, self._hooks = self._trainer.model, InputHooks(self._trainer.model)
 
     def _pass_over_update(self, norm: Any) -> None:
         trainer, undo = self._trainer, self._rest_of_update
@@ -216,6 +268,7 @@ class _Attachment:
             return trainer.control
 
         undo.enter_context(replaced(trainer, _clip_grad_norm=known_norm, _get_grad_norm=known_norm))
+        undo.enter_context(replaced(trainer.accelerator, clip_grad_norm_=known_norm))
         undo.enter_context(replaced(trainer.optimizer, step=ignore))
         if self._batch.tokens_seen is not None:
             undo.enter_context(replaced(trainer, _track_num_input_tokens=ignore))
@@ -226,7 +279,7 @@ class _Attachment:
     def save(self, folder: str) -> None:
         """A stock trainer without a scaler fails on a `scaler.pt`, so ours is another file."""
         state, scaler = state_of_all_ranks(self._step), self._trainer.accelerator.scaler
-        if scaler and state["scaling"] == "dynamic":
+        if scaler and state["scaling"] == "dynamic" and not has_fallen_back(self._step):
             scaler.load_state_dict(state)
         self._save_scaler(folder)
         if self._trainer.args.should_save:
@@ -234,6 +287,7 @@ class _Attachment:
 
     def load(self, folder: str) -> None:
         self._follow_model()
+        self._load_scaler(folder)  # for a fallback
         args, place = self._trainer.args, Path(folder)
         # Earlier releases wrote a file for each rank, if the masters were sharded.
         own = place / f"amppass_{args.process_index}_of_{args.world_size}.pt"
@@ -243,5 +297,5 @@ class _Attachment:
             self._step.load_state_dict(saved if found == own else without_shards(saved))
 
 
-def _never(device: torch.device) -> bool:
-    return False
+def _as_they_are(inputs: Any) -> Any:
+    return inputs

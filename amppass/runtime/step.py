@@ -301,6 +301,10 @@ def rewritten_graph(step: Step[..., Any], args: tuple[Any, ...]) -> fx.GraphModu
     return variant.launcher(False, runner.state.plan).module(step.__wrapped__, runner.state)
 
 
+def has_fallen_back(step: Step[..., Any]) -> bool:
+    return bool(step._runner.refusal)
+
+
 def state_of_all_ranks(step: Step[..., Any]) -> dict[str, Any]:
     """The state dict for a library that has one rank write it. Every rank must ask for it."""
     runner = step._runner

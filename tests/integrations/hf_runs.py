@@ -82,7 +82,7 @@ def trainer_for(folder, model=None, kind=transformers.Trainer, extras=None, **se
 
 def outcome(trainer):
     """The weights, and the logs without their timings."""
-    timed = ("runtime", "per_second")
+    timed = ("runtime", "per_second", "step_time")
     logs = [
         {key: value for key, value in entry.items() if not key.endswith(timed)}
         for entry in trainer.state.log_history

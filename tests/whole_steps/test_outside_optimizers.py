@@ -87,7 +87,7 @@ def test_it_follows_plain_pytorch_in_few_traces(kernel):
 
     step = both_ways(scenario)
     assert step.trace_count <= 2 and step.status.applied
-    assert "optimizer runs as it is after the graph" in str(step.explain())
+    assert "Momentum runs as it is after the graph" in str(step.explain())
 
 
 def test_a_count_that_it_indexes_with():

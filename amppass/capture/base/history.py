@@ -14,9 +14,6 @@ from amppass.capture.base.layer_plan import LayerPlan
 from amppass.capture.base.tensor_refs import ByHome
 from amppass.errors import CaptureError
 
-# A number that has had more values than this is not one of a few choices.
-_MOST_VALUES = 2
-
 
 class Restart(BaseException):
     """The trace made a bet that was lost. Trace again, with the real values of these slots.
@@ -143,12 +140,12 @@ class History:
         self.transparent.add(name)
         raise Restart
 
-    def keeps_changing(self, line: str, value: Any) -> bool:
-        """Note that a line holds the trace to a value, and say whether it has had too many."""
+    def count_values(self, line: str, value: Any) -> int:
+        """Note that a line holds the trace to a value, and say how many it has had."""
         self._seen[line] += 1
         values = self._pinned.setdefault((line, self._seen[line]), set())
         values.add(value)
-        return len(values) > _MOST_VALUES
+        return len(values)
 
     def changes(self, path: str, fingerprint: Any) -> bool:
         """Note what a slot holds, and say whether it has ever held anything else."""

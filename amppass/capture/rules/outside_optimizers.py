@@ -35,8 +35,8 @@ class OutsideOptimizers(Rule):
         super().__init__(parts)
         self._history = parts.context.history
         self._sequel = Sequel(parts.context, parts.values, parts.templates, parts.effects)
-        # By the path of each optimizer that has been stepped: the line, and why it is outside.
-        self.stepped: dict[str, tuple[str, str]] = {}
+        # By the path of each optimizer that has been stepped: its class, the line and the reason.
+        self.stepped: dict[str, tuple[str, str, str]] = {}
         # Each parameter, with the output that is its gradient.
         self._handed: list[tuple[Tensor, int]] = []
         self._has_refused = False
@@ -87,7 +87,7 @@ class OutsideOptimizers(Rule):
         with torch.enable_grad():
             loss = closure() if closure else None
         reason = self._history.outside[source.path]
-        self.stepped[source.path] = running_line(), reason
+        self.stepped[source.path] = type(optimizer).__name__, running_line(), reason
         weights = [p for group in optimizer.param_groups for p in group["params"]]
         with torch.no_grad():
             gradients = [self._widened(weight.grad) for weight in weights]

@@ -181,6 +181,8 @@ class Visitor:
             walker.add_instance(value, source, fetch=False)
             return self._sizes.stand_in(value, source)
         elif issubclass(kind, dict):
+            if self._is_state_outside(source):
+                return self._reachable.stand_in(Proxy, value, source)
             return self._containers.visit_mapping(value, source)
         elif issubclass(kind, (list, collections.deque, set)):
             return self._containers.visit_sequence(value, source)
@@ -211,6 +213,12 @@ class Visitor:
         else:
             return self._instance(value, source)
         return value
+
+    def _is_state_outside(self, source: Source) -> bool:
+        """What an optimizer keeps is no concern of the trace, if it runs after the graph."""
+        history, holder = self._context.history, source.path.removesuffix(".state")
+        is_state = holder != source.path and holder in history.outside
+        return is_state and source.path not in history.concrete
 
     def _instance(self, value: Any, source: Source) -> Any:
         kind = type(value)
@@ -333,8 +341,7 @@ class Visitor:
 
     def _optimizer(self, optimizer: torch.optim.Optimizer, source: Source) -> None:
         self._reachable.optimizers.append((optimizer, source))
-        is_outside = source.path in self._context.history.outside
-        for name in ("param_groups",) if is_outside else ("param_groups", "state", "defaults"):
+        for name in ("param_groups", "state", "defaults"):
             self._walker.mention_unless_unread(optimizer, name)
         if is_stock(optimizer):
             # One tensor at a time is the form that traces, and Inductor fuses it anyway.

@@ -32,6 +32,8 @@ from amppass.passes.analysis.costs import bytes_of
 from amppass.randomness import RandomState
 
 _MOST_PATHS = 4
+# A number that has had more values than this is not one of a few choices.
+_MOST_VALUES = 2
 # If the values on the way to an answer add up to less, they cannot be what runs out of memory.
 _LARGE_BYTES = 2**24
 
@@ -104,14 +106,14 @@ class Branches:
 
     def note_pinned(self, value: Any) -> None:
         """The trace holds for one value of a number that data or chance decides."""
-        if self._context.history.keeps_changing(innermost_line(), value):
+        if self._context.history.count_values(innermost_line(), value) > _MOST_VALUES:
             self._context.rules.escalation.avoid_retraces()
 
     def note_pinned_setting(self, value: Any) -> None:
-        """The same for a number in Python that has changed, such as a count of steps."""
-        is_endless = self._context.history.keeps_changing(innermost_line(), value)
-        reason = "It would be traced again for each value of a number that changes."
-        self._context.rules.leave_optimizer(reason, is_endless)
+        """The same for a number in Python that may change, such as a count of steps."""
+        if (count := self._context.history.count_values(innermost_line(), value)) > 1:
+            reason = "It would be traced again for each value of a number that changes."
+            self._context.rules.leave_optimizer(reason, count > _MOST_VALUES)
 
     def _note_wrong_guess(self) -> None:
         """A line that sorts values, say, takes another path in nearly every call."""

@@ -1,0 +1,84 @@
+"""Where transformers and TRL would hide work from a trace, or change the model with each batch."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from amppass import _torch
+from amppass.integrations._common import replaced
+
+# On a GPU, TRL's loss launches Triton kernels. Told not to, it uses torch's ops, which we compile.
+_TRITON_SWITCHES = ("trl.trainer.utils", "trl.kernels.chunked_logprob")
+_INPUT_HOOK = "make_inputs_require_grads"
+
+
+@contextlib.contextmanager
+def loss_in_plain_ops(inputs: Any) -> Iterator[None]:
+    """TRL computes its logits in tiles of tokens and words, and writes each into a buffer.
+
+    That hides which tokens count. So a tile gets all tokens, and fewer words to keep its size.
+    """
+    utils, kernels = cast(Any, map(sys.modules.get, _TRITON_SWITCHES))
+    with contextlib.ExitStack() as scope:
+        for module in filter(None, (utils, kernels)):
+            scope.enter_context(replaced(module, _use_triton=_never))
+        has_tiles = hasattr(kernels, "TOKEN_CHUNK_SIZE") and hasattr(
+            utils, "_CHUNKED_LOGPROB_CHUNK_SIZE"
+        )
+        if has_tiles and isinstance(inputs, Mapping):
+            tokens = sum(inputs[key].numel() for key in inputs if key.endswith("_ids"))
+            tiles = max(tokens - 1, 0) // kernels.TOKEN_CHUNK_SIZE
+            factor = 2 ** tiles.bit_length()  # each new one is a new trace
+            words = max(utils._CHUNKED_LOGPROB_CHUNK_SIZE // factor, 1)
+            scope.enter_context(
+                replaced(kernels, TOKEN_CHUNK_SIZE=kernels.TOKEN_CHUNK_SIZE * factor)
+            )
+            scope.enter_context(replaced(utils, _CHUNKED_LOGPROB_CHUNK_SIZE=words))
+        yield
+
+
+class InputHooks:
+    """Each time that checkpointing is switched on, transformers hooks the embedding once more.
+
+    TRL does so for every batch, and each new hook would need a trace. The first one does it all.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._models = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
+        self._embeddings = [each for each in model.modules() if isinstance(each, nn.Embedding)]
+
+    @contextlib.contextmanager
+    def kept_at_one(self) -> Iterator[None]:
+        is_hooked = False
+        for hooks in map(_torch.forward_hooks, self._embeddings):
+            keys = [k for k, hook in hooks.items() if getattr(hook, "__name__", "") == _INPUT_HOOK]
+            is_hooked |= bool(keys)
+            for key in keys[1:]:
+                del hooks[key]
+        with contextlib.ExitStack() as scope:
+            for model in self._models if is_hooked else ():
+                scope.enter_context(replaced(model, **_WITHOUT_SWITCHES))
+            yield
+
+
+def _never(device: Any) -> bool:
+    return False
+
+
+def _pass() -> None:
+    pass
+
+
+# The handles of the hooks are new after each evaluation.
+_WITHOUT_SWITCHES = {
+    "enable_input_require_grads": _pass,
+    "disable_input_require_grads": _pass,
+    "_require_grads_hooks": (),
+    "_require_grads_hook": None,
+}

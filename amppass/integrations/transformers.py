@@ -285,7 +285,9 @@ class _Attachment:
         if self._trainer.args.should_save:
             torch.save(state, Path(folder, STATE_NAME))
 
-    def load(self, folder: str) -> None:
+    def load(self, folder: str | None) -> None:
+        if folder is None:  # transformers 4 asks at the start of any run
+            return
         self._follow_model()
         self._load_scaler(folder)  # for a fallback
         args, place = self._trainer.args, Path(folder)

@@ -76,7 +76,7 @@ class Explanation:
     def _sections(self) -> list[Section]:
         facts = self._facts
         if facts.refusal:
-            return [Section(facts.name, ["It runs as plain PyTorch in float32.", facts.refusal])]
+            return [Section(facts.name, ["It runs as plain PyTorch.", facts.refusal])]
         if facts.graph is None:
             sections = [Section(facts.name, ["It has not run yet, so it has no graph."])]
         else:

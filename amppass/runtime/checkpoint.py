@@ -39,12 +39,18 @@ _COUNTS = ("_growth_tracker", "_hysteresis_tracker", "consecutive_skips", "calls
 _SCALINGS = ("dynamic", "fixed", "none")
 
 
-def save(state: State, steps: int) -> dict[str, Any]:
-    distributed_checkpoint.wrap_planners()  # it gets every dict that it saves or fills from here
+def for_a_scaler(state: State) -> dict[str, Any]:
     return {
         "scale": state.read("loss_scale"),
         **{name: getattr(state.schedule, name) for name in _FACTORS},
         "_growth_tracker": state.read("clean_calls"),
+    }
+
+
+def save(state: State, steps: int) -> dict[str, Any]:
+    distributed_checkpoint.wrap_planners()  # it gets every dict that it saves or fills from here
+    return {
+        **for_a_scaler(state),
         "format_version": FORMAT_VERSION,
         "scaling": state.scaling,
         "_hysteresis_tracker": state.read("budget"),

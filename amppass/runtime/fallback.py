@@ -14,7 +14,9 @@ from amppass import ir
 from amppass.audit.interpreter import is_out_of_memory
 from amppass.capture import CallValues
 from amppass.errors import CaptureError
+from amppass.runtime import checkpoint
 from amppass.runtime.launch import Launcher
+from amppass.runtime.state import State
 
 # A graph is compiled, tuned and recorded as a CUDA graph within so many launches at one size.
 _NEW_LAUNCHES = 3
@@ -26,6 +28,18 @@ class Fallback:
         self._launches = weakref.WeakKeyDictionary[Launcher, collections.Counter[Any]]()
         # A failure now would lie in the user's data, or may come after a write.
         self.is_ruled_out = False
+        # That of a training library, if the step has taken its place.
+        self.scaler: torch.amp.GradScaler | None = None
+
+    def hand_over(self, state: State) -> None:
+        """The library's scaler goes on from our scale, and expects it in the gradients so far."""
+        scaler, self.scaler = self.scaler, None
+        if scaler is None:
+            return
+        if state.scaling == "dynamic":
+            scaler.load_state_dict(checkpoint.for_a_scaler(state))
+        for gradient in state.owned.gradients():
+            gradient.mul_(scaler.get_scale())
 
     def covers(self, error: Exception) -> bool:
         """Plain PyTorch needs more memory still, so running out of it is the caller's business."""

@@ -184,6 +184,11 @@ class OwnedTensors:
                 found.setdefault(memory_of(stored) if home.is_slot else known, (known, stored))
         yield from sorted(found.values(), key=lambda each: each[0].met_at)
 
+    def gradients(self) -> Iterator[Tensor]:
+        slots = (known.home for known, _ in self._tensors() if known.home.is_slot)
+        held = (getattr(slot.anchor, slot.place[1]) for slot in slots)
+        return (each.grad for each in held if each.is_leaf and each.grad is not None)
+
     def wide_copies(self) -> dict[str, Tensor]:
         """What the 16-bit tensors hold in full, by name."""
         if self.awaits_call:

@@ -116,10 +116,11 @@ class Runner:
                 self.kept_call = kept
             self._conclude(launcher, call)
             return launcher.trace.result(call)
+        self.fallback.hand_over(self._state)
         # If plain PyTorch fails too, the fault was not ours, and the next call tries a graph again.
         result = function(*request.args, **request.kwargs)
         self.last, self.refusal = None, cause
-        warn(f"{self.name} runs as plain PyTorch in float32 from now on. {cause}")
+        warn(f"{self.name} runs as plain PyTorch from now on, as if it were not compiled. {cause}")
         return result
 
     def flush(self, function: Any, request: Request | None) -> None:
@@ -216,7 +217,7 @@ class Runner:
     def _first_trace(self, variant: Variant) -> None:
         program = variant.trace.program
         self.choose_scale(program.default_dtype)
-        scaler = variant.trace.library_scaler
+        scaler = self.fallback.scaler = variant.trace.library_scaler
         if scaler and self.options.loss_scale == "auto" and not self._loaded_scale:
             checkpoint.restore_scale(scaler.state_dict(), self._state)
         if isinstance(self.backend, Inductor):

@@ -80,6 +80,12 @@ def trainer_for(folder, model=None, kind=transformers.Trainer, extras=None, **se
     return kind(model=model, args=arguments(folder, **settings), **parts | (extras or {}))
 
 
+def with_scaler(trainer, scale):
+    """As `fp16=True` sets a trainer up on a GPU."""
+    trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=scale, growth_interval=3)
+    return trainer
+
+
 def outcome(trainer):
     """The weights, and the logs without their timings."""
     timed = ("runtime", "per_second", "step_time")

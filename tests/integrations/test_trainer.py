@@ -19,6 +19,7 @@ from hf_runs import (
     texts,
     trainer_for,
     varying,
+    with_scaler,
 )
 from support import BF16, FP16, assert_same, matmul_dtypes, nodes
 
@@ -201,12 +202,6 @@ def test_resuming_is_exact(tmp_path):
     assert step.get_scale() == 16.0
 
 
-def with_scaler(trainer, scale):
-    """As `fp16=True` sets a trainer up on a GPU."""
-    trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=scale, growth_interval=3)
-    return trainer
-
-
 def test_checkpoints_pass_between_a_gradscaler_and_us(tmp_path):
     def make(steps, scale):
         settings = {"save_strategy": "steps", "save_steps": 2, "max_grad_norm": 0}
@@ -240,7 +235,7 @@ def test_the_trainers_own_bf16_is_replaced_and_resumes_from_ours(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("deepspeed", "config.json"), ("optim", "paged_adamw_8bit")],
+    [("deepspeed", "config.json"), ("optim", "lomo")],
 )
 def test_what_cannot_be_served_is_refused_by_name(tmp_path, name, value):
     trainer = trainer_for(tmp_path)

@@ -26,9 +26,11 @@ from amppass import _torch, ir
 from amppass.capture.base import (
     Journal,
     Key,
+    Owner,
     cannot_follow,
     innermost_line,
     is_discarded,
+    module_owner,
     refuse,
     running_line,
 )
@@ -129,6 +131,8 @@ class OpaqueCalls:
             return self._after_graph(key, function, args, kwargs)
         if self._waiting and kind not in (Kind.DRAW, Kind.KERNEL) and not is_host:
             self._history.move_into_graph(*self._waiting)  # they have to come first
+        if _may_leave_a_mark(kind, function, self._history.opaque.get(escalated, True)):
+            self._require_no_fallback(name)
         is_grad_enabled = torch.is_grad_enabled()
         self._escalation.note_call(key)
         with self._context.internal():
@@ -172,6 +176,15 @@ class OpaqueCalls:
         if outcome.error:
             raise outcome.error
         return result
+
+    def _require_no_fallback(self, name: str) -> None:
+        """A trainer loses no more than speed by falling back, so it does that in good time."""
+        is_trainer = self._context.rules.accumulates_in_grad or self._program.library_dtype
+        if is_trainer and self._context.may_fall_back:
+            refuse(
+                f"The step calls {name}() in plain Python, which a later fallback would repeat.",
+                "Leave fallback=True out to compile this step.",
+            )
 
     def _after_graph(self, key: Key, *call: Any) -> Pending:
         result = self._effects.call(_call_unless_made, self.late(Guards.JOURNAL), key, *call)
@@ -372,6 +385,14 @@ def _write_back(operands: list[Any], written: dict[int, Any]) -> None:
                 "An opaque call writes to a NumPy array that the step has made.",
                 "Move these lines into a function of their own, which then runs in plain Python.",
             )
+
+
+def _may_leave_a_mark(kind: Kind, function: Any, has_effect: bool) -> bool:
+    """Of the user's own functions, no more is known than that no effect has been seen."""
+    module = getattr(function, "__module__", None)
+    if kind is Kind.PROGRAM:
+        return has_effect or module_owner(module) is Owner.USER
+    return kind is Kind.EFFECT and module != "time"
 
 
 def _cannot_be_written(arguments: Any) -> bool:

@@ -77,7 +77,8 @@ class Escalation:
         """Start over if the running code is a library's, and the call into that can be opaque."""
         with self._context.without_modes():
             for frame in reversed(_split(stack(), _is_own)[0]):
-                self._try(frame, has_effect)
+                if not _is_given_a_model(frame):
+                    self._try(frame, has_effect)
 
     def avoid_retraces(self) -> None:
         """The trace can go on, so it watches which of the calls around this line need a gradient.
@@ -119,14 +120,19 @@ class Escalation:
 
     def _escalate(self, frames: list[FrameType], has_effect: bool) -> None:
         inside, around = _split(frames, _is_own)
+        # A call that turns out to need a gradient has run once too often, so the likely ones wait.
+        likely = list(filter(_is_given_a_model, inside))
         for frame in reversed(inside):
-            self._try(frame, has_effect)
+            if frame not in likely:
+                self._try(frame, has_effect)
         if (
             self.builtin
             and self.builtin[0] in frames
             and self.builtin[0].f_lasti == self.builtin[1]
         ):
             self.try_builtin(self.builtin[2], has_effect)
+        for frame in reversed(likely):
+            self._try(frame, has_effect)
         for frame in around:
             if name_of(frame.f_code) in self._history.transparent or _may_need_gradient(frame):
                 return  # what needs its gradient needs that of its callers too
@@ -246,6 +252,12 @@ def _is_own_or_trains(frame: FrameType) -> bool:
     if owner(frame) is Owner.PACKAGE and issubclass(type(receiver), nn.Module):
         return next(receiver.parameters(), None) is not None
     return _is_own(frame)
+
+
+def _is_given_a_model(frame: FrameType) -> bool:
+    held = (each if type(each) is tuple else (each,) for each in frame.f_locals.values())
+    modules = (x for each in held for x in each if issubclass(type(x), nn.Module))
+    return torch.is_grad_enabled() and any(p.requires_grad for m in modules for p in m.parameters())
 
 
 def _may_need_gradient(frame: FrameType) -> bool:

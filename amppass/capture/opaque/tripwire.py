@@ -58,4 +58,4 @@ class Tripwire(TorchFunctionMode):
 def address_of(tensor: Tensor) -> int:
     with _torch.DisableTorchFunction():
         is_dense = tensor.layout == torch.strided and not tensor.is_nested
-        return _torch.storage_address(tensor) if is_dense else id(tensor)
+        return _torch.storage_address(_torch.untransformed(tensor)) if is_dense else id(tensor)

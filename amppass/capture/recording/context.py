@@ -22,6 +22,7 @@ class TraceContext:
         self.program, self.guards, self.rules = ir.Program(), Guards(), Rules()
         self.reachable = Reachable(self.guards, history)
         self.provenance = Provenance(definition, options, self.reachable.modules)
+        self.may_fall_back = options.fallback
         self.is_running, self._thread = False, threading.get_ident()
         self.literals: list[tuple[str, str]] = []
         # Those that are assigned to a named slot are kept apart, by its holder's path and its name.

@@ -1,6 +1,7 @@
 """Fine-tune a pretrained chat model with LoRA in TRL's SFTTrainer, in bf16.
 
 It learns to answer questions about Python's standard library, from the library's own docstrings.
+With --dpo, it learns to prefer a function's own description to that of another function.
 """
 
 import argparse
@@ -16,8 +17,8 @@ from typing import Any, NamedTuple
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import TrainerCallback, set_seed
-from trl import SFTConfig, SFTTrainer
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback, set_seed
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from amppass.integrations.transformers import attach
 
@@ -46,6 +47,22 @@ def conversations() -> Dataset:
                     }
                 )
     return Dataset.from_list(rows).shuffle(seed=0)
+
+
+def preferences(rows: Dataset) -> Dataset:
+    answers = list(rows["completion"])
+    pairs = rows.rename_column("completion", "chosen")
+    return pairs.add_column("rejected", answers[1:] + answers[:1])
+
+
+def in_4_bits(dtype: torch.dtype) -> Any:
+    config = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+    )
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    return AutoModelForCausalLM.from_pretrained(
+        MODEL, quantization_config=config, dtype=dtype, device_map=device
+    )
 
 
 def answer(trainer: Any, prompt: list[dict[str, str]]) -> str:
@@ -100,12 +117,17 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=30, help="default: %(default)s")
     parser.add_argument("--stock", action="store_true", help="leave amppass out")
     parser.add_argument("--fp32", action="store_true", help="leave mixed precision out as well")
+    parser.add_argument("--qlora", action="store_true", help="keep the base model in 4 bits")
+    parser.add_argument("--dpo", action="store_true", help="train on preferences, in DPOTrainer")
     args = parser.parse_args()
     set_seed(0)
-    rows = conversations().train_test_split(HELD_OUT, shuffle=False)
+    data = preferences(conversations()) if args.dpo else conversations()
+    rows = data.train_test_split(HELD_OUT, shuffle=False)
+    config_class, trainer_class = (DPOConfig, DPOTrainer) if args.dpo else (SFTConfig, SFTTrainer)
+    dtype = torch.float32 if args.fp32 else torch.bfloat16
 
     with tempfile.TemporaryDirectory() as folder:
-        settings = SFTConfig(
+        settings = config_class(
             folder,
             max_steps=args.steps,
             per_device_train_batch_size=4,
@@ -116,9 +138,9 @@ def main() -> None:
             bf16=not args.fp32,
             use_cpu=not torch.cuda.is_available(),
         )
-        trainer = SFTTrainer(
-            MODEL,
-            settings,
+        trainer = trainer_class(
+            in_4_bits(dtype) if args.qlora else MODEL,
+            args=settings,
             train_dataset=rows["train"],
             eval_dataset=rows["test"],
             peft_config=LoraConfig(r=8, task_type="CAUSAL_LM"),

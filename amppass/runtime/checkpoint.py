@@ -19,7 +19,7 @@ from amppass.options import DynamicScale, is_count, require, require_scale
 from amppass.runtime import distributed_checkpoint
 from amppass.runtime.state import State
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _FACTORS = ("growth_factor", "backoff_factor", "growth_interval")
 SCALER_KEYS = ("scale", *_FACTORS, "_growth_tracker")
 _OWN_KEYS = (
@@ -33,6 +33,7 @@ _OWN_KEYS = (
     "repairs",
     "audits",
     "calls_without_dead_rows",
+    "changing_sizes",
 )
 _WINDOW_KEYS = ("steps", "position", "finite", "fits", "loss_sum", "sums")
 _COUNTS = ("_growth_tracker", "_hysteresis_tracker", "consecutive_skips", "calls_without_dead_rows")
@@ -70,6 +71,7 @@ def save(state: State, steps: int) -> dict[str, Any]:
         "repairs": PrecisionPlan(tuple(state.plan.audited)).as_data(),
         "audits": dataclasses.asdict(state.audits),
         "calls_without_dead_rows": state.calls_without_dead_rows,
+        "changing_sizes": state.history.changing_sizes,
     }
 
 
@@ -109,7 +111,8 @@ def validate(saved: Any, steps: int) -> None:
     if is_ours:
         require(saved["scaling"] in _SCALINGS, "scaling", saved["scaling"], f"one of {_SCALINGS}")
         _validate_window(saved["window"], steps)
-        require(_are_names(saved["widened"]), "widened", saved["widened"], "a list of strings")
+        for name in ("widened", "changing_sizes"):
+            require(_are_names(saved[name]), name, saved[name], "a list of strings")
         _validate_repairs(saved["repairs"])
         _require_keys(audits := saved["audits"], ("calls", "retry", "paths"), "its audits")
         are_counts = is_count(audits["calls"], 0) and is_count(audits["retry"], 0)
@@ -207,6 +210,7 @@ def restore(saved: Mapping[str, Any], state: State) -> None:
         state.position, state.audits = window["position"], AuditSchedule(**saved["audits"])
         state.plan = PrecisionPlan.from_data(saved["repairs"]).with_overflows(saved["widened"])
         state.calls_without_dead_rows = saved["calls_without_dead_rows"]
+        state.history.expect_changes(saved["changing_sizes"])
         restore_tensors(saved, state)
         state.assign(skips=skips, longest_skips=skips, carried=window["finite"])
         state.assign(loss_sum=window["loss_sum"], loss_count=state.position)

@@ -28,6 +28,8 @@ def migrated(saved: Any) -> Any:
         saved["audits"] = dataclasses.asdict(AuditSchedule(calls=saved.pop("training_calls")))
     if saved.get("format_version") == 3:
         saved = {**saved, "format_version": 4, "calls_without_dead_rows": PATIENCE}
+    if saved.get("format_version") == 4:
+        saved = {**saved, "format_version": 5, "changing_sizes": []}
     return saved
 
 

@@ -57,7 +57,7 @@ class Runner:
         self.last: Outcome | None = None
         self.progress = Progress(name)
         self._state, self._is_ready = State(), False
-        self.variants = Variants(name, options, self._state.owned, self._meet)
+        self.variants = Variants(name, options, self._state, self._meet)
         fuses = options.backend == "inductor"
         note_recompile = self.variants.note_recompile
         self.backend: Backend = Inductor(options, name, note_recompile) if fuses else Eager()

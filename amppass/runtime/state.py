@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from amppass.audit.schedule import AuditSchedule
+from amppass.capture import History
 from amppass.ir import PrecisionPlan
 from amppass.options import DynamicScale
 from amppass.runtime.origins import Origins
@@ -55,6 +56,7 @@ class State:
         self.audits = AuditSchedule()
         # How many calls have trained since the last batch with rows to skip.
         self.calls_without_dead_rows = PATIENCE
+        self.history = History()
         self.scaling = "none"
         self.schedule = DynamicScale()
         self._tensors: dict[str, Tensor] = {}

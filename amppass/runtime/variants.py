@@ -14,13 +14,13 @@ import torch
 
 from amppass import ir, progress
 from amppass.audit.graphs import parameter_gradients
-from amppass.capture import History, Miss, Request, Trace, capture
+from amppass.capture import Miss, Request, Trace, capture
 from amppass.errors import AmpError, CaptureError
 from amppass.options import Options
 from amppass.report import Retrace
 from amppass.runtime.launch import Launcher
-from amppass.runtime.owned_tensors import OwnedTensors
 from amppass.runtime.recheck import Recheck
+from amppass.runtime.state import State
 from amppass.runtime.warning import warn
 
 logger = logging.getLogger(__name__)
@@ -60,12 +60,12 @@ class Variant:
 
 class Variants:
     def __init__(
-        self, name: str, options: Options, owned: OwnedTensors, on_named: Callable[..., None]
+        self, name: str, options: Options, state: State, on_named: Callable[..., None]
     ) -> None:
         """`on_named` is called when a trace has named the tensors that it reaches."""
         self._on_named = on_named
-        self._name, self._options, self._owned = name, options, owned
-        self._history = History()
+        self._name, self._options, self._owned = name, options, state.owned
+        self._history = state.history
         self._variants: list[Variant] = []  # the most recently used first
         self._newest: Variant | None = None  # until `free_first_traces` has seen it
         self._recent: collections.deque[int] = collections.deque()

@@ -34,6 +34,20 @@ def accelerate(rank):
     torch.testing.assert_close(run(eager), run(plain))
 
 
+@scenario
+def an_optimizer_outside_the_graph_gets_the_mean_gradient(rank):
+    class Raw(torch.optim.SGD):
+        def step(self, closure=None):
+            self.param_groups[0]["params"][0].data_ptr()
+            return super().step(closure)
+
+    def make():
+        extras = {"optimizer_cls_and_kwargs": (Raw, {"lr": 0.1, "momentum": 0.9})}
+        return trainer_for(tempfile.mkdtemp(), extras=extras, gradient_accumulation_steps=2)
+
+    assert "Raw runs as it is" in str(assert_follows_stock(make).explain())
+
+
 def registered(step):
     accelerator = Accelerator(cpu=True)
     accelerator.register_for_checkpointing(step)

@@ -91,14 +91,14 @@ def test_a_run_resumed_in_a_new_process_equals_the_uninterrupted_one(stop, tmp_p
     assert_same(torch.load(tmp_path / "end.pt", weights_only=True), resumable.run(None, 17))
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
 def test_each_released_format_still_opens(version):
     """A fixture is `resumable.run(None, 8)` as that release saved it, with a site and a repair."""
     saved = torch.load(FIXTURES / f"checkpoint_v{version}.pt", weights_only=True)
     old, window = saved["step"], saved["step"]["window"]
     assert (old["format_version"], window["position"]) == (version, 2)
     new = resumable.run(saved, 8)["step"]
-    assert (new["format_version"], new["widened"]) == (4, ["model.3#1"] * (version > 1))
+    assert (new["format_version"], new["widened"]) == (5, ["model.3#1"] * (version > 1))
     assert [each["targets"] for each in new["repairs"]] == [["model.0#1/forward"]] * (version > 2)
     assert_same({key: new["window"][key] for key in window}, window)
     kept = old.keys() - {"format_version", "window"}
@@ -107,12 +107,22 @@ def test_each_released_format_still_opens(version):
     assert_same(masters, resumable.run(None, 17)["step"]["masters"], 0.01)
 
 
+def test_a_resumed_step_expects_the_sizes_that_have_changed():
+    """So it gets the kernels of the uninterrupted run, which add up in the same order."""
+    first, resumed = (eager(textbook(*sgd())) for _ in range(2))
+    first(*batch(5)), first(*batch(6))
+    resumed.load_state_dict(first.state_dict())
+    resumed(*batch(7)), resumed(*batch(9))
+    assert resumed.trace_count == 1
+    assert resumed.state_dict()["changing_sizes"] == ["x.shape[0]#1", "y.shape[0]#1"]
+
+
 def test_the_first_form_of_format_3_still_opens():
     """It counts the calls for the audits in `training_calls`."""
     saved = torch.load(FIXTURES / "checkpoint_v3_first.pt", weights_only=True)
     old, new = dict(saved["step"]), resumable.run(saved, 8)["step"]
     assert new["audits"]["calls"] == old.pop("training_calls") == 8
-    assert (old.pop("format_version"), new["format_version"]) == (3, 4)
+    assert (old.pop("format_version"), new["format_version"]) == (3, 5)
     assert_same({key: new[key] for key in old}, old)
     masters = resumable.run(saved, 17)["step"]["masters"]
     assert_same(masters, resumable.run(None, 17)["step"]["masters"], 0.01)

@@ -147,6 +147,15 @@ class History:
         values.add(value)
         return len(values)
 
+    @property
+    def changing_sizes(self) -> list[str]:
+        """A resumed run takes these for symbolic at once, and so gets the same kernels."""
+        return sorted(f"{path}#{count}" for path, count in self._changing if ".shape[" in path)
+
+    def expect_changes(self, sizes: list[str]) -> None:
+        slots = (size.rpartition("#") for size in sizes)
+        self._changing.update((path, int(count)) for path, _, count in slots if count.isdecimal())
+
     def changes(self, path: str, fingerprint: Any) -> bool:
         """Note what a slot holds, and say whether it has ever held anything else."""
         self._seen[path] += 1

@@ -414,11 +414,16 @@ class Walker:
             snapshot.restore(snapshot.original)
 
 
+# A logger's handlers do not concern the step, and any import may extend `sys.path`.
+_NO_SETTINGS = ("handlers", "path", "meta_path", "path_importer_cache")
+
+
 def _is_setting(name: str, value: Any) -> bool:
     kind = type(value)
     is_data = kind in (bool, int, float, str, list) or (kind is dict and name != "modules")
     is_users = module_owner(kind.__module__) is Owner.USER or kind is torch.Tensor
-    return name.isidentifier() and name[0] != "_" and name != "handlers" and (is_data or is_users)
+    is_open = name.isidentifier() and name[0] != "_" and name not in _NO_SETTINGS
+    return is_open and (is_data or is_users)
 
 
 def _new_attribute(path: str, absent: frozenset[str], attributes: Iterable[str]) -> str:

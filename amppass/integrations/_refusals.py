@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import traceback
 from types import FrameType
 from typing import Any
@@ -10,20 +11,20 @@ from typing import Any
 from torch import nn
 from transformers import TrainerCallback
 
-from amppass.capture.base import PROGRAM, Owner, owner, receiver_of
+from amppass.capture.base import PROGRAM, Owner, file_owner, owner, receiver_of
 from amppass.errors import CaptureError
 
-_FALLBACK = "pass fallback=True to attach, which leaves the training to the trainer."
+_FALLBACK = "To leave the training to the trainer, pass fallback=True to attach."
 
 
 def for_the_user(refusal: CaptureError, trainer: Any) -> CaptureError:
     """One that shows a line of the user's own stays as it is."""
-    frames = [each for each, _ in traceback.walk_tb(refusal.__traceback__) if _is_in_step(each)]
-    if not frames or any(owner(frame) is Owner.USER for frame in frames):
+    if Owner.USER in map(file_owner, re.findall(r'File "(.*?)", line', str(refusal))):
         return refusal
-    problem = str(refusal).partition('\n  File "')[0]
+    frames = [each for each, _ in traceback.walk_tb(refusal.__traceback__) if _is_in_step(each)]
+    problem = str(refusal).partition("\n")[0]
     settings = _changed_settings(trainer.args, frames)
-    cure = f"Change {' or '.join(settings)}, or " if settings else "Do without that, or "
+    cure = f"Change {' or '.join(settings)}. " if settings else ""
     return CaptureError(f"{problem}\nIt happens in {_part(frames, trainer)}. {cure}{_FALLBACK}")
 
 
@@ -42,7 +43,7 @@ def _part(frames: list[FrameType], trainer: Any) -> str:
             return f"the callback {type(receiver).__name__}"
         if hasattr(receiver, "param_groups"):
             return f"the optimizer {type(receiver).__name__}, which optim= chooses"
-    return f"the loss of {type(trainer).__name__}"
+    return f"the training step of {type(trainer).__name__}"
 
 
 def _changed_settings(args: Any, frames: list[FrameType]) -> list[str]:

@@ -11,6 +11,7 @@ A trainer such as GRPO's generates and scores its batch in `_prepare_inputs`. It
 from __future__ import annotations
 
 import contextlib
+import inspect
 import re
 import types
 from pathlib import Path
@@ -29,6 +30,7 @@ from amppass.capture.rules.accelerate import DTYPES, SKIP_FLAG, unsupported_sett
 from amppass.integrations._common import messages_above_progress_bars, reject_options, replaced
 from amppass.integrations._model_patches import InputHooks, loss_in_plain_ops
 from amppass.integrations._refusals import for_the_user
+from amppass.ir import HALF_DTYPES
 from amppass.ir.default_dtype import suited_dtype
 from amppass.runtime.host_copy import HostCopy
 from amppass.runtime.migrations import without_shards
@@ -124,11 +126,15 @@ class _Batch:
 
 
 def _works_on_its_batch(trainer: Any) -> bool:
-    """A `training_step` of the user's may change the gradients, so it is traced if it can be."""
+    """Whether the step is to begin behind `_prepare_inputs`, in the base class's `training_step`.
+
+    A `training_step` of the user's may change the gradients, so it is traced whole if it can be.
+    """
     subclasses = type(trainer).__mro__[: type(trainer).__mro__.index(Trainer)]
     preparing = [kind for kind in subclasses if "_prepare_inputs" in vars(kind)]
     if any(module_owner(kind.__module__) is Owner.PACKAGE for kind in preparing):
-        return True
+        own = filter(None, (vars(kind).get("training_step") for kind in subclasses))
+        return all("training_step" in inspect.unwrap(each).__code__.co_names for each in own)
     method = getattr(trainer.training_step, "__func__", None)
     return bool(preparing) and method is Trainer.training_step
 
@@ -168,6 +174,7 @@ class _Attachment:
             batch.trainer._save_scaler,
             batch.trainer._load_scaler,
         )
+        self._load_model = batch.trainer._load_from_checkpoint
         self._own_step, self._hooks = batch.trainer.training_step, InputHooks(batch.model)
         self._rest_of_update = contextlib.ExitStack()
         # What the step's state was when a model first trained.
@@ -176,6 +183,7 @@ class _Attachment:
     def install(self) -> None:
         self._trainer.training_step = self.training_step
         self._trainer._save_scaler, self._trainer._load_scaler = self.save, self.load
+        self._trainer._load_from_checkpoint = self.load_model
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         self._rest_of_update.close()  # the loop may have been interrupted
@@ -284,6 +292,15 @@ class _Attachment:
         self._save_scaler(folder)
         if self._trainer.args.should_save:
             torch.save(state, Path(folder, STATE_NAME))
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        """PEFT widens a 16-bit adapter as it loads it, which would part it from its master."""
+        parameters = self._trainer.model.parameters()
+        narrow = [(each, each.dtype) for each in parameters if each.dtype in HALF_DTYPES]
+        self._load_model(*args, **kwargs)
+        for parameter, dtype in narrow:
+            if parameter.dtype != dtype:
+                parameter.data = parameter.data.to(dtype)
 
     def load(self, folder: str | None) -> None:
         if folder is None:  # transformers 4 asks at the start of any run

@@ -85,6 +85,6 @@ def test_a_refusal_in_a_library_names_the_setting(tmp_path):
     exec(compile(LIBRARY, str(tmp_path / "site-packages" / "noisy.py"), "exec"), library)
     trainer = trainer_for(tmp_path, kind=library["Noisy"], data_seed=3)
     attach(trainer, **EAGER)
-    with pytest.raises(amppass.CaptureError, match=r"Noisy\. Change data_seed=3,") as caught:
+    with pytest.raises(amppass.CaptureError, match=r"Noisy\. Change data_seed=3") as caught:
         trainer.train()
     assert "File" not in str(caught.value)

@@ -110,7 +110,11 @@ def rloo(folder, **settings):
 
 
 def qlora(folder, **settings):
-    return sft(folder, in_4_bits(folder), **settings)
+    trainer = sft(folder, in_4_bits(folder), **settings)
+    # TRL may store the adapters in bf16. Without masters, its run is then no oracle for fp32.
+    for adapter in (each for each in trainer.model.parameters() if each.requires_grad):
+        adapter.data = adapter.data if settings.get("bf16") else adapter.data.float()
+    return trainer
 
 
 def bitsandbytes_adam(folder, **settings):

@@ -228,6 +228,28 @@ def test_small_updates_of_16_bit_weights_add_up_and_resume(kernel):
             assert_same(masters[f"model.{name}"] - first.detach().float(), want, 1e-2)
 
 
+def test_a_16_bit_average_behind_the_update_has_masters_too():
+    torch.manual_seed(0)
+    start, data = mlp().to(BF16), [each.to(BF16) for each in batch()]
+
+    def train(dtype, wrap):
+        model, average = (copy.deepcopy(start).to(dtype) for _ in range(2))
+        once = textbook(model, Momentum(model.parameters(), lr=1e-3))
+
+        def train_step(x, y):
+            once(x, y)
+            with torch.no_grad():
+                average[2].bias.lerp_(model[2].bias, 0.01)
+
+        step = wrap(train_step)
+        for _ in range(5):
+            step(*(each.to(dtype) for each in data))
+        return average[2].bias.detach(), step
+
+    got, first = train(BF16, eager)[1].state_dict()["masters"]["average.2.bias"], start[2].bias.data
+    assert_same(got - first, train(torch.float32, lambda fn: fn)[0] - first, 1e-2)
+
+
 def test_a_second_backward_pass_through_the_new_weights_is_refused():
     model = mlp()
     optimizer = Momentum(model.parameters(), on_raw_memory)

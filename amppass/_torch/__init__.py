@@ -25,7 +25,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._sympy.printers import PythonPrinter
 
-from amppass._torch import sharding
+from amppass._torch import sharding, wrappers
 from amppass._torch.cuda_graphs import release_last_graph_with
 from amppass._torch.flex import FlexCall
 from amppass._torch.inductor import (

@@ -116,11 +116,14 @@ class Tracer:
         operands = rules.ScalarArguments(parts)
         mode = self._function_mode = rules.FunctionMode(parts, operands)
         self._indexing = rules.Indexing(parts, operands)
-        self._sparse = rules.Sparse(parts, self._has_window or options.process_group is not None)
+        sums = self._has_window or options.process_group is not None
+        self._sparse = rules.Sparse(parts, sums)
         ddp = self._distributed = rules.Distributed(parts, self._sparse)
         fsdp, attention, output = rules.Fsdp(parts), rules.Attention(parts), rules.Output(parts)
         self._anomalies, self._accelerate = rules.Anomalies(parts), rules.Accelerate(parts)
-        self._backward = rules.Backward(parts, mode, ddp, fsdp, self._anomalies, request.absent)
+        self._backward = rules.Backward(
+            parts, mode, ddp, fsdp, self._anomalies, request.absent, sums
+        )
         self._layers = OptionalLayers(parts, options, request.journal)
         overrides = rules.BuiltinOverrides(parts, output)
         self._profile_hook = rules.ProfileHook(parts, overrides)

@@ -321,7 +321,7 @@ class OwnedTensors:
                 is_half = has_memory(parameter) and parameter.dtype in ir.HALF_DTYPES
                 known = records.get(memory_of(parameter)) if is_half else None
                 for key, value in state.items():
-                    if isinstance(value, Tensor) and not value.is_sparse:
+                    if has_memory(value):
                         yield known, parameter, state, key
 
     def _note_optimizer_state(self) -> None:

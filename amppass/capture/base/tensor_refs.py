@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from amppass._torch.sharding import local_of
+from amppass._torch.wrappers import has_own_dispatch
 
 T = TypeVar("T")
 
@@ -54,7 +55,7 @@ class WeakHome:
 def has_memory(value: Any) -> bool:
     value = local_of(value)
     is_tensor = isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
-    is_wrapper = is_tensor and type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    is_wrapper = is_tensor and has_own_dispatch(type(value))
     return is_tensor and not is_wrapper and value.layout == torch.strided and not value.is_nested
 
 

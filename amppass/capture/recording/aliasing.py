@@ -20,6 +20,7 @@ from amppass.capture.base import refuse
 from amppass.capture.guards import Source
 from amppass.capture.recording.context import TraceContext
 from amppass.capture.recording.real_tensors import RealTensors
+from amppass.capture.recording.subclasses import is_fake, needs_plain_tensor
 from amppass.capture.recording.views import View, scatter
 
 
@@ -53,10 +54,6 @@ class Alias:
     made_from: fx.Node
 
 
-def is_fake(value: Any) -> bool:
-    return isinstance(_torch.sharding.local_of(value), _torch.FakeTensor)
-
-
 class Values:
     def __init__(self, context: TraceContext, tensors: RealTensors) -> None:
         self._context, self._tensors, self._program = context, tensors, context.program
@@ -70,6 +67,8 @@ class Values:
 
     def alias(self, tensor: Any) -> Alias:
         tensor = self._tensors.local(tensor)
+        if _torch.wrappers.is_wrapper(tensor):
+            needs_plain_tensor(tensor)
         if not is_fake(tensor):
             if id(tensor) not in self._real:
                 self._real[id(tensor)] = self._lift(tensor)
@@ -80,6 +79,13 @@ class Values:
                 "Build the tensor before training, or keep it in an attribute or a dict.",
             )
         return tensor.amppass_alias
+
+    def note_use(self, tensor: Tensor) -> None:
+        """The step hands it to a wrapper's own code, which may read any of its parts."""
+        if not is_fake(tensor):
+            self._tensors.touch(tensor)
+        if not _torch.wrappers.is_compound(tensor):
+            self.alias(tensor)
 
     def _lift(self, tensor: Tensor) -> Alias:
         if self.is_bookkeeping(tensor):
@@ -168,6 +174,8 @@ class Values:
     def input_of(self, tensor: Tensor, lift: bool) -> fx.Node | None:
         """The node for what a real tensor held when the call began."""
         tensor = self._tensors.local(tensor)
+        if _torch.wrappers.is_wrapper(tensor):
+            return None
         if is_fake(tensor):
             return self.alias(tensor).buffer.input
         if id(tensor) in self.rebound:
@@ -175,8 +183,8 @@ class Values:
         return self.alias(tensor).buffer.input if lift or id(tensor) in self._real else None
 
     def was_zeroed(self, tensor: Tensor) -> bool:
-        tensor = _torch.sharding.local_of(tensor)
-        return id(tensor) in self._real and self._real[id(tensor)].buffer.zeroed
+        known = map(self._real.get, map(id, _torch.wrappers.plain_tensors(tensor)))
+        return any(alias and alias.buffer.zeroed for alias in known)
 
     def is_abandoned(self, buffer: Buffer) -> bool:
         """Whether the tensor that an input came from has been given other `.data`."""
@@ -187,8 +195,9 @@ class Values:
         """`tensor.data = data`"""
         if (tensor.shape, tensor.dtype, tensor.device) != (data.shape, data.dtype, data.device):
             refuse_conversion()
-        if _torch.sharding.is_dtensor(tensor):
-            refuse("The step assigns the .data of a DTensor.", "Write into it with copy_().")
+        if _torch.wrappers.is_wrapper(tensor):
+            kind = type(tensor).__name__
+            refuse(f"The step assigns the .data of a {kind}.", "Write into it with copy_().")
         self.read(data)
         alias = dataclasses.replace(self.alias(data))
         if is_fake(tensor):

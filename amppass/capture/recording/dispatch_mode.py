@@ -11,15 +11,10 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from amppass import _torch, ir
 from amppass.capture.base import Rules, active_rules, cannot_follow, refuse, stack
 from amppass.capture.recording import mutations
-from amppass.capture.recording.aliasing import (
-    Values,
-    is_fake,
-    refuse_conversion,
-    same_layout,
-    tensors_in,
-)
+from amppass.capture.recording.aliasing import Values, refuse_conversion, same_layout, tensors_in
 from amppass.capture.recording.context import TraceContext
 from amppass.capture.recording.rng import Draws
+from amppass.capture.recording.subclasses import is_fake, make_wrapper
 from amppass.capture.recording.views import View, views_of
 from amppass.errors import AmpError
 from amppass.ir import aten
@@ -37,14 +32,16 @@ class Recorder(_torch.TorchDispatchMode):
         self._context, self._values, self._provenance = context, values, context.provenance
         self._draws, self._rules, self._program = draws, context.rules, context.program
         self._marker: Any = None
-        self.last_marker: fx.Node
+        # The nodes of the last `mark`. A wrapper may get one for each of its inner tensors.
+        self.markers: list[fx.Node] = []
 
     def register(self, rules: Rules) -> None:
         rules.ops[aten.lift_fresh.default] = self._constant
+        rules.patches[Tensor, _torch.wrappers.CONSTRUCTOR] = make_wrapper
 
     def mark(self, marker: Any, tensor: Tensor) -> Tensor:
         """Pass a tensor through a marker op. To autograd it is a clone."""
-        self._marker = marker
+        self._marker, self.markers = marker, []
         try:
             return tensor.clone()
         finally:
@@ -69,11 +66,11 @@ class Recorder(_torch.TorchDispatchMode):
                 "Use all_reduce, broadcast or all_gather, or wrap the call in amppass.host.",
             )
         tensors = tensors_in((*args, *kwargs.values()))
-        if any(map(_torch.sharding.is_dtensor, tensors)):
+        if any(map(_torch.wrappers.is_wrapper, tensors)):
             with self._context.paused():
                 for tensor in tensors:
-                    self._values.alias(tensor)
-            return NotImplemented  # its own dispatch comes back with local ops and collectives
+                    self._values.note_use(tensor)
+            return NotImplemented  # its own dispatch comes back with ops on its inner tensors
         with self._context.internal(op, tensors):
             if _torch.is_composite(op):  # reaches a mode only when autograd is out of the way
                 with self:
@@ -154,10 +151,10 @@ class Recorder(_torch.TorchDispatchMode):
             refuse_conversion()
         elif op is aten._unsafe_view.default:
             op = aten.reshape.default
-        elif op is aten.clone.default and self._marker:
-            self.last_marker = self._program.emit(self._marker, *args)
-            ir.notes(self.last_marker).phase = "backward"
-            return self.last_marker
+        elif op is aten.clone.default and self._marker and _can_be_gradient(ir.val(args[0])):
+            self.markers.append(marker := self._program.emit(self._marker, *args))
+            ir.notes(marker).phase = "backward"
+            return marker
         return self._draws.settle(self._program.emit(op, *args, **kwargs))
 
     def _agree_on_dtype(self, args: Any) -> Any:
@@ -267,6 +264,10 @@ class Recorder(_torch.TorchDispatchMode):
                 )
             constant = program.add_constant(tensor.clone())
             return self._values.tensor(program.emit(aten.clone.default, constant))
+
+
+def _can_be_gradient(value: Tensor) -> bool:
+    return value.is_floating_point() or value.is_complex()
 
 
 def _in_module_conversion() -> bool:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from amppass import _torch
-from amppass._torch import sharding
-from amppass.capture.base import cannot_follow, refuse
+from amppass._torch import sharding, wrappers
+from amppass.capture.base import cannot_follow, has_memory, refuse
 from amppass.capture.guards import Source
 from amppass.capture.recording.context import TraceContext
+from amppass.capture.recording.subclasses import is_fake
 from amppass.ir import ALIGNMENT
 
 
@@ -48,7 +49,7 @@ class RealTensors:
     def __init__(self, context: TraceContext) -> None:
         self._context, self._reachable, self._guards = context, context.reachable, context.guards
         self.touched: dict[int, Touched] = {}
-        # By the id of a local tensor, its DTensor.
+        # By the id of a plain tensor, the outermost wrapper that holds it.
         self.wholes: dict[int, Any] = {}
         # By id: each real tensor that has been given another size, and the fake that has that.
         self.resized: dict[int, tuple[Tensor, Tensor]] = {}
@@ -73,10 +74,12 @@ class RealTensors:
                 "Pass the tensor as an argument, or keep it in an attribute.",
             )
         if sharding.is_dtensor(tensor):
-            self._touch_local(tensor, source)
+            self._guard_placement(tensor, source)
         else:
-            _require_ordinary(tensor, source)
+            _require_supported(tensor, source)
             self._guard_metadata(tensor, source)
+        if wrappers.is_wrapper(tensor):
+            self._touch_inner_tensors(tensor, source)
         for table in _torch.TENSOR_HOOK_TABLES if tensor.requires_grad else ():
             if hooks := getattr(tensor, table):
                 self._reachable.visit(hooks, self._guards.attribute(source, table))
@@ -86,24 +89,35 @@ class RealTensors:
 
     def local(self, tensor: Any) -> Tensor:
         """A DTensor's part on this rank, or any other tensor itself."""
-        if sharding.is_dtensor(tensor) and not isinstance(
-            sharding.local_of(tensor), _torch.FakeTensor
-        ):
+        if sharding.is_dtensor(tensor) and not is_fake(tensor):
             self.touch(tensor)
         return sharding.local_of(tensor)
 
-    def _touch_local(self, tensor: Any, source: Source) -> None:
-        guards, program, local = self._guards, self._context.program, sharding.local_of(tensor)
+    def _touch_inner_tensors(self, wrapper: Tensor, source: Source) -> None:
+        """The wrapper's code reads their sizes where no mode sees it. The walk guards the rest."""
+        try:
+            inner_tensors = wrappers.inner_tensors(wrapper)
+        except NotImplementedError:  # it has inherited the method
+            _refuse_sealed(wrapper, source)
+        for name, inner in inner_tensors.items():
+            if is_fake(inner):  # a stand-in, or one that the step has assigned
+                continue
+            if id(inner) not in self._reachable.reached:
+                held = self._guards.attribute(source, name)
+                if sharding.is_dtensor(wrapper):  # its user knows of no other tensor
+                    held = dataclasses.replace(source, variable=held.variable)
+                self._context.history.concrete.add(held.path)  # too late for a stand-in
+                self._reachable.visit(inner, held)
+            self.touch(inner)
+        self.wholes |= dict.fromkeys(map(id, wrappers.plain_tensors(wrapper)), wrapper)
+
+    def _guard_placement(self, tensor: Any, source: Source) -> None:
+        guards, program = self._guards, self._context.program
         spec, now = guards.constant(sharding.spec_of(tensor)), f"{source}.{sharding.SPEC}"
         same = f"({now} is {spec} or {now} == {spec})"
         same += f" and {source}.requires_grad is {tensor.requires_grad}"
         guards.require(same, f"{source.path} has another shape, placement or requires_grad")
-        if id(local) not in self._reachable.reached:
-            held = guards.converted(source, f"{source}.{sharding.LOCAL}")
-            self._reachable.reached[id(local)] = local, held, local
-            self.reach(local, held)
-        self.touch(local)
-        self.wholes[id(local)], program.is_sharded = tensor, True
+        program.is_sharded = True
         program.groups |= {g.group_name: g.size() for g in tensor.device_mesh.get_all_groups()}
 
     def _guard_metadata(self, tensor: Tensor, source: Source) -> None:
@@ -118,7 +132,7 @@ class RealTensors:
             *([f"is_leaf is {tensor.is_leaf}"] if tensor.requires_grad else []),
         ]
         # A CUDA graph does not check this of the inputs that it uses where they lie.
-        if tensor.is_cuda and isinstance(tensor, torch.nn.Parameter) and not tensor.is_sparse:
+        if tensor.is_cuda and isinstance(tensor, torch.nn.Parameter) and has_memory(tensor):
             checks.append(f"data_ptr() % {ALIGNMENT} == {tensor.data_ptr() % ALIGNMENT}")
         condition = " and ".join(f"{source}.{check}" for check in checks)
         self._guards.require_value(source, tensor, condition)
@@ -167,18 +181,27 @@ class RealTensors:
                     live.update(hooks)
 
 
-def _require_ordinary(tensor: Tensor, source: Source) -> None:
-    kind = type(tensor)
+def _require_supported(tensor: Tensor, source: Source) -> None:
     if torch.nn.parameter.is_lazy(tensor):
         refuse(
             f"{source.path} belongs to a lazy module that has not been initialized.",
             "Run one forward pass before the first compiled call.",
         )
-    overrides = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
     exotic = tensor.is_nested or tensor.is_quantized or tensor.is_meta
-    if overrides or exotic or tensor.layout not in (torch.strided, torch.sparse_coo):
-        what = kind.__name__ if overrides else "nested, quantized, compressed or meta tensor"
+    if exotic or tensor.layout not in (torch.strided, torch.sparse_coo):
         refuse(
-            f"{source.path} is a {what}, which amppass cannot compile.",
+            f"{source.path} is a nested, quantized, compressed or meta tensor, which amppass "
+            "cannot compile.",
             "Use ordinary tensors in the step.",
         )
+    if wrappers.has_own_dispatch(type(tensor)) and not wrappers.is_wrapper(tensor):
+        _refuse_sealed(tensor, source)
+
+
+def _refuse_sealed(tensor: Tensor, source: Source) -> NoReturn:
+    kind = type(tensor).__name__
+    refuse(
+        f"{source.path} is a {kind}, a tensor subclass that does not say which tensors it holds.",
+        f"Give {kind} the methods __tensor_flatten__ and __tensor_unflatten__, as torch.compile "
+        "asks too, or use an ordinary tensor.",
+    )

@@ -223,10 +223,14 @@ class Templates:
         if source and not self._is_mid_step:
             return self.source(source)
         if _torch.sharding.is_dtensor(tensor):
-            values.alias(tensor)
+            values.note_use(tensor)
             local = self._tensor(_torch.sharding.local_of(tensor), previous, gate)
             spec = _torch.sharding.spec_of(tensor)
             return once(lambda call: _torch.sharding.distributed(local(call), spec))
+        if _torch.wrappers.is_wrapper(tensor):
+            if id(tensor) not in self._planned:
+                self._planned[id(tensor)] = tensor, once(self._wrapper(tensor, previous, gate))
+            return self._planned[id(tensor)][1]  # type: ignore[return-value]
         if tensor.is_sparse:
             return self.of_sparse(tensor, previous, gate)
         alias = values.alias(tensor)
@@ -252,6 +256,25 @@ class Templates:
             trains = tensor.requires_grad
             return once(lambda call: torch.nn.Parameter(template(call), trains))
         return template
+
+    def _wrapper(self, wrapper: Tensor, previous: Any, gate: Gate | None) -> Template:
+        """A skipped call can keep the old parts only if they mean the same in the new wrapper."""
+        (parts, form), olds = self._taken_apart(wrapper), {}
+        if type(previous := _torch.sharding.local_of(previous)) is type(wrapper):
+            old_parts, old_form = self._taken_apart(previous)
+            is_alike = old_parts.keys() == parts.keys() and _is_equal(old_form, form)
+            olds = old_parts if is_alike else {}
+        inner, outer = self.plan(parts, olds, gate), self.plan(form)
+        trains = wrapper.requires_grad
+        if isinstance(wrapper, torch.nn.Parameter):
+            return lambda call: torch.nn.Parameter(outer(call).around(inner(call)), trains)
+        return lambda call: outer(call).around(inner(call))
+
+    def _taken_apart(self, wrapper: Tensor) -> tuple[dict[str, Any], _torch.wrappers.Form]:
+        self._values.note_use(wrapper)
+        if not is_fake(wrapper):
+            self._walker.mention_on(wrapper, None)
+        return _torch.wrappers.take_apart(wrapper)
 
     def _object(self, value: Any, previous: Any, gate: Gate | None) -> Template:
         kind = type(value)
@@ -336,6 +359,13 @@ class Templates:
             "Return or store tensors, numbers, and containers or plain objects that hold them.",
             self.where,
         )
+
+
+def _is_equal(a: Any, b: Any) -> bool:
+    try:
+        return bool(a == b)
+    except Exception:  # a wrapper's metadata may be anything
+        return False
 
 
 def _reconstruct(made: Any, state: Any, items: list[Any], pairs: list[Any]) -> Any:

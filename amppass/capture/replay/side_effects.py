@@ -221,6 +221,8 @@ class Effects:
         """Keep the old value through a skip, if an assigned tensor is state and no mere record."""
         new, is_dense = ir.val(node), isinstance(previous, Tensor) and not previous.is_sparse
         old = self._values.input_of(previous, lift=False) if is_dense else None
+        # The inner tensors of a wrapper make one value, so all of them stay or none does.
+        is_state |= id(previous) in self._tensors.wholes
         if not (is_state or self._looks_like_state(node, old)):
             return node
         if is_dense and self._reachable.source_of(previous):
@@ -271,12 +273,12 @@ class Effects:
         zeroed = slot.initial is not None and self._values.was_zeroed(slot.initial)
         kept = None if slot.cleared or zeroed else slot.initial
 
-        def gate(node: fx.Node, _: Any) -> fx.Node:
+        def gate(node: fx.Node, old: Any) -> fx.Node:
             if kept is None:
                 return self._propose(node, None)
-            if kept.is_sparse or tensor.grad.is_sparse:  # type: ignore[union-attr]
+            if old is MISSING or kept.is_sparse or tensor.grad.is_sparse:  # type: ignore[union-attr]
                 return self._gate(True, False, node, None)
-            return self._propose(node, self._values.input_of(kept, lift=True))
+            return self._propose(node, self._values.input_of(old, lift=True))
 
         name = constant("grad")
         cleared = Effect(setattr, (owner, name, constant(None))) if kept is None else None
@@ -299,7 +301,8 @@ class Effects:
         """End the graph with a write to each input that the step has changed in place."""
         slots = (touched.grad for touched in self._tensors.touched.values())
         grads = [slot.initial for slot in slots if slot and slot.read and slot.initial is not None]
-        zeroed = {id(_torch.sharding.local_of(g)) for g in grads if self._values.was_zeroed(g)}
+        plain = (each for grad in grads for each in _torch.wrappers.plain_tensors(grad))
+        zeroed = set(map(id, filter(self._values.was_zeroed, plain)))
         written = [buffer for buffer in self._values.inputs if buffer.is_written]
         proposals = [
             self._propose(b.node, None if id(b.real) in zeroed else b.input) for b in written

@@ -52,7 +52,7 @@ class Anomalies(Rule):
             for index, result in enumerate(results):
                 if result is None or result.is_sparse or _torch.is_transformed(result):
                     continue
-                notes = ir.notes(self._values.read(result))
+                notes = ir.notes(self._values.read(_torch.wrappers.plain_tensors(result)[0]))
                 notes.anomaly = notes.anomaly or (derivative, index)
                 self.has_marked = True
 

@@ -54,6 +54,8 @@ def _has_fused_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, drop
     """False where torch would use plain matmuls in any dtype. Those trace as they are."""
     fused = set(_torch.attention_backends()) - {SDPBackend.MATH, SDPBackend.OVERRIDEABLE}
     trains_mask = mask is not None and mask.requires_grad
+    if any(map(_torch.wrappers.is_compound, (q, k, v, mask))):  # its class has the first say
+        return False
     if not fused or not q.ndim == k.ndim == v.ndim == 4 or trains_mask:
         return False
     return q.device.type != "cpu" or (not dropout and q.shape[-1] == v.shape[-1])

@@ -30,13 +30,14 @@ class Backward(Rule):
         fsdp: Fsdp,
         anomalies: Anomalies,
         absent: frozenset[tuple[str, int]],
+        sums_gradients: bool,
     ) -> None:
         super().__init__(parts)
         self._mode, self._distributed = mode, distributed
         self._anomalies, self._fsdp = anomalies, fsdp
         # Parameters that must get a gradient, if only zeros, since the open window holds one.
         self._absent, self._passes = absent, 0
-        self._has_accumulated = False
+        self._has_accumulated, self._sums_gradients = False, sums_gradients
         self._marked: set[int] = set()
         self._reached: set[int] = set()
         # For each gradient marker, the tensor whose gradient it is.
@@ -107,7 +108,7 @@ class Backward(Rule):
             return
         self._has_accumulated = accumulates
         with self._context.internal():
-            node = self._values.read(root)
+            node = self._values.read(_torch.wrappers.plain_tensors(root)[0])
             if root.is_complex():
                 node = program.emit(aten.abs.default, node)
             program.loss = program.emit(aten.mean.default, node, dtype=torch.float32)
@@ -116,9 +117,16 @@ class Backward(Rule):
         if grad is None:
             return None
         marked = self._recorder.mark(ir.gradient, grad)
-        node = self._recorder.last_marker
-        ir.notes(node).accumulates, ir.notes(node).backward_pass = accumulates, self._passes
-        self.leaves[node] = _torch.untransformed(leaf)
+        markers = self._recorder.markers
+        if not markers or (len(markers) > 1 and self._sums_gradients):
+            refuse(
+                f"A gradient is a {type(grad).__name__}, which is not one tensor that amppass can "
+                "check, or sum over calls and ranks.",
+                "Have the backward pass give ordinary gradients.",
+            )
+        for node in markers:
+            ir.notes(node).accumulates, ir.notes(node).backward_pass = accumulates, self._passes
+            self.leaves[node] = _torch.untransformed(leaf)
         return marked
 
     def _leaves(self, roots: Any) -> list[Tensor]:

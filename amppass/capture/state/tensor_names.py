@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 
 from amppass import _torch, ir, symbols
 from amppass._torch.sharding import is_dtensor, local_of, spec_of
+from amppass._torch.wrappers import inner_tensors, is_compound
 from amppass.capture.base import Home, free_name, has_memory, memory_of
 from amppass.capture.base.optimizer_methods import has_half_weights
 from amppass.capture.guards import Source
@@ -93,6 +94,17 @@ class TensorNames:
         if source and role in ("parameter", "buffer", "state"):
             self.found[name] = source, slot.place if slot else None
 
+    def _add_inner_tensors(self, wrapper: Tensor) -> None:
+        """They take its role. An attribute that the step has assigned counts as it was before."""
+        name, role = self.labels[id(wrapper)]
+        snapshot = self._walker.snapshots.get(id(vars(wrapper := local_of(wrapper))))
+        for key, inner in inner_tensors(wrapper).items():
+            inner = snapshot.original.get(key, inner) if snapshot else inner
+            if source := self._reachable.source_of(inner):
+                self.add(inner, f"{name}.{key}", role, source)
+                if is_compound(inner):
+                    self._add_inner_tensors(inner)
+
     def parameters(self) -> dict[str, Tensor]:
         for value, source, _ in self._reachable.reached.values():
             if issubclass(type(value), Tensor) and _may_be_parameter(value):
@@ -118,6 +130,9 @@ class TensorNames:
                 for key, value in held.items():
                     if isinstance(value, Tensor):
                         label(value, f"{labels[id(owner)][0]}.{key}", "optimizer")
+        for touched in tensors.touched.values():
+            if id(touched.tensor) in labels and is_compound(touched.tensor):
+                self._add_inner_tensors(touched.tensor)
         plain = {at for each, at in self._reachable.optimizers if not has_half_weights(each)}
         for buffer in values.inputs:
             assert buffer.input and buffer.source
@@ -135,10 +150,8 @@ class TensorNames:
             is_nested = role == "state" and buffer.source.is_inside(plain)
             notes.of_optimizer = role == "optimizer" or is_nested
             if (whole := tensors.wholes.get(id(buffer.real))) is not None:
-                notes.placements, notes.trains = (
-                    str(whole.placements),
-                    notes.trains or whole.requires_grad,
-                )
+                notes.placements = str(whole.placements) if is_dtensor(whole) else ""
+                notes.trains |= whole.requires_grad
             self._context.program.rename(buffer.input, _identifier(name))
         export = self._context.guards.export
         return Lasting(

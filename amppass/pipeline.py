@@ -83,6 +83,7 @@ from amppass.passes.name_values import name_values
 from amppass.passes.narrow_gathers import narrow_gathers
 from amppass.passes.pin_foreign_layouts import pin_foreign_layouts
 from amppass.passes.recompute.activations import recompute_activations
+from amppass.passes.recompute.quantized import dequantize_where_read
 from amppass.passes.recompute.to_fit import Fit, apply_masks_separately, recompute_to_fit
 from amppass.passes.replace_fixed_masks import replace_fixed_masks
 from amppass.passes.rows.demands import Packing
@@ -212,7 +213,10 @@ def stages_for(
         "embeddings": _if(fuses, add_rows_in_place),
         "padding": _if(fuses and on_cuda, pad_matmuls),
         "chunks": [partial(chunk_logits, at_any_cost=smallest_chunks)],
-        "recompute": _if(fuses, recompute_activations),
+        "recompute": [
+            partial(dequantize_where_read, fused=fuses),
+            *_if(fuses, recompute_activations),
+        ],
     }
     emulate = partial(emulate_half_ops, fused=fuses)
     lowering: Table = {

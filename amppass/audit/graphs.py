@@ -136,7 +136,7 @@ class GradientGraphs:
         ]
         if whole:
             passes += [*[multiply_in_fp8] * options.fp8, *stages["chunks"].passes]
-        passes += by_ops["emulation"].passes
+        passes += [*by_ops["recompute"].passes, *by_ops["emulation"].passes]
         PassManager(program, Form.OPTIMIZED).run_stage(Stage(passes, Form.OPTIMIZED))
         _let_go_of_gradients(program)
         return GradientGraph(fitted(program, self._goal)[0], by_id, narrowed)

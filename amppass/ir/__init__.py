@@ -61,6 +61,7 @@ from amppass.ir.ops import (
     generator_state,
     gradient,
     grouped_mm,
+    is_fp8,
     overflow_check,
     propose,
     range_factor,

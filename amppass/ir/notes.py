@@ -119,6 +119,8 @@ class Notes:
     # It is the `where` that puts a harmless value in the place of each bad one of its last operand.
     is_made_safe: bool = False
 
+    # It helps to dequantize a weight, which must exist only while its own layer runs.
+    dequantizes: bool = False
     # In a probe: it carries a gradient.
     in_flow: bool = False
     # In the lowering: its part of a kernel's name, in place of its op's name.

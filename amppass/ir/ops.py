@@ -26,6 +26,10 @@ _library = torch.library.Library("amppass", "DEF")
 _DRAWS = (torch.Tag.nondeterministic_seeded,)
 
 
+def is_fp8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
 def _op(
     signature: str, key: str = "CompositeImplicitAutograd"
 ) -> Callable[[Callable[..., Any]], _torch.OpOverload]:
@@ -253,6 +257,9 @@ def update_check(new: Tensor, old: Tensor) -> Tensor:
 
 @_op("(Tensor flag, Tensor new, Tensor old) -> Tensor")
 def commit(flag: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    if is_fp8(new.dtype):  # Inductor cannot select among such numbers
+        bits = commit(flag, new.view(torch.uint8), old.to(new.dtype).view(torch.uint8))
+        return bits.view(new.dtype)
     return torch.where(flag.to(new.device), new, old)
 
 

@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import fx
 
 from amppass import _torch, ir, symbols
@@ -61,6 +62,9 @@ class Recomputer:
             for _ in range(ir.val(corner).ndim):
                 corner = emit(aten.select.int, corner, 0, 0)
             self._flag = emit(_torch.materialized, emit(aten.ne.Scalar, corner, 0))
+        if ir.is_fp8(dtype := ir.val(node).dtype):  # Inductor cannot select among such numbers
+            bits = emit(aten.view.dtype, node, torch.uint8)
+            return emit(aten.view.dtype, self.after_anchor(bits), dtype)
         return emit(aten.where.self, self._flag, node, node)
 
     def _is_at_hand(self, node: fx.Node) -> bool:

@@ -162,7 +162,8 @@ class Work:
         shapes = parameter_shapes(program) | {torch.Size()}
         for node in program.nodes:
             tensors = (node, *node.all_input_nodes)
-            if node.op != "call_function" or ir.notes(node).recomputed:
+            is_placed = ir.notes(node).recomputed or ir.notes(node).dequantizes
+            if node.op != "call_function" or is_placed:
                 continue
             if not all(_is_plain(each, program.device) for each in tensors):
                 continue

@@ -76,7 +76,7 @@ class Explanation:
     def _sections(self) -> list[Section]:
         facts = self._facts
         if facts.refusal:
-            return [Section(facts.name, ["It runs as plain PyTorch in float32.", facts.refusal])]
+            return [Section(facts.name, ["It runs as plain PyTorch.", facts.refusal])]
         if facts.graph is None:
             sections = [Section(facts.name, ["It has not run yet, so it has no graph."])]
         else:
@@ -84,6 +84,11 @@ class Explanation:
         sections += [_savings(facts), memory_section(facts.memory, facts.budget)]
         calls = Table(("call", "line", "made"), list(facts.opaque_calls))
         sections.append(Section("Opaque calls", [calls] if facts.opaque_calls else []))
+        outside = [
+            f"{name} runs as it is after the graph, unless the call is skipped ({line}). {reason}"
+            for name, line, reason in facts.outside_optimizers
+        ]
+        sections.append(Section("Left outside the graph", outside))
         sections += [Section("Widened at run time", facts.widened), _traces(facts)]
         sections += [_start_up(facts.seconds), _skips(facts)]
         sections.append(repairs_section(facts.repairs, facts.graph))

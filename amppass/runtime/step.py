@@ -170,6 +170,7 @@ class Step(Generic[P, R]):
             widened=tuple(map(describe_site, sorted(runner.state.plan.overflowed))),
             refusal=runner.refusal,
             opaque_calls=tuple(launcher.trace.opaque_calls if launcher else ()),
+            outside_optimizers=tuple(launcher.trace.outside_optimizers if launcher else ()),
             audit=runner.auditor.last,
             repairs=tuple(runner.state.plan.audited),
         )
@@ -298,6 +299,10 @@ def rewritten_graph(step: Step[..., Any], args: tuple[Any, ...]) -> fx.GraphModu
         raise variant.trace.raises
     runner.choose_scale(variant.trace.program.default_dtype)
     return variant.launcher(False, runner.state.plan).module(step.__wrapped__, runner.state)
+
+
+def has_fallen_back(step: Step[..., Any]) -> bool:
+    return bool(step._runner.refusal)
 
 
 def state_of_all_ranks(step: Step[..., Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ class Wrapper(torch.Tensor):
 
     def __new__(cls, first, *_):
         return torch.Tensor._make_wrapper_subclass(
-            cls, first.shape, first.stride(), dtype=torch.float32
+            cls, first.shape, first.stride(), dtype=torch.float32, device=first.device
         )
 
     def __init__(self, *values):
@@ -130,7 +130,7 @@ class Momentum(torch.optim.Optimizer):
             for p in group["params"]:
                 state = self.state[p]
                 if not state:
-                    state["mean"] = self.kind.of(torch.zeros(p.shape))
+                    state["mean"] = self.kind.of(torch.zeros_like(p.grad))
                 if self.replaces:
                     state["mean"] = self.kind.of(state["mean"] * 0.9 + p.grad)
                 else:

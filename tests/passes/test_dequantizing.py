@@ -84,7 +84,7 @@ def test_the_backward_pass_dequantizes_to_the_same_values(dequantize):
 
     graph = both_ways(scenario).graph
     readers = [n.users for n in graph.graph.nodes if n.name.endswith("base_codes")]
-    assert_same(list(map(len, readers)), [1, 2, 2])  # the first layer's input needs no gradient
+    assert list(map(len, readers)) == [1, 2, 2]  # the first layer's input needs no gradient
 
 
 def test_a_weight_with_noise_in_it_is_held():

@@ -24,7 +24,18 @@ from sharded_runs import (
     trainer,
     training,
 )
-from support import BF16, FP16, FP32, THOROUGH, assert_same, nodes, small_pieces, whole
+from support import (
+    BF16,
+    FP16,
+    FP32,
+    THOROUGH,
+    assert_same,
+    batch,
+    nodes,
+    small_pieces,
+    textbook,
+    whole,
+)
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import (
@@ -35,8 +46,9 @@ from torch.distributed.fsdp import (
     fully_shard,
     register_fsdp_forward_method,
 )
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DTensor, Shard
 from torch.utils.checkpoint import checkpoint
+from wrapper_classes import Int8, Momentum, opened
 
 import amppass
 
@@ -52,6 +64,26 @@ def nested_uneven_and_tied(rank):
     assert len(nodes(step.graph, "reduce_scatter_tensor")) == 3
     assert len(nodes(step.graph, "all_reduce")) == 1  # the flag with the norm
     assert dict(step.graph.meta["signature"].placements)["model.gate.weight"] == "(Shard(dim=0),)"
+
+
+@scenario
+def shards_of_state_that_are_wrappers(rank):
+    class Sharded:
+        @staticmethod
+        def of(like):
+            layout = {"shape": like.shape, "stride": like.stride()}
+            local = Int8.of(like.to_local())
+            return DTensor.from_local(local, like.device_mesh, like.placements, **layout)
+
+    def run(wrap):
+        torch.manual_seed(0)
+        model = fully_shard(nn.Linear(8, 4), mesh=mesh_of())
+        optimizer = Momentum(model.parameters(), Sharded)
+        step = wrap(textbook(model, optimizer))
+        losses = [step(*(x + rank for x in batch())) for _ in range(3)]
+        return losses, model.state_dict(), opened(optimizer.state[model.weight]["mean"].to_local())
+
+    assert assert_follows(run).trace_count == 2
 
 
 @scenario

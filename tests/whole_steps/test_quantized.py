@@ -147,3 +147,11 @@ def test_codes_pick_from_their_table_without_a_check(name):
     for _ in range(2):
         step(*batch())
     assert nodes(step.graph, "index") and not nodes(step.graph, "max")
+
+
+def test_attention_takes_the_mix_of_dtypes_that_an_adapter_makes_for_autocast():
+    """PEFT leaves the sum of a bf16 base and an fp32 adapter in fp32 if autocast is on."""
+    query, (key, value) = torch.randn(1, 2, 4, 8), torch.randn(2, 1, 2, 4, 8, dtype=BF16)
+    attend = nn.functional.scaled_dot_product_attention
+    got = eager(lambda *given: attend(*given), dtype=BF16)(query, key, value)
+    assert_same(got, attend(query, key.float(), value.float()), 0.01)

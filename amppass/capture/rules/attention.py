@@ -13,6 +13,8 @@ from amppass import _torch, ir
 from amppass.capture.base import Rules
 from amppass.capture.parts import Rule
 
+_MIXABLE = {torch.float32, *ir.HALF_DTYPES}
+
 
 class Attention(Rule):
     def register(self, rules: Rules) -> None:
@@ -32,6 +34,12 @@ class Attention(Rule):
         enable_gqa: bool = False,
     ) -> Tensor:
         fix = self._numbers.fix
+        if (dtypes := {query.dtype, key.dtype, value.dtype}) <= _MIXABLE and len(dtypes) > 1:
+            # A step that was written for autocast may mix them, as PEFT does on a quantized base.
+            query, key, value, attn_mask = (
+                x.float() if x is not None and x.dtype in _MIXABLE else x
+                for x in (query, key, value, attn_mask)
+            )
         args = (query, key, value, attn_mask, fix(dropout_p), bool(is_causal))
         if _has_fused_kernel(*args[:5]):
             return self.attend(*args, fix(scale), enable_gqa)

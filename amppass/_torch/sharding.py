@@ -149,6 +149,10 @@ def fsdp_unsupported(module: Any, group: Any) -> str | None:
         "a plain call's gradients under set_requires_all_reduce(False)": (
             group._partial_reduce_output is not None
         ),
+        "a weight of a tensor subclass, such as a quantized one": any(
+            hasattr(local_of(each.sharded_param), "__tensor_flatten__")
+            for each in group.fsdp_params
+        ),
         "replicate()": not hasattr(group.mesh_info, "shard_process_group"),
         "dp_mesh_dims": getattr(group.mesh_info, "is_spmd_mesh", False),
     }

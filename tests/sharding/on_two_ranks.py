@@ -48,7 +48,7 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils.checkpoint import checkpoint
-from wrapper_classes import Int8, Momentum, opened
+from wrapper_classes import Int8, Momentum, Pair, opened
 
 import amppass
 
@@ -527,7 +527,10 @@ def what_is_not_supported_is_refused_by_name(rank):
     offloaded = sharded(offload_policy=CPUOffloadPolicy(pin_memory=False))
     first = FullyShardedDataParallel(nn.Linear(2, 2), device_id=cpu)
     schedule = ScheduleGPipe(PipelineStage(nn.Linear(2, 2), rank, 2, cpu), 2)
+    paired = fully_shard(nn.Linear(2, 2), mesh=mesh_of())
+    paired.weight._local_tensor = Pair.of(paired.weight.to_local())
     for name, step in {
+        "a tensor subclass": lambda: paired(torch.ones(2)),
         "CPU offload": lambda: offloaded(tokens(0)),
         "FSDP1": lambda: first(torch.ones(2)),
         "pipeline": lambda: schedule.step(torch.ones(2, 2)),

@@ -1,6 +1,8 @@
 """The quantized weights and optimizers of torchao and bitsandbytes, against plain PyTorch."""
 
 import io
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from support import (
     changes,
     eager,
     if_thorough,
+    matmul_dtypes,
     nodes,
     textbook,
     weights,
@@ -111,6 +114,7 @@ def test_with_default_options_it_learns_the_same_and_a_skip_changes_nothing(name
 
     (_, _, want), (step, holders, got) = run(lambda step: step), run(amppass.compile)
     assert_same(got, want, 0.05)
+    assert set(matmul_dtypes(step.graph)) == {BF16}
     before, (x, y) = contents(*holders), batch()
     step(x * torch.nan, y)
     assert_same(contents(*holders), before)
@@ -155,3 +159,30 @@ def test_attention_takes_the_mix_of_dtypes_that_an_adapter_makes_for_autocast():
     attend = nn.functional.scaled_dot_product_attention
     got = eager(lambda *given: attend(*given), dtype=BF16)(query, key, value)
     assert_same(got, attend(query, key.float(), value.float()), 0.01)
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [SETUPS["AdamW8bit"], lambda: whole(torch.optim.SGD, int8_weight_only_quantized_training())],
+    ids=["a beta for lerp", "a learning rate for add"],
+)
+def test_a_number_that_changes_may_meet_a_wrapper_that_knows_few_ops(setup):
+    def scenario(wrap):
+        model, optimizer = setup()
+        cycles = "betas" in optimizer.defaults
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, 20, cycle_momentum=cycles)
+        step = wrap(textbook(model, optimizer))
+        for _ in range(7):
+            step(*batch())
+            schedule.step()
+        return contents(model, optimizer)
+
+    assert both_ways(scenario).trace_count <= 4
+
+
+def test_the_page_s_snippet_trains():
+    page = (Path(__file__).parents[2] / "docs/quantized.md").read_text(encoding="utf-8")
+    scope = {"torch": torch, "nn": nn, "F": nn.functional, "amppass": amppass}
+    exec(compile(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], "page.md", "exec"), scope)
+    state = scope["optimizer"].state[scope["head"].weight]
+    assert state["step"] == 1 and state["exp_avg"].codes.any()

@@ -36,10 +36,9 @@ class Attention(Rule):
         fix = self._numbers.fix
         if (dtypes := {query.dtype, key.dtype, value.dtype}) <= _MIXABLE and len(dtypes) > 1:
             # A step that was written for autocast may mix them, as PEFT does on a quantized base.
-            query, key, value, attn_mask = (
-                x.float() if x is not None and x.dtype in _MIXABLE else x
-                for x in (query, key, value, attn_mask)
-            )
+            query, key, value = query.float(), key.float(), value.float()
+            if attn_mask is not None and attn_mask.dtype in _MIXABLE:
+                attn_mask = attn_mask.float()
         args = (query, key, value, attn_mask, fix(dropout_p), bool(is_causal))
         if _has_fused_kernel(*args[:5]):
             return self.attend(*args, fix(scale), enable_gqa)

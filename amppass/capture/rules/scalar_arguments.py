@@ -96,6 +96,14 @@ class ScalarArguments(Rule):
         return original(*args, **kwargs)
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            return self._rewritten(func, args, kwargs)
+        except NotImplementedError:  # a wrapper may know an op only in its form for numbers
+            if not any(map(_torch.wrappers.is_compound, args)):
+                raise
+        return self._fixed(func, args, kwargs)
+
+    def _rewritten(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         def as_number(value: Any) -> Any:
             return self._numbers.of_size(value) if type(value) is torch.SymFloat else value
 
@@ -149,7 +157,8 @@ class ScalarArguments(Rule):
     def _with_alpha(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         x, other = args if len(args) == 2 else (args[0], kwargs.pop("other"))
         alpha = kwargs.pop("alpha")
-        if is_scalar(other) or other.is_sparse or not x.is_floating_point() or kwargs:
+        is_special = any(map(_torch.wrappers.is_compound, (x, other))) or kwargs
+        if is_scalar(other) or other.is_sparse or not x.is_floating_point() or is_special:
             return func(x, other * alpha, **kwargs)
         alpha = self._operand(alpha if name == "add" else -alpha, [x, other])
         # Like add with alpha, this rounds once.

@@ -68,10 +68,10 @@ def test_it_trains_as_in_plain_pytorch_while_sizes_change(setup):
     def scenario(wrap):
         model, optimizer = setup()
         step = wrap(textbook(model, optimizer))
-        return [step(*batch(n)) for n in (16, 16, 5, 6, 7, 8)], contents(model, optimizer)
+        return [step(*batch(n)) for n in (16, 5, 6, 7)], contents(model, optimizer)
 
     step = both_ways(scenario)
-    assert step.trace_count <= 3 and "opaque" not in step.graph.code
+    assert step.trace_count == 2 and "opaque" not in step.graph.code
 
 
 @setups

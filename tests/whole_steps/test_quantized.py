@@ -101,7 +101,7 @@ def test_it_equals_plain_pytorch_with_a_schedule_and_sizes_that_change(name):
     assert step.trace_count == 2 and not nodes(step.graph, "opaque")
 
 
-@pytest.mark.parametrize("name", ["nf4", "AdamWFp8", *if_thorough("int8", "fp8", "AdamW8bit")])
+@pytest.mark.parametrize("name", ["AdamWFp8", *if_thorough("nf4", "int8", "fp8", "AdamW8bit")])
 def test_with_default_options_it_learns_the_same_and_a_skip_changes_nothing(name):
     def run(wrap):
         torch.manual_seed(0)

@@ -43,7 +43,9 @@ def batch(size=16, dtype=None):
 
 def lora(quantize):
     quantize(model := adapted(WIDTH))
-    return model, torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 0.01)
+    trained = [p for p in model.parameters() if p.requires_grad]
+    # With the usual eps, a gradient near zero that rounds to the other sign moves by a whole step.
+    return model, torch.optim.AdamW(trained, 0.01, eps=1e-3)
 
 
 def int8(model, **options):

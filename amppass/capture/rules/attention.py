@@ -13,6 +13,8 @@ from amppass import _torch, ir
 from amppass.capture.base import Rules
 from amppass.capture.parts import Rule
 
+_MIXABLE = {torch.float32, *ir.HALF_DTYPES}
+
 
 class Attention(Rule):
     def register(self, rules: Rules) -> None:
@@ -32,6 +34,11 @@ class Attention(Rule):
         enable_gqa: bool = False,
     ) -> Tensor:
         fix = self._numbers.fix
+        if (dtypes := {query.dtype, key.dtype, value.dtype}) <= _MIXABLE and len(dtypes) > 1:
+            # A step that was written for autocast may mix them, as PEFT does on a quantized base.
+            query, key, value = query.float(), key.float(), value.float()
+            if attn_mask is not None and attn_mask.dtype in _MIXABLE:
+                attn_mask = attn_mask.float()
         args = (query, key, value, attn_mask, fix(dropout_p), bool(is_causal))
         if _has_fused_kernel(*args[:5]):
             return self.attend(*args, fix(scale), enable_gqa)
@@ -54,6 +61,8 @@ def _has_fused_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, drop
     """False where torch would use plain matmuls in any dtype. Those trace as they are."""
     fused = set(_torch.attention_backends()) - {SDPBackend.MATH, SDPBackend.OVERRIDEABLE}
     trains_mask = mask is not None and mask.requires_grad
+    if any(map(_torch.wrappers.is_compound, (q, k, v, mask))):  # its class has the first say
+        return False
     if not fused or not q.ndim == k.ndim == v.ndim == 4 or trains_mask:
         return False
     return q.device.type != "cpu" or (not dropout and q.shape[-1] == v.shape[-1])

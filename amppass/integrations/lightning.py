@@ -2,29 +2,24 @@
 
 A plugin's hooks see the forward pass, the backward pass and the update one at a time. So the plugin
 wraps the two loops that run one batch, and Lightning's own code in them is traced with every hook.
+
+Lightning comes as two packages with the same code and distinct classes. The plugin is one of each
+that is installed, and takes all else from the package of the trainer that it is given to.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from lightning.pytorch.plugins import MixedPrecision, Precision
-from lightning.pytorch.profilers import PassThroughProfiler
-from lightning.pytorch.strategies import (
-    DDPStrategy,
-    DeepSpeedStrategy,
-    ModelParallelStrategy,
-    SingleDeviceStrategy,
-)
-from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector
 from torch.nn.parallel import DistributedDataParallel
 
 import amppass
-from amppass.capture import note_window
+from amppass.capture import is_capturing, note_window
 from amppass.capture.base.optimizer_methods import share_methods
 from amppass.integrations._common import messages_above_progress_bars, reject_options, replaced
 from amppass.runtime.checkpoint import SCALER_KEYS
@@ -38,11 +33,31 @@ _NAMES: dict[torch.dtype, Any] = {
     torch.bfloat16: "bf16-mixed",
     torch.float32: "32-true",
 }
-_STOCK_KEY = MixedPrecision.__qualname__
-_NO_PROFILER = PassThroughProfiler()
+_STOCK_KEY = "MixedPrecision"
 
 
-class AmppassPrecision(Precision):
+def _installed_packages() -> dict[Any, Any]:
+    """Each by its base class for precision plugins."""
+    packages, failure = {}, None
+    for name in ("pytorch_lightning", "lightning.pytorch"):
+        try:
+            package = importlib.import_module(name)
+            packages[package.plugins.Precision] = package
+        except (ImportError, AttributeError) as error:  # it is missing, or too old
+            failure = error
+    if not packages:
+        raise ImportError("AmppassPrecision needs lightning or pytorch_lightning") from failure
+    return packages
+
+
+_PACKAGES = _installed_packages()
+
+
+def _package_of(model: Any) -> Any:
+    return next(each for each in _PACKAGES.values() if isinstance(model, each.LightningModule))
+
+
+class AmppassPrecision(*_PACKAGES):  # type: ignore[misc]
     """Give it to `Trainer(plugins=...)` in place of `precision=`.
 
     The options are those of `amppass.compile`. `step` is the compiled step.
@@ -52,6 +67,8 @@ class AmppassPrecision(Precision):
         super().__init__()
         reject_options(options, "accumulate_grad_batches")
         self._batch, self._dtype = _Batch(), options.get("dtype")
+        # A step that has fallen back in fp16 has one.
+        self.scaler: torch.amp.GradScaler | None = None
         self.step = amppass.compile(self._batch.training_step, **options)
         self._use_device(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
 
@@ -62,16 +79,19 @@ class AmppassPrecision(Precision):
     def connect(self, model: Any, optimizers: Any, lr_schedulers: Any) -> tuple[Any, Any, Any]:
         module = model.module if isinstance(model, DistributedDataParallel) else model
         strategy, loop = module.trainer.strategy, module.trainer.fit_loop.epoch_loop
-        is_plain = isinstance(strategy, (SingleDeviceStrategy, DDPStrategy, ModelParallelStrategy))
-        if not is_plain or isinstance(strategy, DeepSpeedStrategy):
+        package = _package_of(module)
+        kinds = package.strategies
+        plain = kinds.SingleDeviceStrategy, kinds.DDPStrategy, kinds.ModelParallelStrategy
+        if not isinstance(strategy, plain) or isinstance(strategy, kinds.DeepSpeedStrategy):
             raise amppass.AmpError(
                 f"amppass cannot train with strategy={type(strategy).__name__}. Use one device, "
                 'strategy="ddp" or ModelParallelStrategy.'
             )
-        self._batch.model = module
+        self._batch.model, self._no_profiler = module, package.profilers.PassThroughProfiler()
         self._use_device(strategy.root_device)
         connector = module.trainer._logger_connector
-        connector.__class__, connector.last_log = _Metrics, None
+        connector.__class__, connector.last_log = _with_metrics(type(connector)), None
+        self._batch.plainly = self._fall_back
         loop.automatic_optimization.run = self._run_automatic
         loop.manual_optimization.run = self._run
         loop.update_lr_schedulers = self._update_schedulers
@@ -89,11 +109,30 @@ class AmppassPrecision(Precision):
         accumulates = _yes if trainer.fit_loop._should_accumulate() else _no
         with (
             messages_above_progress_bars(),
-            replaced(trainer, profiler=_NO_PROFILER),
+            replaced(trainer, profiler=self._no_profiler),
             replaced(trainer.fit_loop, _should_accumulate=accumulates),
-            replaced(model, log=functools.partial(_log, model, model.log)),
+            replaced(model, log=_Log(model)),
         ):
             return self.step(next(iter(kwargs.values())), kwargs.get("batch_idx", batch_idx))
+
+    def _fall_back(self) -> contextlib.AbstractContextManager[None]:
+        """The context for a batch without a graph, in which Lightning's own plugin is at work."""
+        model, (device, dtype) = self._batch.model, self._autocast
+        model.log.start_over()
+        if dtype == torch.float32:
+            return contextlib.nullcontext()
+        if dtype == torch.float16 and self.scaler is None:
+            self.scaler = _scaler_from(self.step.state_dict(), device)
+            # The compiled calls of an open window have left gradients that are not scaled.
+            for parameter in model.parameters():
+                if parameter.grad is not None:
+                    parameter.grad.detach().mul_(self.scaler.get_scale())
+        stock = _package_of(model).plugins.MixedPrecision(self.precision, device, self.scaler)
+        return replaced(model.trainer.strategy, _precision_plugin=stock)
+
+    def _clip_gradients(self, model: Any, *args: Any, **kwargs: Any) -> None:
+        """The inherited method would pass over a model of the other package."""
+        _package_of(model).plugins.Precision._clip_gradients(self, model, *args, **kwargs)
 
     def _update_schedulers(self, interval: str, **kwargs: Any) -> None:
         trainer = self._batch.model.trainer
@@ -118,10 +157,14 @@ class AmppassPrecision(Precision):
             yield
 
     def state_dict(self) -> dict[str, Any]:
-        return state_of_all_ranks(self.step)
+        state = state_of_all_ranks(self.step)
+        if self.scaler and state["scaling"] == "dynamic":
+            return state | self.scaler.state_dict()
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.step.load_state_dict(without_shards(state_dict))
+        self.scaler = None
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         state = checkpoint[type(self).__qualname__]
@@ -131,6 +174,14 @@ class AmppassPrecision(Precision):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if _STOCK_KEY in checkpoint and type(self).__qualname__ not in checkpoint:
             self.step.load_state_dict(checkpoint[_STOCK_KEY])
+            self.scaler = None
+
+
+def _scaler_from(state: dict[str, Any], device: str) -> torch.amp.GradScaler:
+    scaler = torch.amp.GradScaler(device)
+    if state["scaling"] == "dynamic":
+        scaler.load_state_dict(state)
+    return scaler
 
 
 class _Batch:
@@ -139,9 +190,15 @@ class _Batch:
     def __init__(self) -> None:
         self.model: Any = None
         self.takes_index = True
+        # Gives the context for a batch that runs as plain PyTorch.
+        self.plainly: Any = contextlib.nullcontext
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Any:
         note_window()
+        with contextlib.nullcontext() if is_capturing() else self.plainly():
+            return self._loop(batch, batch_idx)
+
+    def _loop(self, batch: Any, batch_idx: int) -> Any:
         trainer = self.model.trainer
         epoch = trainer.fit_loop.epoch_loop
         kwargs = {"batch": batch} | ({"batch_idx": batch_idx} if self.takes_index else {})
@@ -159,12 +216,29 @@ def _no() -> bool:
     return False
 
 
-def _log(model: Any, log: Any, *args: Any, **kwargs: Any) -> None:
-    """Lightning's bookkeeping follows the graph, on real values."""
-    model.trainer._logger_connector.last_log = amppass.host(log)(*args, **kwargs)
+class _Log:
+    """`self.log` for one batch. Lightning's bookkeeping follows the graph, on real values."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.stock = model, model.log
+        self.calls_made = self.calls_to_pass_over = 0
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        self.model.trainer._logger_connector.last_log = amppass.host(self._make)(*args, **kwargs)
+
+    def start_over(self) -> None:
+        """A batch that reads its metrics has made calls by the time that it falls back."""
+        self.calls_to_pass_over = self.calls_made
+
+    def _make(self, *args: Any, **kwargs: Any) -> None:
+        if self.calls_to_pass_over:
+            self.calls_to_pass_over -= 1
+        else:
+            self.calls_made += 1
+            self.stock(*args, **kwargs)
 
 
-class _Metrics(_LoggerConnector):
+class _Metrics:
     """If a batch reads the trainer's metrics, its calls of `log` are made at their place."""
 
     # What the last of those has returned.
@@ -177,6 +251,14 @@ class _Metrics(_LoggerConnector):
     callback_metrics = property(lambda self: self._read("callback_metrics"))
     logged_metrics = property(lambda self: self._read("logged_metrics"))
     progress_bar_metrics = property(lambda self: self._read("progress_bar_metrics"))
+
+
+@functools.cache
+def _with_metrics(connector: type) -> type:
+    """The class of a trainer's logger connector, with the properties of `_Metrics`."""
+    if issubclass(connector, _Metrics):
+        return connector
+    return type(connector.__name__, (_Metrics, connector), {"__module__": __name__})
 
 
 def _stock_metrics(connector: _Metrics, name: str) -> Any:

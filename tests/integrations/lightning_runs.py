@@ -1,6 +1,7 @@
 """Small Lightning modules, and their runs."""
 
 import lightning
+import pytorch_lightning
 import torch
 import torch.nn.functional as F
 import torchmetrics
@@ -93,6 +94,23 @@ class Remembering(Logger):
         pass
 
 
+def in_pytorch_lightning(kind):
+    """A module with the same methods, for the other package."""
+
+    class Twin(pytorch_lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            model = kind()
+            self.automatic_optimization = model.automatic_optimization
+            for name, child in model.named_children():
+                self.add_module(name, child)
+
+    for name, method in vars(kind).items():
+        if not name.startswith("__"):
+            setattr(Twin, name, method)
+    return Twin
+
+
 def loader(spoiled=None, count=27):
     generator = torch.Generator().manual_seed(1)
     x = torch.randn(count, 8, generator=generator)
@@ -118,7 +136,8 @@ def fit(kind, folder, data=None, checkpoint=None, **settings):
         "enable_model_summary": False,
         "default_root_dir": folder,
     }
-    trainer, model = lightning.Trainer(**defaults | settings), kind()
+    package = lightning if issubclass(kind, lightning.LightningModule) else pytorch_lightning
+    trainer, model = package.Trainer(**defaults | settings), kind()
     validation = loader(count=6) if "validation_step" in vars(kind) else None
     trainer.fit(model, data or loader(), validation, ckpt_path=checkpoint)
     return trainer

@@ -1,5 +1,8 @@
 """`AmppassPrecision`, against Lightning's own fp32 run."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from support import BF16, FP16, assert_same, backends, matmul_dtypes, nodes
@@ -9,7 +12,17 @@ import amppass
 lightning = pytest.importorskip("lightning")
 torchmetrics = pytest.importorskip("torchmetrics")
 
-from lightning_runs import Classifier, Gan, assert_follows_stock, fit, loader, plugin  # noqa: E402
+import pytorch_lightning  # noqa: E402
+from lightning_runs import (  # noqa: E402
+    Classifier,
+    Gan,
+    assert_follows_stock,
+    fit,
+    in_pytorch_lightning,
+    loader,
+    outcome,
+    plugin,
+)
 
 
 def test_logs_metrics_clipping_validation_and_a_short_last_batch(tmp_path):
@@ -240,3 +253,126 @@ def test_what_cannot_be_served_is_refused_by_name(tmp_path):
         fit(Plain, tmp_path, plugins=plugin(), strategy=Foreign())
     with pytest.raises(ValueError, match="accumulate_grad_batches"):
         plugin(accumulation_steps=2)
+
+
+@pytest.mark.parametrize("kind", [Classifier, Gan])
+def test_the_pytorch_lightning_package(tmp_path, kind):
+    def settings():
+        saving = pytorch_lightning.callbacks.ModelCheckpoint(tmp_path, every_n_train_steps=4)
+        clipping = {"gradient_clip_val": 0.5} if kind is Classifier else {}
+        return {"enable_checkpointing": True, "callbacks": saving, **clipping}
+
+    assert assert_follows_stock(in_pytorch_lightning(kind), tmp_path, settings).trace_count <= 4
+
+
+ALONE = """
+import sys
+sys.modules[{absent!r}] = None
+import torch
+import {package} as package
+from amppass.integrations.lightning import AmppassPrecision
+
+class Model(package.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(()))
+    def training_step(self, batch):
+        return self.weight * batch
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1.0)
+
+model, ours = Model(), AmppassPrecision(backend="eager")
+quiet = dict(accelerator="cpu", barebones=True, max_epochs=1)
+package.Trainer(plugins=ours, gradient_clip_val=2, **quiet).fit(model, torch.tensor([0.5, 8]))
+assert ours.step.trace_count and abs(model.weight.item() - (1 - 0.5 - 2)) < 1e-5
+"""
+
+
+@pytest.mark.parametrize(
+    ("package", "absent"), [("pytorch_lightning", "lightning"), ("lightning", "pytorch_lightning")]
+)
+def test_either_package_alone(tmp_path, package, absent):
+    script = tmp_path / "alone.py"
+    script.write_text(ALONE.format(package=package, absent=absent))
+    subprocess.run([sys.executable, script], check=True, cwd=tmp_path)
+
+
+class Uncapturable(Classifier):
+    """It is refused in its first update, after all of a batch's other hooks have been traced."""
+
+    validation_step = Classifier.validation_step
+
+    def __init__(self):
+        super().__init__()
+        self.dtypes = []
+
+    def training_step(self, batch, batch_idx):
+        self.dtypes.append(self.net[0](batch[0]).dtype)
+        return super().training_step(batch, batch_idx)
+
+    def on_before_optimizer_step(self, optimizer):
+        torch.manual_seed(self.global_step)
+
+
+def stock_plugin(dtype):
+    scaler = torch.amp.GradScaler("cpu", 64.0, growth_interval=3) if dtype == FP16 else None
+    name = "16-mixed" if scaler else "bf16-mixed"
+    return lightning.pytorch.plugins.MixedPrecision(name, "cpu", scaler)
+
+
+def falling_back(dtype):
+    scale = {"loss_scale": amppass.DynamicScale(64.0, growth_interval=3)} if dtype == FP16 else {}
+    return plugin(dtype=dtype, fallback=True, **scale)
+
+
+@pytest.mark.filterwarnings("ignore:.*runs as plain PyTorch")
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_a_fallback_is_lightnings_own_mixed_precision(tmp_path, dtype):
+    def run(precision, epochs, checkpoint=None):
+        settings = {"max_epochs": epochs, "gradient_clip_val": 0.5, "plugins": precision}
+        return fit(Uncapturable, tmp_path, None, checkpoint, **settings)
+
+    stock, ours = run(stock_plugin(dtype), 1), run(falling_back(dtype), 1)
+    assert_same(outcome(ours), outcome(stock))
+    assert ours.lightning_module.dtypes == 5 * [dtype]
+    stock.save_checkpoint(tmp_path / "stock.ckpt")
+    ours.save_checkpoint(tmp_path / "ours.ckpt")
+    stock = run(stock_plugin(dtype), 2, tmp_path / "stock.ckpt")
+    for precision in (falling_back(dtype), stock_plugin(dtype)):
+        resumed = run(precision, 2, tmp_path / "ours.ckpt")
+        assert_same(outcome(resumed), outcome(stock))
+        assert dtype == BF16 or resumed.scaler.get_scale() == 64 * 2**3
+
+
+@pytest.mark.filterwarnings("ignore:.*runs as plain PyTorch")
+def test_a_fallback_within_a_window_keeps_its_gradients(tmp_path):
+    class Summing(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(()))
+
+        def training_step(self, batch):
+            return self.weight * batch
+
+        def on_before_optimizer_step(self, optimizer):
+            torch.manual_seed(0)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1.0)
+
+    settings = {"plugins": falling_back(FP16), "accumulate_grad_batches": 2, "max_epochs": 1}
+    data = torch.utils.data.DataLoader(torch.tensor([2.0, 4.0, 8.0, 16.0]), batch_size=None)
+    trainer = fit(Summing, tmp_path, data, **settings)
+    assert trainer.lightning_module.weight.item() == -15
+
+
+@pytest.mark.filterwarnings("ignore:.*runs as plain PyTorch")
+def test_a_fallback_repeats_no_log_that_the_batch_has_read(tmp_path):
+    class Reading(Uncapturable):
+        def training_step(self, batch, batch_idx):
+            self.log("rows", float(len(batch[0])), on_epoch=True, reduce_fx="sum", batch_size=1)
+            loss = super().training_step(batch, batch_idx)["loss"]
+            return loss / self.trainer.callback_metrics["rows"]
+
+    trainer = fit(Reading, tmp_path, plugins=falling_back(BF16), max_epochs=1)
+    assert trainer.callback_metrics["rows_epoch"] == 27

@@ -26,6 +26,7 @@ _OPEN_LOADERS = "_dataloader_references_ref"
 _COUNTERS = [
     ("transformers.trainer_callback", "TrainerState"),
     ("lightning.pytorch.loops.progress", "_BaseProgress"),
+    ("pytorch_lightning.loops.progress", "_BaseProgress"),
 ]
 
 

@@ -35,6 +35,7 @@ from amppass.lowering.cuda.multi_tensor import launch_together
 from amppass.lowering.cuda.padding import pad_matmuls
 from amppass.lowering.cuda.reductions import spell_out_reductions
 from amppass.lowering.cuda.stacks import select_instead_of_stacking
+from amppass.lowering.cuda.user_kernels import lower_launches
 from amppass.lowering.eager import commit_in_place, make_zeros_late, return_without_cloning
 from amppass.lowering.inductor.sizes import divide_means_by_count, state_known_sizes
 from amppass.lowering.repeats.cuts import mark_repeats
@@ -60,6 +61,7 @@ from amppass.passes.check_forward_overflow import (
     keep_results_in_range,
 )
 from amppass.passes.check_gradients import check_gradients
+from amppass.passes.check_launches import check_launches
 from amppass.passes.check_operands import check_operands_of_gradients, check_other_operands
 from amppass.passes.check_updates import check_updates
 from amppass.passes.choose_attention_kernels import choose_attention_kernels
@@ -197,7 +199,7 @@ def stages_for(
         "assumptions": [
             *_if(checks and is_fp16, check_results),
             partial(stop_on_offense, has_retries=has_retries),
-            *_if(program.assumptions, check_branches),
+            *_if(program.assumptions, check_launches, check_branches),
         ],
         "all_reduce": _if(group or program.groups, *sharding, insert_all_reduces),
         ROWS: [partial(pack_rows, packing=packing)],
@@ -232,7 +234,9 @@ def stages_for(
     kernels: Table = {
         "kernels": (_CUDA_KERNELS if on_cuda else _CPU_KERNELS) if fuses else [commit_in_place],
         # Each graph that Inductor gets goes through this one, a body too.
-        "inductor": _if(fuses, divide_means_by_count, compute_scalars_once, state_known_sizes),
+        "inductor": _if(
+            fuses, divide_means_by_count, compute_scalars_once, lower_launches, state_known_sizes
+        ),
     }
     trim = _if(fit, apply_masks_separately)
     trim += [partial(recompute_to_fit, fused=fuses, fit=fit)] if fit else []

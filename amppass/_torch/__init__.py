@@ -37,6 +37,7 @@ from amppass._torch.inductor import (
     load_module,
 )
 from amppass._torch.lowerings import copy_after, materialized, rounded
+from amppass._torch.user_kernels import WrappedKernel, stored_through, wrapper_takes_any_number
 
 DisableAutocast = torch._C._DisableAutocast
 DisableTorchFunction = torch._C.DisableTorchFunction

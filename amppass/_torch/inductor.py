@@ -94,8 +94,9 @@ def _bf16_on_any_gpu() -> Iterator[None]:
 def _hash_of_ops() -> str:
     here = Path(__file__).parent
     ops = (here.parent / "ir" / name for name in ("ops.py", "recurrent.py", "flex.py"))
+    kernels = here.parent / "ir/user_kernels.py", here.parent / "lowering/cuda/user_kernels.py"
     draws = here.parent / "lowering" / "inductor" / "generators.py"
-    files = (here / "lowerings.py", here / "flex.py", draws, *ops)
+    files = (here / "lowerings.py", here / "flex.py", draws, *ops, *kernels)
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

@@ -80,3 +80,4 @@ from amppass.ir.recurrent import Layers, layers_of, rnn, rnn_backward
 from amppass.ir.shards import gather, scatter_sum
 from amppass.ir.signature import Input, Output, Signature, Summed
 from amppass.ir.skip_causes import SkipCause
+from amppass.ir.user_kernels import triton_launch

@@ -43,7 +43,7 @@ def environment(folder: Path, values: bool, card: str = DEFAULT_CARD) -> dict[st
         "LD_PRELOAD": str(_built_runtime(folder, CARDS[card])),
         VALUES: str(int(values)),
         CARD: card,
-        "TRITON_INTERPRET": str(int(values)),
+        "TRITON_INTERPRET": "0",  # kernels are what they are on a card, until they are launched
         "TORCHINDUCTOR_CACHE_DIR": str(folder / ("interpreted" if values else "compiled")),
         "TRITON_DEFAULT_FP_FUSION": "1",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",

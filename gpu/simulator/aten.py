@@ -10,6 +10,7 @@ Anything else reads as 0, such as the report that a step sends without waiting.
 import functools
 import math
 import re
+import sys
 import threading
 import warnings
 from typing import Any
@@ -75,10 +76,13 @@ def _run(op: Any, original: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any
     _inside.op = op
     if op._opname.startswith(("bitwise", "remainder")):  # their CPU kernels take no number either
         args = tuple(_numbers_wrapped(op, args))
+    profile = sys.getprofile()
+    sys.setprofile(None)  # a trace makes its constants for real, and must not follow the device
     try:
         return _run_outermost(op, launch, args, kwargs)
     finally:
         _inside.op = None
+        sys.setprofile(profile)
 
 
 def _numbers_wrapped(op: Any, args: Any) -> list[Any]:

@@ -1,13 +1,15 @@
 """Logs each launch of a Triton kernel, and compiles it for the card or has it interpreted."""
 
+import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 import triton
+import triton.compiler.code_generator  # it keeps the builtins that it finds, so none may be patched
 import triton.language as tl
 from torch import Tensor
 from torch._inductor import config
@@ -44,8 +46,13 @@ def install() -> None:
             setattr(config, name, False)
     if stream.HAS_VALUES:
         _complete_interpreter()
-    kind = interpreter.InterpretedFunction if stream.HAS_VALUES else triton.JITFunction
-    kind.run = functools.partialmethod(_run_handwritten, kind.run)
+    triton.JITFunction.run = functools.partialmethod(_run_handwritten, triton.JITFunction.run)
+    triton.runtime.Autotuner.do_bench = staticmethod(_try_once)
+
+
+def _try_once(launch: Callable[[], None], quantiles: Any) -> list[float]:
+    launch()
+    return [0.0 for _ in quantiles]
 
 
 def compiled_for_card() -> list[str]:
@@ -66,12 +73,20 @@ def _log(function: Any, args: Any) -> None:
     stream.log.append(stream.Launch(function.__name__, 1, reads, writes))
 
 
-def _run_generated(self: Any, *args: Any, stream: Any, **kwargs: Any) -> None:
+def _run_generated(self: Any, *args: Any, **kwargs: Any) -> None:
+    del kwargs["stream"]
     choice = self.configs[0]
-    if self.triton_interpret:
+    if stream.HAS_VALUES:
         choice = _with_large_blocks(choice, self.size_hints)
         args, grid = self._interpret_args_grid(args, choice)
-        self.fn[grid](*args, **kwargs, **choice.kwargs)
+        # Inductor leaves the constants of a user's kernel out of its arguments.
+        given, fixed = iter(args), self.triton_meta["constants"] | choice.kwargs | kwargs
+        fixed = {name: fixed[name] for name in self.fn.arg_names if name in fixed}
+        if len(args) + len(fixed) == len(self.fn.arg_names):
+            args = tuple(fixed[x] if x in fixed else next(given) for x in self.fn.arg_names)
+            self.fn[grid](*args)
+        else:
+            self.fn[grid](*args, **kwargs, **choice.kwargs)
         return
     _log(self.fn, args)
     if compiles and not hasattr(self, "binary"):
@@ -90,7 +105,7 @@ def _first_that_fits(binaries: Iterable[Any]) -> Any:
 
 def _with_large_blocks(choice: Any, sizes: dict[str, int]) -> Any:
     """The interpreter's time goes by the number of programs."""
-    if not {"XBLOCK"} <= choice.kwargs.keys() <= {"XBLOCK", "YBLOCK", "R0_BLOCK"}:
+    if not sizes or not {"XBLOCK"} <= choice.kwargs.keys() <= {"XBLOCK", "YBLOCK", "R0_BLOCK"}:
         return choice
     others = choice.kwargs.get("YBLOCK", 1) * choice.kwargs.get("R0_BLOCK", sizes.get("r0_", 1))
     block = min(sizes["x"], TRITON_MAX_BLOCK["X"], max(1, 2**17 // others))
@@ -99,13 +114,16 @@ def _with_large_blocks(choice: Any, sizes: dict[str, int]) -> Any:
 
 def _run_handwritten(self: Any, run: Any, *args: Any, warmup: bool, **kwargs: Any) -> Any:
     if warmup:
-        return run(self, *args, warmup=True, **kwargs)
+        return None if stream.HAS_VALUES else run(self, *args, warmup=True, **kwargs)
+    while self.arg_names[len(args) :] and self.arg_names[len(args)] in kwargs:
+        args = (*args, kwargs.pop(self.arg_names[len(args)]))
     # Some of ATen's ops are Triton kernels, which get what they only read in a wrapper.
     args = tuple(getattr(arg, "_tensor", arg) for arg in args)
     _log(self, args)
     if stream.HAS_VALUES:
         aliases = [stream.on_host(arg) for arg in args]
-        return stream.enqueue(functools.partial(_interpret, run, self, aliases, kwargs))
+        keywords = {name: stream.on_host(arg) for name, arg in kwargs.items()}
+        return stream.enqueue(functools.partial(_interpret, self, aliases, keywords))
     return _first_that_fits([run(self, *args, warmup=True, **kwargs)])
 
 
@@ -113,9 +131,34 @@ class _Asserted(Exception):
     pass
 
 
-def _interpret(run: Any, kernel: Any, args: Any, kwargs: Any) -> None:
+@functools.cache
+def _interpreted(function: Any) -> Any:
+    return interpreter.InterpretedFunction(function)
+
+
+def _call_interpreted(self: Any, *args: Any, **kwargs: Any) -> Any:
+    return _interpreted(self.fn).rewrite()(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _interpreting() -> Iterator[None]:
+    """Between launches the language is the compiler's, which finds what a kernel writes."""
+    scope = interpreter._patch_lang(tl.standard.cdiv.fn)  # its module sees `tl.core`
+    scope.set_attr(triton.JITFunction, "__call__", _call_interpreted)
+    scope.set_attr(TritonSemantic, "device_assert", _device_assert)
+    for name, member in list(vars(tl.tensor).items()):
+        if isinstance(member, triton.JITFunction):
+            scope.set_attr(tl.tensor, name, lambda *args, f=member, **kwargs: f(*args, **kwargs))
     try:
-        run(kernel, *args, warmup=False, **kwargs)
+        yield
+    finally:
+        scope.restore()
+
+
+def _interpret(kernel: Any, args: Any, kwargs: Any) -> None:
+    try:
+        with _interpreting():
+            _interpreted(kernel.fn).run(*args, warmup=False, **kwargs)
     except InterpreterError as error:
         if not isinstance(error.__cause__, _Asserted):
             raise
@@ -133,16 +176,32 @@ def _complete_interpreter() -> None:
     """It has no libdevice, reduces slowly, and truncates to bf16 and fp8 where a GPU rounds."""
     for name in dir(libdevice):
         if not name.startswith("_") and hasattr(torch, known := _LIBDEVICE_NAMES.get(name, name)):
-            setattr(libdevice, name, functools.partial(_by_torch, getattr(torch, known)))
+            setattr(libdevice, name, _or_by_torch(getattr(libdevice, name), getattr(torch, known)))
     # NumPy no longer takes an array of one element for an int.
     interpreter._patch_lang_tensor = functools.partial(
         _patch_tensor, interpreter._patch_lang_tensor
     )
-    TritonSemantic.device_assert = _device_assert
+    interpreter._implicit_cvt = functools.partial(_as_argument, interpreter._implicit_cvt)
     interpreter.ReduceOps.generic_reduce = _reduce_by_halves
     builder = interpreter.InterpreterBuilder
     builder.cast_impl = functools.partialmethod(_cast, builder.cast_impl)
     builder.create_fp_to_fp = lambda self, source, wanted, _: self.cast_impl(source, wanted)
+
+
+def _as_argument(convert: Any, value: Any) -> Any:
+    """On a GPU, a kernel gets a float in fp32."""
+    if not isinstance(value, float):
+        return convert(value)
+    return tl.tensor(interpreter.TensorHandle(np.array([value], "float32"), tl.float32), tl.float32)
+
+
+def _or_by_torch(builtin: Any, function: Callable[..., Tensor]) -> Any:
+    @functools.wraps(builtin)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_interpreted = triton.JITFunction.__call__ is _call_interpreted
+        return _by_torch(function, *args) if is_interpreted else builtin(*args, **kwargs)
+
+    return call
 
 
 def _by_torch(function: Callable[..., Tensor], *args: Any) -> Any:

@@ -258,9 +258,15 @@ def _differs(now: Any, before: Any) -> bool:
     if isinstance(now, Tensor):
         if _torch.version(now) or now.shape != before.shape:
             return True
-        # NumPy writes behind torch's back.
+        # NumPy writes behind torch's back, and so does a Triton kernel.
+        if has_memory(now) and now.is_cuda and now.dtype == before.dtype:
+            return not torch.equal(_bytes(now), _bytes(before))
         return _is_over_an_array(now) and not torch.allclose(now, before, 0, 0, equal_nan=True)
     return differs(now, before)
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return _as_result(tensor).view(-1).view(torch.uint8)
 
 
 def _as_result(value: Any) -> Tensor:

@@ -12,6 +12,7 @@ from amppass import _torch, ir
 from amppass.capture.base import Rules, active_rules, cannot_follow, refuse, stack
 from amppass.capture.recording import mutations
 from amppass.capture.recording.aliasing import (
+    Buffer,
     Values,
     is_fake,
     refuse_conversion,
@@ -98,7 +99,7 @@ class Recorder(_torch.TorchDispatchMode):
     def _record(self, op: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         if op.is_view or torch.Tag.inplace_view in op.tags:
             return self._view(op, args, kwargs)
-        after_gradient = self._follows_gradient(tensors)
+        after_gradient = self.follows_gradient(tensors)
         nodes, keywords = _torch.pytree.tree_map(self._operand, (args, kwargs))
         if op.overloadpacket in mutations.BATCH_NORMS:
             results, statistics = mutations.emit_batch_norm(self._program, op, nodes)
@@ -110,16 +111,16 @@ class Recorder(_torch.TorchDispatchMode):
         else:
             result = self.results(self._emit(op, nodes, keywords))
         for tensor in tensors_in([result]):
-            buffer = self._values.alias(tensor).buffer
-            if after_gradient and buffer.is_written and buffer.real.requires_grad:
-                self._provenance.note_update()
-            # The user's own tensors go on to the next forward pass.
-            buffer.after_gradient = not buffer.input and (
-                after_gradient or self._marker is ir.gradient
-            )
+            self.note_result(self._values.alias(tensor).buffer, after_gradient)
         return result
 
-    def _follows_gradient(self, operands: list[Tensor]) -> bool:
+    def note_result(self, buffer: Buffer, after_gradient: bool) -> None:
+        if after_gradient and buffer.is_written and buffer.real.requires_grad:
+            self._provenance.note_update()
+        # The user's own tensors go on to the next forward pass.
+        buffer.after_gradient = not buffer.input and (after_gradient or self._marker is ir.gradient)
+
+    def follows_gradient(self, operands: list[Tensor]) -> bool:
         """Whether the op works on finished gradients. If so, its nodes are kept in fp32.
 
         That ends where a value meets a parameter in a new forward pass, as a perturbed input does.

@@ -20,6 +20,8 @@ its handlers into `base.Rules`. `function_mode` looks up those for torch functio
 `fsdp`, `half_weights`, `indexing`, `legacy_constructors`, `rnn`, `schedulers` and `sparse` each
 cover the feature of that name. `flex_pattern` is a part of `flex_attention`, and
 `fsdp_unsynced` one of `fsdp`.
+
+`triton_kernels` records a kernel's launch, with `triton_decorators` and `triton_memory`.
 """
 
 from amppass.capture.rules.accelerate import Accelerate
@@ -44,4 +46,5 @@ from amppass.capture.rules.schedulers import Schedulers
 from amppass.capture.rules.sparse import Sparse
 from amppass.capture.rules.tensor_state import TensorState
 from amppass.capture.rules.torch_modes import register_modes
+from amppass.capture.rules.triton_kernels import TritonKernels
 from amppass.capture.rules.value_reads import ValueReads

@@ -12,6 +12,7 @@ from typing import Any
 from amppass.capture.base import (
     PROGRAM,
     Owner,
+    Restart,
     cannot_follow,
     instructions_left,
     is_identity_test,
@@ -26,6 +27,7 @@ from amppass.capture.parts import Parts, Rule
 from amppass.capture.rules.builtin_overrides import BuiltinOverrides
 
 _MACHINERY = (Owner.AMPPASS, Owner.TORCH)
+_TRITON = "triton.runtime.jit"
 # By the id of their code.
 _ENVIRONMENT_METHODS = {
     id(method.__code__) for method in vars(type(os.environ)).values() if hasattr(method, "__code__")
@@ -60,9 +62,9 @@ _REFUSED_FUNCTIONS: dict[tuple[str, str], tuple[str, str]] = {
         "LBFGS decides from the loss how often to run the closure, so no one graph holds its step.",
         "Use another optimizer, or leave this step uncompiled.",
     ),
-    ("triton.runtime.jit", "run"): (
-        "The step launches a Triton kernel, which cannot run on the fake tensors of a trace.",
-        "Wrap the launch in torch.library.custom_op, or use the plain PyTorch form.",
+    (_TRITON, "run"): (
+        "The step calls run() on a Triton kernel that amppass has not found in any variable.",
+        "Launch it as kernel[grid](...).",
     ),
     ("torch.random", "seed"): _SEEDS,
     ("torch.random", "manual_seed"): _SEEDS,
@@ -97,7 +99,7 @@ class ProfileHook(Rule):
         self._machinery: set[int] = set()
         self._shadowed: dict[str, Any] = {}
         self._import: tuple[FrameType, contextlib.ExitStack] | None = None
-        self._has_whole_environment = False
+        self._has_whole_environment = self._has_imported = False
 
     def __call__(self, frame: FrameType, event: str, arg: Any) -> None:
         """It runs for every call in torch's Python too, so it must be quick to do nothing."""
@@ -129,6 +131,8 @@ class ProfileHook(Rule):
         if id(code) in _READS_WHOLE_OBJECT and self._context.is_tracing():
             with self._context.without_modes():
                 self._walker.mention_on(frame.f_locals[code.co_varnames[0]], None)
+        if code.co_name == "__getitem__" and frame.f_globals.get("__name__") == _TRITON:
+            self._reach_kernel(frame.f_locals["self"])
         if id(code) in self._seen:
             if "__dict__" in code.co_names and owner(frame) is Owner.USER:  # of another object
                 with self._context.without_modes():
@@ -137,7 +141,7 @@ class ProfileHook(Rule):
         kind, module = owner(frame), frame.f_globals.get("__name__", "")
         if code.co_name == "_find_and_load" and kind is Owner.STDLIB:
             # A lazy import runs once, and what it makes must be real.
-            self._import = frame, contextlib.ExitStack()
+            self._import, self._has_imported = (frame, contextlib.ExitStack()), True
             self._import[1].enter_context(self._context.without_modes())
             return
         for prefix, refusal in _REFUSED_PACKAGES.items():
@@ -166,6 +170,13 @@ class ProfileHook(Rule):
         self._seen[id(code)] = code, shadows
         if kind in _MACHINERY and not shadows:
             self._machinery.add(id(code))
+
+    def _reach_kernel(self, kernel: Any) -> None:
+        if self._context.is_tracing() and id(kernel) not in self._reachable.reached:
+            if self._has_imported:
+                raise Restart  # the next walk finds it in its module, and guards that slot
+            with self._context.without_modes():
+                self._reachable.visit(kernel, self._walker.pinned(kernel, "a Triton kernel"))
 
     def _guard_environment(self, frame: FrameType) -> None:
         """One variable at a time where that is enough, since Inductor and others set their own."""

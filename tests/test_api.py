@@ -162,4 +162,5 @@ def test_a_step_inside_a_step_is_inlined():
 def test_importing_amppass_imports_no_training_library():
     code = "import amppass, sys; print(*{name.partition('.')[0] for name in sys.modules})"
     imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "torch" in imported and not {"transformers", "lightning", "accelerate"} & {*imported}
+    libraries = {"transformers", "lightning", "pytorch_lightning", "accelerate", "triton"}
+    assert "torch" in imported and not libraries & {*imported}

@@ -164,6 +164,11 @@ def newest_autograd_node() -> int:
     return torch.autograd._get_sequence_nr() - 1
 
 
+def function_of(autograd_node: Any) -> type:
+    """The `autograd.Function` whose `backward` a node runs."""
+    return autograd_node._forward_cls
+
+
 def sequence_number(autograd_node: Any) -> int:
     return autograd_node._sequence_nr()
 

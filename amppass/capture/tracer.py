@@ -134,7 +134,7 @@ class Tracer:
             *(operands, mode, self._indexing, self._sparse, ddp, self._backward, output, overrides),
             *(self._accelerate, rules.TensorState(parts), rules.ValueReads(parts), attention, flex),
             *(rules.HalfWeights(parts), rules.Lookups(parts), rules.Rnn(parts)),
-            rules.TritonKernels(parts),
+            *(rules.TritonKernels(parts), rules.CustomBackward(parts)),
             *(rules.Schedulers(parts), fsdp, rules.DTensors(parts), self._layers),
         ):
             rule.register(context.rules)

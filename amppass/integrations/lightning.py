@@ -90,7 +90,8 @@ class AmppassPrecision(*_PACKAGES):  # type: ignore[misc]
         self._batch.model, self._no_profiler = module, package.profilers.PassThroughProfiler()
         self._use_device(strategy.root_device)
         connector = module.trainer._logger_connector
-        connector.__class__, connector.last_log = _with_metrics(type(connector)), None
+        kind: Any = type(connector)
+        connector.__class__, connector.last_log = _with_metrics(kind), None
         self._batch.plainly = self._fall_back
         loop.automatic_optimization.run = self._run_automatic
         loop.manual_optimization.run = self._run

@@ -9,8 +9,8 @@ Anything else reads as 0, such as the report that a step sends without waiting.
 
 import functools
 import math
+import os
 import re
-import sys
 import threading
 import warnings
 from typing import Any
@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from amppass.capture.base import frames
 from amppass.runtime import row_planner
 from gpu.simulator import faults, libraries, stream, vendors
 
@@ -38,6 +39,8 @@ _inside = threading.local()
 
 
 def install() -> None:
+    # A trace makes its constants for real, and must take the device's code for a part of torch.
+    frames._TORCH = frames._TORCH, os.path.dirname(__file__) + os.sep
     names = torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of overriding a kernel
@@ -76,13 +79,10 @@ def _run(op: Any, original: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any
     _inside.op = op
     if op._opname.startswith(("bitwise", "remainder")):  # their CPU kernels take no number either
         args = tuple(_numbers_wrapped(op, args))
-    profile = sys.getprofile()
-    sys.setprofile(None)  # a trace makes its constants for real, and must not follow the device
     try:
         return _run_outermost(op, launch, args, kwargs)
     finally:
         _inside.op = None
-        sys.setprofile(profile)
 
 
 def _numbers_wrapped(op: Any, args: Any) -> list[Any]:

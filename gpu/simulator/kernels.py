@@ -79,14 +79,14 @@ def _run_generated(self: Any, *args: Any, **kwargs: Any) -> None:
     if stream.HAS_VALUES:
         choice = _with_large_blocks(choice, self.size_hints)
         args, grid = self._interpret_args_grid(args, choice)
-        # Inductor leaves the constants of a user's kernel out of its arguments.
-        given, fixed = iter(args), self.triton_meta["constants"] | choice.kwargs | kwargs
-        fixed = {name: fixed[name] for name in self.fn.arg_names if name in fixed}
-        if len(args) + len(fixed) == len(self.fn.arg_names):
-            args = tuple(fixed[x] if x in fixed else next(given) for x in self.fn.arg_names)
-            self.fn[grid](*args)
-        else:
-            self.fn[grid](*args, **kwargs, **choice.kwargs)
+        kwargs |= choice.kwargs
+        if self.custom_kernel:  # a user's, whose constexpr arguments are not passed
+            fixed = self.triton_meta["constants"]
+            kwargs = {x.name: fixed.get(x.name) for x in self.fn.params if x.is_constexpr} | kwargs
+            names = (name for name in self.fn.arg_names if name not in kwargs)
+            args, kwargs = (), kwargs | dict(zip(names, args, strict=True))
+            kwargs |= {name: x for name, x in fixed.items() if x is None}  # these are passed as -1
+        self.fn[grid](*args, **kwargs)
         return
     _log(self.fn, args)
     if compiles and not hasattr(self, "binary"):
@@ -189,10 +189,11 @@ def _complete_interpreter() -> None:
 
 
 def _as_argument(convert: Any, value: Any) -> Any:
-    """On a GPU, a kernel gets a float in fp32."""
-    if not isinstance(value, float):
+    """The interpreter leaves a float to Python, and in Triton 3.6 it fails on a bool."""
+    if type(value) not in (float, bool):
         return convert(value)
-    return tl.tensor(interpreter.TensorHandle(np.array([value], "float32"), tl.float32), tl.float32)
+    held, dtype = ("bool", tl.int1) if type(value) is bool else ("float32", tl.float32)
+    return tl.tensor(interpreter.TensorHandle(np.array([value], held), dtype), dtype)
 
 
 def _or_by_torch(builtin: Any, function: Callable[..., Tensor]) -> Any:

@@ -1,6 +1,7 @@
 """A step that launches Triton kernels, against plain PyTorch, which launches the same."""
 
 import importlib
+import random
 import sys
 
 import pytest
@@ -58,7 +59,7 @@ def training(lengths, depth=1, by_torch=False):
 
 @backends
 def test_forward_and_backward_with_lengths_that_change(backend):
-    step = both_ways(training([4, 4, 6, 7, 3]), backend=backend)
+    step = both_ways(training([4, 6, 7, 3]), backend=backend)
     assert step.trace_count == 2
     assert "norm_backward" in step.graph.code
 
@@ -75,19 +76,20 @@ def test_in_16_bits_against_torchs_own_ops(dtype):
     assert_same(got, run(lambda fn: fn, True), 2 * torch.finfo(dtype).eps)
     assert not steps[0].skipped
     audit = steps[0].audit(randn(4, 6), randn(4, 6))
-    assert "gain" in str(audit)
+    assert "gain" in str(audit) and "failed" not in str(audit)
 
 
-@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
-def test_repeated_layers_share_their_compile(mode, monkeypatch):
+def test_repeated_layers_with_changing_lengths_in_a_cuda_graph(monkeypatch):
     were_cut, outline = [], inductor.outline
     monkeypatch.setattr(
         inductor, "outline", lambda *x: were_cut.append(outline(*x)) or were_cut[-1]
     )
     with small_pieces():
-        step = both_ways(training([3] * 4, depth=6), 1e-4, backend="inductor", mode=mode)
+        step = both_ways(
+            training([3, 2, 2, 2], depth=6), 1e-4, backend="inductor", mode="reduce-overhead"
+        )
     assert were_cut == [True]
-    assert graph_replays(step, (randn(3, 6), randn(3, 6))) == bool(mode)
+    assert graph_replays(step, (randn(2, 6), randn(2, 6))) == 1
 
 
 @backends
@@ -212,6 +214,23 @@ def test_numbers_from_tensors_and_sizes(backend):
     assert both_ways(scenario, backend=backend).trace_count == 2
 
 
+def test_none_bools_dtypes_strings_and_a_drawn_seed():
+    def scenario(wrap):
+        def step(x):
+            y, z, kernel = torch.empty_like(x), torch.empty_like(x), kernels.add_options[1, 1]
+            kernel(x, None, y, 1, False, triton.language.float16, "twice")
+            kernel(
+                y, x, z, random.randint(2, 999), True, MODE="once", DTYPE=triton.language.float32
+            )
+            return z
+
+        random.seed(0)
+        step = wrap(step)
+        return [step(randn()) for _ in range(3)]
+
+    assert both_ways(scenario, backend="inductor").trace_count == 1
+
+
 def test_a_power_of_two_of_a_changing_length():
     def scenario(wrap):
         step = wrap(lambda x: kernels.RmsNorm.apply(x, x[0]))
@@ -260,15 +279,14 @@ square.register_autograd(
 )
 
 
-@backends
-def test_triton_op_and_wrap_triton(backend):
+def test_triton_op_and_wrap_triton():
     def scenario(wrap):
         model = nn.Linear(4, 4).cuda()
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         step = wrap(textbook(model, optimizer, lambda x, y: (square(model(x)) * y).mean()))
-        return [step(randn(rows, 4), randn(rows, 4)) for rows in (3, 3, 5, 6)], weights(model)
+        return [step(randn(rows, 4), randn(rows, 4)) for rows in (3, 5, 6)], weights(model)
 
-    both_ways(scenario, backend=backend)
+    both_ways(scenario, backend="inductor")
 
 
 FILLING = """

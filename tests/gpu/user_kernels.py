@@ -4,7 +4,6 @@ import torch
 import triton
 import triton.language as tl
 
-
 POWER = tl.constexpr(2)
 
 
@@ -64,7 +63,9 @@ class RmsNorm(torch.autograd.Function):
 def multiply(a, b, out, count, BLOCK: tl.constexpr, IS_EVEN: tl.constexpr):
     places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = (places < count) | IS_EVEN
-    product = tl.load(a + places, inside).to(tl.float32) * tl.load(b + places, inside).to(tl.float32)
+    product = tl.load(a + places, inside).to(tl.float32) * tl.load(b + places, inside).to(
+        tl.float32
+    )
     tl.store(out + places, product, inside)
 
 
@@ -129,3 +130,15 @@ def note_bits(x, out):
 @triton.jit
 def only_read(x):
     tl.load(x)
+
+
+@triton.jit
+def add_options(x, bias, out, number, is_added, DTYPE: tl.constexpr, MODE: tl.constexpr):
+    value = tl.load(x)
+    if bias is not None:
+        value += tl.load(bias)
+    if is_added:
+        value += number
+    if MODE == "twice":
+        value *= 2
+    tl.store(out, value.to(DTYPE))

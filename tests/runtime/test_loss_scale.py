@@ -3,7 +3,19 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import BF16, FP16, assert_same, backends, batch, eager, mlp, nan_batch, sgd, textbook
+from support import (
+    BF16,
+    FP16,
+    assert_same,
+    backends,
+    batch,
+    eager,
+    matmul_dtypes,
+    mlp,
+    nan_batch,
+    sgd,
+    textbook,
+)
 from torch import nn
 
 import amppass
@@ -155,3 +167,21 @@ def test_a_retry_makes_the_same_random_draws():
 def test_options_that_make_no_sense(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         amppass.compile(**options)
+
+
+def test_a_backward_that_returns_what_its_forward_has_computed_is_scaled():
+    class FusedLoss(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(torch.full_like(x, 2**-28))  # fp16 would make it 0
+            return x.sum() * 2**-28
+
+        @staticmethod
+        def backward(ctx, grad):
+            return ctx.saved_tensors[0] if grad == 1 else grad * ctx.saved_tensors[0]
+
+    model = nn.Linear(2, 2, bias=False)
+    step = eager(lambda x: FusedLoss.apply(model(x)).backward(), dtype=FP16, audit=False)
+    step(torch.ones(4, 2))
+    assert model.weight.grad.tolist() == [[2**-26] * 2] * 2
+    assert set(matmul_dtypes(step.graph)) == {FP16}

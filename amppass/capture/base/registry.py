@@ -77,6 +77,8 @@ class Rules:
         # By class. A handler gets each instance that the walk finds, and its `Source`. It may
         # return a stand-in.
         self.objects: dict[type, Handler] = {}
+        # The same for objects that the walk does not enter. Each is guarded by its identity.
+        self.sealed: dict[type, Handler] = {}
         # The classes of a training library whose numbers count its progress, and so will change.
         self.counters: tuple[type, ...] = ()
         # A training library sums gradients in `.grad` over several calls.

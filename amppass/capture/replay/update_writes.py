@@ -93,7 +93,8 @@ class _Classifier:
         self._tensors = {value: each for each in changed for value in each.values}
         self._tensors |= {each.start: each for each in changed if each.start}
         # The step may be a module's forward itself.
-        self._around = {name for n in program.find(ir.seed) for name in n.meta["nn_module_stack"]}
+        seeds = (node for node in program.find(ir.seed) if not ir.notes(node).derivative)
+        self._around = {name for node in seeds for name in node.meta["nn_module_stack"]}
         self._for_loss = ir.ancestors(*gradients)
         # What the loss reads itself, and not by way of a tensor that the step has written.
         self._read = ir.ancestors(*gradients, stop=self._tensors.__contains__)

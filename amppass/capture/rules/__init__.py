@@ -22,6 +22,7 @@ cover the feature of that name. `flex_pattern` is a part of `flex_attention`, an
 `fsdp_unsynced` one of `fsdp`.
 
 `triton_kernels` records a kernel's launch, with `triton_decorators` and `triton_memory`.
+`custom_backward` watches what the `backward` of an `autograd.Function` returns.
 """
 
 from amppass.capture.rules.accelerate import Accelerate
@@ -29,6 +30,7 @@ from amppass.capture.rules.anomaly_mode import Anomalies
 from amppass.capture.rules.attention import Attention
 from amppass.capture.rules.backward import Backward
 from amppass.capture.rules.builtin_overrides import BuiltinOverrides
+from amppass.capture.rules.custom_backward import CustomBackward
 from amppass.capture.rules.decompositions import FUNCTIONS, OPS, PATCHES
 from amppass.capture.rules.distributed import Distributed
 from amppass.capture.rules.dtensor import DTensors

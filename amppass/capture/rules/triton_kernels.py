@@ -23,6 +23,7 @@ from amppass.capture.guards import Source
 from amppass.capture.parts import Parts, Rule
 from amppass.capture.rules.triton_decorators import AS_A_CUSTOM_OP, Call, unwrap
 from amppass.capture.rules.triton_memory import Memory
+from amppass.capture.state import DictSnapshot
 from amppass.capture.symbolic import Number
 from amppass.ir.user_kernels import Launch, Pointer
 
@@ -47,7 +48,7 @@ class TritonKernels(Rule):
         self._keys: dict[tuple[int, str], str] = {}
 
     def register(self, rules: Rules) -> None:
-        rules.objects[_OfTriton] = self._reach
+        rules.sealed[_OfTriton] = self._reach
         rules.patches[_torch.WrappedKernel, "__call__"] = lambda _, wrapped, /, *args, **kwargs: (
             self._launch(wrapped.kernel, *args, grid=wrapped.grid, **kwargs)
         )
@@ -56,16 +57,15 @@ class TritonKernels(Rule):
         )
 
     def _reach(self, found: Any, source: Source) -> None:
-        guards = self._context.guards
-        guards.require(f"{source} is {guards.constant(found)}", f"{source.path} has been replaced")
         if hasattr(found, "run"):
             name, traced = "run", functools.partial(self._launch, found)
-        elif found is getattr(sys.modules["triton"], "next_power_of_2", None):
+        elif found is sys.modules["triton"].next_power_of_2:
             name, traced = "fn", functools.partial(_next_power_of_2, found.fn)
         else:
             return
         stand_in = self._context.while_tracing(getattr(found, name), traced)
-        self._walker.override(self._walker.snapshots[id(vars(found))], name, stand_in)
+        snapshot = DictSnapshot(vars(found), self._walker.pinned(vars(found), source.path))
+        self._walker.override(self._walker.add(snapshot), name, stand_in)
 
     def _follow(self, function: Any) -> Any:
         with self._context.paused():
@@ -90,7 +90,9 @@ class TritonKernels(Rule):
 
         def launch(*seen: Tensor) -> None:
             """An optimizer of 16-bit weights works on their fp32 forms, here as in a torch call."""
-            if any(x is not y and x.stride() != y.stride() for x, y in zip(seen, given, strict=True)):
+            if any(
+                x is not y and x.stride() != y.stride() for x, y in zip(seen, given, strict=True)
+            ):
                 refuse(
                     f"The Triton kernel {call.kernel.__name__} gets a 16-bit tensor with gaps from "
                     "an optimizer.",
@@ -112,7 +114,7 @@ class TritonKernels(Rule):
                 continue
             value = self._numbers.of_size(value) if type(value) is torch.SymFloat else value
             is_changing = name in variable and type(value) is Number
-            if is_changing and not (isinstance(value, numbers.Integral) and value.expr.source):
+            if is_changing and not (value.expr.source and isinstance(value, numbers.Integral)):
                 computed[name] = value
             elif name in variable and _is_size(value):
                 sizes[name] = self._as_size(value)
@@ -143,7 +145,8 @@ class TritonKernels(Rule):
         grids = [self._as_size(size) for grid in call.grids for size in grid]
         choices = tuple({name: self._fixed(x) for name, x in each.items()} for each in call.choices)
         kinds = tuple(
-            (name, int if isinstance(x, numbers.Integral) else float) for name, x in computed.items()
+            (name, int if isinstance(x, numbers.Integral) else float)
+            for name, x in computed.items()
         )
 
         def launch(pointers: list[Pointer]) -> Launch:
@@ -151,7 +154,9 @@ class TritonKernels(Rule):
             return Launch(call.kernel, tuple(pointers), *rest)
 
         with context.internal(ir.triton_launch, list(tensors.values())):
-            stores = self._stores(launch([Pointer(n, 0, x.dtype, False) for n, x in tensors.items()]))
+            stores = self._stores(
+                launch([Pointer(n, 0, x.dtype, False) for n, x in tensors.items()])
+            )
             buffers = {name: values.alias(tensor).buffer for name, tensor in tensors.items()}
             written = dict.fromkeys(each for name, each in buffers.items() if name in stores)
             read = dict.fromkeys(each for each in buffers.values() if each not in written)
@@ -202,7 +207,7 @@ class TritonKernels(Rule):
 def _find_stores(launch: Launch) -> set[str]:
     kernel, stores = launch.kernel, set[str]()
     type_of = sys.modules["triton.runtime.jit"].mangle_type
-    examples = {each.name: torch.empty(0, dtype=each.dtype) for each in launch.pointers}
+    examples: dict[str, Any] = {x.name: torch.empty(0, dtype=x.dtype) for x in launch.pointers}
     examples |= dict.fromkeys(launch.integers, 2) | {name: kind(2) for name, kind in launch.numbers}
     cases = ({**examples, **launch.constants, **choice} for choice in launch.choices)
     distinct = {repr([case[name] for name in kernel.arg_names]): case for case in cases}

@@ -214,6 +214,10 @@ class Visitor:
 
     def _instance(self, value: Any, source: Source) -> Any:
         kind = type(value)
+        for base, rule in self._rules.sealed.items():
+            if issubclass(kind, base):
+                self._require_identity(value, source)
+                return rule(value, source) or value
         self._guards.require_type(source, value)
         if issubclass(kind, logging.Logger | logging.LoggerAdapter):
             self._walker.add_settings(value, source)

@@ -149,7 +149,10 @@ _OPERANDS = (
     " Tensor? condition)"
 )
 # Inductor traces through these two.
-for _name, _function in (("through_wrapper", _launch_wrapped), ("through_triton", _launch_by_triton)):
+for _name, _function in (
+    ("through_wrapper", _launch_wrapped),
+    ("through_triton", _launch_by_triton),
+):
     library.define(f"{_name}{_OPERANDS.format('')} -> Tensor[]")
     library.impl(_name, _function, "CompositeImplicitAutograd")
 _through_wrapper = torch.ops.amppass_triton.through_wrapper.default
@@ -157,7 +160,8 @@ _through_triton = torch.ops.amppass_triton.through_triton.default
 # A CUDA graph would keep what the host has read in the call that it was recorded in.
 for _name, _tags in (("in_place", ()), ("in_place_from_host", (torch.Tag.cudagraph_unsafe,))):
     library.define(
-        f"{_name}{_OPERANDS.format('(a!)')} -> ()", tags=(torch.Tag.needs_exact_strides, *_tags)
+        f"{_name}{_OPERANDS.format('(a!)')} -> ()",
+        tags=(torch.Tag.needs_contiguous_strides, *_tags),
     )
     library.impl(_name, _launch_in_place, "CompositeExplicitAutograd")
     torch.library.register_fake(f"amppass_triton::{_name}", lambda *_: None, lib=library)

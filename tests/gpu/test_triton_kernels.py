@@ -51,7 +51,7 @@ class Block(nn.Module):
 def training(lengths, depth=1, by_torch=False):
     def scenario(wrap):
         model = nn.Sequential(*(Block(by_torch) for _ in range(depth))).cuda()
-        step = wrap(textbook(model, torch.optim.SGD(model.parameters(), 0.01)))
+        step = wrap(textbook(model, torch.optim.SGD(model.parameters(), 0.01, momentum=0.5)))
         return [step(randn(rows, 6), randn(rows, 6)) for rows in lengths], weights(model)
 
     return scenario
@@ -282,7 +282,7 @@ square.register_autograd(
 def test_triton_op_and_wrap_triton():
     def scenario(wrap):
         model = nn.Linear(4, 4).cuda()
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
         step = wrap(textbook(model, optimizer, lambda x, y: (square(model(x)) * y).mean()))
         return [step(randn(rows, 4), randn(rows, 4)) for rows in (3, 5, 6)], weights(model)
 

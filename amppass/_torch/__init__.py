@@ -37,6 +37,7 @@ from amppass._torch.inductor import (
     load_module,
 )
 from amppass._torch.lowerings import copy_after, materialized, rounded
+from amppass._torch.user_kernels import WrappedKernel, stored_through, wrapper_takes_any_number
 
 DisableAutocast = torch._C._DisableAutocast
 DisableTorchFunction = torch._C.DisableTorchFunction
@@ -167,6 +168,11 @@ def default_device() -> torch.device | None:
 def newest_autograd_node() -> int:
     """The sequence number of the backward node that was made last."""
     return torch.autograd._get_sequence_nr() - 1
+
+
+def function_of(autograd_node: Any) -> type:
+    """The `autograd.Function` whose `backward` a node runs."""
+    return autograd_node._forward_cls
 
 
 def sequence_number(autograd_node: Any) -> int:

@@ -9,6 +9,7 @@ Anything else reads as 0, such as the report that a step sends without waiting.
 
 import functools
 import math
+import os
 import re
 import threading
 import warnings
@@ -18,6 +19,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from amppass.capture.base import frames
 from amppass.runtime import row_planner
 from gpu.simulator import faults, libraries, stream, vendors
 
@@ -37,6 +39,8 @@ _inside = threading.local()
 
 
 def install() -> None:
+    # A trace makes its constants for real, and must take the device's code for a part of torch.
+    frames._TORCH = frames._TORCH, os.path.dirname(__file__) + os.sep
     names = torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of overriding a kernel

@@ -21,6 +21,9 @@ its handlers into `base.Rules`. `function_mode` looks up those for torch functio
 cover the feature of that name. `flex_pattern` is a part of `flex_attention`, and
 `fsdp_unsynced` one of `fsdp`. `outside_optimizers` puts off an optimizer that cannot be traced, and
 shares `late_numbers` with `schedulers`.
+
+`triton_kernels` records a kernel's launch, with `triton_decorators` and `triton_memory`.
+`custom_backward` watches what the `backward` of an `autograd.Function` returns.
 """
 
 from amppass.capture.rules.accelerate import Accelerate
@@ -28,6 +31,7 @@ from amppass.capture.rules.anomaly_mode import Anomalies
 from amppass.capture.rules.attention import Attention
 from amppass.capture.rules.backward import Backward
 from amppass.capture.rules.builtin_overrides import BuiltinOverrides
+from amppass.capture.rules.custom_backward import CustomBackward
 from amppass.capture.rules.decompositions import FUNCTIONS, OPS, PATCHES
 from amppass.capture.rules.distributed import Distributed
 from amppass.capture.rules.dtensor import DTensors
@@ -46,4 +50,5 @@ from amppass.capture.rules.schedulers import Schedulers
 from amppass.capture.rules.sparse import Sparse
 from amppass.capture.rules.tensor_state import TensorState
 from amppass.capture.rules.torch_modes import register_modes
+from amppass.capture.rules.triton_kernels import TritonKernels
 from amppass.capture.rules.value_reads import ValueReads

@@ -290,3 +290,20 @@ def test_a_width_beside_a_value_is_no_reason_to_refuse():
         return [step(i, torch.tensor(i * 12.5)) for i in range(3)]
 
     both_ways(scenario)
+
+
+def test_a_frozen_tensor_that_the_step_converts_once():
+    """The quantized layers of bitsandbytes do this to their biases."""
+
+    def scenario(wrap):
+        bias = torch.nn.Parameter(torch.randn(4), requires_grad=False)
+
+        def forward(x):
+            if bias.dtype != x.dtype:
+                bias.data = bias.data.to(x.dtype)
+            return x + bias
+
+        step = wrap(forward)
+        return [step(torch.randn(4, dtype=torch.float64)) for _ in range(3)], bias.detach()
+
+    assert both_ways(scenario).trace_count == 2

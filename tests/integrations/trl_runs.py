@@ -35,18 +35,22 @@ def rows(*columns, count=12, **given):
     return datasets.Dataset.from_dict({c: [text() for _ in range(count)] for c in columns} | given)
 
 
-def saved(folder, kind=transformers.LlamaForCausalLM, layers=1, **loading):
+def saved(folder, kind=transformers.LlamaForCausalLM, bias=False, **loading):
     """TRL loads a reference model from where the model has come from."""
     transformers.set_seed(0)
-    config = transformers.LlamaConfig(**IDS, **SIZES, num_hidden_layers=layers, num_labels=1)
+    config = transformers.LlamaConfig(
+        **IDS, **SIZES, num_hidden_layers=1, num_labels=1, attention_bias=bias
+    )
     kind(config).save_pretrained(folder / "base")
     return kind.from_pretrained(folder / "base", **loading)
 
 
-def in_4_bits(folder):
+def in_4_bits(folder, dtype):
     pytest.importorskip("bitsandbytes")
-    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    return saved(folder, quantization_config=config, device_map="cpu")
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+    )
+    return saved(folder, bias=True, quantization_config=config, device_map="cpu")
 
 
 def _build(name, folder, model, data, settings, lora="CAUSAL_LM", **extras):
@@ -110,7 +114,8 @@ def rloo(folder, **settings):
 
 
 def qlora(folder, **settings):
-    trainer = sft(folder, in_4_bits(folder), **settings)
+    dtype = torch.bfloat16 if settings.get("bf16") else torch.float32
+    trainer = sft(folder, in_4_bits(folder, dtype), **settings)
     # TRL may store the adapters in bf16. Without masters, its run is then no oracle for fp32.
     for adapter in (each for each in trainer.model.parameters() if each.requires_grad):
         adapter.data = adapter.data if settings.get("bf16") else adapter.data.float()

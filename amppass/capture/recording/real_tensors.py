@@ -51,8 +51,8 @@ class RealTensors:
         self.touched: dict[int, Touched] = {}
         # By the id of a plain tensor, the outermost wrapper that holds it.
         self.wholes: dict[int, Any] = {}
-        # By id: each real tensor that has been given another size, and the fake that has that.
-        self.resized: dict[int, tuple[Tensor, Tensor]] = {}
+        # By id: each real tensor that has been given another size or dtype, and the fake with that.
+        self.replaced: dict[int, tuple[Tensor, Tensor]] = {}
 
     def reach(self, tensor: Tensor, source: Source) -> None:
         """A tensor that the step never uses may be any tensor."""

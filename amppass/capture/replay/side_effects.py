@@ -296,7 +296,7 @@ class Effects:
                     self.propose(self._values.read(tensor), original.input)
                 )
                 self.add(setattr, self._templates.plan(tensor), constant("data"), new)
-        for tensor, fake in self._tensors.resized.values():
+        for tensor, fake in self._tensors.replaced.values():
             holder = self._templates.plan(tensor)
             new = self._templates.output(self._gate(True, False, self._values.read(fake), None))
             self.add(setattr, holder, constant("data"), new)

@@ -54,9 +54,9 @@ class FunctionMode(TorchFunctionMode):
             self._real_state.note_lasting_changes()
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if resized := self._tensors.resized:
+        if replaced := self._tensors.replaced:
             args, kwargs = _torch.pytree.tree_map_only(
-                torch.Tensor, lambda x: resized.get(id(x), (x, x))[1], (args, kwargs)
+                torch.Tensor, lambda x: replaced.get(id(x), (x, x))[1], (args, kwargs)
             )
         tensors = tensors_in((*args, *kwargs.values()))
         is_watched = self._escalation.candidates and torch.is_grad_enabled()

@@ -8,6 +8,7 @@ kernel cannot be fused, and could be gated only by copying all the state.
 from __future__ import annotations
 
 import functools
+import inspect
 import traceback
 from collections.abc import Iterable
 from types import FrameType
@@ -160,10 +161,18 @@ def _stepping(frames: Iterable[FrameType]) -> Iterable[Any]:
         receiver: Any = receiver_of(frame) if frame.f_code.co_name == "step" else None
         if receiver is not None and optimizer_in(receiver) is receiver:
             given = frame.f_code.co_varnames[1 : frame.f_code.co_argcount]
+            if _needs_closure(receiver):
+                return
             if inner and any(_code_of(frame.f_locals.get(name)) is inner.f_code for name in given):
                 return
             yield receiver
         inner = frame
+
+
+def _needs_closure(optimizer: Optimizer) -> bool:
+    """Then it runs the model as it sees fit, as LBFGS does."""
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
 
 
 def _code_of(function: Any) -> Any:

@@ -51,11 +51,16 @@ class TensorState(Rule):
 
     def _set_data(self, _: Any, tensor: Tensor, data: Tensor) -> None:
         with self._context.internal():
-            self._values.assign_data(tensor, data)
+            is_frozen = not (is_fake(tensor) or tensor.requires_grad)
+            is_alike = (tensor.shape, tensor.device) == (data.shape, data.device)
+            if is_frozen and is_alike and tensor.dtype != data.dtype:  # as a quantized layer's bias
+                self._tensors.replaced[id(tensor)] = tensor, data
+            else:
+                self._values.assign_data(tensor, data)
 
     def _resize(self, func: Any, tensor: Tensor, *size: Any, **options: Any) -> Tensor:
         """A buffer may take its size from the first batch. It keeps its first elements."""
-        real = next((x for x, fake in self._tensors.resized.values() if fake is tensor), tensor)
+        real = next((x for x, fake in self._tensors.replaced.values() if fake is tensor), tensor)
         source = self._values.alias(tensor).buffer.source
         if tensor.requires_grad or options or (is_fake(real) and not source):
             return func(tensor, *size, **options)
@@ -68,7 +73,7 @@ class TensorState(Rule):
             return func(tensor, *size)
         kept = min(new.numel(), tensor.numel())
         new.view(-1)[:kept] = tensor.reshape(-1)[:kept]
-        self._tensors.resized[id(real)] = real, new
+        self._tensors.replaced[id(real)] = real, new
         return new
 
     def _observe(self, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

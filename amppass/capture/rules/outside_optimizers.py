@@ -169,7 +169,7 @@ def _stepping(frames: Iterable[FrameType]) -> Iterable[Any]:
         inner = frame
 
 
-def _needs_closure(optimizer: Optimizer) -> bool:
+def _needs_closure(optimizer: Any) -> bool:
     """Then it runs the model as it sees fit, as LBFGS does."""
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty

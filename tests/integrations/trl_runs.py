@@ -137,7 +137,8 @@ def torchao_adam(folder, **settings):
 def sentences(folder, **settings):
     library = pytest.importorskip("sentence_transformers")
     transformers.set_seed(0)
-    config = transformers.BertConfig(**IDS, **SIZES, num_hidden_layers=1)
+    no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    config = transformers.BertConfig(**IDS, **SIZES, **no_dropout, num_hidden_layers=1)
     transformers.BertModel(config).save_pretrained(folder / "base")
     tokenizer().save_pretrained(folder / "base")
     is_old = library.__version__ < "5.4"

@@ -7,7 +7,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from amppass import _torch
@@ -20,14 +21,14 @@ _INPUT_HOOK = "make_inputs_require_grads"
 
 @contextlib.contextmanager
 def loss_in_plain_ops(inputs: Any) -> Iterator[None]:
-    """TRL computes its logits in tiles of tokens and words, and writes each into a buffer.
-
-    That hides which tokens count. So a tile gets all tokens, and fewer words to keep its size.
-    """
+    """Has TRL compute the same loss in a form that shows the graph which tokens count."""
     utils, kernels = cast(Any, map(sys.modules.get, _TRITON_SWITCHES))
     with contextlib.ExitStack() as scope:
         for module in filter(None, (utils, kernels)):
             scope.enter_context(replaced(module, _use_triton=_never))
+        if hasattr(dpo := sys.modules.get("trl.trainer.dpo_trainer"), "flush_left"):
+            scope.enter_context(replaced(dpo, flush_left=_to_the_left, flush_right=_to_the_right))
+        # It writes tiles of logits into a buffer. A tile gets all tokens, and so fewer words.
         has_tiles = hasattr(kernels, "TOKEN_CHUNK_SIZE") and hasattr(
             utils, "_CHUNKED_LOGPROB_CHUNK_SIZE"
         )
@@ -41,6 +42,22 @@ def loss_in_plain_ops(inputs: Any) -> Iterator[None]:
             )
             scope.enter_context(replaced(utils, _CHUNKED_LOGPROB_CHUNK_SIZE=words))
         yield
+
+
+def _to_the_left(mask: Tensor, *others: Tensor) -> Any:
+    """Moves the padding of each row to its end.
+
+    TRL's own function also cuts off the empty columns, so its width would depend on the data.
+    """
+    width = mask.shape[1]
+    columns = (mask.argmax(1, keepdim=True) + torch.arange(width, device=mask.device)) % width
+    moved = tuple(each.gather(1, columns) for each in (mask, *others))
+    return moved if others else moved[0]
+
+
+def _to_the_right(*tensors: Tensor) -> Any:
+    moved = _to_the_left(*(each.flip(1) for each in tensors))
+    return tuple(each.flip(1) for each in moved) if tensors[1:] else moved.flip(1)
 
 
 class InputHooks:

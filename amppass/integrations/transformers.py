@@ -295,12 +295,12 @@ class _Attachment:
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         """PEFT widens a 16-bit adapter as it loads it, which would part it from its master."""
-        parameters = self._trainer.model.parameters()
-        narrow = [(each, each.dtype) for each in parameters if each.dtype in HALF_DTYPES]
+        named = self._trainer.model.named_parameters
+        narrow = {name: each.dtype for name, each in named() if each.dtype in HALF_DTYPES}
         self._load_model(*args, **kwargs)
-        for parameter, dtype in narrow:
-            if parameter.dtype != dtype:
-                parameter.data = parameter.data.to(dtype)
+        for name, parameter in named():
+            if parameter.dtype != narrow.get(name, parameter.dtype):
+                parameter.data = parameter.data.to(narrow[name])
 
     def load(self, folder: str | None) -> None:
         if folder is None:  # transformers 4 asks at the start of any run

@@ -24,9 +24,7 @@ def test_the_weights_and_logs_of_plain_pytorch_in_few_traces(tmp_path, name):
         trainers.append(getattr(trl_runs, name)(tmp_path, **PAUSES))
         return trainers[-1]
 
-    # The DPO of TRL 0 cuts each batch to a width that it reads from the data.
-    is_old_dpo = name.startswith("dpo") and trl_runs.trl.__version__.startswith("0.")
-    assert assert_follows_stock(make).trace_count <= (6 if is_old_dpo else 4)
+    assert assert_follows_stock(make).trace_count <= 4
     stock, ours = (getattr(each, "reward_calls", None) for each in trainers)
     assert ours == stock
 

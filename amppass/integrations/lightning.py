@@ -119,7 +119,6 @@ class AmppassPrecision(*_PACKAGES):  # type: ignore[misc]
     def _fall_back(self) -> contextlib.AbstractContextManager[None]:
         """The context for a batch without a graph, in which Lightning's own plugin is at work."""
         model, (device, dtype) = self._batch.model, self._autocast
-        model.log.start_over()
         if dtype == torch.float32:
             return contextlib.nullcontext()
         if dtype == torch.float16 and self.scaler is None:
@@ -222,21 +221,9 @@ class _Log:
 
     def __init__(self, model: Any) -> None:
         self.model, self.stock = model, model.log
-        self.calls_made = self.calls_to_pass_over = 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        self.model.trainer._logger_connector.last_log = amppass.host(self._make)(*args, **kwargs)
-
-    def start_over(self) -> None:
-        """A batch that reads its metrics has made calls by the time that it falls back."""
-        self.calls_to_pass_over = self.calls_made
-
-    def _make(self, *args: Any, **kwargs: Any) -> None:
-        if self.calls_to_pass_over:
-            self.calls_to_pass_over -= 1
-        else:
-            self.calls_made += 1
-            self.stock(*args, **kwargs)
+        self.model.trainer._logger_connector.last_log = amppass.host(self.stock)(*args, **kwargs)
 
 
 class _Metrics:

@@ -50,7 +50,9 @@ def in_4_bits(folder, dtype):
     config = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
     )
-    return saved(folder, bias=True, quantization_config=config, device_map="cpu", dtype=torch.float32)
+    return saved(
+        folder, bias=True, quantization_config=config, device_map="cpu", dtype=torch.float32
+    )
 
 
 def _build(name, folder, model, data, settings, lora="CAUSAL_LM", **extras):

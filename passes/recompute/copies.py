@@ -33,9 +33,10 @@ class Recomputer:
 
     def __init__(self, program: Program, is_held: Callable[[fx.Node], bool], waits: bool) -> None:
         self._program, self._is_held, self._waits = program, is_held, waits
-        self._flag: fx.Node | None = None
+        self._flags: dict[fx.Node, fx.Node] = {}
         self.anchor: fx.Node | None = None
         self.copies: dict[fx.Node, fx.Node] = {}
+        self._made: set[fx.Node] = set()
         # All that the readers have needed, the held values included.
         self.read: set[fx.Node] = set()
 
@@ -46,7 +47,7 @@ class Recomputer:
                 with self._program.before(node):
                     yield node
             if is_anchor(node):
-                self.anchor, self._flag = node, None
+                self.anchor = node
 
     def serve(self, reader: fx.Node, operand: fx.Node) -> None:
         for node in sorted(ir.ancestors(operand, stop=self._is_at_hand)):
@@ -55,17 +56,29 @@ class Recomputer:
                 self.copies[node] = self._copy(node, waits=self._waits and is_fusable(node))
         reader.replace_input_with(operand, self._operand(operand, waits=False))
 
-    def after_anchor(self, node: fx.Node) -> fx.Node:
+    def keep_apart(self, reader: fx.Node) -> None:
+        """Inductor would merge the loops that read one copy, and hold all their results at once.
+
+        So a later loop waits for the matmul that takes an earlier one's result.
+        """
+        for operand in filter(self._made.__contains__, reader.all_input_nodes):
+            loops = [each for each in operand.users if each < reader and is_fusable(each)]
+            takers = filter(is_anchor, ir.descendants_before(loops, reader) if loops else ())
+            if self._waits and is_fusable(reader) and (anchor := max(takers, default=None)):
+                reader.replace_input_with(operand, self._waiting(operand, anchor))
+
+    def after_anchor(self, node: fx.Node, anchor: Any = None) -> fx.Node:
         """The same value, which Inductor cannot read until the anchor has run."""
-        emit, corner = self._program.emit, self.anchor
-        if not self._flag:
+        emit, anchor = self._program.emit, anchor or self.anchor
+        if anchor not in self._flags:
+            corner = anchor
             for _ in range(ir.val(corner).ndim):
                 corner = emit(aten.select.int, corner, 0, 0)
-            self._flag = emit(_torch.materialized, emit(aten.ne.Scalar, corner, 0))
+            self._flags[anchor] = emit(_torch.materialized, emit(aten.ne.Scalar, corner, 0))
         if ir.is_fp8(dtype := ir.val(node).dtype):  # Inductor cannot select among such numbers
             bits = emit(aten.view.dtype, node, torch.uint8)
-            return emit(aten.view.dtype, self.after_anchor(bits), dtype)
-        return emit(aten.where.self, self._flag, node, node)
+            return emit(aten.view.dtype, self.after_anchor(bits, anchor), dtype)
+        return emit(aten.where.self, self._flags[anchor], node, node)
 
     def _is_at_hand(self, node: fx.Node) -> bool:
         is_size = isinstance(ir.val(node), symbols.SYMBOLIC)
@@ -77,6 +90,7 @@ class Recomputer:
             return node
         copy = self._program.add(node.target, args, kwargs, ir.val(node))
         copy.meta = node.meta | {"phase": "backward"}
+        self._made.add(copy)
         return copy
 
     def _operand(self, node: fx.Node, waits: bool) -> fx.Node:
@@ -84,8 +98,11 @@ class Recomputer:
             return self.copies[node]
         if is_alias(node):
             return self._copy(node, waits)
-        value, anchor = ir.val(node), self.anchor
-        if not (waits and anchor and ir.dtype_of(node) and value.device == ir.val(anchor).device):
+        return self._waiting(node, self.anchor) if waits else node
+
+    def _waiting(self, node: fx.Node, anchor: fx.Node | None) -> fx.Node:
+        value = ir.val(node)
+        if not (anchor and ir.dtype_of(node) and value.device == ir.val(anchor).device):
             return node
-        same = self.after_anchor(node)
+        same = self.after_anchor(node, anchor)
         return same if symbols.known_equal(ir.val(same).stride(), value.stride()) else node

@@ -81,6 +81,7 @@ def _drop(footprint: Footprint, dropped: Collection[fx.Node]) -> None:
     for reader in recomputer.readers(lambda node: is_backward(node) and not is_alias(node)):
         for operand in reader.all_input_nodes:
             recomputer.serve(reader, operand)
+        recomputer.keep_apart(reader)
     # A multi-tensor kernel would make a weight's copy at the start of the step.
     for node in (*recomputer.copies, *recomputer.copies.values()):
         ir.notes(node).recomputed = True

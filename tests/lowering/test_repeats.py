@@ -3,6 +3,7 @@
 import collections
 import copy
 import itertools
+import re
 
 import pytest
 import torch
@@ -252,3 +253,16 @@ def test_a_budget_holds(monkeypatch):
     peak = sum(x.nbytes for x in (*model.parameters(), *data)) + peak_bytes(lambda: step(*data))
     assert outlined == [True] and peak <= budget
     assert step.explain().peak_bytes == pytest.approx(peak, rel=0.1)
+
+
+@pytest.mark.slow
+def test_the_smallest_budget_holds():
+    """Inductor must not merge an activation that is computed again with its derivative."""
+    model, data = stack(4, lambda _: Block(width=64)), batch(2048, 64)
+    with pytest.raises(amppass.AmpError) as caught:
+        amppass.compile(training(model), dtype=FP32, memory_budget=1000)(*data)
+    budget = int(re.search(r"is (\d+) bytes", str(caught.value))[1])
+    step = amppass.compile(training(model), dtype=FP32, memory_budget=budget)
+    step(*data)
+    peak = sum(x.nbytes for x in (*model.parameters(), *data)) + peak_bytes(lambda: step(*data))
+    assert peak <= budget

@@ -124,7 +124,8 @@ def main() -> None:
     data = preferences(conversations()) if args.dpo else conversations()
     rows = data.train_test_split(HELD_OUT, shuffle=False)
     config_class, trainer_class = (DPOConfig, DPOTrainer) if args.dpo else (SFTConfig, SFTTrainer)
-    dtype = torch.float32 if args.fp32 else torch.bfloat16
+    # The 4-bit layers have kernels of their own, which are very slow in bf16 on most CPUs.
+    dtype = torch.bfloat16 if torch.cuda.is_available() and not args.fp32 else torch.float32
 
     with tempfile.TemporaryDirectory() as folder:
         settings = config_class(

@@ -25,7 +25,7 @@ from amppass.symbols import SymbolValues
 # Of what a call adds to its inputs, this share is kept free for what the prediction misses. With
 # sizes that change, more is if it can be, so that a slightly larger batch needs no new compile.
 MARGIN, ROOM_TO_GROW = 0.04, 0.15
-# A graph in pieces has taken up to 7% more than predicted.
+# The peak of a graph in pieces is predicted less closely.
 MARGIN_OF_PIECES = 0.12
 
 

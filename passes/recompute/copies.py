@@ -3,6 +3,7 @@
 1. A value is computed again in front of its first reader, and serves the later ones too.
 2. Inductor would fuse such a copy with the forward's kernel, which reads the same tensor. So a copy
    can wait: it also reads one element of the anchor, which is the last matmul before it.
+3. Under a limit on memory, any two loops that read one value are kept apart in the same way.
 
     h = gelu(a); ...; mm(g, h)      ->      h = gelu(a); ...; mm(g, gelu(where(g[0, 0] != 0, a, a)))
 """
@@ -36,7 +37,6 @@ class Recomputer:
         self._flags: dict[fx.Node, fx.Node] = {}
         self.anchor: fx.Node | None = None
         self.copies: dict[fx.Node, fx.Node] = {}
-        self._made: set[fx.Node] = set()
         # All that the readers have needed, the held values included.
         self.read: set[fx.Node] = set()
 
@@ -57,15 +57,23 @@ class Recomputer:
         reader.replace_input_with(operand, self._operand(operand, waits=False))
 
     def keep_apart(self, reader: fx.Node) -> None:
-        """Inductor would merge the loops that read one copy, and hold all their results at once.
+        """Inductor would merge the loops that read one value, and hold all their results at once.
 
-        So a later loop waits for the matmul that takes an earlier one's result.
+        So a loop waits for the matmul that takes the result of the last one before it.
         """
-        for operand in filter(self._made.__contains__, reader.all_input_nodes):
-            loops = [each for each in operand.users if each < reader and is_fusable(each)]
-            takers = filter(is_anchor, ir.descendants_before(loops, reader) if loops else ())
-            if self._waits and is_fusable(reader) and (anchor := max(takers, default=None)):
+        for operand in reader.all_input_nodes if self._waits and is_fusable(reader) else ():
+            is_large = ir.dtype_of(operand) and ir.val(operand).ndim > 1
+            earlier = (each for each in operand.users if is_large and each < reader)
+            loop = max(filter(is_fusable, earlier), default=None)
+            if loop and (anchor := self._anchor_between(loop, reader)):
                 reader.replace_input_with(operand, self._waiting(operand, anchor))
+
+    def _anchor_between(self, loop: fx.Node, reader: fx.Node) -> fx.Node | None:
+        if ir.notes(loop).phase == "backward":
+            return max(filter(is_anchor, ir.descendants_before([loop], reader)), default=None)
+        # A gradient among its operands already keeps it out of the forward pass.
+        is_free = all(ir.notes(each).phase == "forward" for each in reader.all_input_nodes)
+        return self.anchor if is_free else None
 
     def after_anchor(self, node: fx.Node, anchor: Any = None) -> fx.Node:
         """The same value, which Inductor cannot read until the anchor has run."""
@@ -90,7 +98,6 @@ class Recomputer:
             return node
         copy = self._program.add(node.target, args, kwargs, ir.val(node))
         copy.meta = node.meta | {"phase": "backward"}
-        self._made.add(copy)
         return copy
 
     def _operand(self, node: fx.Node, waits: bool) -> fx.Node:

@@ -13,7 +13,7 @@ from amppass.integrations.transformers import attach
 pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 PAUSES = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 4}
 USUAL = "dpo kto grpo reward qlora bitsandbytes_adam torchao_adam sentences".split()
-ALL = [*USUAL, "sft", "dpo_with_a_reference", "rloo"]
+ALL = [*USUAL, "sft", "dpo_with_a_reference", "rloo", "seq2seq"]
 
 
 @pytest.mark.parametrize("name", if_thorough(*ALL) or USUAL)

@@ -155,3 +155,18 @@ def sentences(folder, **settings):
         rows("anchor", "positive", count=4),
         losses.MultipleNegativesRankingLoss(model),
     )
+
+
+def seq2seq(folder, **settings):
+    transformers.set_seed(0)
+    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(**IDS, **sizes, decoder_start_token_id=0, dropout_rate=0.0)
+    model, words = transformers.T5ForConditionalGeneration(config), tokenizer()
+    data = [dict(words(row["text"], text_target=row["summary"])) for row in rows("text", "summary")]
+    return transformers.Seq2SeqTrainer(
+        model=model,
+        args=arguments(folder, transformers.Seq2SeqTrainingArguments, **settings),
+        data_collator=transformers.DataCollatorForSeq2Seq(words, model),
+        train_dataset=data,
+        eval_dataset=data[:4],
+    )

@@ -4,7 +4,7 @@ import pytest
 import torch
 import trl_runs
 from hf_runs import EAGER, assert_follows_stock, outcome, trainer_for
-from support import BF16, assert_same, if_thorough, matmul_dtypes
+from support import BF16, THOROUGH, assert_same, if_thorough, matmul_dtypes
 from transformers import Trainer
 
 import amppass
@@ -12,11 +12,11 @@ from amppass.integrations.transformers import attach
 
 pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 PAUSES = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 4}
-USUAL = "dpo kto grpo reward qlora bitsandbytes_adam torchao_adam sentences".split()
-ALL = [*USUAL, "sft", "dpo_with_a_reference", "rloo", "seq2seq"]
+USUAL = "dpo grpo qlora bitsandbytes_adam torchao_adam".split()
+ALL = [*USUAL, *"sft kto rloo reward sentences seq2seq".split()]
 
 
-@pytest.mark.parametrize("name", if_thorough(*ALL) or USUAL)
+@pytest.mark.parametrize("name", if_thorough(*ALL, "dpo_with_a_reference") or USUAL)
 def test_the_weights_and_logs_of_plain_pytorch_in_few_traces(tmp_path, name):
     trainers = []
 
@@ -31,11 +31,11 @@ def test_the_weights_and_logs_of_plain_pytorch_in_few_traces(tmp_path, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", if_thorough(*ALL) or ["qlora"])
-def test_bf16_on_inductor_learns_as_fp32_does_and_resumes_exactly(tmp_path, name):
+def test_bf16_learns_as_fp32_does_and_resumes_exactly(tmp_path, name):
     def train(bf16, **resuming):
         settings = {"save_strategy": "steps", "save_steps": 3, "max_steps": 6}
         trainer = getattr(trl_runs, name)(tmp_path, bf16=bf16, **settings)
-        step = attach(trainer) if bf16 else None
+        step = attach(trainer, backend="inductor" if THOROUGH else "eager") if bf16 else None
         trainer.train(**resuming)
         return trainer, step
 

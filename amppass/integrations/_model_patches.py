@@ -16,6 +16,8 @@ from amppass.integrations._common import replaced
 
 # On a GPU, TRL's loss launches Triton kernels. Told not to, it uses torch's ops, which we compile.
 _TRITON_SWITCHES = ("trl.trainer.utils", "trl.kernels.chunked_logprob")
+# It must not follow the batch: a loop whose stride changes holds a trace to one length.
+_ALL_TOKENS = 2**30
 _INPUT_HOOK = "make_inputs_require_grads"
 
 
@@ -37,9 +39,7 @@ def loss_in_plain_ops(inputs: Any) -> Iterator[None]:
             tiles = max(tokens - 1, 0) // kernels.TOKEN_CHUNK_SIZE
             factor = 2 ** tiles.bit_length()  # each new one is a new trace
             words = max(utils._CHUNKED_LOGPROB_CHUNK_SIZE // factor, 1)
-            scope.enter_context(
-                replaced(kernels, TOKEN_CHUNK_SIZE=kernels.TOKEN_CHUNK_SIZE * factor)
-            )
+            scope.enter_context(replaced(kernels, TOKEN_CHUNK_SIZE=_ALL_TOKENS))
             scope.enter_context(replaced(utils, _CHUNKED_LOGPROB_CHUNK_SIZE=words))
         yield
 

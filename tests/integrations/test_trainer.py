@@ -112,9 +112,9 @@ def test_trl_skips_padding_in_a_batch_of_several_tiles(tmp_path, monkeypatch):
 
 
 def test_trl_with_lengths_on_both_sides_of_a_tile(tmp_path, monkeypatch):
-    monkeypatch.setattr(pytest.importorskip("trl.kernels.chunked_logprob"), "TOKEN_CHUNK_SIZE", 20)
+    monkeypatch.setattr(pytest.importorskip("trl.kernels.chunked_logprob"), "TOKEN_CHUNK_SIZE", 30)
     monkeypatch.setattr(pytest.importorskip("trl.trainer.utils"), "_CHUNKED_LOGPROB_CHUNK_SIZE", 40)
-    settings = {"per_device_train_batch_size": 2, "max_steps": 7}
+    settings = {"per_device_train_batch_size": 2, "max_steps": 12}
     step = assert_follows_stock(lambda: sft_trainer(tmp_path, dropout=0.0, **settings))
     assert step.trace_count <= 4
 

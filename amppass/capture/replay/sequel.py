@@ -79,7 +79,8 @@ class Sequel:
         )
         operands += [node for node in results.values() if node not in inner]
         self._templates.take_used_outputs()
-        planned = [self._operand(node, inner) for node in operands]
+        buffers = {each.input: each for each in self._values.inputs} | self._updated
+        planned = [self._operand(node, buffers.get(node), inner) for node in operands]
 
         def effect(is_applied: bool, reads: frozenset[int]) -> Effect:
             function = _function(operands, calls, list(results.values()), is_applied)
@@ -99,10 +100,7 @@ class Sequel:
             first.in_update, first.has_update = last.in_update, last.has_update
             self._program.write(target, proposal)
 
-    def _operand(self, node: fx.Node, inner: set[fx.Node]) -> Template:
-        buffer = self._updated.get(node) or next(
-            (each for each in self._values.inputs if each.input is node), None
-        )
+    def _operand(self, node: fx.Node, buffer: Buffer | None, inner: set[fx.Node]) -> Template:
         writes = _writes(node) if node.op == "placeholder" else set()
         # If the graph has written it, its old value is gone by then.
         if buffer and buffer.source and (not writes or writes & inner):

@@ -279,7 +279,7 @@ class Effects:
 
         def gate(node: fx.Node, old: Any) -> fx.Node:
             if kept is None:
-                return self.propose(node, None)
+                return self.zeros_if_skipped(node, old)
             if old is MISSING or kept.is_sparse or tensor.grad.is_sparse:  # type: ignore[union-attr]
                 return self._gate(True, False, node, None)
             return self.propose(node, self._values.input_of(old, lift=True))

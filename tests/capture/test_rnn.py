@@ -72,7 +72,13 @@ def unbatched(rnn, x):
     return rnn(x[0])[0].sum()
 
 
-@pytest.mark.parametrize("loss_of", [penalized, twice, checkpointed, unbatched])
+@pytest.mark.parametrize("kind", ["gru", "lstm", "tanh"])
+def test_a_second_derivative_goes_through_the_steps(kind):
+    step = both_ways(lambda wrap: training(wrap, kind, penalized, lengths=(4, 4)))
+    assert nodes(step.graph, "tanh_backward") and not nodes(step.graph, "opaque")
+
+
+@pytest.mark.parametrize("loss_of", [twice, checkpointed, unbatched])
 @pytest.mark.parametrize("kind", ["gru", *if_thorough("tanh")])
 @pytest.mark.slow
 def test_other_ways_through_it(kind, loss_of):

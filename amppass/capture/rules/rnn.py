@@ -19,13 +19,16 @@ from amppass.capture.parts import Rule
 
 
 class Rnn(Rule):
+    # The function mode is on in a backward pass, so the steps of an RNN come back to this rule.
+    _is_unrolling = False
+
     def register(self, rules: Rules) -> None:
         rules.functions |= dict.fromkeys(_torch.RNN_FUNCTIONS, self._call)
 
     def _call(self, func: Any, x: Tensor, *args: Any) -> Any:
         if isinstance(args[0], Tensor) and not args[0].is_floating_point():  # it is packed
             return self._context.rules.run_function(func, (x, *args), {})
-        if _torch.is_transforming():
+        if self._is_unrolling or _torch.is_transforming():
             with _torch.unfused_rnn():
                 return func(x, *args)
         state, weights, has_biases, count, dropout, trains, bidirectional, batch_first = args
@@ -57,6 +60,13 @@ class Rnn(Rule):
             nodes = [convert(n) if n and ir.val(n).is_floating_point() else n for n in nodes]
             return self._recorder.results(program.emit(op, *nodes, json.dumps(layers)))
 
+    def unrolled(self, layers: ir.Layers, x: Tensor, flat: Tensor, h: Tensor, c: Any) -> Any:
+        self._is_unrolling = True
+        try:
+            return layers.call(x, layers.split(flat), h, c)
+        finally:
+            self._is_unrolling = False
+
 
 class _Rnn(torch.autograd.Function):
     @staticmethod
@@ -70,18 +80,16 @@ class _Rnn(torch.autograd.Function):
     def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
         token, *tensors = ctx.saved_tensors
         if torch.is_grad_enabled():
-            return None, None, *_step_by_step(ctx.layers, given, *tensors)
+            return None, None, *_step_by_step(ctx, given, *tensors)
         grads = ctx.rule.record(ir.rnn_backward, ctx.layers, *(*given, None)[:3], token, *tensors)
         return None, None, *(*grads, None)[:4]
 
 
-def _step_by_step(layers: ir.Layers, given: Any, *tensors: Any) -> list[Tensor | None]:
+def _step_by_step(ctx: Any, given: Any, *tensors: Any) -> list[Tensor | None]:
     """The gradients, as ops that can be differentiated again."""
     # Through views, so that a gradient stops there if one operand was made from another.
     operands: Any = [each if each is None else each.view_as(each) for each in tensors]
-    x, flat, h, c = operands
     wanted = [each for each in operands if each is not None and each.requires_grad]
-    with _torch.unfused_rnn():
-        results = layers.call(x, layers.split(flat), h, c)
+    results = ctx.rule.unrolled(ctx.layers, *operands)
     found = iter(torch.autograd.grad(results, wanted, given, create_graph=True))
     return [next(found) if each is not None and each.requires_grad else None for each in operands]

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from amppass.capture import Host
-from amppass.options import LossScale, Options
+from amppass.options import LossScale, MemoryBudget, Options
 from amppass.pipeline import require_known_stages
 from amppass.report import Comparison
 from amppass.runtime.step import Step, compared, rewritten_graph
@@ -41,8 +41,9 @@ def compile(
     passes: Passes | None = ...,
     audit: bool | int = ...,
     fallback: bool = ...,
-    memory_budget: int | float | None = ...,
+    memory_budget: MemoryBudget = ...,
     fp8: bool = ...,
+    compact_state: bool = ...,
 ) -> Step[P, R]: ...
 
 
@@ -64,8 +65,9 @@ def compile(
     passes: Passes | None = ...,
     audit: bool | int = ...,
     fallback: bool = ...,
-    memory_budget: int | float | None = ...,
+    memory_budget: MemoryBudget = ...,
     fp8: bool = ...,
+    compact_state: bool = ...,
 ) -> Callable[[Callable[P, R]], Step[P, R]]: ...
 
 
@@ -86,8 +88,9 @@ def compile(
     passes: Passes | None = None,
     audit: bool | int = True,
     fallback: bool = False,
-    memory_budget: int | float | None = None,
+    memory_budget: MemoryBudget = None,
     fp8: bool = False,
+    compact_state: bool = False,
 ) -> Any:
     """Compile an fp32 training step into one mixed-precision graph.
 
@@ -113,7 +116,10 @@ def compile(
         fallback: Run a step that cannot be captured or compiled as plain PyTorch, with one warning.
         memory_budget: The most bytes that the step's tensors may hold at once, weights and
             optimizer state included. A float is a fraction of that peak without a budget.
+            `"auto"` is what is free on the device, less a reserve.
         fp8: Run large matmuls in fp8.
+        compact_state: Store the optimizer's large state tensors in 8 bits, and the master of a
+            16-bit weight as that weight plus 8 bits.
     """
     checked = Options(
         dtype=dtype,
@@ -132,6 +138,7 @@ def compile(
         fallback=fallback,
         memory_budget=memory_budget,
         fp8=fp8,
+        compact_state=compact_state,
     )
     require_known_stages(checked)
 

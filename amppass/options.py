@@ -66,6 +66,7 @@ class DynamicScale:
 
 
 LossScale = DynamicScale | float | Literal["auto"] | None
+MemoryBudget = int | float | Literal["auto"] | None
 
 
 def is_aten_op(value: Any) -> bool:
@@ -95,8 +96,9 @@ class Options:
     passes: Mapping[str, Any] | None = None
     audit: bool | int = True
     fallback: bool = False
-    memory_budget: int | float | None = None
+    memory_budget: MemoryBudget = None
     fp8: bool = False
+    compact_state: bool = False
 
     def __post_init__(self) -> None:
         dtypes = (None, torch.float16, torch.bfloat16, torch.float32)
@@ -109,12 +111,12 @@ class Options:
         self._check_passes()
         budget = self.memory_budget
         is_fraction = isinstance(budget, float) and 0 < budget <= 1
-        expected = "an int of bytes, a float in (0, 1] or None"
-        require(
-            budget is None or is_count(budget, 1) or is_fraction, "memory_budget", budget, expected
-        )
-        require(isinstance(self.fp8, bool), "fp8", self.fp8, "True or False")
-        require(isinstance(self.fallback, bool), "fallback", self.fallback, "True or False")
+        is_known = budget is None or (isinstance(budget, str) and budget == "auto")
+        expected = 'an int of bytes, a float in (0, 1], "auto" or None'
+        require(is_known or is_count(budget, 1) or is_fraction, "memory_budget", budget, expected)
+        for name in ("fp8", "compact_state", "fallback"):
+            value = getattr(self, name)
+            require(isinstance(value, bool), name, value, "True or False")
         if self.fallback and (self.accumulation_steps > 1 or self.process_group is not None):
             raise ValueError(
                 "fallback cannot go with accumulation_steps or process_group: the plain step "

@@ -68,6 +68,7 @@ from amppass.passes.choose_attention_kernels import choose_attention_kernels
 from amppass.passes.choose_fp8 import choose_fp8
 from amppass.passes.chunks.logits import chunk_logits
 from amppass.passes.clean_up import clean_up
+from amppass.passes.compact_state import compact_state
 from amppass.passes.compare_exchanges import compare_exchanges
 from amppass.passes.decide_skip import decide_skip
 from amppass.passes.find_skip_cause import find_skip_cause
@@ -177,7 +178,11 @@ def stages_for(
     in_range = partial(keep_results_in_range, has_retries=has_retries, has_group=bool(group))
     mixed: Table = {
         "capture": [*_if(steps > 1, keep_unused_gradients), Program.remove_dead_code],
-        "masters": [add_masters, pin_foreign_layouts, name_values],
+        "masters": [
+            partial(add_masters, is_compact=options.compact_state),
+            pin_foreign_layouts,
+            name_values,
+        ],
         "widen": _if(is_half, partial(apply_precision_plan, plan=plan, dtype=dtype)),
         "ranges": _if(is_half, partial(keep_out_of_range_ops, dtype=narrow)),
         "dataflow": _if(
@@ -195,6 +200,7 @@ def stages_for(
         "window": _if(steps > 1, split),
         "verdict": [check_operands_of_gradients, verdict, compare_exchanges],
         "check_update": _if(checks, check_updates),
+        "compact": _if(options.compact_state, partial(compact_state, plan=plan)),
         "gate": [check_other_operands, partial(gate_writes, has_retries=has_retries)],
         "update_scale": _if(isinstance(scale, DynamicScale), update_loss_scale),
         "assumptions": [

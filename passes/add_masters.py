@@ -4,10 +4,11 @@
    casts to a parameter's dtype included. The cast pass then narrows what is worth it. Any other
    cast of the user's still rounds, and so does one that is cast straight up again.
 2. A trained, written or accumulated tensor gets an fp32 master as a further input. It is read
-   through `follow`, which takes the stored value wherever that has been changed from outside.
+   through `follow`, which takes the stored value wherever that has been changed from outside. A
+   large weight's master holds only what the weight lacks, in one of the forms of `ir.masters`.
 3. A write goes to the master, and rounded to the stored tensor.
 4. Results get back the dtype that the step gave them. New optimizer state stays in fp32, and any
-   other new state is reported in both forms.
+   other new state is reported in both forms, but for a gradient that has served its update.
 5. Left alone: the operands of ops that depend on their bits, or that are not ATen's. So is what an
    optimizer makes or keeps in 16 bits, since it has seen its weights and gradients in fp32.
 
@@ -30,7 +31,7 @@ def _is_half(node: Any) -> bool:
     return ir.dtype_of(node) in ir.HALF_DTYPES
 
 
-def add_masters(program: Program) -> None:
+def add_masters(program: Program, is_compact: bool = False) -> None:
     written, own = {write.args[0] for write in program.writes}, _optimizers_own(program)
     stored = [node for node in program.inputs if _is_half(node) and node not in own]
     trained = [
@@ -41,7 +42,8 @@ def add_masters(program: Program) -> None:
     narrow = {n: ir.dtype_of(n) for n in program.nodes if _is_half(n) and n not in own}
     of_model = {ir.dtype_of(node) for node in stored if ir.notes(node).role == "parameter"}
     roundings = {node for node in narrow if _is_meant_to_round(node, of_model)}
-    masters = {node: _widen_input(program, node, node in trained) for node in stored}
+    forms = {node: _form_of_master(node, is_compact) for node in trained}
+    masters = {node: _widen_input(program, node, forms.get(node)) for node in stored}
     for node in program.nodes:
         if node in roundings:
             _cast_up(program, node)
@@ -103,11 +105,20 @@ def _cast_up(program: Program, node: fx.Node) -> None:
         ir.notes(program.replace_uses(node, ir.cast, node, torch.float32)).widens = True
 
 
-def _widen_input(program: Program, node: fx.Node, has_master: bool) -> fx.Node | None:
-    if not has_master:
+def _form_of_master(node: fx.Node, is_compact: bool) -> torch.dtype:
+    size = ir.val(node).numel()
+    if ir.notes(node).role != "parameter" or type(size) is not int or size <= ir.SMALL:
+        return torch.float32
+    if is_compact:
+        return torch.int8
+    return torch.int16 if ir.dtype_of(node) == torch.bfloat16 else torch.float32
+
+
+def _widen_input(program: Program, node: fx.Node, form: torch.dtype | None) -> fx.Node | None:
+    if not form:
         _cast_up(program, node)
         return None
-    master = program.input_beside("master", ir.notes(node).source, ir.val(node), torch.float32)
+    master = program.input_beside("master", ir.notes(node).source, ir.val(node), form)
     with program.after(node):
         ir.notes(program.replace_uses(node, ir.follow, master, node)).widens = True
     return master
@@ -174,20 +185,27 @@ class _Ending:
             return stored
         else:
             rounded = self._program.emit(ir.cast, node, dtype)
-        # What capture says of a new value holds for its rounding.
-        wide, narrow = ir.notes(node), ir.notes(rounded)
-        narrow.state, narrow.partial = wide.state, wide.partial
-        narrow.in_update, narrow.has_update = wide.in_update, wide.has_update
-        return rounded
+        return _noted_like(node, rounded)
+
+    def _for_master(self, proposal: Any, stored: fx.Node, master: fx.Node) -> fx.Node:
+        if (form := ir.dtype_of(master)) == torch.float32:
+            return proposal
+        emit, new = self._program.emit, proposal.args[0]
+        with self._program.epilogue(like=proposal):
+            rest = _noted_like(new, emit(ir.remainder, new, ir.dtype_of(stored), form))
+            return _noted_like(proposal, emit(ir.propose, rest, master))
 
     def narrow_outputs(self) -> None:
         program = self._program
+        weights = (w for w in program.writes if ir.weight_behind(w.all_input_nodes[0]))
+        in_update = ir.ancestors(*weights)
         for index, node in enumerate(program.outputs):
             dtype = _stored_dtype(node, self._narrow)
             if dtype and not ir.notes(node).optimizer_state:
                 with program.epilogue(like=node):
                     program.set_output(index, self._rounded(node, dtype))
-                if ir.notes(node).state:
+                is_spent = ir.notes(node).is_stale and _before_casts(node.args[0]) in in_update
+                if ir.notes(node).state and not is_spent:
                     old = ir.widened_from(node.all_input_nodes[-1])
                     name = ir.notes(old).source if old and ir.notes(old).role != "grad" else ""
                     program.add_output(node, ir.Output("master", name, index))
@@ -200,4 +218,18 @@ class _Ending:
                 with program.epilogue(like=value):
                     write.args = stored, self._rounded(value, ir.dtype_of(stored))
                 if master := self._masters.get(stored):
-                    program.write(master, value)
+                    program.write(master, self._for_master(value, stored, master))
+
+
+def _before_casts(node: Any) -> fx.Node:
+    while node.target in (aten._to_copy.default, aten.clone.default, aten.copy.default):
+        node = node.all_input_nodes[-1]
+    return node
+
+
+def _noted_like(wide: fx.Node, narrow: fx.Node) -> fx.Node:
+    """What capture says of a new value holds for its rounding."""
+    said, notes = ir.notes(wide), ir.notes(narrow)
+    notes.state, notes.partial = said.state, said.partial
+    notes.in_update, notes.has_update = said.in_update, said.has_update
+    return narrow

@@ -52,6 +52,8 @@ reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-d
 copy_all = torch._foreach_copy_
 # Two tensors trade their memory, dtypes and places in autograd, and keep their identities.
 swap_contents = torch._C._swap_tensor_impl
+# As a subclass's `__torch_function__`, it leaves all to the dispatcher.
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 OPERATORS = (OpOverload, torch._ops.OpOverloadPacket)
 PACKING_FUNCTIONS = (torch._pack_padded_sequence, torch._pad_packed_sequence)
 # Whether a tensor is a wrapper of torch.func's.

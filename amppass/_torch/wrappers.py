@@ -13,6 +13,13 @@ from amppass._torch.sharding import local_of
 CONSTRUCTOR = "_make_wrapper_subclass"
 
 
+def empty_wrapper(kind: Any, like: Tensor, dtype: torch.dtype, device: torch.device) -> Any:
+    """It has the sizes and strides of `like`, and no memory."""
+    return Tensor._make_wrapper_subclass(
+        kind, like.shape, like.stride(), dtype=dtype, device=device
+    )
+
+
 def has_own_dispatch(kind: Any) -> bool:
     return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 

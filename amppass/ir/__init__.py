@@ -1,9 +1,12 @@
 """The graph, with the role of each input and output, and the amppass ops."""
 
 from amppass.ir.body import Body, Driver, add_call, body_of, call, replace_program
+from amppass.ir.compact import GROUP, SMALL, decode, encode, group_count, group_scales, spread
+from amppass.ir.compact_tensor import CompactTensor, is_compactable
 from amppass.ir.findings import Findings, report_findings
 from amppass.ir.flags import agree, first_true, hold_writes, is_gated
 from amppass.ir.limits import Limit, OperandCheck, call_checked, has_limits, limits_of
+from amppass.ir.masters import dither, follow, remainder
 from amppass.ir.nodes import (
     CONVOLUTIONS,
     MASK_POSITIONS,
@@ -56,7 +59,6 @@ from amppass.ir.ops import (
     collectives,
     commit,
     finite_check,
-    follow,
     fp8_scale,
     generator_state,
     gradient,

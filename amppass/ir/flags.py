@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from amppass.ir.masters import follow
 from amppass.ir.nodes import val
 from amppass.ir.notes import notes
-from amppass.ir.ops import aten, cast, collectives, commit, follow, propose
+from amppass.ir.ops import aten, cast, collectives, commit, propose
 from amppass.ir.program import Program
 
 

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
+import torch
 from torch import fx
 from torch.nn.attention import SDPBackend
 
 # What an input is. "state" is any other tensor of the user's. The step itself keeps masters, the
 # sums of a window, and "control" values such as the loss scale. A "number" is Python's, or a size.
 # "rows" tells a packed graph which rows of the batch are live.
+# "scales" go with the codes of the compact optimizer state that has the same name.
 Role = Literal[
     "argument", "parameter", "buffer", "grad", "optimizer", "state",
-    "master", "sum", "control", "number", "constant", "rows",
+    "master", "sum", "control", "number", "constant", "rows", "scales",
 ]  # fmt: skip
 # The update is all that follows a backward pass until a module runs again, and every final write.
 Phase = Literal["forward", "backward", "update"]
@@ -36,6 +38,10 @@ class Notes:
     is_given: bool = False
     # If it is the local part of a DTensor, the placements of that, as text.
     placements: str = ""
+    # If it holds scales, the shape of their codes.
+    groups_of: torch.Size | None = None
+    # If it is an item of an optimizer's state, the name of that. An output may be one too.
+    state_name: str = ""
 
     # Of a call, from capture. A node that a pass inserts has the phase of the node that it serves.
     phase: Phase = "forward"
@@ -85,6 +91,8 @@ class Notes:
     # Of a new value for a tensor. It replaces the tensor, and that may be an optimizer's.
     state: bool = False
     optimizer_state: bool = False
+    # It is a `.grad` that the step will throw away unread.
+    is_stale: bool = False
     # All of its writes belong to the update, or some do, or it is the result of only the first few.
     in_update: bool = False
     has_update: bool = False

@@ -48,6 +48,12 @@ def by_name(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
+@functools.cache
+def written_names(op: _torch.OpOverload) -> list[str]:
+    given = _torch.schema(op).arguments
+    return [each.name for each in given if each.alias_info is not None and each.alias_info.is_write]
+
+
 def arguments(node: fx.Node) -> dict[str, Any]:
     return by_name(node.target, node.args, node.kwargs)
 

@@ -30,7 +30,7 @@ def is_fp8(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize == 1
 
 
-def _op(
+def composite(
     signature: str, key: str = "CompositeImplicitAutograd"
 ) -> Callable[[Callable[..., Any]], _torch.OpOverload]:
     def define(kernel: Callable[..., Any]) -> _torch.OpOverload:
@@ -44,31 +44,31 @@ def _op(
 # Markers: capture leaves them for the passes, and each is the identity.
 
 
-@_op("(Tensor x) -> Tensor")
+@composite("(Tensor x) -> Tensor")
 def seed(x: Tensor) -> Tensor:
     """Where a backward pass starts."""
     return x.clone()
 
 
-@_op("(Tensor x) -> Tensor")
+@composite("(Tensor x) -> Tensor")
 def gradient(x: Tensor) -> Tensor:
     """Where a gradient reaches a parameter, or the caller of `autograd.grad`."""
     return x.clone()
 
 
-@_op("(Tensor new, Tensor old) -> Tensor")
+@composite("(Tensor new, Tensor old) -> Tensor")
 def propose(new: Tensor, old: Tensor) -> Tensor:
     """New state, and what stands in its place if the call is skipped."""
     return new.clone()
 
 
-@_op("(Tensor x, str group, int ranks) -> Tensor")
+@composite("(Tensor x, str group, int ranks) -> Tensor")
 def average(x: Tensor, group: str, ranks: int) -> Tensor:
     """The mean over the ranks of a process group, once a pass has put it into a bucket."""
     return x.clone()
 
 
-@_op("(Tensor x, float p, *, Generator? generator=None) -> Tensor")
+@composite("(Tensor x, float p, *, Generator? generator=None) -> Tensor")
 def bernoulli(x: Tensor, p: float, generator: Any = None) -> Tensor:
     """Draws as `x.bernoulli_(p)` does. ATen's pure form ignores the order in memory."""
     return torch.empty_like(x).bernoulli_(p, generator=generator)
@@ -112,7 +112,7 @@ _ATTENTION = (
 )
 
 
-@_op(f"({_ATTENTION}) -> Tensor")
+@composite(f"({_ATTENTION}) -> Tensor")
 def attention(*args: Any) -> Tensor:
     """Any kernel will do here: those that the user allows may not take fp32."""
     q, k, v, mask, dropout, causal, scale, gqa, *flex = args
@@ -124,7 +124,7 @@ def attention(*args: Any) -> Tensor:
         )
 
 
-@_op(f"(Tensor grad, Tensor out, {_ATTENTION}) -> Tensor[]", "CompositeExplicitAutograd")
+@composite(f"(Tensor grad, Tensor out, {_ATTENTION}) -> Tensor[]", "CompositeExplicitAutograd")
 def attention_backward(grad: Tensor, out: Tensor, *args: Any) -> list[Tensor]:
     """Draws its own dropout mask. The kernel that replaces it reuses the forward's."""
     with _torch.autograd_restored():
@@ -140,7 +140,7 @@ def _attention_backward_shapes(grad: Tensor, out: Tensor, *args: Any) -> list[Te
 # Torch's own grouped matmul has a fake kernel for bf16 alone, and needs aligned operands.
 
 
-@_op("(Tensor a, Tensor b, Tensor offsets) -> Tensor", "CompositeExplicitAutograd")
+@composite("(Tensor a, Tensor b, Tensor offsets) -> Tensor", "CompositeExplicitAutograd")
 def grouped_mm(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
     return aten._grouped_mm(_with_aligned_rows(a), _with_aligned_rows(b), offsets).contiguous()
 
@@ -163,16 +163,9 @@ def _grouped_mm_shape(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
 # What the passes insert.
 
 
-@_op("(Tensor x, ScalarType dtype) -> Tensor")
+@composite("(Tensor x, ScalarType dtype) -> Tensor")
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype, copy=True)
-
-
-@_op("(Tensor master, Tensor stored) -> Tensor")
-def follow(master: Tensor, stored: Tensor) -> Tensor:
-    """The master, except where the 16-bit tensor is no longer its rounding."""
-    wide = stored.float()
-    return torch.where(_torch.rounded(master, stored.dtype) == wide, master, wide)
 
 
 def _multiply_in_fp32(x: Tensor, factor: Tensor) -> Tensor:
@@ -180,25 +173,25 @@ def _multiply_in_fp32(x: Tensor, factor: Tensor) -> Tensor:
     return (wide * factor.to(x.device)).to(x.dtype)
 
 
-@_op("(Tensor x, Tensor loss_scale) -> Tensor")
+@composite("(Tensor x, Tensor loss_scale) -> Tensor")
 def scale(x: Tensor, loss_scale: Tensor) -> Tensor:
     return _multiply_in_fp32(x, loss_scale)
 
 
-@_op("(Tensor x, Tensor loss_scale) -> Tensor")
+@composite("(Tensor x, Tensor loss_scale) -> Tensor")
 def unscale(x: Tensor, loss_scale: Tensor) -> Tensor:
     exact = x.dtype in (torch.float64, torch.complex128)
     return _multiply_in_fp32(x, (loss_scale.double() if exact else loss_scale).reciprocal())
 
 
-@_op("(Tensor x, int exponent) -> Tensor")
+@composite("(Tensor x, int exponent) -> Tensor")
 def range_factor(x: Tensor, exponent: int) -> Tensor:
     """The power of two that brings the norm of `x` to within a factor of two below 2**exponent."""
     norm = x.double().square().sum().sqrt()
     return (exponent - norm.log2().ceil()).nan_to_num(0, 0, 0).clamp(-120, 120).exp2().float()
 
 
-@_op("(Tensor x) -> Tensor")
+@composite("(Tensor x) -> Tensor")
 def fp8_scale(x: Tensor) -> Tensor:
     """For each row, the least power of two that divides it into fp8's range.
 
@@ -208,12 +201,12 @@ def fp8_scale(x: Tensor) -> Tensor:
     return (largest / torch.finfo(FP8).max).log2().ceil().exp2()
 
 
-@_op("(Tensor x, Tensor scales) -> Tensor")
+@composite("(Tensor x, Tensor scales) -> Tensor")
 def to_fp8(x: Tensor, scales: Tensor) -> Tensor:
     return (x.float() / scales).to(FP8, memory_format=torch.contiguous_format)
 
 
-@_op("(Tensor a, Tensor b, Tensor a_scales, Tensor b_scales, *, bool fast=False) -> Tensor")
+@composite("(Tensor a, Tensor b, Tensor a_scales, Tensor b_scales, *, bool fast=False) -> Tensor")
 def scaled_mm(
     a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, fast: bool = False
 ) -> Tensor:
@@ -228,7 +221,7 @@ def scaled_mm(
     return (a.float() @ b.float() * (a_scales * b_scales)).bfloat16()
 
 
-@_op("(Tensor x) -> Tensor")
+@composite("(Tensor x) -> Tensor")
 def finite_check(x: Tensor) -> Tensor:
     """True if every element is finite."""
     real = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
@@ -237,7 +230,7 @@ def finite_check(x: Tensor) -> Tensor:
     return (real - real).sum().isfinite()
 
 
-@_op("(Tensor x, bool is_result) -> Tensor")
+@composite("(Tensor x, bool is_result) -> Tensor")
 def overflow_check(x: Tensor, is_result: bool) -> Tensor:
     """Zero if no element is too large for fp16, and else positive.
 
@@ -248,14 +241,14 @@ def overflow_check(x: Tensor, is_result: bool) -> Tensor:
     return torch.where(size >= FP16_OVERFLOW, 1.0 if is_result else size * 2.0**-64, 0.0).sum()
 
 
-@_op("(Tensor new, Tensor old) -> Tensor")
+@composite("(Tensor new, Tensor old) -> Tensor")
 def update_check(new: Tensor, old: Tensor) -> Tensor:
     """Positive if an element that was finite no longer is, and else zero."""
     is_spoiled = (old.abs() < torch.inf) & ~(new.abs() < torch.inf)
     return is_spoiled.float().amax()
 
 
-@_op("(Tensor flag, Tensor new, Tensor old) -> Tensor")
+@composite("(Tensor flag, Tensor new, Tensor old) -> Tensor")
 def commit(flag: Tensor, new: Tensor, old: Tensor) -> Tensor:
     if is_fp8(new.dtype):  # Inductor cannot select among such numbers
         bits = commit(flag, new.view(torch.uint8), old.to(new.dtype).view(torch.uint8))
@@ -263,7 +256,7 @@ def commit(flag: Tensor, new: Tensor, old: Tensor) -> Tensor:
     return torch.where(flag.to(new.device), new, old)
 
 
-@_op(
+@composite(
     "(Tensor finite, Tensor loss_scale, Tensor clean_calls, Tensor budget, Tensor schedule)"
     " -> (Tensor, Tensor, Tensor)"
 )

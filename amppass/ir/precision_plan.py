@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import fx
 
 from amppass.ir.notes import notes
 
 # "widen" runs an op in fp32. "scale" multiplies its operands by powers of two, and keeps 16 bits.
 # "leave_fp8" moves a matmul from fp8 back to the step's dtype.
-Action = Literal["widen", "scale", "leave_fp8"]
+# "widen_state" keeps tensors of an optimizer's state in fp32.
+Action = Literal["widen", "scale", "leave_fp8", "widen_state"]
 OVERFLOW = "it overflows float16"
+
+# What a graph shows of an optimizer's state: that it is never negative, that it may be, or that its
+# root is taken. If graphs differ, the later of these holds. A reason against any code beats all.
+POSITIVE, SIGNED, ROOTED = _CODES = ("positive", "signed", "rooted")
+_CODE_DTYPES = {POSITIVE: torch.uint8, SIGNED: torch.int8, ROOTED: torch.uint8}
 
 
 def target_of(heavy: fx.Node) -> str:
@@ -44,6 +52,27 @@ class Repair(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class PrecisionPlan:
     repairs: tuple[Repair, ...] = ()
+    # The name of each tensor of an optimizer's state, with its code or the reason for none.
+    state_codes: tuple[tuple[str, str], ...] = ()
+
+    @functools.cached_property
+    def codes(self) -> dict[str, str]:
+        """The same, after the repairs."""
+        harmed = (each for each in self.repairs if each.action == "widen_state")
+        return dict(self.state_codes) | {name: x.cause for x in harmed for name in x.targets}
+
+    def dtype_of_state(self, name: str) -> torch.dtype | None:
+        """That of its codes, if it has any."""
+        return _CODE_DTYPES.get(self.codes.get(name, ""))
+
+    def with_codes(self, found: Mapping[str, str]) -> PrecisionPlan:
+        def rank(code: str) -> int:
+            return _CODES.index(code) if code in _CODES else len(_CODES)
+
+        known = dict(self.state_codes)
+        known |= {name: max(known.get(name, code), code, key=rank) for name, code in found.items()}
+        merged = tuple(sorted(known.items()))
+        return self if merged == self.state_codes else dataclasses.replace(self, state_codes=merged)
 
     @property
     def overflowed(self) -> frozenset[str]:
@@ -59,7 +88,7 @@ class PrecisionPlan:
         known: dict[tuple[str, tuple[str, ...]], Repair] = {}
         for each in (*self.repairs, *repairs):
             known.setdefault((each.action, each.targets), each)
-        return PrecisionPlan(tuple(sorted(known.values())))
+        return dataclasses.replace(self, repairs=tuple(sorted(known.values())))
 
     def with_overflows(self, sites: Iterable[str]) -> PrecisionPlan:
         return self.adding(*(Repair("widen", (site,), OVERFLOW) for site in sites))

@@ -16,7 +16,7 @@ class Input(NamedTuple):
     @property
     def is_owned(self) -> bool:
         """Whether the step keeps this tensor, and not the user."""
-        return self.role in ("master", "sum", "control")
+        return self.role in ("master", "sum", "control", "scales")
 
 
 class Output(NamedTuple):
@@ -24,14 +24,15 @@ class Output(NamedTuple):
 
     - A "result" is returned by the step, or stored in one of the user's objects.
     - A "master" is the fp32 form of a result that replaces a 16-bit tensor of this name.
+    - "scales" go with a result that is the codes of an optimizer's state.
     - A "report" is read by the runtime, such as "skipped".
     - A "held" value is there for a later pass, such as "finite". So is a "branch", an integer on
       which the step has branched. These two kinds come last, and the last pass drops them.
     """
 
-    role: Literal["result", "master", "report", "held", "branch"]
+    role: Literal["result", "master", "scales", "report", "held", "branch"]
     name: str = ""
-    # For a master, the place of its result. For a branch, the value that the trace assumed.
+    # For a master or scales, the place of the result. For a branch, the value that was assumed.
     number: int = 0
     # This graph does only a part of the step, and the output belongs to another part.
     is_left_out: bool = False
@@ -55,6 +56,10 @@ class Signature:
     @functools.cached_property
     def masters(self) -> dict[int, Output]:
         return {i: each for i, each in enumerate(self.outputs) if each.role == "master"}
+
+    @functools.cached_property
+    def scales(self) -> dict[int, Output]:
+        return {i: each for i, each in enumerate(self.outputs) if each.role == "scales"}
 
     @functools.cached_property
     def left_out(self) -> frozenset[int]:

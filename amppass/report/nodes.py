@@ -20,7 +20,7 @@ def dtype_name(dtype: torch.dtype | None) -> str:
 def op_label(node: fx.Node) -> str:
     """`addmm` for a call, and the name of an input."""
     if node.op != "call_function":
-        is_owned = ir.notes(node).role in ("master", "sum")
+        is_owned = ir.notes(node).role in ("master", "sum", "scales")
         return node.name if is_owned else ir.notes(node).source or node.name
     return _torch.op_name(node.target) or getattr(node.target, "__name__", str(node.target))
 

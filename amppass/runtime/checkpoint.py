@@ -19,7 +19,7 @@ from amppass.options import DynamicScale, is_count, require, require_scale
 from amppass.runtime import distributed_checkpoint
 from amppass.runtime.state import State
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 _FACTORS = ("growth_factor", "backoff_factor", "growth_interval")
 SCALER_KEYS = ("scale", *_FACTORS, "_growth_tracker")
 _OWN_KEYS = (
@@ -34,9 +34,14 @@ _OWN_KEYS = (
     "audits",
     "calls_without_dead_rows",
     "changing_sizes",
+    "state_codes",
+    "rounding_seed",
 )
 _WINDOW_KEYS = ("steps", "position", "finite", "fits", "loss_sum", "sums")
-_COUNTS = ("_growth_tracker", "_hysteresis_tracker", "consecutive_skips", "calls_without_dead_rows")
+_COUNTS = (
+    *("_growth_tracker", "_hysteresis_tracker", "consecutive_skips", "calls_without_dead_rows"),
+    "rounding_seed",
+)
 _SCALINGS = ("dynamic", "fixed", "none")
 
 
@@ -72,6 +77,8 @@ def save(state: State, steps: int) -> dict[str, Any]:
         "audits": dataclasses.asdict(state.audits),
         "calls_without_dead_rows": state.calls_without_dead_rows,
         "changing_sizes": state.history.changing_sizes,
+        "state_codes": list(map(list, state.plan.state_codes)),
+        "rounding_seed": state.read("rounding_seed"),
     }
 
 
@@ -114,6 +121,9 @@ def validate(saved: Any, steps: int) -> None:
         for name in ("widened", "changing_sizes"):
             require(_are_names(saved[name]), name, saved[name], "a list of strings")
         _validate_repairs(saved["repairs"])
+        codes = saved["state_codes"]
+        are_pairs = isinstance(codes, list) and all(_are_names(x) and len(x) == 2 for x in codes)
+        require(are_pairs, "state_codes", codes, "a list of names, each with its code")
         _require_keys(audits := saved["audits"], ("calls", "retry", "paths"), "its audits")
         are_counts = is_count(audits["calls"], 0) and is_count(audits["retry"], 0)
         require(
@@ -208,13 +218,14 @@ def restore(saved: Mapping[str, Any], state: State) -> None:
     if "format_version" in saved:
         window, skips = saved["window"], saved["consecutive_skips"]
         state.position, state.audits = window["position"], AuditSchedule(**saved["audits"])
-        state.plan = PrecisionPlan.from_data(saved["repairs"]).with_overflows(saved["widened"])
+        plan = PrecisionPlan.from_data(saved["repairs"]).with_overflows(saved["widened"])
+        state.plan = plan.with_codes(dict(saved["state_codes"]))
         state.calls_without_dead_rows = saved["calls_without_dead_rows"]
         state.history.expect_changes(saved["changing_sizes"])
         restore_tensors(saved, state)
         state.assign(skips=skips, longest_skips=skips, carried=window["finite"])
         state.assign(loss_sum=window["loss_sum"], loss_count=state.position)
-        state.assign(carried_fit=window["fits"])
+        state.assign(carried_fit=window["fits"], rounding_seed=saved["rounding_seed"])
 
 
 def restore_tensors(saved: Mapping[str, Any], state: State) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from amppass import ir
 from amppass.capture import Trace
+from amppass.ir.compact_tensor import compacted, expand
 from amppass.runtime.kept_inputs import InputsGone
 from amppass.runtime.state import State, send
 
@@ -26,12 +27,16 @@ class Inputs:
         masters = (name for role, name, _ in self._owned if role == "master")
         self._grads = {name for name in masters if ir.Input("grad", name) in described}
         self.sums = frozenset(name for role, name, _ in self._owned if role == "sum")
+        # By name, the dtype of the codes that it takes in the place of a tensor.
+        given = dict(zip(described, map(ir.val, program.inputs), strict=True))
+        coded = (name for role, name, _ in self._owned if role == "scales")
+        self._codes = {name: given[ir.Input("optimizer", name)].dtype for name in coded}
         self._read = {position for position, node in enumerate(program.inputs) if node.users}
         self._averaged = dict.fromkeys(program.averaged)
         self._numbers: tuple[list[Any], list[Tensor]] = [], []
 
     def for_call(self, fetched: Sequence[Any], state: State, trusted: int = 0) -> list[Any]:
-        """A master or a sum that does not exist yet is made."""
+        """A master or a sum that does not exist yet is made, and state gets the form it needs."""
         inputs, lasting = self.of_user(fetched), self._trace.lasting
         if self._averaged and (bits := state.origins.new_bits(lasting, fetched, self._averaged)):
             state.assign(origins=bits)
@@ -49,10 +54,16 @@ class Inputs:
                     owned.adopt_loaded()
                     master = owned.master(*given)
                 inputs.append(owned.make_master(name, *given) if master is None else master)
+            elif role == "scales":
+                parts = compacted(inputs[self._places[name]], self._codes[name])
+                inputs[self._places[name]] = parts.values
+                inputs.append(parts.scales)
             elif name == "trusted":
                 inputs.append(torch.full((), trusted, device=like.device))
             else:
                 inputs.append(controls[name])
+        for each in inputs if ir.CompactTensor in map(type, inputs) else ():
+            expand(each)
         return inputs
 
     def for_dry_run(self, fetched: Sequence[Any], state: State, scale: float) -> list[Any]:
@@ -61,13 +72,13 @@ class Inputs:
         An input that the graph does not read may be None.
         """
         inputs = self.of_user(fetched)
-        for role, name, _ in self._owned:
+        for role, name, like in self._owned:
             if role != "master":
                 inputs.append(torch.full((), scale, dtype=torch.float32, device=self._device))
             elif (stored := inputs[self._places[name]]) is None or len(inputs) not in self._read:
                 inputs.append(None)
             else:
-                inputs.append(state.owned.peek(name, stored))
+                inputs.append(state.owned.peek(name, stored, like))
         if any(inputs[position] is None for position in self._read):
             raise InputsGone
         return inputs

@@ -16,6 +16,7 @@ from amppass.audit.graphs import GradientGraphs, parameter_gradients
 from amppass.audit.schedule import path_through
 from amppass.capture import CallValues, Effect, Miss, Request, Trace, When
 from amppass.errors import AmpError
+from amppass.ir.compact_tensor import Parts
 from amppass.ir.graph_module import StepGraph
 from amppass.lowering.backend import Backend
 from amppass.lowering.budget import Budget, OverBudget
@@ -31,6 +32,7 @@ from amppass.randomness import RandomState
 from amppass.runtime import probes
 from amppass.runtime.inputs import Inputs
 from amppass.runtime.kept_inputs import Keeper
+from amppass.runtime.optimizers import save_plain_state
 from amppass.runtime.row_planner import RowPlan, RowPlanner
 from amppass.runtime.state import State
 from amppass.runtime.versions import Version, Versions
@@ -197,12 +199,15 @@ class Launcher:
         # A fraction is one of training's peak, and an evaluation has nothing to compute again.
         is_exempt = budget and budget.is_fraction and not (self.trains or self._is_flush)
         outputs = enumerate(trace.program.outputs if trace.creates_optimizer_state else ())
+        created = [index for index, node in outputs if ir.notes(node).optimizer_state]
+        created += [i for i, scales in self.signature.scales.items() if scales.number in created]
+        results = program.outputs
         return Versions(
             program,
             functools.partial(self._stages_for, packing=packing),
             backend,
             None if is_exempt or trace.raises else budget,
-            created={i: bytes_of(ir.val(n)) for i, n in outputs if ir.notes(n).optimizer_state},
+            created={index: bytes_of(ir.val(results[index])) for index in created},
             runs_once=bool(trace.raises or trace.creates_optimizer_state or self._is_flush),
         )
 
@@ -254,8 +259,13 @@ class Launcher:
             for tensor in self.trace.stale_grads:
                 tensor(call).grad = None
         with torch.no_grad(), _torch.DisableAutocast():
-            call.outputs = self._runner(inputs + self.rows.inputs)
+            outputs = call.outputs = list(self._runner(inputs + self.rows.inputs))
         self._inputs.note_written(inputs, state)
+        for index, scales in self.signature.scales.items():
+            codes = outputs[scales.number]
+            outputs[scales.number] = ir.CompactTensor(Parts(codes, outputs[index]), codes)
+        for optimizer in self.trace.lasting.optimizers(fetched) if self.plan.state_codes else ():
+            save_plain_state(optimizer)
         return call
 
     def replay(

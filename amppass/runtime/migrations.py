@@ -9,7 +9,7 @@ from typing import Any
 from amppass._torch.sharding import is_dtensor
 from amppass.audit.schedule import AuditSchedule
 from amppass.runtime.distributed_checkpoint import as_state_dict
-from amppass.runtime.state import PATIENCE
+from amppass.runtime.state import FIRST_SEED, PATIENCE
 
 
 def migrated(saved: Any) -> Any:
@@ -30,6 +30,8 @@ def migrated(saved: Any) -> Any:
         saved = {**saved, "format_version": 4, "calls_without_dead_rows": PATIENCE}
     if saved.get("format_version") == 4:
         saved = {**saved, "format_version": 5, "changing_sizes": []}
+    if saved.get("format_version") == 5:
+        saved = {**saved, "format_version": 6, "state_codes": [], "rounding_seed": FIRST_SEED}
     return saved
 
 

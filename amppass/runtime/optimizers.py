@@ -1,4 +1,4 @@
-"""An optimizer of 16-bit weights between calls: its own methods, and its state in fp32."""
+"""An optimizer between calls, if it has 16-bit weights or compact state: its own methods."""
 
 from __future__ import annotations
 
@@ -26,12 +26,31 @@ _FP16 = torch.finfo(torch.float16)
 _FLUSHED = 0.99 * 2.0**-25
 # Those that train in fp32. Any other runs as in plain PyTorch, though its methods may be wrapped.
 _in_fp32: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+_saves_plain_state: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def attend(optimizer: Optimizer, trains: bool) -> None:
     """Until a step `trains` with it, this only keeps `load_state_dict` from rounding its state."""
     if optimizer_methods.has_half_weights(optimizer):
         _wrap(optimizer, trains)
+
+
+def save_plain_state(optimizer: Optimizer) -> None:
+    """From now on, its state dict has ordinary tensors in the place of compact ones."""
+    if optimizer not in _saves_plain_state:
+        _saves_plain_state.add(optimizer)
+        optimizer.register_state_dict_post_hook(_decode_state, prepend=True)
+
+
+def _decode_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    saved["state"] = _torch.pytree.tree_map_only(Tensor, _decoded, saved["state"])
+
+
+def _decoded(value: Tensor) -> Tensor:
+    """The device may have no room for it. A DTensor must stay there, though."""
+    if type(local := sharding.local_of(value)) is not ir.CompactTensor:
+        return value
+    return sharding.in_place_of(value, local.decoded("cpu" if local is value else None))
 
 
 def _wrap(optimizer: Optimizer, trains: bool) -> Optimizer:
@@ -112,18 +131,21 @@ class _Masters(optimizer_methods.Widening):
         if master := _master_of(stored):
             with torch.no_grad():
                 local = sharding.local_of(stored)
-                sharding.local_of(wide).copy_(ir.follow(master.wide, local))
+                sharding.local_of(wide).copy_(ir.follow(master.kept, local))
         return wide
 
     def write_back(self, stored: Tensor, wide: Tensor) -> None:
         master, new = _master_of(stored), sharding.local_of(wide).detach()
+        if master and not master.kept.is_floating_point():
+            masters.write(sharding.local_of(stored), master.kept, new)
+        else:
+            if master:
+                # Where nothing has changed, a loaded master may still be waiting for its weight.
+                old = ir.follow(master.kept, sharding.local_of(stored))
+                master.kept.copy_(torch.where(new == old, master.kept, new))
+            stored.copy_(wide)
         if master:
-            # Where nothing has changed, a loaded master may still be waiting for its weight.
-            old = ir.follow(master.wide, sharding.local_of(stored))
-            master.wide.copy_(torch.where(new == old, master.wide, new))
-        stored.copy_(wide)
-        if master:
-            masters.file(stored, master.wide, None, master.loaded_at)
+            masters.file(stored, master.kept, None, master.loaded_at)
         elif stored.requires_grad and has_memory(stored):
             with torch.inference_mode(False):
                 masters.file(stored, new.detach().clone(), None)

@@ -15,6 +15,7 @@ from amppass import _torch, ir
 from amppass.capture.base import memory_of
 from amppass.capture.base.optimizer_methods import is_half
 from amppass.errors import AmpError
+from amppass.ir.compact_tensor import expand
 from amppass.runtime import masters
 
 Compiled = Callable[[Callable[..., Any], Sequence[Any]], Any]
@@ -43,6 +44,8 @@ class Outside:
     ) -> None:
         """`loss` holds what the closure has returned in the graph, if there is one."""
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        for held in _torch.pytree.tree_leaves(list(optimizer.state.values())):
+            expand(_torch.sharding.local_of(held))  # a kernel needs real memory
         with contextlib.ExitStack() as undo:
             for weight, gradient in zip(weights, gradients, strict=True):
                 if is_half(weight) and (weight.requires_grad or gradient is not None):
@@ -61,7 +64,9 @@ def _as_master(weight: Tensor) -> Iterator[None]:
     """
     stored, found = weight.detach(), masters.table.get(memory_of(weight))
     with torch.no_grad():
-        wide = found.wide.copy_(ir.follow(found.wide, stored)) if found else stored.float()
+        kept = found.kept if found else stored.float()
+        wide = ir.follow(kept, stored)
+        wide = kept.copy_(wide) if kept.is_floating_point() else wide
     other = nn.Parameter(wide)
     _torch.swap_contents(weight, other)
     try:
@@ -69,8 +74,8 @@ def _as_master(weight: Tensor) -> Iterator[None]:
     finally:
         _torch.swap_contents(weight, other)
         with torch.no_grad():
-            stored.copy_(wide.copy_(other))  # it may have been given other memory
-        masters.file(weight, wide, None, found.loaded_at if found else 0)
+            masters.write(stored, kept, other.detach())  # it may have been given other memory
+        masters.file(weight, kept, None, found.loaded_at if found else 0)
 
 
 def _replayed(optimizer: Optimizer, weights: list[Tensor], loss: Any) -> Callable[[], Any]:

@@ -1,4 +1,4 @@
-"""The fp32 tensors that a step keeps beside the user's: master weights, and a window's sums."""
+"""The tensors that a step keeps beside the user's: master weights, and a window's sums."""
 
 from __future__ import annotations
 
@@ -120,8 +120,8 @@ class OwnedTensors:
             masters.table.discard(slot)
         elif own := masters.table.get(memory_of(stored)):
             masters.table.set(slot, own)
-        elif (left := masters.table.get(slot)) and left.wide.shape == stored.shape:
-            masters.file(stored, _copy(left.wide, stored.device), slot, left.loaded_at)
+        elif (left := masters.table.get(slot)) and left.kept.shape == stored.shape:
+            masters.file(stored, _copy(left.kept, stored.device), slot, left.loaded_at)
 
     def _slot_of(self, name: str | None, stored: Tensor) -> Home | None:
         home = self._latest[name].home if name and name in self._latest else None
@@ -134,25 +134,30 @@ class OwnedTensors:
         # A tiny gradient rounds to zero, so the comparison in the graph would miss a zero_().
         if found is None or (is_grad and found.version != _torch.version(stored)):
             return None
-        return found.wide if found.wide.stride() == like.stride() else None
+        is_alike = (found.kept.dtype, found.kept.stride()) == (like.dtype, like.stride())
+        return found.kept if is_alike else None
 
     def make_master(self, name: str, stored: Tensor, like: Tensor, is_grad: bool) -> Tensor:
         found = None if is_grad else masters.table.get(memory_of(stored))
-        wide = _laid_out(found.wide if found else stored, like)
-        masters.file(stored, wide, self._slot_of(name, stored), found.loaded_at if found else 0)
-        return wide
+        start = stored if like.is_floating_point() else torch.zeros(())
+        kept = _laid_out(masters.in_form(found.kept, stored, like.dtype) if found else start, like)
+        masters.file(stored, kept, self._slot_of(name, stored), found.loaded_at if found else 0)
+        return kept
 
-    def peek(self, name: str, stored: Tensor) -> Tensor:
+    def peek(self, name: str, stored: Tensor, like: Tensor) -> Tensor:
         """The master that a call would use. Nothing changes."""
         slot = self._slot_of(name, stored)
         found = masters.table.get(memory_of(stored)) or (slot and masters.table.get(slot))
-        wide = self._loaded.get(name, found.wide if found else None)
-        fits = wide is not None and wide.shape == stored.shape
-        return wide.to(stored.device) if wide is not None and fits else stored.detach().float()
+        kept = self._loaded.get(name, found.kept if found else None)
+        if kept is not None and kept.shape == stored.shape:
+            return kept.to(stored.device)
+        if like.is_floating_point():
+            return stored.detach().float()
+        return stored.new_zeros((), dtype=like.dtype).expand_as(stored)
 
     def note_written(self, grad: Tensor) -> None:
         if found := masters.table.get(memory_of(grad)):
-            masters.file(grad, found.wide, None)
+            masters.file(grad, found.kept, None)
 
     def note_assigned(self, name: str | None, new: Tensor, wide: Tensor) -> None:
         """A tensor that the step has assigned takes over the name of the old one."""
@@ -197,11 +202,13 @@ class OwnedTensors:
         self._note_optimizer_state()
         for known, stored in self._tensors():
             found = masters.table.get(memory_of(stored)) or masters.table.get(known.home)
-            if found and stored.dtype in ir.HALF_DTYPES and found.wide.shape == stored.shape:
+            if found and stored.dtype in ir.HALF_DTYPES and found.kept.shape == stored.shape:
                 name = free_name(known.name, copies)
-                copies[name] = ir.follow(found.wide.to(stored.device), stored.detach())
+                copies[name] = ir.follow(found.kept.to(stored.device), stored.detach())
                 for key, wide in (known.state | known.loaded_state).items():
-                    copies[f"{name}.{key}"] = _copy(wide)
+                    # The device may have no room for it. A shard must stay there, though.
+                    is_moved = type(wide) is ir.CompactTensor and known.name not in self.specs
+                    copies[f"{name}.{key}"] = _copy(wide, torch.device("cpu") if is_moved else None)
         # What still waits for its model gives up the plain name, and its optimizer state follows.
         names: dict[str, str] = {}
         for name in sorted(self._loaded, key=len):
@@ -326,7 +333,7 @@ class OwnedTensors:
                 is_half = has_memory(parameter) and parameter.dtype in ir.HALF_DTYPES
                 known = records.get(memory_of(parameter)) if is_half else None
                 for key, value in state.items():
-                    if has_memory(value):
+                    if has_memory(value) or type(sharding.local_of(value)) is ir.CompactTensor:
                         yield known, parameter, state, key
 
     def _note_optimizer_state(self) -> None:

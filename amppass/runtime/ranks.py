@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections.abc import Iterable
 from typing import Any
@@ -16,7 +17,8 @@ def shared_plan(plan: PrecisionPlan, groups: Iterable[str], device: torch.device
     """With the repairs of every rank. All must call this at the same point."""
     for name in groups:
         texts = gather_texts(json.dumps(plan.as_data()), _torch.process_group(name), device)
-        plan = PrecisionPlan.from_data(entry for text in texts for entry in json.loads(text))
+        shared = PrecisionPlan.from_data(entry for text in texts for entry in json.loads(text))
+        plan = dataclasses.replace(plan, repairs=shared.repairs)
     return plan
 
 

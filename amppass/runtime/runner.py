@@ -196,12 +196,12 @@ class Runner:
             ) from variant.trace.raises
         is_last = flushes or state.position >= steps - 1
         accumulates = variant.trains and (flushes or not is_last)
-        launcher = variant.launcher(accumulates, state.plan)
+        launcher = variant.launcher(accumulates, state)
         lacks_sums = variant.trains and is_last and not state.open_sums <= launcher.sums
         for absent in self._window.absences(launcher) if lacks_sums else ():
             asked = dataclasses.replace(request, absent=absent)
             variant, fetched = self.variants.find(function, asked)
-            launcher = variant.launcher(accumulates, state.plan)
+            launcher = variant.launcher(accumulates, state)
             if state.open_sums <= launcher.sums:
                 break
         if variant.trains:

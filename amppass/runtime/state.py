@@ -20,6 +20,8 @@ from amppass.runtime.owned_tensors import OwnedTensors, unnumbered
 
 # After a batch with dead rows, so many calls without any still run packed, which saves a compile.
 PATIENCE = 8
+# Of the numbers by which compact state is rounded.
+FIRST_SEED = 1234567890
 # The 0-d inputs of a graph besides the scale's, each with the value that it starts from.
 _COUNTERS: dict[str, Any] = {
     "skips": 0,
@@ -29,6 +31,7 @@ _COUNTERS: dict[str, Any] = {
     "is_last_attempt": True,
     "loss_sum": 0.0,
     "loss_count": 0.0,
+    "rounding_seed": FIRST_SEED,
 }
 _DTYPES = {
     "loss_scale": torch.float32,

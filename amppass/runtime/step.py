@@ -298,7 +298,7 @@ def rewritten_graph(step: Step[..., Any], args: tuple[Any, ...]) -> fx.GraphModu
     if variant.trace.raises:
         raise variant.trace.raises
     runner.choose_scale(variant.trace.program.default_dtype)
-    return variant.launcher(False, runner.state.plan).module(step.__wrapped__, runner.state)
+    return variant.launcher(False, runner.state).module(step.__wrapped__, runner.state)
 
 
 def has_fallen_back(step: Step[..., Any]) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import gc
 import logging
 import time
@@ -17,6 +18,7 @@ from amppass.audit.graphs import parameter_gradients
 from amppass.capture import Miss, Request, Trace, capture
 from amppass.errors import AmpError, CaptureError
 from amppass.options import Options
+from amppass.passes.analysis.state_codes import codes_for
 from amppass.report import Retrace
 from amppass.runtime.launch import Launcher
 from amppass.runtime.recheck import Recheck
@@ -43,9 +45,17 @@ class Variant:
         # A call with no backward pass, such as an evaluation, leaves an open window as it is.
         self.trains = bool(parameter_gradients(self.trace.program))
 
-    def launcher(self, accumulates: bool, plan: ir.PrecisionPlan) -> Launcher:
-        if plan != self._plan:
-            self._launchers, self._plan = {}, plan
+    @functools.cached_property
+    def _codes(self) -> dict[str, str]:
+        return codes_for(self.trace.program)
+
+    def launcher(self, accumulates: bool, state: State) -> Launcher:
+        """The step's plan takes in what this trace shows of the optimizer's state."""
+        if state.plan is not self._plan and self.options.compact_state:
+            state.plan = state.plan.with_codes(self._codes)
+        if (plan := state.plan) != self._plan:
+            self._launchers = {}
+        self._plan = plan
         if accumulates not in self._launchers:
             self._launchers[accumulates] = Launcher(self.trace, self.options, accumulates, plan)
         return self._launchers[accumulates]

@@ -38,6 +38,7 @@ _INLINED |= {
     op.overloadpacket
     for op in (ir.cast, ir.scale, ir.unscale, ir.commit, ir.follow, ir.to_fp8, _torch.rounded)
 }
+_INLINED |= {op.overloadpacket for op in (ir.spread, ir.decode, ir.encode, ir.remainder, ir.dither)}
 # Inductor stores their results, and inlines their operands.
 _LOOPS = ops(
     "sum mean amax amin max min argmax argmin any all var var_mean std logsumexp cat stack copy_ "
@@ -48,7 +49,7 @@ _LOOPS |= {
     op.overloadpacket
     for op in (ir.finite_check, ir.overflow_check, ir.update_check, ir.range_factor, ir.fp8_scale)
 }
-_LOOPS |= {_torch.materialized.overloadpacket}
+_LOOPS |= {_torch.materialized.overloadpacket, ir.group_scales.overloadpacket}
 _DEAR_ON_A_CPU = ops("exp log log1p log2 log10 sigmoid tanh silu softplus _softmax _log_softmax")
 # Inductor stores what reads more tensors than this: with several readers, or in any case.
 MAX_SHARED_READS, MAX_READS = 4, 12

@@ -25,6 +25,7 @@ WEIGHTS, STATE, GRADIENTS, ACTIVATIONS = KINDS = (
 )
 _KINDS_OF_INPUTS = {
     "optimizer": STATE,
+    "scales": STATE,
     "grad": GRADIENTS,
     "sum": GRADIENTS,
     "argument": ACTIVATIONS,

@@ -93,7 +93,8 @@ class Values:
             return Alias(Buffer(node, real=tensor), (), node, node)
         source = self._tensors.touch(tensor).source
         with self._context.paused():
-            memory = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+            address = tensor.data_ptr() or -id(tensor)  # a compact tensor has none
+            memory = (tensor.device, address, tensor.dtype, tensor.shape, tensor.stride())
         buffer = self._by_memory.get(memory) if tensor.numel() else None
         if buffer and buffer.source:
             same = f"{source}.data_ptr() == {buffer.source}.data_ptr()"

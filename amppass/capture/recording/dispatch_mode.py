@@ -24,7 +24,7 @@ from amppass.capture.recording.subclasses import is_fake, make_wrapper
 from amppass.capture.recording.views import View, views_of
 from amppass.errors import AmpError
 from amppass.ir import aten
-from amppass.ir.operands import by_name
+from amppass.ir.operands import by_name, written_names
 
 _METADATA = (aten.size.default, aten.stride.default)
 _NEEDS_ONE_DTYPE = ir.MATMULS | ir.CONVOLUTIONS
@@ -108,7 +108,7 @@ class Recorder(_torch.TorchDispatchMode):
             for running, new in zip(args[3:5], statistics, strict=False):
                 self._values.write(running, new)
             return tuple(map(self._values.tensor, results))
-        if mutations.written_names(op):
+        if written_names(op):
             result = self._mutate(op, args, kwargs, nodes, keywords)
         else:
             result = self.results(self._emit(op, nodes, keywords))
@@ -217,7 +217,7 @@ class Recorder(_torch.TorchDispatchMode):
         program, given = self._program, by_name(op, args, kwargs)
         if op.namespace != "aten":
             self._rules.leave_optimizer(f"It updates with a kernel of its own, {op}.", False)
-        targets = [given.get(name) for name in mutations.written_names(op)]
+        targets = [given.get(name) for name in written_names(op)]
         if op is aten.copy_.default and same_layout(ir.val(nodes[0]), ir.val(nodes[1])):
             node = program.emit(aten.clone.default, nodes[1])
         else:

@@ -10,20 +10,11 @@ from torch import fx
 
 from amppass import _torch, ir
 from amppass.ir import Program, aten
-from amppass.ir.operands import by_name
+from amppass.ir.operands import by_name, written_names
 
 # These update running statistics, though their schemas do not say so.
 BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
 BATCH_NORM_BACKWARDS = (aten.cudnn_batch_norm_backward, aten.miopen_batch_norm_backward)
-
-
-def _is_written(argument: Any) -> bool:
-    return argument.alias_info is not None and argument.alias_info.is_write
-
-
-@functools.cache
-def written_names(op: _torch.OpOverload) -> list[str]:
-    return [argument.name for argument in _torch.schema(op).arguments if _is_written(argument)]
 
 
 def _signature(op: _torch.OpOverload) -> list[tuple[str, bool]]:

@@ -14,7 +14,10 @@ from amppass.capture.base import cannot_follow, has_memory, refuse
 from amppass.capture.guards import Source
 from amppass.capture.recording.context import TraceContext
 from amppass.capture.recording.subclasses import is_fake
-from amppass.ir import ALIGNMENT
+from amppass.ir import ALIGNMENT, CompactTensor
+
+# One trace serves both, since a launch gives each tensor the form that its graph needs.
+PLAIN_TYPES = (Tensor, CompactTensor)
 
 
 @dataclasses.dataclass
@@ -56,7 +59,10 @@ class RealTensors:
 
     def reach(self, tensor: Tensor, source: Source) -> None:
         """A tensor that the step never uses may be any tensor."""
-        self._guards.require_value(source, tensor, self._guards.has_type(source, tensor))
+        is_alike = self._guards.has_type(source, tensor)
+        if type(tensor) in PLAIN_TYPES:
+            is_alike = f"type({source}) in {self._guards.constant(PLAIN_TYPES)}"
+        self._guards.require_value(source, tensor, is_alike)
 
     def touch(self, tensor: Tensor) -> Touched:
         """Note that the step uses a real tensor, if only to ask for its shape."""
@@ -194,7 +200,8 @@ def _require_supported(tensor: Tensor, source: Source) -> None:
             "cannot compile.",
             "Use ordinary tensors in the step.",
         )
-    if wrappers.has_own_dispatch(type(tensor)) and not wrappers.is_wrapper(tensor):
+    is_open = wrappers.is_wrapper(tensor) or type(tensor) is CompactTensor
+    if wrappers.has_own_dispatch(type(tensor)) and not is_open:
         _refuse_sealed(tensor, source)
 
 

@@ -279,7 +279,9 @@ class Effects:
 
         def gate(node: fx.Node, old: Any) -> fx.Node:
             if kept is None:
-                return self.zeros_if_skipped(node, old)
+                proposal = self.zeros_if_skipped(node, old)
+                ir.notes(proposal).is_stale = not slot.read
+                return proposal
             if old is MISSING or kept.is_sparse or tensor.grad.is_sparse:  # type: ignore[union-attr]
                 return self._gate(True, False, node, None)
             return self.propose(node, self._values.input_of(old, lift=True))

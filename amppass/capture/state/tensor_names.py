@@ -123,6 +123,7 @@ class TensorNames:
                 label(tensor, path, "parameter", touched.source)
             if id(tensor) in labels and touched.grad and touched.grad.initial is not None:
                 label(touched.grad.initial, f"{labels[id(tensor)][0]}.grad", "grad")
+        assigned = {n.args[0]: n for n in self._context.program.outputs if _is_new_state(n)}
         for optimizer, _ in self._reachable.optimizers:
             for owner, state in optimizer.state.items():
                 snapshot = self._walker.snapshots.get(id(state))
@@ -130,6 +131,15 @@ class TensorNames:
                 for key, value in held.items():
                     if isinstance(value, Tensor):
                         label(value, f"{labels[id(owner)][0]}.{key}", "optimizer")
+                        name, role = labels[id(value)]
+                        buffer = values.buffer_of(value) if _is_plain_state(value) else None
+                        if buffer and buffer.real is local_of(value) and role == "optimizer":
+                            ir.notes(buffer.start).state_name = name
+                is_named = id(owner) in labels and isinstance(state, dict)
+                for key, value in state.items() if is_named else ():
+                    buffer = values.buffer_of(value) if _is_plain_state(value) else None
+                    if buffer and (output := assigned.get(buffer.node)):
+                        ir.notes(output).state_name = f"{labels[id(owner)][0]}.{key}"
         for touched in tensors.touched.values():
             if id(touched.tensor) in labels and is_compound(touched.tensor):
                 self._add_inner_tensors(touched.tensor)
@@ -184,6 +194,16 @@ class TensorNames:
             return False
         # A model of plain tensors has no other parameters.
         return any(isinstance(buffer.real, nn.Parameter) for buffer in values.inputs)
+
+
+def _is_new_state(output: fx.Node) -> bool:
+    return ir.notes(output).optimizer_state and bool(output.args)
+
+
+def _is_plain_state(value: Any) -> bool:
+    """Whether it could be made compact. A counter cannot, nor a tensor of a library's class."""
+    is_plain = type(local := local_of(value)) in (Tensor, ir.CompactTensor, _torch.FakeTensor)
+    return is_plain and local.ndim > 0 and not (local.requires_grad or local.is_sparse)
 
 
 def _is_weight_for(source: fx.Node, gradient: fx.Node) -> bool:

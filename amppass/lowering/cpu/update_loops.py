@@ -6,6 +6,7 @@ their length alone become one call of a body over flat tensors, which Inductor c
 1. A loop also takes the scalars that serve it alone, such as its step count and bias correction.
 2. A result of a loop, such as a clipped `.grad`, overwrites the gradient that it is made from.
 3. The check of a new weight goes with its loop, and fills its own place in the stack of all.
+4. A loop over compact state always becomes a call, which goes through it in slices.
 
     copy_(p, p - lr * g), copy_(q, q - lr * h)      ->      call(update, p, lr, g, q, h)
 """
@@ -13,9 +14,6 @@ their length alone become one call of a body over flat tensors, which Inductor c
 from __future__ import annotations
 
 import collections
-import dataclasses
-from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -23,48 +21,24 @@ from torch import Tensor, fx
 from amppass import _torch, ir, symbols
 from amppass.ir import Program, aten
 from amppass.ir.structure import calls_in
+from amppass.lowering.cpu.update_drivers import ForEachParameter, InSlices, Run
 from amppass.lowering.rewrites.conversions import CONVERSIONS
-from amppass.lowering.rewrites.tasks import Task, Work, all_dims, gather, memory_order
+from amppass.lowering.rewrites.tasks import Task, Work, all_dims, gather, groups_of, memory_order
 
 # Fewer equal loops than this compile about as fast in the main graph, and launch faster there.
 MIN_SHARED = 8
 
 _ELEMENTWISE = {*CONVERSIONS, ir.commit, ir.follow, aten.copy_.default, aten.copy.default}
 _ELEMENTWISE |= {aten.clone.default, aten._to_copy.default, aten.zeros_like.default}
-
-
-class Run(NamedTuple):
-    """The body's inputs for one parameter, by their places among the operands of the call."""
-
-    length: int
-    places: list[int]
-    # For each of its checks: the place of their stack, and the index in that.
-    checks: list[tuple[int, int]]
-
-
-@dataclasses.dataclass(frozen=True)
-class ForEachParameter(ir.Driver):
-    """The body sees each tensor as it lies in memory, and returns nothing."""
-
-    runs: list[Run]
-
-    def run(self, body: _torch.Boxed, operands: Sequence[Tensor]) -> list[Tensor]:
-        view = _torch.reinterpret
-        for length, places, checks in self.runs:
-            given = map(operands.__getitem__, places)
-            flat = [view(x, (length,), (1,), 0) if x.ndim > 1 else x for x in given]
-            body(flat + [view(operands[place], (), (), index) for place, index in checks])
-        return []
-
-    def sources(self, operands: Sequence[Any]) -> Sequence[Any]:
-        _, places, checks = self.runs[0]
-        return [operands[place] for place in (*places, *(place for place, _ in checks))]
+_ELEMENTWISE |= {ir.spread, ir.decode, ir.group_scales, ir.encode, ir.remainder, ir.dither}
 
 
 class _Loop:
     def __init__(self, task: Task, scalars: list[fx.Node]) -> None:
         self.length, self.order = task.shape.numel(), task.order
         self.results, self.checks = task.stored, task.reductions
+        self.has_groups = bool(task.grouping)
+        self.row_length = ir.GROUP if self.has_groups else 1
         self.replaced = [*task.nodes, *scalars]
         self.nodes = sorted([*task.borrowed, *self.replaced])
         read = dict.fromkeys(arg for node in self.nodes for arg in node.all_input_nodes)
@@ -73,15 +47,20 @@ class _Loop:
         self.donors: dict[fx.Node, fx.Node] = {}
         spare = [node for node in self.operands if _can_be_overwritten(node)]
         for result in self.results:
-            if donor := next((n for n in spare if ir.dtype_of(n) == ir.dtype_of(result)), None):
+            if donor := next((n for n in spare if _kind(n) == _kind(result)), None):
                 self.donors[result] = spare.pop(spare.index(donor))
 
     def form(self) -> str:
         """Equal for loops that one body can serve."""
         every = [*self.operands, *self.nodes]
-        kinds = [(x.dtype, x.device, x.ndim > 0) for x in map(ir.val, every)]
+        kinds = list(map(_kind, every))
         homes = [(every.index(n), every.index(self.donors.get(n, n))) for n in self.results]
         return repr((kinds, list(calls_in(self.operands, self.nodes).values()), homes))
+
+
+def _kind(node: fx.Node) -> tuple[object, ...]:
+    value = ir.val(node)
+    return value.dtype, value.device, value.ndim > 0, groups_of(node) is None
 
 
 def _can_be_overwritten(node: fx.Node) -> bool:
@@ -108,7 +87,7 @@ def share_update_loops(program: Program) -> None:
     scalars, by_form = _own_scalars(program, tasks), collections.defaultdict(list)
     for loop in (_Loop(task, scalars[task]) for task in tasks):
         by_form[loop.form()].append(loop)
-    groups = [loops for loops in by_form.values() if len(loops) >= MIN_SHARED]
+    groups = [x for x in by_form.values() if len(x) >= MIN_SHARED or x[0].has_groups]
     if replaced := sorted(node for loops in groups for loop in loops for node in loop.replaced):
         gather(program, [replaced])
         with program.before(replaced[0], like=replaced[-1]):
@@ -168,16 +147,25 @@ def _body_for(loop: _Loop) -> Program:
     body, last = Program(), loop.nodes[-1]
     body.device = ir.val(last).device
     body.origin["stack_trace"] = body.output.meta["stack_trace"] = last.meta["stack_trace"]
-    length = symbols.Symbols(body.shape_env).new(loop.length)
+    length = symbols.Symbols(body.shape_env).new(loop.length // loop.row_length)
 
     def flat_input(like: fx.Node) -> fx.Node:
         value = ir.val(like)
-        return body.add_empty_input("operand", [length][: value.ndim], value.dtype, value.device)
+        shape = [length, ir.GROUP] if loop.has_groups and not groups_of(like) else [length]
+        return body.add_empty_input(
+            "operand", shape if value.ndim else [], value.dtype, value.device
+        )
 
     twins = {operand: flat_input(operand) for operand in loop.operands}
-    body.repeat(loop.nodes, twins)
+    for node in loop.nodes:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), twins.__getitem__)
+        kwargs = {key: each for key, each in kwargs.items() if key != "order"}  # they are flat now
+        twins[node] = body.emit(node.target, *args, **kwargs)
     for node in (*loop.results, *loop.checks):
         home = twins[loop.donors[node]] if node in loop.donors else flat_input(node)
+        if loop.has_groups and node in loop.checks:  # an earlier slice may have failed it
+            with body.epilogue():
+                twins[node] = body.emit(aten.maximum.default, twins[node], home)
         body.write(home, twins[node])
     for check in body.find(ir.update_check):
         _read_old_weight_apart(body, check)
@@ -221,23 +209,28 @@ class _Calls:
         for loop in loops:
             given = {node: self._flat(node, loop) for node in loop.operands}
             for node in (node for node in loop.results if node not in loop.donors):
-                given[node] = program.make(aten.empty.memory_format, node, [loop.length])
+                given[node] = program.make(aten.empty.memory_format, node, [ir.val(node).numel()])
             homes |= {(node, loop): given[loop.donors.get(node, node)] for node in loop.results}
             checks = [(places[stack], index) for stack, index in map(self._slot, loop.checks)]
             runs.append(Run(loop.length, [places[node] for node in given.values()], checks))
             inputs = [*runs[-1].places, *(place for place, _ in checks)]
             written.update(inputs[index] for index in targets)
-        called = ir.Body(body, ForEachParameter(runs), written=frozenset(written))
+        tensors = tuple(index for index in targets if index < len(runs[0].places))
+        driver = InSlices(runs, tensors) if loops[0].has_groups else ForEachParameter(runs)
+        called = ir.Body(body, driver, written=frozenset(written))
         ir.add_call(program, "update", called, list(places))
+        scales = {result for result, _ in homes if groups_of(result)}
         for (result, loop), home in homes.items():
-            result.replace_all_uses_with(self._unflattened(home, loop, ir.val(result)))
+            shaped = home if result in scales else self._unflattened(home, loop, ir.val(result))
+            result.replace_all_uses_with(shaped)
 
     def _flat(self, node: fx.Node, loop: _Loop) -> fx.Node:
         """The graph spells the order out, since Inductor is free to choose another layout."""
         emit, value = self._program.emit, ir.val(node)
-        if not value.ndim or (node.op == "placeholder" and memory_order(value) == loop.order):
+        order = [0] if groups_of(node) else loop.order
+        if not value.ndim or (node.op == "placeholder" and memory_order(value) == order):
             return node
-        ordered = self._program.permuted(node, all_dims(loop.order, value.ndim))
+        ordered = self._program.permuted(node, all_dims(order, value.ndim))
         flat = emit(aten.reshape.default, ordered, [-1]) if value.ndim > 1 else ordered
         # Inductor leaves the copy out unless something else needs the old value.
         is_overwritten = node in loop.donors.values()

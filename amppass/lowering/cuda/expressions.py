@@ -11,10 +11,14 @@ from torch import fx
 from amppass import _torch, ir
 from amppass.ir import aten
 from amppass.ir.operands import arguments
+from amppass.lowering.cuda import codecs
 from amppass.lowering.rewrites.tasks import values_read
 
 TRITON_DTYPES = {
     torch.bool: "tl.int1",
+    torch.int8: "tl.int8",
+    torch.uint8: "tl.uint8",
+    torch.int16: "tl.int16",
     torch.int32: "tl.int32",
     torch.int64: "tl.int64",
     torch.float16: "tl.float16",
@@ -76,9 +80,10 @@ _OF_FLOATS: dict[Any, str] = {
     aten.lerp: "tl.where(tl.abs({weight}) < 0.5, {self} + {weight} * ({end} - {self}), "
     "{end} - ({end} - {self}) * ({one} - {weight}))",
     ir.unscale.overloadpacket: "{x} * ({one} / {loss_scale})",
-    ir.follow.overloadpacket: "tl.where({master}.to({half}) == {stored}, {master}, {stored})",
     _torch.rounded.overloadpacket: "{x}.to({half})",
 }
+# A kernel only passes these on, apart from the ops of `codecs`.
+_CODES = (torch.int8, torch.uint8, torch.int16)
 _FLAGS = ("condition", "mask", "flag")
 
 
@@ -98,6 +103,8 @@ def _template(node: fx.Node) -> str | None:
         return None
     if op is aten.pow and node.args[1] in (2, 0.5) and dtype.is_floating_point:
         return "{self} * {self}" if node.args[1] == 2 else _OF_FLOATS[aten.sqrt]
+    if dtype in _CODES:
+        return _OF_ANY_DTYPE.get(op) if op in (ir.commit.overloadpacket, aten.copy_) else None
     tables = [_OF_ANY_DTYPE, _OF_BOOLS] if dtype == torch.bool else [_OF_ANY_DTYPE, _OF_NUMBERS]
     tables += [_COMPARISONS] * (dtype != torch.bool) + [_OF_FLOATS] * dtype.is_floating_point
     return next((table[op] for table in tables if op in table), None)
@@ -105,6 +112,8 @@ def _template(node: fx.Node) -> str | None:
 
 def is_expressible(node: fx.Node) -> bool:
     """For a node that holds a tensor, and whose arguments do."""
+    if node.target in codecs.OPS:
+        return True
     dtypes = [*map(ir.dtype_of, (node, *node.all_input_nodes))]
     dtypes += [arg for arg in node.args if isinstance(arg, torch.dtype)]
     return all(dtype in TRITON_DTYPES for dtype in dtypes) and _template(node) is not None
@@ -121,6 +130,8 @@ def converted(text: str, old: Any, new: Any) -> str:
 
 
 def expression(node: fx.Node, name_of: Callable[[fx.Node], str]) -> str:
+    if node.target in codecs.OPS:
+        return codecs.call_of(node, name_of)
     dtype, given, read = _operand_dtype(node), arguments(node), values_read(node)
 
     def operand(field: str, value: Any) -> str:
@@ -142,7 +153,7 @@ def expression(node: fx.Node, name_of: Callable[[fx.Node], str]) -> str:
         for field, value in (given | {"zero": 0, "one": 1}).items()
         if isinstance(value, (fx.Node, int, float))
     }
-    half = TRITON_DTYPES.get(ir.dtype_of(given.get("stored")) or given.get("dtype"))  # type: ignore[arg-type]
+    half = TRITON_DTYPES.get(given.get("dtype"))  # type: ignore[arg-type]
     text = f"({(_template(node) or '').format(**fields, half=half)})"
     made = torch.bool if ir.packet(node) in _COMPARISONS else dtype
     made = given["dtype"] if node.target is _torch.rounded else made

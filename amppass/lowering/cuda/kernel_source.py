@@ -18,8 +18,9 @@ from torch import fx
 
 from amppass import _torch, ir
 from amppass.ir import ALIGNMENT, aten
+from amppass.lowering.cuda import codecs
 from amppass.lowering.cuda.expressions import expression
-from amppass.lowering.rewrites.tasks import REDUCTIONS, Task
+from amppass.lowering.rewrites.tasks import REDUCTIONS, Task, groups_of
 
 BLOCK, WARPS = 2048, 8
 # A reduction leaves one partial result per program, in a row of this length.
@@ -91,6 +92,8 @@ def job_for(
         if place.offset is not None:
             numbers[f"{names[node][1:]}_offset"] = place.offset
             return f"{pointer} + {names[node]}_offset"
+        if groups_of(node):
+            return f"{pointer} + @i // {ir.GROUP}"
         if not place.transposed:
             return f"{pointer} + @i" if ir.val(node).ndim else pointer
         rows, columns = (f"{names[node]}_{side}" for side in ("rows", "columns"))
@@ -117,9 +120,12 @@ def job_for(
         after.append(f"tl.store({row} + (program - @first), {total})")
         clear_the_rest = f"tl.store({row} + {slots}, 0.0, mask={slots} >= @programs)"
         after += ["if program == @first:", _indented(clear_the_rest)]
+    if task.grouping:  # all lanes of a group must have read its old scale
+        inside.append("tl.debug_barrier()")
     for node, place in targets.items():
         if node.target not in REDUCTIONS:
-            inside.append(f"tl.store({address(node, place)}, {names[node]}{mask})")
+            once = f" & (@i % {ir.GROUP} == 0)" if groups_of(node) else ""
+            inside.append(f"tl.store({address(node, place)}, {names[node]}{mask}{once})")
     if task.shape:
         inside[:0] = [f"@i = @start + tl.arange(0, {BLOCK})", "@mask = @i < @length"]
         loop = f"for @start in range((program - @first) * {BLOCK}, @length, @programs * {BLOCK}):"
@@ -145,7 +151,7 @@ def kernel_source(jobs: list[Job], arguments: dict[fx.Node, str]) -> str:
     name = "_".join(["multi_tensor", *sorted({op for job in jobs for op in job.ops})])
     body = _indented(f"program = tl.program_id(0)\n{_search(branches)}")
     signature = f"def {name}({', '.join(arguments.values())}):"
-    return f"{_HEADER}\n@triton.jit\n{signature}\n{body}\n\n\nkernel = {name}\n"
+    return f"{_HEADER}\n{codecs.SOURCE}\n@triton.jit\n{signature}\n{body}\n\n\nkernel = {name}\n"
 
 
 def _assignments(job: Job, first: int, arguments: dict[fx.Node, str]) -> str:

@@ -21,7 +21,7 @@ from amppass.ir import Program, aten
 from amppass.lowering.cuda.kernel_source import PARTIALS, Job, TensorSlot, job_for, kernel_source
 from amppass.lowering.cuda.launch import multi_tensor
 from amppass.lowering.cuda.stages import MAX_POINTERS, find_stages
-from amppass.lowering.rewrites.tasks import Task, all_dims, gather, memory_order
+from amppass.lowering.rewrites.tasks import Task, all_dims, gather, groups_of, memory_order
 
 # A block reads whole cache lines of a transposed matrix if one side is this short, as are the
 # pixels of a convolution's weight. Inductor transposes any other.
@@ -141,7 +141,7 @@ class _Stage:
                 return TensorSlot(self._packed(vector), offset=index)
         if not value.ndim:
             return TensorSlot(node)
-        own = memory_order(value)
+        own, order = memory_order(value), [0] if groups_of(node) else order
         transposed = _transposition(value.shape, order, own)
         if node.op == "placeholder" and (own == order or transposed):
             return TensorSlot(node, transposed)
@@ -169,6 +169,7 @@ class _Stage:
         if place := self._scalars.get(node):
             self._results[node] = emit(aten.select.int, place.tensor, 0, place.offset)
             return place
+        order = [0] if groups_of(node) else order
         op, layout = aten.empty_permuted.default, all_dims(order, value.ndim)
         if memory_order(value) == order:
             op, layout = aten.empty_strided.default, list(value.stride())

@@ -13,7 +13,7 @@ from amppass.ir import Program
 from amppass.ir.structure import structure_of
 from amppass.lowering.cpu.overflow_checks import watch_settings
 from amppass.lowering.cpu.threads import thread_settings
-from amppass.lowering.cpu.update_loops import ForEachParameter
+from amppass.lowering.cpu.update_drivers import ForEachParameter
 from amppass.lowering.cuda import graphs
 from amppass.lowering.cuda.addresses import Addresses
 from amppass.lowering.cuda.settings import cuda_settings
@@ -97,8 +97,7 @@ class Inductor:
 
     def _compile_body(self, compiler: Compiler, body: ir.Body) -> _torch.Boxed:
         if isinstance(body.driver, ForEachParameter):
-            lengths = {run.length for run in body.driver.runs}
-            return compiler.compile_for_lengths(body.program, lengths)
+            return compiler.compile_for_lengths(body.program, body.driver.lengths)
         # Its kernels are recorded in the CUDA graph of the step, if there is one.
         config = cuda_settings(body.program) | self._config() | {"triton.cudagraphs": False}
         return handing_through(body.program, dataclasses.replace(compiler, config=config).compile)

@@ -9,6 +9,7 @@ update, or on scalars, such as its bias correction. It may end in reductions ove
 2. The cast and the unscale of a gradient belong to every task that reads it, so that no wide copy
    is stored. So does a constant.
 3. A task writes an input in place, unless something else still needs the old value.
+4. The scales of compact state count as having the shape of their codes.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ MAX_SCALAR_READERS = 8
 MAX_ELEMENTS = 2**30
 REDUCTIONS = (aten.sum.default, aten.max.default, ir.update_check)
 # The roles of inputs that are not kept for a parameter.
-_PASSING = ("argument", "constant", "control", None)
+_PASSING = ("argument", "constant", "control", "scales", None)
 _COPIES = (*CONVERSIONS, aten.clone.default, aten.copy.default)
 
 
@@ -76,13 +77,35 @@ class Task:
         usual = [dim for dim, size in enumerate(self.shape) if size > 1]
         return next((order for order in orders if order is not None), usual)
 
+    @property
+    def grouping(self) -> list[fx.Node]:
+        return [node for node in self.nodes if node.target in (ir.spread, ir.group_scales)]
+
+    @property
+    def keeps_groups_together(self) -> bool:
+        orders: Any = (node.kwargs.get("order", range(len(self.shape))) for node in self.grouping)
+        return all([dim for dim in each if self.shape[dim] > 1] == self.order for each in orders)
+
 
 def values_read(node: fx.Node) -> list[fx.Node]:
     return node.all_input_nodes[-1:] if ir.is_write(node) else value_inputs(node)
 
 
 def _shape_worked_on(node: fx.Node) -> torch.Size:
-    return ir.val(node.args[0] if node.target in REDUCTIONS else node).shape
+    return _shape_served(node.args[0] if node.target in REDUCTIONS else node)
+
+
+def groups_of(node: Any) -> torch.Size | None:
+    """If the node holds scales, the shape of their codes."""
+    while node.target in (ir.commit, aten.copy_.default):
+        node = node.args[1]
+    return (
+        ir.val(node.args[0]).shape if node.target is ir.group_scales else ir.notes(node).groups_of
+    )
+
+
+def _shape_served(node: Any) -> torch.Size:
+    return groups_of(node) or ir.val(node).shape
 
 
 def memory_order(value: Tensor) -> list[int] | None:
@@ -150,7 +173,7 @@ class Work:
         tasks = self._connect()
         for task in tasks:
             self._drop_unsafe_writes(task)
-        self.tasks = [task for task in tasks if task.nodes]
+        self.tasks = [task for task in tasks if task.nodes and task.keeps_groups_together]
 
     def lend_conversions(self, tasks: Iterable[Task]) -> None:
         for task in tasks:
@@ -172,7 +195,7 @@ class Work:
                 if shape and (shape in shapes or ir.notes(node).label) and can_do(node):
                     self.batchable[node] = None
                 continue
-            are_alike = all(ir.val(each).shape in (shape, ()) for each in tensors)
+            are_alike = all(_shape_served(each) in (shape, ()) for each in tensors)
             if not (shape in shapes and are_alike and can_do(node)):
                 continue
             if self._is_borrowable(node):
@@ -194,7 +217,7 @@ class Work:
     def _can_share_task(self, node: fx.Node, user: fx.Node) -> bool:
         if node not in self.batchable or user not in self.batchable or node.target in REDUCTIONS:
             return False
-        return ir.val(node).shape == _shape_worked_on(user)
+        return _shape_served(node) == _shape_worked_on(user)
 
     def _levels(self, program: Program) -> dict[fx.Node, int]:
         """The writes are on level 0. On each level, Inductor's nodes run in front of the tasks."""
@@ -244,12 +267,13 @@ class Work:
 
         for write in task.writes:
             target: Any = write.args[0]
-            if memory_order(ir.val(target)) != order or not is_done_with(target):
+            is_in_order = groups_of(target) or memory_order(ir.val(target)) == order
+            if not (is_in_order and is_done_with(target)):
                 task.nodes.remove(write)
 
 
 def _is_written_with(arg: fx.Node, reader: fx.Node) -> bool:
-    is_alike = arg.op == "placeholder" and ir.val(arg).shape == _shape_worked_on(reader)
+    is_alike = arg.op == "placeholder" and _shape_served(arg) == _shape_worked_on(reader)
     return is_alike and any(ir.is_write(user) and user.args[0] is arg for user in arg.users)
 
 

@@ -1,0 +1,159 @@
+"""What an optimizer's state is between calls, under `compact_state`.
+
+A tensor becomes a `CompactTensor` in place, so every reference to it stays good. To torch it is
+still in fp32. Capture takes it for a plain tensor, and a launch hands the graph its parts.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amppass import _torch, symbols
+from amppass.ir import compact
+from amppass.ir.operands import by_name, written_names
+
+# So many elements are converted at a time, which bounds the memory that it takes.
+_SLICE = 2**20
+
+
+@dataclasses.dataclass(eq=False)
+class Parts:
+    """The codes and their scales. Once a plain op has written it, the values in fp32 alone."""
+
+    values: Tensor
+    scales: Tensor | None = None
+
+    def slices(self, wide: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        assert self.scales is not None
+        flat = (x.as_strided([x.numel()], [1]).split(_SLICE) for x in (wide, self.values))
+        return zip(*flat, self.scales.split(_SLICE // compact.GROUP), strict=True)
+
+    def decoded(self, device: Any = None) -> Tensor:
+        if self.scales is None:
+            return self.values.to(device)
+        wide = torch.empty_like(self.values, dtype=torch.float32, device=device)
+        for part, codes, scales in self.slices(wide):
+            part.copy_(compact.decode(codes, compact.spread(scales, codes)))
+        return wide
+
+    @classmethod
+    def encoded(cls, wide: Tensor, dtype: torch.dtype) -> Parts:
+        """What `decoded` has given gets back the same codes."""
+        scales = wide.new_empty(compact.group_count(wide.numel()))
+        parts = cls(torch.empty_like(wide, dtype=dtype), scales)
+        for part, codes, scales in parts.slices(wide):
+            scales.copy_(compact.group_scales(part))
+            codes.copy_(compact.encode(part, compact.spread(scales, part), None, dtype))
+        return parts
+
+
+class _Coded(Tensor):
+    amppass_parts: Parts
+    # From the whole tensor to this one.
+    amppass_view: Callable[[Tensor], Tensor] = staticmethod(lambda whole: whole)
+    __torch_function__ = _torch.NO_TORCH_FUNCTION
+
+    @staticmethod
+    def __new__(cls: Any, parts: Parts, like: Tensor) -> Any:
+        return _torch.wrappers.empty_wrapper(cls, like, torch.float32, parts.values.device)
+
+    def __init__(self, parts: Parts, like: Tensor) -> None:
+        self.amppass_parts = parts
+
+    def decoded(self, device: Any = None) -> Tensor:
+        return self.amppass_view(self.amppass_parts.decoded(device))
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, tree = kwargs or {}, _torch.pytree
+        if op.is_view:
+            return _viewed(op, args[0], args[1:], kwargs)
+        given = by_name(op, args, kwargs)
+        targets = tree.tree_leaves([given.get(name) for name in written_names(op)])
+        for parts in (each.amppass_parts for each in targets if isinstance(each, _Coded)):
+            with torch.inference_mode(False):
+                parts.values, parts.scales = parts.decoded(), None
+        args, kwargs = tree.tree_map_only(_Coded, _Coded.decoded, (args, kwargs))
+        result = op(*args, **kwargs)
+        return targets[0] if targets and isinstance(result, Tensor) else result
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"{type(self).__name__}({self.decoded()!r})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy or a pickle is an ordinary tensor."""
+        return self.decoded().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return memo.setdefault(id(self), self.decoded().clone())
+
+    def tolist(self) -> Any:
+        return self.decoded().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.decoded().numpy(force=force)
+
+
+class CompactTensor(_Coded):
+    pass
+
+
+class CompactView(_Coded):
+    """It reads and writes the tensor that it was taken from."""
+
+
+def _viewed(op: Any, base: _Coded, args: Any, kwargs: Any) -> Any:
+    def taken(whole: Tensor) -> Any:
+        return op(base.amppass_view(whole), *args, **kwargs)
+
+    def wrapped(like: Tensor, view: Callable[[Tensor], Tensor]) -> Tensor:
+        made = CompactView(base.amppass_parts, like)
+        made.amppass_view = view
+        return made
+
+    shapes = taken(torch.empty_like(base.amppass_parts.values, dtype=torch.float32, device="meta"))
+    if isinstance(shapes, Tensor):
+        return wrapped(shapes, taken)
+    return [wrapped(x, lambda whole, i=i: taken(whole)[i]) for i, x in enumerate(shapes)]  # type: ignore[misc]
+
+
+def is_compactable(value: Any) -> bool:
+    """By its form alone: it is large, in fp32, and one block of memory."""
+    if value.dtype != torch.float32 or not all(type(size) is int for size in value.shape):
+        return False
+    is_block = value.permute(symbols.dim_order(value)).is_contiguous()
+    return is_block and value.numel() > compact.SMALL
+
+
+def compacted(tensor: Tensor, dtype: torch.dtype) -> Parts:
+    """The parts of a tensor, which is made compact unless it is so already."""
+    if type(tensor) is CompactTensor and tensor.amppass_parts.values.dtype == dtype:
+        return tensor.amppass_parts
+    with torch.inference_mode(False), torch.no_grad():
+        if type(tensor) is CompactTensor:
+            parts, new = tensor.amppass_parts, Parts.encoded(tensor.decoded(), dtype)
+            parts.values, parts.scales = new.values, new.scales
+        else:
+            parts = Parts.encoded(tensor, dtype)
+            _swap(tensor, CompactTensor(parts, tensor))
+    return parts
+
+
+def expand(tensor: Tensor) -> None:
+    """Turn a `CompactTensor` into an ordinary one."""
+    if type(tensor) is CompactTensor:
+        with torch.inference_mode(False):
+            parts = tensor.amppass_parts
+            parts.values, parts.scales = parts.decoded(), None
+            _swap(tensor, parts.values.detach())
+
+
+def _swap(tensor: Tensor, other: Tensor) -> None:
+    _torch.swap_contents(tensor, other)
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__

@@ -1,0 +1,66 @@
+"""The ops on the master of a 16-bit tensor. Its dtype says in which form it is kept.
+
+float32:  the whole value
+int16:    the bits that a bf16 weight lacks
+int8:     what the weight lacks, in 255ths of the distance to the next 16-bit number
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from amppass import _torch
+from amppass.ir.compact import noise
+from amppass.ir.ops import composite
+
+# It is odd, so no master lies halfway between two weights.
+PARTS = 255
+EXPONENT_BITS = 0x7F800000
+
+
+def _power_below(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Times the `eps` of the dtype, it is the distance from a weight to the next."""
+    power = (weight.view(torch.int32) & EXPONENT_BITS).view(torch.float32)
+    return power.clamp(torch.finfo(dtype).tiny, torch.finfo(dtype).max)
+
+
+def _in_parts(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return (x - weight) / _power_below(weight, dtype) * (PARTS / torch.finfo(dtype).eps)
+
+
+def _with_parts(weight: Tensor, parts: Tensor, dtype: torch.dtype) -> Tensor:
+    return weight + parts * (torch.finfo(dtype).eps / PARTS) * _power_below(weight, dtype)
+
+
+@composite("(Tensor master, Tensor stored) -> Tensor")
+def follow(master: Tensor, stored: Tensor) -> Tensor:
+    """The value in fp32. It rounds to the 16-bit tensor, whoever has written that last."""
+    wide = stored.float()
+    if master.dtype == torch.int8:
+        return _with_parts(wide, master.float(), stored.dtype)
+    if master.dtype == torch.int16 and stored.dtype != torch.bfloat16:  # it has been converted
+        return wide
+    if master.dtype == torch.int16:
+        whole = (wide.view(torch.int32) + master.int()).view(torch.float32)
+        return torch.where((wide != 0) & (wide.abs() < torch.inf), whole, wide)
+    return torch.where(_torch.rounded(master, stored.dtype) == wide, master, wide)
+
+
+@composite("(Tensor x, ScalarType half, ScalarType dtype) -> Tensor")
+def remainder(x: Tensor, half: torch.dtype, dtype: torch.dtype) -> Tensor:
+    """The master in this dtype, for the weight that `x` rounds to."""
+    weight, top = _torch.rounded(x, half), torch.iinfo(dtype).max
+    if dtype == torch.int16:
+        return (x.view(torch.int32) - weight.view(torch.int32)).clamp(-top, top).to(dtype)
+    return _in_parts(x, weight, half).round().clamp(-top, top).to(dtype)
+
+
+@composite("(Tensor x, Tensor seed, ScalarType half) -> Tensor")
+def dither(x: Tensor, seed: Tensor, half: torch.dtype) -> Tensor:
+    """At random, one of the two nearest values that a weight and 8 bits hold. Their mean is `x`."""
+    weight = _torch.rounded(x, half)
+    parts = _in_parts(x, weight, half)
+    below = parts.floor()
+    parts = torch.where(parts - below > noise(parts, seed), below + 1, below)
+    return torch.where(weight.abs() < torch.inf, _with_parts(weight, parts, half), x)

@@ -86,6 +86,7 @@ from amppass.passes.name_values import name_values
 from amppass.passes.narrow_gathers import narrow_gathers
 from amppass.passes.pin_foreign_layouts import pin_foreign_layouts
 from amppass.passes.recompute.activations import recompute_activations
+from amppass.passes.recompute.hints import drop_checkpoints
 from amppass.passes.recompute.quantized import dequantize_where_read
 from amppass.passes.recompute.to_fit import Fit, apply_masks_separately, recompute_to_fit
 from amppass.passes.replace_fixed_masks import replace_fixed_masks
@@ -141,6 +142,8 @@ class Target(NamedTuple):
     fit: Fit | None = None
     # It is compiled as one graph, however long that takes, since pieces hold more.
     is_whole: bool = False
+    # The user's activation checkpoints are undone.
+    drops_checkpoints: bool = False
 
 
 def stages_for(
@@ -159,7 +162,7 @@ def stages_for(
     is that of the options by default. A `packing` asks for the graph that takes lists of live rows.
     """
     target = target or Target(options.backend == "inductor")
-    fuses, runs_once, smallest_chunks, fit, is_whole = target
+    fuses, runs_once, smallest_chunks, fit, is_whole, drops_checkpoints = target
     on_cuda = program.device.type == "cuda"
     dtype, steps = options.dtype or program.default_dtype, options.accumulation_steps
     scale, checks, group = options.scale_for(dtype), options.skip_nonfinite, options.process_group
@@ -222,6 +225,7 @@ def stages_for(
         "padding": _if(fuses and on_cuda, pad_matmuls),
         "chunks": [partial(chunk_logits, at_any_cost=smallest_chunks)],
         "recompute": [
+            *_if(drops_checkpoints, drop_checkpoints),
             partial(dequantize_where_read, fused=fuses),
             *_if(fuses, recompute_activations),
         ],

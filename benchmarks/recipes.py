@@ -18,7 +18,8 @@ from amppass.passes.chunks import logits
 Step = Callable[..., Tensor]
 WHOLE_STEP, EACH_LAYER = "compile step", "compile layers"
 _OPTIONS: dict[str, dict[str, Any]] = {
-    "": {},
+    "compact": {"compact_state": True},
+    "auto": {"memory_budget": "auto"},
     "reduce-overhead": {"mode": "reduce-overhead"},
     "unchecked": {"skip_nonfinite": False},
     "audited": {"audit": 1},
@@ -66,6 +67,7 @@ def _keep_graph_whole(model: Any) -> None:
 _EDITS = {
     "one graph": _keep_graph_whole,
     "checkpointed": _checkpoint_each_block,
+    "bf16 weights": lambda model: model.bfloat16(),
     "torchao": _convert_with_torchao,
     "whole logits": _keep_logits_whole,
 }
@@ -83,13 +85,15 @@ def ours(device: torch.device) -> list[str]:
 
 def make_step(workload: Workload, contender: str, dtype: torch.dtype, **options: Any) -> Step:
     """The workload's model becomes this contender's own."""
-    recipe, _, mode = contender.partition(", ")
-    if mode in _EDITS:
-        _EDITS[mode](workload.model)
-        mode = ""
+    recipe, *flags = contender.split(", ")
+    for flag in filter(_EDITS.__contains__, flags):
+        _EDITS[flag](workload.model)
+    modes = [flag for flag in flags if flag not in _EDITS]
     if recipe == "amppass":
-        return amppass.compile(plain_step(workload), **{"dtype": dtype} | _OPTIONS[mode] | options)
-    return stock_step(workload, recipe, mode, torch.float32 if recipe == "eager fp32" else dtype)
+        chosen = {key: value for mode in modes for key, value in _OPTIONS[mode].items()}
+        return amppass.compile(plain_step(workload), **{"dtype": dtype} | chosen | options)
+    dtype = torch.float32 if recipe == "eager fp32" else dtype
+    return stock_step(workload, recipe, "".join(modes), dtype)
 
 
 def averager(workload: Workload) -> Callable[[], None]:
@@ -108,12 +112,15 @@ def plain_step(workload: Workload) -> Step:
     loss_of, clips = workload.loss, workload.clips
 
     def train_step(*batch: Tensor) -> Tensor:
+        if workload.clears_first:
+            optimizer.zero_grad()
         loss = loss_of(model, *batch)
         loss.backward()
         if clips:
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
-        optimizer.zero_grad()
+        if not workload.clears_first:
+            optimizer.zero_grad()
         average()
         return loss.detach()
 
@@ -141,6 +148,8 @@ def stock_step(workload: Workload, recipe: str, mode: str, dtype: torch.dtype) -
             layer.compile(mode=mode or None, dynamic=dynamic)
 
     def train_step(*batch: Tensor) -> Tensor:
+        if workload.clears_first:
+            optimizer.zero_grad()
         with torch.autocast(device, dtype if mixed else torch.bfloat16, enabled=mixed):
             loss = loss_of(model, *batch)
         scaler.scale(loss).backward()
@@ -149,7 +158,8 @@ def stock_step(workload: Workload, recipe: str, mode: str, dtype: torch.dtype) -
             nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
         scaler.step(optimizer)
         scaler.update()
-        optimizer.zero_grad()
+        if not workload.clears_first:
+            optimizer.zero_grad()
         average()
         return loss.detach()
 

@@ -44,6 +44,8 @@ class Workload:
     fastest: str = "fused"
     loss: Callable[..., Tensor] = cross_entropy
     clips: bool = False
+    # The step begins with `zero_grad()`, so it leaves the gradients in `.grad`.
+    clears_first: bool = False
     has_ema: bool = False
     channels_last: bool = False
     # Steps per timing, so that a timing is long enough for the clock and the caches.
@@ -110,6 +112,13 @@ def llama(size: int = 4, length: int = 128, layers: int = 4) -> Workload:
     return from_config(
         "llama", "CausalLM", size, length, num_hidden_layers=layers, **sizes, **heads
     )
+
+
+def wide_llama(layers: int = 8) -> Workload:
+    """Its weights, their gradients and the optimizer's state are nearly all of its peak."""
+    sizes = {"hidden_size": 768, "intermediate_size": 2048, "vocab_size": 8000}
+    heads = {"num_attention_heads": 12, "num_key_value_heads": 4}
+    return from_config("llama", "CausalLM", 2, 128, num_hidden_layers=layers, **sizes, **heads)
 
 
 def large_llama(layers: int = 16) -> Workload:
@@ -266,6 +275,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
 LARGE: dict[str, Callable[[], Workload]] = {
     "distilgpt2-8x512": partial(pretrained, "distilbert/distilgpt2", 8, 512),
     "deep-gpt": deep_gpt,
+    "llama-wide": wide_llama,
 }
 TOO_LARGE_FOR_A_CPU = ("gpt2", "resnet50", "bert-base", "llama-1b", "qwen-padded", "llama-padded")
 # The padded workloads that suit a CPU.

@@ -45,6 +45,7 @@ MODELS = {
     "deep-gpt": workloads.deep_gpt,
     "llama-flex": flex_llama,
     "llama-1b": workloads.large_llama,
+    "llama-wide": workloads.wide_llama,
 }
 
 

@@ -3,7 +3,7 @@
 1. Such an op gets its fp32 operands cast down, and its results cast back up. Everything else
    still computes in fp32, which costs nothing inside a fused kernel.
 2. A value is cast once, under its views, so that forward and backward share the cast. A value that
-   was just cast up is not cast down again.
+   was just cast up is not cast down again, nor is the master of a 16-bit weight.
 3. An added mask is not narrowed, or is narrowed with saturation: -1e9 must not become -inf. In fp32
    a row of such numbers drowns its scores. In fp16 it cannot, so that row gets a query of zeros.
 4. In fp16, a product of two gradients stays in fp32, since it carries the loss scale twice.
@@ -98,7 +98,7 @@ class _Caster:
         if node not in self._narrowed:
             op, base = ir.packet(node), node.args[0] if node.args else None
             if self._was_widened(node):
-                narrow: Any = base
+                narrow: Any = node.all_input_nodes[-1]
             elif op in _WHOLE_VIEWS or (op in _REARRANGEMENTS and self._is_available(base)):
                 narrow = self._program.emit(
                     node.target, self._narrow(base), *node.args[1:], **node.kwargs
@@ -109,9 +109,9 @@ class _Caster:
         return self._narrowed[node]
 
     def _was_widened(self, node: fx.Node) -> bool:
-        if node.target is not ir.cast and node.target is not aten._to_copy.default:
+        if node.target not in (ir.cast, ir.follow, aten._to_copy.default):
             return False
-        before = ir.val(node.args[0])
+        before = ir.val(node.all_input_nodes[-1])
         return (before.dtype, before.device) == (self._dtype, ir.val(node).device)
 
     def _is_available(self, node: Any) -> bool:

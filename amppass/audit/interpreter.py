@@ -39,8 +39,10 @@ class WrongGuess(Exception):
 
 def free_bytes(device: torch.device) -> float:
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+        usable = min(free + torch.cuda.memory_reserved(device), allowed)
+        return usable - torch.cuda.memory_allocated(device)
     # Linux ends a process that takes too much, where other systems swap or raise.
     limits = [math.inf]
     with contextlib.suppress(OSError, ValueError):

@@ -33,6 +33,8 @@ class AuditSchedule:
     retry: int = 0
     # The paths through the step that have been audited.
     paths: list[str] = dataclasses.field(default_factory=list)
+    # The last call before which compact state was audited, or 0.
+    of_state: int = 0
 
     def is_due(self, every: bool | int, path: str | None) -> bool:
         """`path` is None among ranks, which may take different ones but must audit together."""
@@ -41,6 +43,12 @@ class AuditSchedule:
             return bool(every) and number % every == 0
         is_new = path is not None and path not in self.paths
         return is_new or number in (*FIRST_AUDITS, self.retry) or number % INTERVAL == 0
+
+    def is_state_due(self, every: bool | int) -> bool:
+        """For a call that updates. It makes up for the audits of those that only accumulate."""
+        number, interval = self.calls + 1, INTERVAL if every is True else every
+        is_first = every is True and any(self.of_state < n <= number for n in FIRST_AUDITS)
+        return bool(every) and (is_first or number // interval > self.of_state // interval)
 
     def note_audit(self, path: str | None, has_measured: bool) -> None:
         if path is not None:

@@ -31,6 +31,12 @@ def group_count(elements: int) -> int:
     return -(-elements // GROUP)
 
 
+def share_of(code: Tensor, dtype: torch.dtype) -> Tensor:
+    """Of the scale. The code is given as a float."""
+    root = code / torch.iinfo(dtype).max
+    return root * root.abs() if dtype.is_signed else root.square().square()
+
+
 def noise(steps: Tensor, seed: Tensor) -> Tensor:
     """Uniform in [0, 1), as `seed` is. It differs among elements, whatever their places."""
     offset = steps * NOISE_FACTOR
@@ -59,18 +65,16 @@ def spread(scales: Tensor, like: Tensor, order: list[int] | None = None) -> Tens
 
 @composite("(Tensor codes, Tensor scale) -> Tensor")
 def decode(codes: Tensor, scale: Tensor) -> Tensor:
-    share = codes.float() / torch.iinfo(codes.dtype).max
-    return (share * share.abs() if codes.dtype.is_signed else share.square().square()) * scale
+    return share_of(codes.float(), codes.dtype) * scale
 
 
 @composite("(Tensor x, Tensor scale, Tensor? seed, ScalarType dtype) -> Tensor")
 def encode(x: Tensor, scale: Tensor, seed: Tensor | None, dtype: torch.dtype) -> Tensor:
     """With a seed, it rounds up or down at random, so that on average the code stands for `x`."""
     top, share = torch.iinfo(dtype).max, x.abs() / scale
-    power = torch.square if dtype.is_signed else lambda each: each.square().square()
     steps = (share.sqrt() if dtype.is_signed else share.sqrt().sqrt()) * top
     below = steps.floor()
-    low, high = power(below / top), power((below + 1) / top)
+    low, high = share_of(below, dtype), share_of(below + 1, dtype)
     threshold = 0.5 if seed is None else noise(steps, seed)
     size = torch.where(share - low > threshold * (high - low), below + 1, below)
     size = torch.where(share > TOP_SHARE, top, size)

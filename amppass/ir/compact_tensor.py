@@ -130,6 +130,28 @@ def is_compactable(value: Any) -> bool:
     return is_block and value.numel() > compact.SMALL
 
 
+def tensors_behind(tensor: Tensor) -> list[Tensor]:
+    """Those that have its memory."""
+    if not isinstance(tensor, CompactTensor):
+        return [tensor]
+    return [each for each in vars(tensor.amppass_parts).values() if each is not None]
+
+
+def some_groups(tensor: Tensor, numbers: Tensor, order: list[int]) -> Tensor:
+    """A row for each of these whole groups. A compact tensor is decoded only there."""
+
+    def rows(x: Tensor) -> Tensor:
+        flat = x.permute(order).reshape(-1)
+        return flat[: len(flat) - len(flat) % compact.GROUP].view(-1, compact.GROUP)[numbers]
+
+    if not isinstance(tensor, CompactTensor):
+        return rows(tensor)
+    parts = tensor.amppass_parts
+    if parts.scales is None or not tensor.permute(order).is_contiguous():
+        return rows(parts.decoded())
+    return compact.decode(rows(parts.values), parts.scales[numbers, None])
+
+
 def compacted(tensor: Tensor, dtype: torch.dtype) -> Parts:
     """The parts of a tensor, which is made compact unless it is so already."""
     if type(tensor) is CompactTensor and tensor.amppass_parts.values.dtype == dtype:

@@ -22,7 +22,7 @@ EXPONENT_BITS = 0x7F800000
 def _power_below(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Times the `eps` of the dtype, it is the distance from a weight to the next."""
     power = (weight.view(torch.int32) & EXPONENT_BITS).view(torch.float32)
-    return power.clamp(torch.finfo(dtype).tiny, torch.finfo(dtype).max)
+    return power.clamp_(torch.finfo(dtype).tiny, torch.finfo(dtype).max)
 
 
 def _in_parts(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -30,7 +30,8 @@ def _in_parts(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _with_parts(weight: Tensor, parts: Tensor, dtype: torch.dtype) -> Tensor:
-    return weight + parts * (torch.finfo(dtype).eps / PARTS) * _power_below(weight, dtype)
+    # In place, since op by op each result would be one more copy of a large weight.
+    return _power_below(weight, dtype).mul_(torch.finfo(dtype).eps / PARTS).mul_(parts).add_(weight)
 
 
 @composite("(Tensor master, Tensor stored) -> Tensor")
@@ -38,12 +39,12 @@ def follow(master: Tensor, stored: Tensor) -> Tensor:
     """The value in fp32. It rounds to the 16-bit tensor, whoever has written that last."""
     wide = stored.float()
     if master.dtype == torch.int8:
-        return _with_parts(wide, master.float(), stored.dtype)
+        return _with_parts(wide, master, stored.dtype)
     if master.dtype == torch.int16 and stored.dtype != torch.bfloat16:  # it has been converted
         return wide
     if master.dtype == torch.int16:
-        whole = (wide.view(torch.int32) + master.int()).view(torch.float32)
-        return torch.where((wide != 0) & (wide.abs() < torch.inf), whole, wide)
+        bits = torch.where((stored != 0) & (stored.abs() < torch.inf), master, 0)
+        return (wide.view(torch.int32) + bits).view(torch.float32)
     return torch.where(_torch.rounded(master, stored.dtype) == wide, master, wide)
 
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from typing import Literal
 
 from amppass.errors import AmpError
 
 # The first graph stands in for those that follow it, which may need a little more.
 _SPARE_SHARE, _SPARE_BYTES = 0.01, 4096
+# Of the free memory, "auto" leaves this share for workspaces, fragmentation and other work.
+RESERVE = 0.1
 
 
 class OverBudget(AmpError):
@@ -18,12 +21,19 @@ class OverBudget(AmpError):
 @dataclasses.dataclass
 class Budget:
     name: str
-    given: int | float
+    given: int | float | Literal["auto"]
     # The most that any graph has needed without a budget. A fraction is of that, so a short batch
     # need not shrink as far.
     largest_peak: int = 0
     # The optimizer's state is there even while a graph only accumulates, and never reads it.
     state_bytes: int = 0
+    # For "auto", from the first call: what was free, and what the step's own tensors took.
+    free: int | None = None
+    held: int = 0
+
+    @property
+    def is_auto(self) -> bool:
+        return self.given == "auto"
 
     @property
     def is_fraction(self) -> bool:
@@ -31,7 +41,13 @@ class Budget:
 
     @property
     def limit(self) -> int:
+        if isinstance(self.given, str):
+            return self.held + int((1 - RESERVE) * (self.free or 0))
         return int(self.given * self.largest_peak if self.is_fraction else self.given)
+
+    def admits(self, least: int) -> bool:
+        """Whether to run a graph that can do with no less. It may take the reserve."""
+        return least <= (self.held + (self.free or 0) if self.is_auto else self.limit)
 
     def refusal(self, least: int, resident: int) -> OverBudget:
         least = min(

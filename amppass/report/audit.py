@@ -75,6 +75,11 @@ def _targets(repair: Repair) -> str:
 
 
 def describe_repair(repair: Repair) -> str:
+    if repair.action == "widen_state":
+        return (
+            f"this optimizer state stays in float32 from now on, because {repair.cause}: "
+            f"{_targets(repair)}. The worst update's relative error was {_error(repair.before)}."
+        )
     if repair.action == "leave_fp8":
         return (
             f"{_targets(repair)} no longer runs in fp8, because {repair.cause} ({repair.where}). "
@@ -95,6 +100,6 @@ def repairs_section(repairs: Sequence[Repair], graph: fx.Graph | None) -> Sectio
     for repair in repairs:
         cost = sum(flops[node] for node in wide if repair.action == "widen" and repair.covers(node))
         share = percent(cost / (sum(flops.values()) or 1))
-        has_cost = bool(flops) and repair.action != "leave_fp8"
+        has_cost = bool(flops) and repair.action in _REMEDIES
         parts.append(describe_repair(repair) + f" That widens {share} of the FLOPs." * has_cost)
     return Section("Repairs", parts)

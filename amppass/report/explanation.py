@@ -16,7 +16,7 @@ from amppass.report.audit import repairs_section
 from amppass.report.decisions import decisions_in, folded, runs
 from amppass.report.document import Section, Table, as_html, as_text, counted, percent
 from amppass.report.facts import Facts
-from amppass.report.memory import at_peak, memory_section
+from amppass.report.memory import at_peak, memory_section, state_section
 from amppass.report.nodes import dtype_name, is_inserted, op_label
 from amppass.report.page import page
 
@@ -82,12 +82,14 @@ class Explanation:
         else:
             sections = [self._summary(facts.graph), self._modules(), _inserted(facts.graph)]
         sections += [_savings(facts), memory_section(facts.memory, facts.budget)]
+        sections.append(state_section(facts.state_forms))
         calls = Table(("call", "line", "made"), list(facts.opaque_calls))
         sections.append(Section("Opaque calls", [calls] if facts.opaque_calls else []))
         outside = [
             f"{name} runs as it is after the graph, unless the call is skipped ({line}). {reason}"
             for name, line, reason in facts.outside_optimizers
         ]
+        outside += ["Its state is not made compact."] * bool(outside and facts.compact_state)
         sections.append(Section("Left outside the graph", outside))
         sections += [Section("Widened at run time", facts.widened), _traces(facts)]
         sections += [_start_up(facts.seconds), _skips(facts)]

@@ -18,6 +18,17 @@ class Retrace(NamedTuple):
     cause: str
 
 
+class StateForm(NamedTuple):
+    """How one tensor of an optimizer's state is stored."""
+
+    name: str
+    form: str
+    size: int
+    reason: str
+    # That of its weight's update in the last audit, or NaN.
+    error: float
+
+
 @dataclasses.dataclass(frozen=True)
 class Facts:
     name: str
@@ -26,6 +37,7 @@ class Facts:
     dtype: torch.dtype | None = None
     device: torch.device | None = None
     fp8: bool = False
+    compact_state: bool = False
     traces: Mapping[str, fx.GraphModule] = dataclasses.field(default_factory=dict)
     # The stages that have added nodes to the graph of a steady call.
     changed_by: tuple[str, ...] = ()
@@ -40,6 +52,8 @@ class Facts:
     # By kind, the bytes that are predicted while each kernel runs. Then the limit, if there is one.
     memory: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
     budget: int | None = None
+    # Under `compact_state`.
+    state_forms: tuple[StateForm, ...] = ()
 
     # Why the step has fallen back to plain PyTorch, if it has.
     refusal: str | None = None

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import html
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 
 from amppass.report.document import Figure, Section, Table
+from amppass.report.facts import StateForm
 
 # By kind, the bytes while each kernel runs.
 Timeline = Mapping[str, Sequence[int]]
@@ -23,14 +26,29 @@ def at_peak(timeline: Timeline) -> dict[str, int]:
 def memory_section(timeline: Timeline, budget: int | None) -> Section:
     if not (peak := sum((kinds := at_peak(timeline)).values())):
         return Section("Memory", [])
-    said = f"A steady call's tensors are predicted to peak at {_size(peak)}."
-    said += f" The budget is {_size(budget)}." if budget else ""
-    rows = [(kind, _size(size)) for kind, size in kinds.items()]
+    said = f"A steady call's tensors are predicted to peak at {size_text(peak)}."
+    said += f" The budget is {size_text(budget)}." if budget else ""
+    rows = [(kind, size_text(size)) for kind, size in kinds.items()]
     table = Table(("kind", "at the peak"), rows, numeric=[1])
     return Section("Memory", [said, table, Figure(_plot(timeline, max(peak, budget or 0), budget))])
 
 
-def _size(count: int) -> str:
+def state_section(state: Sequence[StateForm]) -> Section:
+    """Tensors are listed together if they have one key, one form and one reason."""
+    alike = collections.defaultdict(list)
+    for each in state:
+        alike[each.name.rpartition(".")[2], each.form, each.reason].append(each)
+    rows = []
+    for (key, form, reason), found in alike.items():
+        errors = [each.error for each in found if not math.isnan(each.error)]
+        name = f"{key} of {len(found):,} parameters" if found[1:] else found[0].name
+        size = size_text(sum(each.size for each in found))
+        rows.append((name, form, size, f"{max(errors):.2g}" if errors else "", reason))
+    table = Table(("state", "stored as", "size", "worst error", "reason"), rows, numeric=[2, 3])
+    return Section("Optimizer state", [table] if rows else [])
+
+
+def size_text(count: int) -> str:
     for unit, name in ((10**9, "GB"), (10**6, "MB"), (10**3, "kB")):
         if count >= unit:
             return f"{count / unit:.3g} {name}"
@@ -59,7 +77,9 @@ def _plot(timeline: Timeline, top: int, budget: int | None) -> str:
         shapes.append(
             f'<path d="M0 {height(budget)}H{_WIDTH}" stroke="#d6247f" stroke-dasharray="4"/>'
         )
-    shapes.append(f'<text y="{_TEXT - 4}">{_size(top)}, from the first kernel to the last</text>')
+    shapes.append(
+        f'<text y="{_TEXT - 4}">{size_text(top)}, from the first kernel to the last</text>'
+    )
     return (
         f'<svg role="img" aria-label="Memory over the step" font-size="11" width="{_WIDTH}" '
         f'viewBox="0 0 {_WIDTH} {_HEIGHT + 2 * _TEXT + 4}" style="max-width:100%">'

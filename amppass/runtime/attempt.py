@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import traceback
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -10,7 +11,7 @@ from amppass import ir
 from amppass.audit.interpreter import is_out_of_memory
 from amppass.capture import CallValues, Request
 from amppass.lowering.backend import Backend
-from amppass.lowering.budget import Budget
+from amppass.lowering.budget import Budget, OverBudget
 from amppass.options import Options
 from amppass.runtime import nan_search
 from amppass.runtime.auditor import Auditor
@@ -37,6 +38,8 @@ class Runner(Protocol):
 
     @property
     def state(self) -> State: ...
+
+    def advice_on_memory(self, launcher: Launcher, fetched: Sequence[Any]) -> str: ...
 
     def prepare(
         self, function: Any, request: Request, flushes: bool
@@ -77,7 +80,13 @@ class Attempt:
         if launcher.trace.raises and strayed and runner.auditor.after_failure(*strayed[:3], True):
             self._trusted, self._request, self._strayed = strayed[2], strayed[3], None
             return False
-        launcher.fit(runner.backend, runner.budget, fetched, runner.state)
+        try:
+            launcher.fit(runner.backend, runner.budget, fetched, runner.state)
+        except OverBudget:
+            if runner.options.memory_budget != "auto":
+                raise
+            advice = runner.advice_on_memory(launcher, fetched)
+            raise OverBudget(f"Out of memory, before anything has run. {advice}") from None
         if launcher.needs_probe:
             launcher.lower()
             if answers := launcher.probe(fetched, runner.state, known):
@@ -88,6 +97,10 @@ class Attempt:
                 nan_search.raise_on_anomaly(launcher, fetched, runner.state, self._trusted)
         if self._may_audit and runner.auditor.is_due(launcher):
             self._may_audit = not runner.auditor.before_launch(launcher, fetched, known)
+            if launcher.plan != runner.state.plan:
+                return False
+        if runner.auditor.is_state_due(launcher):
+            runner.auditor.before_update(launcher, fetched)
             if launcher.plan != runner.state.plan:
                 return False
         launcher.lower()
@@ -104,6 +117,10 @@ class Attempt:
         except ir.Strayed as stop:
             self._after_straying(launcher, fetched, stop)
         except (RuntimeError, IndexError) as error:
+            if is_out_of_memory(error):
+                traceback.clear_frames(error.__traceback__)  # they hold the activations
+                # It keeps its type and its text, by which libraries look for a batch size.
+                error.args = (f"{error}\n{runner.advice_on_memory(launcher, fetched)}",)
             if not self._can_avoid(error, launcher, fetched):
                 raise
         else:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from amppass import ir, progress
-from amppass.audit import fp8_errors, sketch
+from amppass import _torch, ir, progress
+from amppass.audit import fp8_errors, sketch, state_errors
 from amppass.audit.experiment import Experiment
 from amppass.audit.graphs import GradientGraphs
 from amppass.audit.interpreter import OpFailed, WrongGuess, is_out_of_memory
@@ -28,6 +28,8 @@ class Auditor:
     def __init__(self, name: str, options: Options, state: State) -> None:
         self._name, self._options, self._state = name, options, state
         self.last: Audit | None = None
+        # By the name of compact state, the last relative error of its weight's update.
+        self.state_errors: dict[str, float] = {}
         self._warnings: list[str] = []
         self._has_left_out = False
 
@@ -58,6 +60,38 @@ class Auditor:
         state.audits.note_audit(launcher.path, has_measured)
         state.plan = shared_plan(state.plan, program.groups, program.device)
         return True
+
+    def is_state_due(self, launcher: Launcher) -> bool:
+        state, options = self._state, self._options
+        is_update = options.compact_state and launcher.is_counted and launcher.updates
+        is_due = is_update and state.audits.is_state_due(options.audit)
+        return is_due and bool(state_errors.coded_inputs(launcher.trace.program, state.plan))
+
+    def before_update(self, launcher: Launcher, fetched: Sequence[Any]) -> None:
+        state, program = self._state, launcher.program
+        self.audit_state(launcher.trace, fetched)
+        state.audits.of_state = state.audits.calls + 1
+        state.plan = shared_plan(state.plan, program.groups, program.device)
+
+    @progress.stage(progress.AUDITING, "for the rounding of its optimizer's state")
+    def audit_state(self, trace: Trace, fetched: Sequence[Any]) -> list[ir.Repair]:
+        """Measure on this rank, and add to the plan what keeps the harmed state in fp32."""
+        state, inputs = self._state, Inputs(trace, trace.program).of_user(fetched)
+        try:
+            with torch.no_grad(), _torch.DisableAutocast():
+                found = list(state_errors.repairs_for(trace.program, state.plan, inputs))
+        except Exception as error:  # a measurement must not end a run that would have gone on
+            advice = "Free some memory." if is_out_of_memory(error) else "Please report this."
+            self._note_left_out(f"it failed on the optimizer's state with {error!r}", advice)
+            return []
+        self.state_errors |= {name: each.before for each in found for name in each.targets}
+        if not (harmed := [each for each in found if each.before > state_errors.HARMFUL]):
+            return []
+        names = tuple(name for each in harmed for name in each.targets)
+        repair = max(harmed, key=lambda each: each.before)._replace(targets=names)
+        state.plan = state.plan.adding(repair)
+        self._warnings.append(f"In {self._name}, {describe_repair(repair)}")
+        return [repair]
 
     def after_failure(
         self, launcher: Launcher, fetched: Sequence[Any], trusted: int, must_agree: bool = False

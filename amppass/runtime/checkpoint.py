@@ -42,6 +42,7 @@ _COUNTS = (
     *("_growth_tracker", "_hysteresis_tracker", "consecutive_skips", "calls_without_dead_rows"),
     "rounding_seed",
 )
+_AUDIT_COUNTS = ("calls", "retry", "of_state")
 _SCALINGS = ("dynamic", "fixed", "none")
 
 
@@ -124,11 +125,9 @@ def validate(saved: Any, steps: int) -> None:
         codes = saved["state_codes"]
         are_pairs = isinstance(codes, list) and all(_are_names(x) and len(x) == 2 for x in codes)
         require(are_pairs, "state_codes", codes, "a list of names, each with its code")
-        _require_keys(audits := saved["audits"], ("calls", "retry", "paths"), "its audits")
-        are_counts = is_count(audits["calls"], 0) and is_count(audits["retry"], 0)
-        require(
-            are_counts and _are_names(audits["paths"]), "audits", audits, "two counts and names"
-        )
+        _require_keys(audits := saved["audits"], (*_AUDIT_COUNTS, "paths"), "its audits")
+        are_counts = all(is_count(audits[name], 0) for name in _AUDIT_COUNTS)
+        require(are_counts and _are_names(audits["paths"]), "audits", audits, "counts and names")
         for name, table in (("masters", saved["masters"]), ("sums", saved["window"]["sums"])):
             entries = table.items() if isinstance(table, Mapping) else [(None, None)]
             if not all(isinstance(key, str) and _is_wide(value) for key, value in entries):

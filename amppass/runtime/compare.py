@@ -79,11 +79,16 @@ def audit_now(runner: Runner, function: Any, request: Request) -> Audit:
         runner.state,
         runner.options.process_group,
     )
-    if run.dtype not in ir.HALF_DTYPES and not runner.options.fp8:
-        return Audit(run.dtype, state.audits.calls + 1, left_out="nothing runs in 16 bits")
+    report = Audit(run.dtype, state.audits.calls + 1, left_out="nothing runs in 16 bits")
+    is_narrow = run.dtype in ir.HALF_DTYPES or runner.options.fp8
+    if not (is_narrow or runner.options.compact_state):
+        return report
     runner.choose_scale(run.program.default_dtype)
     try:
-        report = run.following_branches(runner.auditor.audit)
+        report = run.following_branches(runner.auditor.audit) if is_narrow else report
+        if runner.options.compact_state:
+            made = run.following_branches(lambda _, *call: runner.auditor.audit_state(*call[:2]))
+            report = dataclasses.replace(report, repairs=(*report.repairs, *made))
     finally:  # the other ranks wait for this one
         groups = dict.fromkeys([*run.program.groups, *([group.group_name] if group else [])])
         state.plan = shared_plan(state.plan, groups, run.program.device)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -13,10 +14,12 @@ from torch import Tensor, fx
 
 from amppass import _torch, ir, pipeline, progress
 from amppass.audit.graphs import GradientGraphs, parameter_gradients
+from amppass.audit.interpreter import free_bytes
 from amppass.audit.schedule import path_through
 from amppass.capture import CallValues, Effect, Miss, Request, Trace, When
+from amppass.capture.base import has_memory, memory_of
 from amppass.errors import AmpError
-from amppass.ir.compact_tensor import Parts
+from amppass.ir.compact_tensor import Parts, tensors_behind
 from amppass.ir.graph_module import StepGraph
 from amppass.lowering.backend import Backend
 from amppass.lowering.budget import Budget, OverBudget
@@ -29,7 +32,7 @@ from amppass.passes.analysis.costs import bytes_of
 from amppass.passes.check_operands import make_operands_safe
 from amppass.passes.rows.demands import Packing
 from amppass.randomness import RandomState
-from amppass.runtime import probes
+from amppass.runtime import masters, probes
 from amppass.runtime.inputs import Inputs
 from amppass.runtime.kept_inputs import Keeper
 from amppass.runtime.optimizers import save_plain_state
@@ -169,6 +172,8 @@ class Launcher:
     ) -> None:
         """Choose how to run a call. Raises if it cannot stay within the budget."""
         (program, planner), count = self._mixed, len(self.trace.inputs)
+        if budget and budget.is_auto and budget.free is None:
+            budget.free, budget.held = self.free_and_held(fetched, state)
         rows = planner.unpacked
         if planner.is_due(calls := state.calls_without_dead_rows):
             # An op that fails here will fail in the launch too, where the cause is looked into.
@@ -180,6 +185,7 @@ class Launcher:
                 graph = self._packed(planner.start, packing) if packing else program
                 self._by_packing[packing] = self._versions_of(graph, packing, backend, budget)
             versions, first = self._by_packing[packing], len(self.signature.inputs)
+            self.versions = self.versions or versions  # a refusal asks for its memory
             versions.choose(
                 lambda i: fetched[self.trace.inputs[i]] if i < count else plan.inputs[i - first]
             )
@@ -191,6 +197,15 @@ class Launcher:
         if rows.packing:
             with contextlib.suppress(OverBudget):
                 choose(rows)
+
+    def free_and_held(self, fetched: Sequence[Any], state: State) -> tuple[int, int]:
+        """The bytes that the device has left, and those that the graph's inputs take on it."""
+        device, given = self.program.device, self._inputs.of_user(fetched)
+        kept = (masters.table.get(memory_of(x)) for x in given if has_memory(x))
+        given += [*(master.kept for master in kept if master), *state.owned.sums.values()]
+        tensors = [each for x in given if isinstance(x, Tensor) for each in tensors_behind(x)]
+        held = {x.untyped_storage() for x in tensors if x.device == device and not x.is_sparse}
+        return int(min(free_bytes(device), sys.maxsize)), sum(each.nbytes() for each in held)
 
     def _versions_of(
         self, program: ir.Program, packing: Packing | None, backend: Backend, budget: Budget | None

@@ -32,6 +32,8 @@ def migrated(saved: Any) -> Any:
         saved = {**saved, "format_version": 5, "changing_sizes": []}
     if saved.get("format_version") == 5:
         saved = {**saved, "format_version": 6, "state_codes": [], "rounding_seed": FIRST_SEED}
+        if isinstance(audits := saved.get("audits"), Mapping):
+            saved["audits"] = {**audits, "of_state": 0}
     return saved
 
 

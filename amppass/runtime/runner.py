@@ -18,7 +18,7 @@ from amppass.lowering.eager import Eager
 from amppass.lowering.inductor.backend import Inductor
 from amppass.options import Options
 from amppass.progress import Progress
-from amppass.runtime import checkpoint, checkpoint_matching, migrations
+from amppass.runtime import checkpoint, checkpoint_matching, migrations, out_of_memory
 from amppass.runtime.attempt import Attempt
 from amppass.runtime.auditor import Auditor
 from amppass.runtime.fallback import Fallback
@@ -213,6 +213,11 @@ class Runner:
             self.last.launcher = launcher
         self.variants.free_first_traces()  # before the compile, which needs the memory
         return launcher, fetched
+
+    def advice_on_memory(self, launcher: Launcher, fetched: Sequence[Any]) -> str:
+        assert launcher.versions
+        room = sum(launcher.free_and_held(fetched, self._state))
+        return out_of_memory.advice(self.name, launcher.versions, self.options, room)
 
     def _first_trace(self, variant: Variant) -> None:
         program = variant.trace.program

@@ -25,6 +25,7 @@ from amppass.runtime.flush import KeptCall
 from amppass.runtime.runner import Outcome, Runner
 from amppass.runtime.skips import describe_site
 from amppass.runtime.state import State
+from amppass.runtime.state_forms import state_forms
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -143,6 +144,7 @@ class Step(Generic[P, R]):
         versions = launcher.versions if launcher else None
         skipped_calls, last_skip = runner.skips.summary()
         event = "skip or retry" if runner.options.retries else "skip"
+        is_compact, errors = runner.options.compact_state, runner.auditor.state_errors
         facts = Facts(
             name=runner.name,
             graph=program.graph if program else None,
@@ -156,6 +158,8 @@ class Step(Generic[P, R]):
             fp8=runner.options.fp8,
             memory=versions.timeline() if versions else {},
             budget=runner.budget.limit if runner.budget else None,
+            compact_state=runner.options.compact_state,
+            state_forms=tuple(state_forms(launcher, errors) if is_compact and launcher else ()),
             calls=runner.variants.calls,
             seconds=dict(runner.progress.seconds),
             trace_count=self.trace_count,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from amppass import _torch, ir, pipeline, progress, symbols
@@ -18,6 +18,8 @@ from amppass.pass_manager import Stages, between, rewrite
 from amppass.passes.analysis.costs import seconds_of
 from amppass.passes.analysis.logits import logits_in
 from amppass.passes.analysis.timeline import STATE, Footprint, Timeline, peak_of, resident_in
+from amppass.passes.recompute.choice import Chooser
+from amppass.passes.recompute.hints import has_checkpoints
 from amppass.passes.recompute.to_fit import Fit
 from amppass.pipeline import Target
 from amppass.symbols import SymbolValues
@@ -71,8 +73,8 @@ class Versions:
         runs_once: bool,
     ) -> None:
         # A graph that runs once is not worth a compile, unless that is to save memory.
-        self.backend = Eager() if runs_once and not budget else backend
-        self._stages_for, self._runs_once = stages_for, runs_once
+        self._runs_once = runs_once and (not budget or (budget.is_auto and backend.fuses))
+        self.backend, self._stages_for = Eager() if self._runs_once else backend, stages_for
         self._rewritten, self._steady, self._budget = rewritten, backend, budget
         self._created, self._created_bytes = list(created), sum(created.values())
         self._places = symbols.places_of(map(ir.val, rewritten.inputs))
@@ -94,9 +96,11 @@ class Versions:
 
     def goal(self, resident: int, _: int) -> float:
         """The peak for another graph of the same call, whose inputs take `resident` bytes."""
-        if self._budget:
-            return self._budget.limit
-        return resident + self._created_bytes + self._added_bytes
+        budget = self._budget
+        if budget and not budget.is_auto:
+            return budget.limit
+        usual = resident + self._created_bytes + self._added_bytes
+        return min(usual, budget.limit) if budget else usual
 
     @functools.cached_property
     def _added_bytes(self) -> int:
@@ -106,9 +110,9 @@ class Versions:
 
     def ready(self) -> Version:
         """The version for the last call's sizes, with its callable."""
-        version = self._current or self._without_budget
+        version = (self._once if self._runs_once else None) or self._current or self._plain
         if not version.run:
-            backend = self._steady if version.target.fuses else Eager()
+            backend = self.backend = self._steady if version.target.fuses else Eager()
             program = version.footprint.program
             if self._budget:  # it asks for the footprint again when the sizes change
                 program = program.copy()
@@ -120,6 +124,10 @@ class Versions:
     def timeline(self) -> Timeline:
         """For the last call's sizes, on the step's own backend."""
         return (self._current or self._plain).footprint.timeline(self._sizes)
+
+    def least_peak(self) -> int:
+        """About the lowest that a budget could bring it to, for the last call's sizes."""
+        return Chooser((self._current or self._plain).footprint, self._sizes).first_within(0).peak
 
     @property
     def program(self) -> Program:
@@ -140,16 +148,17 @@ class Versions:
 
     @functools.cached_property
     @progress.stage(progress.REWRITING)
-    def _without_budget(self) -> Version:
-        if not self._runs_once:
-            return self._plain
+    def _once(self) -> Version | None:
+        """Op by op, unless that takes too much memory."""
         once = self._version(Target(fuses=False, runs_once=True))
         if not self._steady.fuses:
             return once
         program, fits = fitted(once.footprint.program, self.goal)
         # A CPU has memory to spare more often than time, and a GPU the other way round.
-        if not fits and program.device.type != "cpu":
-            return self._plain
+        # But a budget and compact state say that memory is short.
+        is_tight = self._budget or program.find(ir.encode) or program.device.type != "cpu"
+        if not fits and is_tight:
+            return None
         return dataclasses.replace(once, lower=lambda: Footprint(program, fused=False))
 
     @property
@@ -165,31 +174,46 @@ class Versions:
         budget.largest_peak = max(budget.largest_peak, peak_of(timeline) + unseen)
         limit = budget.limit - unseen
         # One that has been compiled is worth more than one that would be a little faster.
-        for version in (*self._versions, self._plain):
+        for version in (*self._versions, self._untrimmed[0]):
             if version.needs(sizes) <= limit:
                 break
         else:
-            room = (1 - bool(sizes) * ROOM_TO_GROW) * (limit - resident)
-            in_pieces, in_one = (
-                Fit(resident + room / (1 + margin), sizes, self._created)
-                for margin in (self._plain.margin, MARGIN)
-            )
-            version = self._trimmed(in_pieces, limit, is_whole=False)
-            if version.needs(sizes) > limit and has_cuts(version.footprint.program):
-                whole = self._trimmed(in_one, limit, is_whole=True)
-                version = min(version, whole, key=lambda each: each.needs(sizes))
-            if (least := version.needs(sizes)) > limit:
+            found = (self._within(limit, resident, sizes, each) for each in self._untrimmed)
+            version = _best(found, limit, sizes)
+            if not budget.admits((least := version.needs(sizes)) + unseen):
                 raise budget.refusal(min(least, peak_of(timeline)) + unseen, resident + unseen)
         if version not in self._versions:
             self._versions.append(version)
         return version
 
-    def _trimmed(self, fit: Fit, limit: int, is_whole: bool) -> Version:
-        """The fastest within the limit, or else the smallest."""
+    @functools.cached_property
+    def _untrimmed(self) -> list[Version]:
+        """The fastest first. Under a budget, the user's checkpoints stay only if they do better."""
+        if not has_checkpoints(self._rewritten):
+            return [self._plain]
+        return [self._version(self._plain.target._replace(drops_checkpoints=True)), self._plain]
+
+    def _within(self, limit: int, resident: int, sizes: SymbolValues, start: Version) -> Version:
+        if start.needs(sizes) <= limit:
+            return start
+        room = (1 - bool(sizes) * ROOM_TO_GROW) * (limit - resident)
         chunkings = (False, True) if any(logits_in(self._rewritten)) else (False,)
-        fuses = self._steady.fuses
-        found = (self._version(Target(fuses, False, each, fit, is_whole)) for each in chunkings)
-        return min(found, key=lambda each: (max(each.needs(fit.sizes), limit), _seconds(each)))
+
+        def trimmed(margin: float, is_whole: bool) -> Version:
+            fit = Fit(resident + room / (1 + margin), sizes, self._created)
+            target = start.target._replace(fit=fit, is_whole=is_whole)
+            found = (self._version(target._replace(smallest_chunks=each)) for each in chunkings)
+            return _best(found, limit, sizes)
+
+        version = trimmed(start.margin, is_whole=False)
+        if version.needs(sizes) > limit and has_cuts(version.footprint.program):
+            return min(version, trimmed(MARGIN, is_whole=True), key=lambda each: each.needs(sizes))
+        return version
+
+
+def _best(versions: Iterable[Version], limit: int, sizes: SymbolValues) -> Version:
+    """The fastest within the limit, or else the smallest."""
+    return min(versions, key=lambda each: (max(each.needs(sizes), limit), _seconds(each)))
 
 
 def _seconds(version: Version) -> float:

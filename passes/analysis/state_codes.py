@@ -17,7 +17,7 @@ from amppass import ir
 from amppass.ir import Program, aten
 from amppass.ir.operands import arguments, ops
 from amppass.ir.precision_plan import POSITIVE, ROOTED, SIGNED
-from amppass.passes.analysis.gradient_flow import value_inputs
+from amppass.passes.analysis.gradient_flow import SHAPE_ONLY, value_inputs
 
 _COPIES = ops("clone _to_copy copy") | {ir.propose.overloadpacket}
 _SUMS = ops("add sub addcmul addcdiv")
@@ -59,8 +59,8 @@ def _tensors_read(node: fx.Node) -> list[fx.Node]:
     return [arg for arg in value_inputs(node) if not _is_scalar(arg)]
 
 
-def _is_elementwise(node: fx.Node) -> bool:
-    return ir.is_pointwise(node) or ir.is_view(node) or ir.packet(node) in _COPIES
+def is_elementwise(node: fx.Node) -> bool:
+    return ir.is_pointwise(node) or ir.is_view(node) or ir.packet(node) in _COPIES | SHAPE_ONLY
 
 
 def _takes_root(node: fx.Node) -> bool:
@@ -118,7 +118,7 @@ class _Reader:
             return "its optimizer keeps it in another dtype than float32"
         if self._holds_weight(new):
             return "it is a copy or an average of weights"
-        made_from = ir.ancestors(new, stop=lambda node: not _is_elementwise(node))
+        made_from = ir.ancestors(new, stop=lambda node: not is_elementwise(node))
         if any(map(self._mixes_elements, made_from)):
             return "it is not updated element by element"
         own = [new, *filter(None, [old])]
@@ -139,12 +139,12 @@ class _Reader:
 
     def _mixes_elements(self, node: fx.Node) -> bool:
         is_own = ir.notes(node).in_optimizer and not _is_scalar(node)
-        return is_own and not _is_elementwise(node) and bool(value_inputs(node))
+        return is_own and not is_elementwise(node) and bool(value_inputs(node))
 
     def _is_made_of_weight(self, node: fx.Node) -> bool:
         if node in self._weights:
             return True
-        if not _is_elementwise(node) or ir.notes(node).phase != "update":
+        if not is_elementwise(node) or ir.notes(node).phase != "update":
             return False
         # What is added to a gradient is a decay, and small.
         first = node.args[0] if ir.packet(node) in _SUMS else None
@@ -153,7 +153,7 @@ class _Reader:
         return any(map(self._holds_weight, _tensors_read(node)))
 
     def _has_gradient(self, node: fx.Node) -> bool:
-        sources = ir.ancestors(node, stop=lambda each: not _is_elementwise(each))
+        sources = ir.ancestors(node, stop=lambda each: not is_elementwise(each))
         return any(n.target is ir.gradient or ir.notes(n).role == "grad" for n in sources)
 
     def _delicate(self, own: list[fx.Node], scaled: set[fx.Node]) -> Iterator[fx.Node]:
@@ -161,7 +161,7 @@ class _Reader:
 
         def onward(node: fx.Node) -> Iterator[fx.Node]:
             users = (user for user in node.users if node in value_inputs(user))
-            return (user for user in users if _is_elementwise(user) and user not in self._weights)
+            return (user for user in users if is_elementwise(user) and user not in self._weights)
 
         for node in ir.reachable(own, onward) - scaled:
             if any(_takes_root(user) or _divisor(user) is node for user in node.users):

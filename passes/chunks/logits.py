@@ -3,7 +3,8 @@
 1. One loop gives the losses and both gradients, if each row's gradient follows from that row alone.
 2. Otherwise, as when a loss is made from sums over each sequence, a second loop computes the logits
    again for the backward pass.
-3. A chunk has as few rows as cost at most 2% of the step's time, by `costs`.
+3. A chunk has as few rows as cost at most 2% of the step's time, by `costs`. But it must be
+   small beside the whole logits or beside the step's other tensors, whatever that costs.
 4. Left alone: logits that are small beside the step's other tensors, and those that anything needs
    whole. Under a budget that is hard to meet, neither their size nor the time counts.
 
@@ -34,6 +35,8 @@ MAX_SLOWDOWN = 0.02
 # matmul results.
 MIN_BYTES, MIN_SHARE = 2**24, 0.05
 MIN_ROWS = 128
+# A chunk of logits is at most this share of them all, or of those other tensors if that is more.
+MAX_SHARE = 1 / 8
 _MEAN = 1
 
 
@@ -43,12 +46,21 @@ def chunk_logits(program: Program, at_any_cost: bool = False) -> None:
             _Rewrite(program, matmul).run(region, at_any_cost)
 
 
-def _matters(program: Program, matmul: fx.Node) -> bool:
+def _held_bytes(program: Program) -> int:
     forward = (node for node in program.nodes if ir.notes(node).phase == "forward")
-    held = [*program.inputs, *filter(ir.is_heavy, forward)]
+    return sum(bytes_of(ir.val(node)) for node in (*program.inputs, *filter(ir.is_heavy, forward)))
+
+
+def _matters(program: Program, matmul: fx.Node) -> bool:
     value = ir.val(matmul)
     size = most_rows(matmul) * value.shape[1] * value.itemsize
-    return size >= max(MIN_BYTES, MIN_SHARE * sum(bytes_of(ir.val(node)) for node in held))
+    return size >= max(MIN_BYTES, MIN_SHARE * _held_bytes(program))
+
+
+def _is_small(program: Program, matmul: fx.Node, rows: int) -> bool:
+    value, whole = ir.val(matmul), bytes_of(ir.val(matmul))
+    size = rows * value.shape[1] * value.itemsize
+    return size <= MAX_SHARE * max(whole, _held_bytes(program) - whole)
 
 
 def _step_seconds(program: Program, region: Region) -> float:
@@ -79,6 +91,8 @@ class _Rewrite:
         program, matmul, rows = self._program, self._matmul, MIN_ROWS
         spare = MAX_SLOWDOWN * _step_seconds(program, region)
         while not at_any_cost and rows < most_rows(matmul) and _extra_seconds(matmul, rows) > spare:
+            if not _is_small(program, matmul, 2 * rows):
+                break
             rows *= 2
         if rows >= most_rows(matmul):
             return

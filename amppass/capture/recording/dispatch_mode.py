@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NoReturn
 
 import torch
@@ -127,19 +128,35 @@ class Recorder(_torch.TorchDispatchMode):
 
         That ends where a value meets a parameter in a new forward pass, as a perturbed input does.
         """
-        now = self._provenance.now
-        if now.in_formula:
+        if self._provenance.now.in_formula:
             return False
         buffers = [self._values.alias(operand).buffer for operand in operands]
         pairs = zip(operands, buffers, strict=True)
         if torch.is_grad_enabled() and any(x.requires_grad and b.input for x, b in pairs):
             return False
-        updating = now.in_optimizer and not (now.modules or torch.is_grad_enabled())
+        updating = self._is_updating()
         if not (updating or any(buffer.after_gradient for buffer in buffers)):
             return False
         notes = ir.notes(self._program.origin)
         notes.keep_fp32, notes.in_optimizer = "it works on finished gradients", updating
         return True
+
+    def _is_updating(self) -> bool:
+        now = self._provenance.now
+        return now.in_optimizer and not (now.modules or torch.is_grad_enabled())
+
+    def _device_for_scalar(self, asked: Any) -> Any:
+        """A step count starts on the GPU, where it will stay. The graph then needs no CPU code."""
+        if not self._is_updating():
+            return asked
+        device, *others = self._devices_of_weights or [asked]
+        return asked if others else device
+
+    @functools.cached_property
+    def _devices_of_weights(self) -> set[torch.device]:
+        groups = (g for each, _ in self._context.reachable.optimizers for g in each.param_groups)
+        with self._context.paused():
+            return {weight.device for group in groups for weight in group["params"]}
 
     def _operand(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -155,6 +172,8 @@ class Recorder(_torch.TorchDispatchMode):
             args = self._agree_on_dtype(args)
         elif op is aten._to_copy.default and _in_module_conversion():
             refuse_conversion()
+        elif op in (aten.zeros.default, aten.ones.default) and not args[0]:
+            kwargs = kwargs | {"device": self._device_for_scalar(kwargs.get("device"))}
         elif op is aten._unsafe_view.default:
             op = aten.reshape.default
         elif op is aten.clone.default and self._marker and _can_be_gradient(ir.val(args[0])):
@@ -264,12 +283,10 @@ class Recorder(_torch.TorchDispatchMode):
         """A tensor that the step made from Python data."""
         if is_fake(tensor):
             return tensor
-        program = self._program
+        program, device = self._program, self._device_for_scalar(tensor.device)
         with self._context.paused():
             if tensor.ndim == 0:
-                return self._values.tensor(
-                    program.scalar(tensor.item(), tensor.dtype, tensor.device)
-                )
+                return self._values.tensor(program.scalar(tensor.item(), tensor.dtype, device))
             constant = program.add_constant(tensor.clone())
             return self._values.tensor(program.emit(aten.clone.default, constant))
 

@@ -7,7 +7,7 @@ update, or on scalars, such as its bias correction. It may end in reductions ove
    as it can, and the same work for all parameters comes to lie on one level. No task needs the
    result of another on its level.
 2. The cast and the unscale of a gradient belong to every task that reads it, so that no wide copy
-   is stored. So does a constant.
+   is stored. So do a constant and the reading of a master.
 3. A task writes an input in place, unless something else still needs the old value.
 4. The scales of compact state count as having the shape of their codes.
 """
@@ -204,7 +204,7 @@ class Work:
                 self.batchable[node] = None
 
     def _is_borrowable(self, node: Any) -> bool:
-        if node.target is aten.full.default:
+        if node.target in (aten.full.default, ir.follow):
             return True
         if not ir.val(node).ndim:  # such as the learning rate in fp32
             is_shared = node.target is aten._to_copy.default and len(node.users) > 1
@@ -257,12 +257,13 @@ class Work:
         own, order = set(task.nodes), task.order
 
         def is_done_with(node: fx.Node) -> bool:
+            is_read_in_place = node.op == "placeholder" or node.target is ir.follow
             return all(
                 is_done_with(user)
                 if ir.is_view(user) or user in self._borrowable
                 else self.levels[user] >= (user in self.batchable)
                 for user in node.users
-                if user not in own or node.op != "placeholder"
+                if user not in own or not is_read_in_place
             )
 
         for write in task.writes:

@@ -102,6 +102,7 @@ from amppass.passes.split_for_accumulation import (
 )
 from amppass.passes.transpose_widened_convolutions import transpose_widened_convolutions
 from amppass.passes.update_loss_scale import update_loss_scale
+from amppass.passes.widen_late import widen_late
 from amppass.user_passes import UserPass, name_for
 from amppass.verify import Form
 
@@ -191,7 +192,7 @@ def stages_for(
         "dataflow": _if(
             is_half, keep_sensitive_ops, keep_state, *_if(checks and is_fp16, in_range)
         ),
-        "cast": [scale_operands, *choose, partial(insert_casts, dtype=dtype)],
+        "cast": [scale_operands, *choose, partial(insert_casts, dtype=dtype), widen_late],
         "scale": _if(scale, scale_seeds),
         "unscale": _if(scale or checks, sink_unscales),
         "average": [partial(mark_averages, group=group.group_name, ranks=group.size())]

@@ -20,7 +20,7 @@ from amppass.ir.compact_tensor import some_groups
 from amppass.passes.analysis.state_codes import is_elementwise, slots_of
 
 # The relative error of an update, from one rounding. It is about 0.005 where the state suits.
-HARMFUL = 0.1
+HARMFUL = 0.2
 # Of an update that treats each element by itself, so many groups are measured.
 SAMPLE = 2048
 _CAUSE = "8 bits spoil the update of its weight"
@@ -111,7 +111,7 @@ class _Update:
         rows = torch.linspace(0, groups - 1, min(groups, SAMPLE), dtype=torch.float64, device="cpu")
 
         def pick(value: Any) -> Any:
-            if is_sampled and getattr(value, "ndim", 0):
+            if is_sampled and isinstance(value, Tensor) and value.ndim:
                 return some_groups(value, rows.long().to(value.device), symbols.dim_order(like))
             return value.decoded() if isinstance(value, ir.CompactTensor) else value
 

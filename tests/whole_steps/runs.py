@@ -40,6 +40,9 @@ class Recipe:
     window: int
     retries: int
     backend: str
+    # From 65 on, a weight is large enough for a short master and for compact state.
+    width: int = 4
+    compact: bool = False
 
     def options(self):
         scaled = self.retries or self.dtype == FP16
@@ -51,15 +54,16 @@ class Recipe:
             "accumulation_steps": self.window,
             "retries": self.retries,
             "backend": self.backend,
+            "compact_state": self.compact,
         }
 
 
 class Net(nn.Module):
     def __init__(self, recipe):
         super().__init__()
-        self.first = nn.Linear(4, 4, bias=False)
-        self.norm = nn.BatchNorm1d(4) if recipe.batch_norm else None
-        self.last = nn.Linear(4, 4, bias=not recipe.batch_norm)
+        self.first = nn.Linear(recipe.width, recipe.width, bias=False)
+        self.norm = nn.BatchNorm1d(recipe.width) if recipe.batch_norm else None
+        self.last = nn.Linear(recipe.width, recipe.width, bias=not recipe.batch_norm)
         self.is_tied = recipe.tied
         if recipe.spectral_norm:
             nn.utils.spectral_norm(self.last)
@@ -124,7 +128,8 @@ class Run(nn.Module):
             average.lerp_(now, 0.25) if now.is_floating_point() else average.copy_(now)
 
     def batch(self, seed, size, is_spoiled=False):
-        x, y = torch.randn(2, *size, 4, generator=torch.Generator().manual_seed(seed))
+        generator = torch.Generator().manual_seed(seed)
+        x, y = torch.randn(2, *size, self.recipe.width, generator=generator)
         if is_spoiled:
             y[0, 0] = torch.inf
         return x.to(self.recipe.stored).to(self.model.first.weight.dtype), y.clone()

@@ -42,6 +42,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|u
 @st.composite
 def recipes(draw, backend):
     window, retries = draw(st.sampled_from([(3, 0), (2, 0), (1, 0), (1, 2)]))
+    width, compact = draw(st.sampled_from([(65, True), (4, False), (65, False)]))
     return Recipe(
         *(draw(st.booleans()) for _ in range(4)),
         stored=draw(st.sampled_from([BF16, FP32, FP16])),
@@ -50,6 +51,8 @@ def recipes(draw, backend):
         window=window,
         retries=retries,
         backend=backend,
+        width=width,
+        compact=compact,
     )
 
 
@@ -60,7 +63,7 @@ def held_by(run):
     for name, parameter in run.named_parameters():
         state = run.opt.state.get(parameter, {})
         found |= {f"self.{name}.{key}": x for key, x in state.items()}
-    return dict(sorted(found.items()))
+    return {name: x.clone() for name, x in sorted(found.items())}
 
 
 def in_full(run):
@@ -127,7 +130,7 @@ class Training(RuleBasedStateMachine):
         is_rounded = self.recipe.stored != FP32 and ("freeze_or_thaw",) in self.log
         # Muon rounds to bf16, where the order of a window's sum would show.
         is_touchy = self.recipe.optimizer == "Muon" and self.recipe.window > 1
-        return self.recipe.dtype == FP32 and not (is_rounded or is_touchy)
+        return self.recipe.dtype == FP32 and not (is_rounded or is_touchy or self.recipe.compact)
 
     def compare(self):
         if self.follows_plain_pytorch:

@@ -192,7 +192,7 @@ def stages_for(
         "dataflow": _if(
             is_half, keep_sensitive_ops, keep_state, *_if(checks and is_fp16, in_range)
         ),
-        "cast": [scale_operands, *choose, partial(insert_casts, dtype=dtype), widen_late],
+        "cast": [scale_operands, *choose, partial(insert_casts, dtype=dtype)],
         "scale": _if(scale, scale_seeds),
         "unscale": _if(scale or checks, sink_unscales),
         "average": [partial(mark_averages, group=group.group_name, ranks=group.size())]
@@ -227,6 +227,7 @@ def stages_for(
         "chunks": [partial(chunk_logits, at_any_cost=smallest_chunks)],
         "recompute": [
             *_if(drops_checkpoints, drop_checkpoints),
+            widen_late,
             partial(dequantize_where_read, fused=fuses),
             *_if(fuses, recompute_activations),
         ],

@@ -27,7 +27,12 @@ from amppass.ir.graph_module import StepGraph
 from amppass.lowering.backend import Backend
 from amppass.lowering.cpu.batch_norm import spell_out_batch_norms
 from amppass.lowering.cpu.cross_entropy import spell_out_cross_entropy
-from amppass.lowering.cpu.emulation import emulate_fp8, emulate_half_ops, keep_roundings
+from amppass.lowering.cpu.emulation import (
+    convert_when_run,
+    emulate_fp8,
+    emulate_half_ops,
+    keep_roundings,
+)
 from amppass.lowering.cpu.overflow_checks import place_overflow_checks
 from amppass.lowering.cpu.short_attention import unfuse_short_attention
 from amppass.lowering.cpu.update_loops import share_update_loops
@@ -248,10 +253,17 @@ def stages_for(
         "copies": _if(not fuses, return_without_cloning) + _if(runs_once, make_zeros_late),
     }
     kernels: Table = {
-        "kernels": (_CUDA_KERNELS if on_cuda else _CPU_KERNELS) if fuses else [commit_in_place],
+        "kernels": (_CUDA_KERNELS if on_cuda else _CPU_KERNELS)
+        if fuses
+        else [commit_in_place, convert_when_run],
         # Each graph that Inductor gets goes through this one, a body too.
         "inductor": _if(
-            fuses, divide_means_by_count, compute_scalars_once, lower_launches, state_known_sizes
+            fuses,
+            divide_means_by_count,
+            compute_scalars_once,
+            lower_launches,
+            convert_when_run,
+            state_known_sizes,
         ),
     }
     trim = _if(fit, apply_masks_separately)

@@ -16,6 +16,7 @@ from amppass.audit.interpreter import OpFailed, Visitor, WrongGuess, interpret
 from amppass.audit.lockstep import anyone_runs, finishing_exchanges
 from amppass.ir import PrecisionPlan, Program
 from amppass.ir.shards import shard_bounds
+from amppass.lowering.cpu.emulation import convert_when_run
 from amppass.lowering.one_run import Goal, a_third, fitted
 from amppass.options import Options
 from amppass.pass_manager import PassManager, Stage, between, rewrite, up_to
@@ -139,7 +140,9 @@ class GradientGraphs:
         passes += [*by_ops["recompute"].passes, *by_ops["emulation"].passes]
         PassManager(program, Form.OPTIMIZED).run_stage(Stage(passes, Form.OPTIMIZED))
         _let_go_of_gradients(program)
-        return GradientGraph(fitted(program, self._goal)[0], by_id, narrowed)
+        program = fitted(program, self._goal)[0]
+        convert_when_run(program)
+        return GradientGraph(program, by_id, narrowed)
 
 
 @contextlib.contextmanager

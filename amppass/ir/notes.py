@@ -129,6 +129,8 @@ class Notes:
 
     # It helps to dequantize a weight, which must exist only while its own layer runs.
     dequantizes: bool = False
+    # It is a 16-bit matmul that will convert its operands to fp32 when it runs.
+    is_emulated: bool = False
     # In a probe: it carries a gradient.
     in_flow: bool = False
     # In the lowering: its part of a kernel's name, in place of its op's name.

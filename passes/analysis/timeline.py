@@ -101,6 +101,9 @@ class Footprint:
                 blocks[node] = Block(STATE, size, 0 if self.fused else size, is_resident=True)
             elif ir.is_write(node) or node.target is ir.collectives.wait_tensor.default:
                 blocks[node] = Block(kind, 0)
+            elif ir.notes(node).is_emulated:
+                operands = measure(list(map(ir.val, node.all_input_nodes)))
+                blocks[node] = Block(kind, size, 2 * (operands + size))
             elif is_given or ir.dtype_of(node):
                 blocks[node] = Block(kind, size, 0, is_given)
             else:  # its results get their memory from here on, each by itself

@@ -23,10 +23,10 @@ def language_model(dropout=0.1):
 class Bigrams(torch.nn.Module):
     """Quick to trace, for the tests that are not about the model."""
 
-    def __init__(self):
+    def __init__(self, width=8):
         super().__init__()
         transformers.set_seed(0)
-        self.embedding, self.lm_head = torch.nn.Embedding(40, 8), torch.nn.Linear(8, 40)
+        self.embedding, self.lm_head = torch.nn.Embedding(40, width), torch.nn.Linear(width, 40)
 
     def forward(self, input_ids, labels, attention_mask=None):
         logits = self.lm_head(F.dropout(self.embedding(input_ids[:, :-1]), 0.1, self.training))

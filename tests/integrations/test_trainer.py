@@ -194,13 +194,16 @@ def test_an_overflow_drops_its_window_and_leaves_the_scheduler(tmp_path, spoiled
     assert weights[2].isfinite().all() and step.get_scale() == 32.0
 
 
-def test_resuming_is_exact(tmp_path):
+@pytest.mark.parametrize("is_compact", [False, True])
+def test_resuming_is_exact(tmp_path, is_compact):
     def run(checkpoint=None):
-        model = Bigrams().half()
+        model = Bigrams(128 if is_compact else 8).half()
         trainer = trainer_for(tmp_path, model, save_strategy="steps", save_steps=2, max_steps=4)
         scale = amppass.DynamicScale(8.0, growth_interval=3)
-        step = attach(trainer, dtype=FP16, backend="eager", loss_scale=scale)
+        options = {"loss_scale": scale, "compact_state": is_compact}
+        step = attach(trainer, dtype=FP16, backend="eager", **options)
         trainer.train(checkpoint)
+        assert ("8 bits with a sign" in str(step.explain())) == is_compact
         return copy.deepcopy(trainer.model.state_dict()), step.state_dict()["masters"], step
 
     *whole, _ = run()

@@ -194,7 +194,7 @@ def test_a_budget_computes_layers_again_beside_a_chunked_loss():
 def test_large_logits_are_never_whole_by_default():
     step, x = eager(language_step(flat, 4000)), tokens(16, 512)
     step(x)
-    assert peak_bytes(lambda: step(x)) < x.numel() * 4000 * 4
+    assert peak_bytes(lambda: step(x)) < 0.5 * x.numel() * 4000 * 4
 
 
 def test_a_weight_for_each_token_while_two_sizes_change():

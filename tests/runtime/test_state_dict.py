@@ -91,17 +91,18 @@ def test_a_run_resumed_in_a_new_process_equals_the_uninterrupted_one(stop, tmp_p
     assert_same(torch.load(tmp_path / "end.pt", weights_only=True), resumable.run(None, 17))
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5, 6])
 def test_each_released_format_still_opens(version):
     """A fixture is `resumable.run(None, 8)` as that release saved it, with a site and a repair."""
     saved = torch.load(FIXTURES / f"checkpoint_v{version}.pt", weights_only=True)
     old, window = saved["step"], saved["step"]["window"]
     assert (old["format_version"], window["position"]) == (version, 2)
     new = resumable.run(saved, 8)["step"]
-    assert (new["format_version"], new["widened"]) == (5, ["model.3#1"] * (version > 1))
+    assert (new["format_version"], new["widened"]) == (6, ["model.3#1"] * (version > 1))
     assert [each["targets"] for each in new["repairs"]] == [["model.0#1/forward"]] * (version > 2)
     assert_same({key: new["window"][key] for key in window}, window)
-    kept = old.keys() - {"format_version", "window"}
+    assert new["audits"].items() >= old.get("audits", {}).items()
+    kept = old.keys() - {"format_version", "window", "audits"}
     assert_same([new[key] for key in kept], [old[key] for key in kept])
     masters = resumable.run(saved, 17)["step"]["masters"]
     assert_same(masters, resumable.run(None, 17)["step"]["masters"], 0.01)
@@ -122,7 +123,7 @@ def test_the_first_form_of_format_3_still_opens():
     saved = torch.load(FIXTURES / "checkpoint_v3_first.pt", weights_only=True)
     old, new = dict(saved["step"]), resumable.run(saved, 8)["step"]
     assert new["audits"]["calls"] == old.pop("training_calls") == 8
-    assert (old.pop("format_version"), new["format_version"]) == (3, 5)
+    assert (old.pop("format_version"), new["format_version"]) == (3, 6)
     assert_same({key: new[key] for key in old}, old)
     masters = resumable.run(saved, 17)["step"]["masters"]
     assert_same(masters, resumable.run(None, 17)["step"]["masters"], 0.01)

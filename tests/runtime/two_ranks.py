@@ -128,6 +128,18 @@ def two_processes_match_one_on_the_joined_batch(rank):
 
 
 @scenario
+def ranks_round_their_compact_state_alike(rank):
+    model = DDP(nn.Sequential(nn.Linear(8, 1024), nn.Linear(1024, 4)).bfloat16())
+    optimizer = optim.AdamW(model.parameters())
+    step = eager(textbook(model, optimizer), compact_state=True, accumulation_steps=2)
+    torch.manual_seed(rank)
+    for _ in range(6):
+        step(*(x.bfloat16() for x in batch()))
+    assert "8 bits with a sign" in str(step.explain())
+    assert_ranks_agree([state_of(model, optimizer), step.state_dict()["masters"]])
+
+
+@scenario
 def one_overflow_skips_every_rank(rank):
     for wrap in (False, True):
         model, opt = sgd(momentum=0.9)

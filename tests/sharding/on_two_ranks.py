@@ -520,6 +520,25 @@ def masters_and_an_open_window_are_saved_as_dtensors(rank):
 
 
 @scenario
+def compact_state_follows_fp32_and_resumes_exactly(rank):
+    """One rank's shard of each `up` is just small enough to stay in fp32."""
+    folder, build = f"{sys.argv[1]}/compact", functools.partial(resumable, BF16, hidden=1025)
+    (step, state), (resumed, loaded) = (build(compact_state=True) for _ in range(2))
+    wide, _ = build()
+    for call in range(3):
+        step(tokens(call)), wide(tokens(call))
+    assert "8 bits with a sign" in str(step.explain())
+    dcp.save(state, checkpoint_id=folder)
+    dcp.load(loaded, checkpoint_id=folder)
+    for each in (step, resumed, wide):
+        each(tokens(3)), each(tokens(4))
+    found = (whole(each.state_dict()["masters"]) for each in (resumed, step, wide))
+    got, want, in_fp32 = (dict(sorted(each.items())) for each in found)
+    assert_same(got, want)
+    assert_same(got["model.blocks.0.up.weight"], in_fp32["model.blocks.0.up.weight"], 0.005)
+
+
+@scenario
 def what_is_not_supported_is_refused_by_name(rank):
     from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 

@@ -87,9 +87,9 @@ def compiler(**options):
     return functools.partial(amppass.compile, **{"backend": "eager", "dtype": FP32} | options)
 
 
-def resumable(stored=FP32, **options):
+def resumable(stored=FP32, hidden=13, **options):
     """A step, and all that `torch.distributed.checkpoint` is to save of its run."""
-    model = sharded(Model().to(stored))
+    model = sharded(Model(hidden).to(stored))
     update, optimizer = trainer(model)
     step = compiler(loss_scale=amppass.DynamicScale(8.0, growth_interval=2), **options)(update)
     return step, {"model": model, "optimizer": OptimizerState(model, optimizer), "step": step}

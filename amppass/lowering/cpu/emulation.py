@@ -4,6 +4,9 @@ Torch's own kernels for such a CPU are ten to thirty times slower than fp32. The
 native kernel gives, since that accumulates in fp32 too. Torch's fused attention is fastest in fp32
 on every CPU, so it always runs this way. So does a small matmul between fused kernels, since a
 16-bit one takes some 25 microseconds to start.
+
+A matmul with a large weight stays one op on 16-bit tensors, which converts them when it runs. So no
+weight and no gradient is held in fp32.
 """
 
 from __future__ import annotations
@@ -13,10 +16,11 @@ import warnings
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from amppass import _torch, ir
 from amppass.ir import Program, aten
+from amppass.ir.operands import multiplicands
 from amppass.lowering.cpu.threads import is_small_matmul
 
 _ATTENTION = {
@@ -26,6 +30,41 @@ _ATTENTION = {
     ir.packed_attention_backward.overloadpacket,
 }
 _EMULATED = {*ir.MATMULS, *ir.CONVOLUTIONS, *_ATTENTION, torch.ops.amppass.grouped_mm}
+_LARGE_WEIGHT = 2**17
+
+
+@torch.library.custom_op("amppass::mm_in_fp32", mutates_args=())
+def _mm_in_fp32(a: Tensor, b: Tensor, addend: Tensor | None) -> Tensor:
+    product = a.float() @ b.float()
+    return (product if addend is None else product.add_(addend)).to(a.dtype)
+
+
+_mm_in_fp32.register_fake(lambda a, b, _: a.new_empty(a.shape[0], b.shape[1]))
+
+
+def _large_weights(program: Program) -> set[tuple[int, ...]]:
+    """Their shapes, and those of their transposes."""
+    values = (ir.val(node) for node in program.inputs if ir.notes(node).role == "parameter")
+    fixed = (
+        tuple(x.shape) for x in values if type(x.numel()) is int and x.numel() >= _LARGE_WEIGHT
+    )
+    return {each for shape in fixed for each in (shape, shape[::-1])}
+
+
+def _has_one_of(shapes: set[tuple[int, ...]], node: fx.Node) -> bool:
+    if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs:
+        return False
+    found = (tuple(ir.val(each).shape) for each in (node, *multiplicands(node)))
+    return any(all(type(n) is int for n in shape) and shape in shapes for shape in found)
+
+
+def convert_when_run(program: Program) -> None:
+    """It comes last, so that the other passes see ordinary matmuls."""
+    for node in program.nodes:
+        if ir.notes(node).is_emulated and ir.is_heavy(node):
+            addend = node.args[0] if node.target is aten.addmm.default else None
+            op = torch.ops.amppass.mm_in_fp32.default
+            node.target, node.args = op, (*multiplicands(node), addend)
 
 
 def _needs_emulation(node: fx.Node, fused: bool) -> bool:
@@ -100,8 +139,11 @@ def emulate_half_ops(program: Program, fused: bool) -> None:
                 widened[node] = program.emit(ir.cast, node, torch.float32)
         return widened[node]
 
+    weights = _large_weights(program)
     for node in program.nodes:
-        if _needs_emulation(node, fused):
+        if _needs_emulation(node, fused) and _has_one_of(weights, node):
+            ir.notes(node).is_emulated = True
+        elif _needs_emulation(node, fused):
             with program.before(node):
                 node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), widen)
             for result, dtype in program.retype(node):

@@ -23,7 +23,16 @@ from amppass.ir import Program, aten
 from amppass.ir.structure import calls_in
 from amppass.lowering.cpu.update_drivers import ForEachParameter, InSlices, Run
 from amppass.lowering.rewrites.conversions import CONVERSIONS
-from amppass.lowering.rewrites.tasks import Task, Work, all_dims, gather, groups_of, memory_order
+from amppass.lowering.rewrites.tasks import (
+    Task,
+    Work,
+    all_dims,
+    gather,
+    groups_of,
+    in_portions,
+    memory_order,
+)
+from amppass.passes.analysis.costs import bytes_of
 
 # Fewer equal loops than this compile about as fast in the main graph, and launch faster there.
 MIN_SHARED = 8
@@ -49,6 +58,7 @@ class _Loop:
         for result in self.results:
             if donor := next((n for n in spare if _kind(n) == _kind(result)), None):
                 self.donors[result] = spare.pop(spare.index(donor))
+        self.new_bytes = bytes_of([ir.val(n) for n in task.kept_gradients if n not in self.donors])
 
     def form(self) -> str:
         """Equal for loops that one body can serve."""
@@ -191,7 +201,8 @@ class _Calls:
     def emit(self) -> None:
         program = self._program
         for loops in self._groups:
-            self._call(loops)
+            for portion in in_portions(loops, lambda loop: loop.new_bytes):
+                self._call(portion)
         moved = {check for loops in self._groups for loop in loops for check in loop.checks}
         for stack, filled in self._stacks.items():
             with program.before(stack):

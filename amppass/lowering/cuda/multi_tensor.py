@@ -21,7 +21,15 @@ from amppass.ir import Program, aten
 from amppass.lowering.cuda.kernel_source import PARTIALS, Job, TensorSlot, job_for, kernel_source
 from amppass.lowering.cuda.launch import multi_tensor
 from amppass.lowering.cuda.stages import MAX_POINTERS, find_stages
-from amppass.lowering.rewrites.tasks import Task, all_dims, gather, groups_of, memory_order
+from amppass.lowering.rewrites.tasks import (
+    Task,
+    all_dims,
+    gather,
+    groups_of,
+    in_portions,
+    memory_order,
+)
+from amppass.passes.analysis.costs import bytes_of
 
 # A block reads whole cache lines of a transposed matrix if one side is this short, as are the
 # pixels of a convolution's weight. Inductor transposes any other.
@@ -100,19 +108,10 @@ class _Stage:
         program, nodes = self._program, sorted(node for task in tasks for node in task.nodes)
         with program.before(nodes[0]):
             self._allocate_scalars([n for task in tasks if not task.shape for n in task.stored])
-            launches: list[list[Job]] = [[]]
-            pointers: set[fx.Node] = set()
             most = MAX_WRITES if any(task.writes for task in tasks) else MAX_RESULTS
-            for job in map(self._job, tasks):
-                joined = pointers.union(job.pointers)
-                is_full = len(joined) > MAX_POINTERS or len(joined & self._written) > most
-                if is_full and pointers:
-                    launches.append([])
-                    pointers = set()
-                launches[-1].append(job)
-                pointers.update(job.pointers)
-            for jobs in launches:
-                self._launch(jobs)
+            for portion in in_portions(tasks, _new_bytes):
+                for jobs in self._launches(portion, most):
+                    self._launch(jobs)
             for old, new in self._results.items():
                 is_block = memory_order(ir.val(old)) is not None
                 old.replace_all_uses_with(
@@ -122,6 +121,19 @@ class _Stage:
                 reduction.replace_all_uses_with(self._partials.result(reduction))
         for node in reversed(nodes):
             program.graph.erase_node(node)
+
+    def _launches(self, tasks: list[Task], most_written: int) -> list[list[Job]]:
+        launches: list[list[Job]] = [[]]
+        pointers: set[fx.Node] = set()
+        for job in map(self._job, tasks):
+            joined = pointers.union(job.pointers)
+            is_full = len(joined) > MAX_POINTERS or len(joined & self._written) > most_written
+            if is_full and pointers:
+                launches.append([])
+                pointers = set()
+            launches[-1].append(job)
+            pointers.update(job.pointers)
+        return launches
 
     def _job(self, task: Task) -> Job:
         order = task.order
@@ -185,6 +197,10 @@ class _Stage:
             arguments[tensor] = f"{'in_out' if tensor in self._read else 'out'}_{index}"
         source, programs = kernel_source(jobs, arguments), sum(job.programs for job in jobs)
         self._program.add(multi_tensor, (json.dumps(source), programs, reads, writes), {}, None)
+
+
+def _new_bytes(task: Task) -> int:
+    return bytes_of(list(map(ir.val, task.kept_gradients)))
 
 
 def _transposition(

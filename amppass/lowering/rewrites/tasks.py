@@ -18,8 +18,8 @@ import collections
 import dataclasses
 import heapq
 import itertools
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx
@@ -29,10 +29,12 @@ from amppass.ir import Program, aten
 from amppass.lowering.rewrites.conversions import CONVERSIONS, convert_last
 from amppass.passes.analysis.gradient_flow import value_inputs
 
+T = TypeVar("T")
 # A scalar with more readers than this is shared, and would tie their tasks into one.
 MAX_SCALAR_READERS = 8
 # A kernel may index in 32 bits.
 MAX_ELEMENTS = 2**30
+PORTIONS, MIN_PORTION_BYTES = 16, 2**22
 REDUCTIONS = (aten.sum.default, aten.max.default, ir.update_check)
 # The roles of inputs that are not kept for a parameter.
 _PASSING = ("argument", "constant", "control", "scales", None)
@@ -68,6 +70,12 @@ class Task:
         own = set(self.nodes)
         needed = (node for node in self.nodes if not own.issuperset(node.users))
         return [node for node in needed if node.target not in REDUCTIONS]
+
+    @property
+    def kept_gradients(self) -> list[fx.Node]:
+        """The results that an update hands out beside its writes."""
+        stored = self.stored if self.writes and self.shape else []
+        return [node for node in stored if ir.dtype_of(node) in (torch.float32, *ir.HALF_DTYPES)]
 
     @property
     def order(self) -> list[int]:
@@ -276,6 +284,22 @@ class Work:
 def _is_written_with(arg: fx.Node, reader: fx.Node) -> bool:
     is_alike = arg.op == "placeholder" and _shape_served(arg) == _shape_worked_on(reader)
     return is_alike and any(ir.is_write(user) and user.args[0] is arg for user in arg.users)
+
+
+def in_portions(work: Sequence[T], new_bytes: Callable[[T], int]) -> Iterator[list[T]]:
+    """A launch holds its operands and its results at once. So large results come in several.
+
+    The gradients that they are made from, such as those for `.grad`, are freed in between.
+    """
+    sizes = list(map(new_bytes, work))
+    most, portion, total = max(MIN_PORTION_BYTES, sum(sizes) / PORTIONS), list[T](), 0
+    for each, size in zip(work, sizes, strict=True):
+        if portion and size and total + size > most:
+            yield portion
+            portion, total = [], 0
+        portion.append(each)
+        total += size
+    yield portion
 
 
 def gather(program: Program, stages: Iterable[list[fx.Node]]) -> None:

@@ -1,4 +1,4 @@
-"""Peaks and speeds of the logits in chunks, of a memory budget and of fp8, beside their rivals."""
+"""Peaks and speeds of chunked logits, budgets, compact state and fp8, beside their rivals."""
 
 import argparse
 import statistics
@@ -20,6 +20,14 @@ PARTS = {
     "budget": (
         "deep-gpt",
         ["amppass", "amppass, half", "amppass, checkpointed", "compile model, checkpointed"],
+    ),
+    "auto": ("deep-gpt", ["amppass, checkpointed", "amppass, checkpointed, auto"]),
+    "state": (
+        "llama-wide",
+        [
+            *("amppass", "amppass, compact", "amppass, compact, bf16 weights", "eager autocast"),
+            *("eager autocast, bitsandbytes", "eager autocast, torchao AdamW"),
+        ],
     ),
     "fp8": ("llama-1b", ["amppass", "amppass, fp8", "compile model, torchao"]),
 }
@@ -48,11 +56,11 @@ def main() -> None:
         timings, found = interleaved(job, field, args.steps), peaks(job, field)
     first = next(iter(timings.values()))
     print(f"{job.workload} in {dtype} on {job.device}")
-    print(f"{'':30}{'ms/step':>9}{'speed':>8}{'peak, MB':>10}{'predicted':>11}{'last loss':>11}")
+    print(f"{'':32}{'ms/step':>9}{'speed':>8}{'peak, MB':>10}{'predicted':>11}{'last loss':>11}")
     for name, timing in timings.items():
         measured, predicted = (f"{each / 1e6:.0f}" if each else "" for each in found[name])
         times = f"{statistics.median(timing.milliseconds):9.0f}{speed_ratio(timing, first):8.2f}"
-        print(f"{name:30}{times}{measured:>10}{predicted:>11}{timing.loss:11.4f}")
+        print(f"{name:32}{times}{measured:>10}{predicted:>11}{timing.loss:11.4f}")
 
 
 if __name__ == "__main__":

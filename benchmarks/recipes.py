@@ -1,6 +1,7 @@
 """The contenders: amppass on the plain step, and the stock recipes as an expert writes them."""
 
 import copy
+import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -73,6 +74,17 @@ _EDITS = {
 }
 
 
+IN_8_BITS = {"bitsandbytes": "bitsandbytes.optim", "torchao AdamW": "torchao.optim"}
+
+
+def swap_optimizer(workload: Workload, library: str) -> None:
+    """If it is one of `IN_8_BITS`, its AdamW takes the place of torch's."""
+    if library in IN_8_BITS:
+        kind = importlib.import_module(IN_8_BITS[library]).AdamW8bit
+        rate = workload.optimizer.keywords["lr"]  # type: ignore[attr-defined]
+        workload.optimizer = lambda parameters, **_: kind(parameters, rate)
+
+
 def peers(device: torch.device, dtype: torch.dtype) -> list[str]:
     names = ["eager fp32", *["eager autocast"] * (dtype != torch.float32), "compile model"]
     graphed = ["compile model, reduce-overhead", "compile step, reduce-overhead"]
@@ -88,7 +100,9 @@ def make_step(workload: Workload, contender: str, dtype: torch.dtype, **options:
     recipe, *flags = contender.split(", ")
     for flag in filter(_EDITS.__contains__, flags):
         _EDITS[flag](workload.model)
-    modes = [flag for flag in flags if flag not in _EDITS]
+    for flag in flags:
+        swap_optimizer(workload, flag)
+    modes = [flag for flag in flags if flag not in _EDITS | IN_8_BITS]
     if recipe == "amppass":
         chosen = {key: value for mode in modes for key, value in _OPTIONS[mode].items()}
         return amppass.compile(plain_step(workload), **{"dtype": dtype} | chosen | options)

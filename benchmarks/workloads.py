@@ -77,14 +77,14 @@ def language_loss(model: nn.Module, tokens: Tensor) -> Tensor:
     return model(input_ids=tokens, labels=tokens, use_cache=False).loss
 
 
-def pretrained(name: str, size: int, length: int) -> Workload:
+def pretrained(name: str, size: int, length: int, count: int = BATCHES) -> Workload:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     # Without dropout, all contenders must reach the same loss.
     no_dropout = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
     model = AutoModelForCausalLM.from_pretrained(name, **no_dropout).train()
     text = AutoTokenizer.from_pretrained(name)(python_manual()[:200_000], verbose=False)
-    windows = sample_batches(torch.tensor(text.input_ids), BATCHES, size, length)
+    windows = sample_batches(torch.tensor(text.input_ids), count, size, length)
     optimizer = partial(torch.optim.AdamW, lr=1e-5)
     batches = [window[:1] for window in windows]
     return Workload(model, batches, optimizer, loss=language_loss, clips=True)

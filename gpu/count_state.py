@@ -11,7 +11,7 @@ import torch
 
 from gpu import calls
 from gpu.count import MB, recipes, workload_on_gpu
-from gpu.simulator import kernels
+from gpu.simulator import kernels, running_card
 
 PEER = "eager autocast"
 # The most that each may take of the peer's peak.
@@ -30,7 +30,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--contenders", nargs="+", default=list(TARGETS))
     parser.add_argument("--clears-first", action="store_true", help="begin with zero_grad()")
-    args, kernels.compiles, missed = parser.parse_args(), False, []
+    parser.add_argument("--quick", action="store_true", help="compile no kernel for the card")
+    args, missed = parser.parse_args(), []
+    kernels.compiles = not args.quick
     peer = max(peaks_of(PEER, args.clears_first))
     print(f"{PEER}: {peer // MB} MB")
     for contender in args.contenders:
@@ -38,6 +40,7 @@ def main() -> None:
         by_call = ", ".join(f"{n}: {x // MB}" for n, x in zip(calls.NUMBERS, peaks, strict=True))
         print(f"{contender}: {max(peaks) / peer:.2f} of that. MB by call: {by_call}", flush=True)
         missed += [contender] * (max(peaks) > TARGETS.get(contender, 1.0) * peer)
+    print(f"{len(kernels.compiled_for_card())} kernels compiled for {running_card().architecture}")
     if missed:
         sys.exit(f"Missed: {'; '.join(missed)}")
 

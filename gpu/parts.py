@@ -165,6 +165,7 @@ def simulated(card: str, quick: bool, corpus: Path | None) -> dict[str, Part]:
         parts["count-fsdp-llama-8b"] = Part(large, counted, no_bf16)
         flex = ["-m", "gpu.count", "llama-flex", "float16" if no_bf16 else "bfloat16"]
         parts["count-flex"] = Part(flex, counted)
+        parts["count-state"] = Part(["-m", "gpu.count_state"], counted, no_bf16)
         parts["host-time"] = Part(_host_time(capability), counted)
         for name in TRAINERS:
             arguments = ["-m", "gpu.count_trainers", name]

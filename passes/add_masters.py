@@ -183,6 +183,8 @@ class _Ending:
             rounded = self._program.emit(ir.propose, *(self._rounded(a, dtype) for a in node.args))
         elif stored := ir.widened_from(node):
             return stored
+        elif node.target is aten.full.default and not ir.val(node).ndim:  # a cleared gradient
+            return self._program.scalar(node.args[1], dtype, ir.val(node).device)
         else:
             rounded = self._program.emit(ir.cast, node, dtype)
         return _noted_like(node, rounded)

@@ -63,5 +63,6 @@ def dither(x: Tensor, seed: Tensor, half: torch.dtype) -> Tensor:
     weight = _torch.rounded(x, half)
     parts = _in_parts(x, weight, half)
     below = parts.floor()
-    parts = torch.where(parts - below > noise(parts, seed), below + 1, below)
+    threshold = noise(x / _power_below(weight, half), seed)  # many weights may move equally far
+    parts = torch.where(parts - below > threshold, below + 1, below)
     return torch.where(weight.abs() < torch.inf, _with_parts(weight, parts, half), x)

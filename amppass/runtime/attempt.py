@@ -96,6 +96,7 @@ class Attempt:
             with contextlib.suppress(ir.Strayed):  # the launch will find that too
                 nan_search.raise_on_anomaly(launcher, fetched, runner.state, self._trusted)
         if self._may_audit and runner.auditor.is_due(launcher):
+            launcher.free_stale_grads(fetched)
             self._may_audit = not runner.auditor.before_launch(launcher, fetched, known)
             if launcher.plan != runner.state.plan:
                 return False

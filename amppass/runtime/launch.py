@@ -262,6 +262,11 @@ class Launcher:
         seen = dict(enumerate(self.trace.assumed)) | dict(zip(positions, answers, strict=True))
         return self._corrected(list(seen.values()), known)
 
+    def free_stale_grads(self, fetched: Sequence[Any]) -> None:
+        """Their memory serves for the new ones. Along another branch, the step may read them."""
+        for tensor in () if self.trace.assumed else self.trace.stale_grads:
+            tensor(CallValues(fetched, ())).grad = None
+
     def launch(
         self, fetched: Sequence[Any], state: State, trusted: int, may_repeat: bool
     ) -> CallValues:
@@ -270,9 +275,8 @@ class Launcher:
         is_repeatable = self.trace.assumed or may_repeat
         if is_repeatable or self._may_be_repaired or self.raises_on_host:
             self._draws = self.random_state.save()
-        if not is_repeatable:  # freed now, their memory serves for the new ones
-            for tensor in self.trace.stale_grads:
-                tensor(call).grad = None
+        if not may_repeat:
+            self.free_stale_grads(fetched)
         with torch.no_grad(), _torch.DisableAutocast():
             outputs = call.outputs = list(self._runner(inputs + self.rows.inputs))
         self._inputs.note_written(inputs, state)

@@ -92,6 +92,11 @@ def kernels_of(program: Program, fused: bool) -> Kernels:
             behind[node] = reads
         else:
             behind[node], kernels[node] = {node: None}, tuple(reads)
+    # A `.grad` is made with the update, and takes the place of the gradient that it comes from.
+    left = [node for node in program.outputs if fused and node.target is ir.commit]
+    for node in (*left, program.output):
+        if node in kernels and node.users.keys() <= {program.output}:
+            kernels[node] = kernels.pop(node)
     return kernels
 
 

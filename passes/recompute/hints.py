@@ -33,6 +33,12 @@ def drop_checkpoints(program: Program) -> None:
             twin = first.get(key) or _dropout_behind(node)
             if twin and twin is not node and program.output not in node.users:
                 node.replace_all_uses_with(twin)
+    # Such as a norm's statistics, which only the second forward had taken from it.
+    for item in program.find(operator.getitem):
+        op = ir.op_behind(item)
+        if ir.notes(item).recomputed and not ir.notes(op).recomputed:
+            ir.notes(item).phase, ir.notes(item).recomputed = ir.notes(op).phase, False
+            op.append(item)
     program.remove_dead_code()
 
 

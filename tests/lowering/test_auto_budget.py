@@ -67,7 +67,7 @@ def test_too_little_memory_is_refused_with_what_would_help(free):
     model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(8)))
     optimizer, x = torch.optim.AdamW(model.parameters()), torch.randn(2, 256)
     before = state_of(model, optimizer)
-    free(7 * 10**6)
+    free(9 * 10**6)
     with pytest.raises(amppass.AmpError, match=r"MB of optimizer state.*with compact_state=True"):
         eager(textbook(model, optimizer), memory_budget="auto")(x, x)
     assert_same(state_of(model, optimizer), before)

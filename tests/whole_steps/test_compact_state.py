@@ -139,7 +139,7 @@ def test_updates_far_below_the_8_bits_of_a_master_add_up(stored):
     for _ in range(200):
         step()
     moved = start - next(iter(step.state_dict()["masters"].values()))
-    assert moved.mean().item() == pytest.approx(200 * rate, rel=0.2)
+    assert moved.mean().item() == pytest.approx(200 * rate, rel=0.05)
 
 
 def test_a_slow_average_of_squares_moves_as_in_fp32():

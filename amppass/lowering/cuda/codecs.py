@@ -75,7 +75,8 @@ def with_parts(weight, parts, eps: tl.constexpr, tiny: tl.constexpr, largest: tl
 def dither(x, weight, seed, eps: tl.constexpr, tiny: tl.constexpr, largest: tl.constexpr):
     parts = in_parts(x, weight, eps, tiny, largest)
     below = tl.floor(parts)
-    parts = tl.where(parts - below > noise(parts, seed), below + 1, below)
+    threshold = noise(x / power_below(weight, tiny, largest), seed)
+    parts = tl.where(parts - below > threshold, below + 1, below)
     return tl.where(tl.abs(weight) <= largest, with_parts(weight, parts, eps, tiny, largest), x)
 
 

@@ -156,7 +156,8 @@ class Verifier:
 
     def _check_body(self, node: fx.Node, body: ir.Body) -> None:
         sources = body.driver.sources(node.args[1:])
-        given, taken = (list(map(ir.dtype_of, x)) for x in (sources, body.program.inputs))
+        given = [body.driver.dtype_for(ir.dtype_of(each)) for each in sources]
+        taken = list(map(ir.dtype_of, body.program.inputs))
         if given != taken:
             self._fail(node, f"gives {given} to a body that takes {taken}")
         self.check(body.program, self._stage, self._form, self._is_ours)

@@ -36,6 +36,10 @@ class Driver:
         """Tensors like those that `run` gives, if the body's `outputs` are like these."""
         return [operands[0].new_empty(each.shape, dtype=each.dtype) for each in outputs]
 
+    def dtype_for(self, given: Any) -> Any:
+        """That in which the body gets an operand of this dtype."""
+        return given
+
     def sources(self, operands: Sequence[Any]) -> Sequence[Any]:
         """For each input of the body, an operand that it is taken from."""
         return operands

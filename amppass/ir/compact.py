@@ -5,9 +5,13 @@ code stands for a power of its share of that, so that small elements keep their 
 
     int8:   scale * sign(code) * (code / 127)**2
     uint8:  scale * (code / 255)**4, which is 0 only for a true 0, since it may divide
+
+With `in_fp32`, an op takes or gives the codes of that dtype as floats, for a CPU's vector code.
 """
 
 from __future__ import annotations
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +20,7 @@ from torch import Tensor
 from amppass.ir.ops import composite
 
 GROUP = 32
+IN_FP32 = "*, ScalarType? in_fp32=None"
 # A tensor of at most so many elements stays in fp32.
 SMALL = 4096
 # Within these limits, every code stands for a normal, finite number.
@@ -33,7 +38,7 @@ def group_count(elements: int) -> int:
 
 def share_of(code: Tensor, dtype: torch.dtype) -> Tensor:
     """Of the scale. The code is given as a float."""
-    root = code / torch.iinfo(dtype).max
+    root = code * (1 / torch.iinfo(dtype).max)  # exactly 1 at the top
     return root * root.abs() if dtype.is_signed else root.square().square()
 
 
@@ -63,13 +68,13 @@ def spread(scales: Tensor, like: Tensor, order: list[int] | None = None) -> Tens
     return flat.view(like.permute(order).shape).permute([*map(order.index, range(like.ndim))])
 
 
-@composite("(Tensor codes, Tensor scale) -> Tensor")
-def decode(codes: Tensor, scale: Tensor) -> Tensor:
-    return share_of(codes.float(), codes.dtype) * scale
+@composite(f"(Tensor codes, Tensor scale, {IN_FP32}) -> Tensor")
+def decode(codes: Tensor, scale: Tensor, in_fp32: Any = None) -> Tensor:
+    return share_of(codes.float(), in_fp32 or codes.dtype) * scale
 
 
-@composite("(Tensor x, Tensor scale, Tensor? seed, ScalarType dtype) -> Tensor")
-def encode(x: Tensor, scale: Tensor, seed: Tensor | None, dtype: torch.dtype) -> Tensor:
+@composite(f"(Tensor x, Tensor scale, Tensor? seed, ScalarType dtype, {IN_FP32}) -> Tensor")
+def encode(x: Tensor, scale: Tensor, seed: Any, dtype: torch.dtype, in_fp32: Any = None) -> Tensor:
     """With a seed, it rounds up or down at random, so that on average the code stands for `x`."""
     top, share = torch.iinfo(dtype).max, x.abs() / scale
     steps = (share.sqrt() if dtype.is_signed else share.sqrt().sqrt()) * top
@@ -79,5 +84,7 @@ def encode(x: Tensor, scale: Tensor, seed: Tensor | None, dtype: torch.dtype) ->
     size = torch.where(share - low > threshold * (high - low), below + 1, below)
     size = torch.where(share > TOP_SHARE, top, size)
     if dtype.is_signed:
-        return torch.where(x < 0, -size, size).to(dtype)
-    return torch.where(x > 0, size.clamp_min(1), 0).to(dtype)
+        codes = torch.where(x < 0, -size, size)
+    else:
+        codes = torch.where(x > 0, torch.where(size < 1, 1, size), 0)
+    return codes if in_fp32 else codes.to(dtype)

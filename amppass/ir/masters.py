@@ -7,11 +7,13 @@ int8:     what the weight lacks, in 255ths of the distance to the next 16-bit nu
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from amppass import _torch
-from amppass.ir.compact import noise
+from amppass.ir.compact import IN_FP32, noise
 from amppass.ir.ops import composite
 
 # It is odd, so no master lies halfway between two weights.
@@ -34,27 +36,29 @@ def _with_parts(weight: Tensor, parts: Tensor, dtype: torch.dtype) -> Tensor:
     return _power_below(weight, dtype).mul_(torch.finfo(dtype).eps / PARTS).mul_(parts).add_(weight)
 
 
-@composite("(Tensor master, Tensor stored) -> Tensor")
-def follow(master: Tensor, stored: Tensor) -> Tensor:
+@composite(f"(Tensor master, Tensor stored, {IN_FP32}) -> Tensor")
+def follow(master: Tensor, stored: Tensor, in_fp32: Any = None) -> Tensor:
     """The value in fp32. It rounds to the 16-bit tensor, whoever has written that last."""
-    wide = stored.float()
-    if master.dtype == torch.int8:
+    wide, form = stored.float(), in_fp32 or master.dtype
+    if form == torch.int8:
         return _with_parts(wide, master, stored.dtype)
-    if master.dtype == torch.int16 and stored.dtype != torch.bfloat16:  # it has been converted
+    if form != torch.int16:
+        return torch.where(_torch.rounded(master, stored.dtype) == wide, master, wide)
+    if stored.dtype != torch.bfloat16:  # it has been converted since
         return wide
-    if master.dtype == torch.int16:
-        bits = torch.where((stored != 0) & (stored.abs() < torch.inf), master, 0)
-        return (wide.view(torch.int32) + bits).view(torch.float32)
-    return torch.where(_torch.rounded(master, stored.dtype) == wide, master, wide)
+    bits = torch.where((stored != 0) & (stored.abs() < torch.inf), master, 0)
+    return bits.int().add_(wide.view(torch.int32)).view(torch.float32)
 
 
-@composite("(Tensor x, ScalarType half, ScalarType dtype) -> Tensor")
-def remainder(x: Tensor, half: torch.dtype, dtype: torch.dtype) -> Tensor:
+@composite(f"(Tensor x, ScalarType half, ScalarType dtype, {IN_FP32}) -> Tensor")
+def remainder(x: Tensor, half: torch.dtype, dtype: torch.dtype, in_fp32: Any = None) -> Tensor:
     """The master in this dtype, for the weight that `x` rounds to."""
     weight, top = _torch.rounded(x, half), torch.iinfo(dtype).max
     if dtype == torch.int16:
-        return (x.view(torch.int32) - weight.view(torch.int32)).clamp(-top, top).to(dtype)
-    return _in_parts(x, weight, half).round().clamp(-top, top).to(dtype)
+        rest = x.view(torch.int32) - weight.view(torch.int32)
+    else:
+        rest = _in_parts(x, weight, half).round()
+    return rest.clamp(-top, top).to(torch.float32 if in_fp32 else dtype)
 
 
 @composite("(Tensor x, Tensor seed, ScalarType half) -> Tensor")

@@ -104,6 +104,8 @@ class Footprint:
             elif ir.notes(node).is_emulated:
                 operands = measure(list(map(ir.val, node.all_input_nodes)))
                 blocks[node] = Block(kind, size, 2 * (operands + size))
+            elif node.target is ir.follow and not self.fused:
+                blocks[node] = Block(kind, size, 2 * size)
             elif is_given or ir.dtype_of(node):
                 blocks[node] = Block(kind, size, 0, is_given)
             else:  # its results get their memory from here on, each by itself

@@ -13,7 +13,8 @@ from torch import Tensor
 from amppass import _torch, ir
 
 # The groups of compact state that are updated at a time. Their fp32 values stay in the cache.
-SLICE = 2**12
+SLICE = 2**13
+CODE_DTYPES = (torch.int8, torch.uint8, torch.int16)
 
 
 class Run(NamedTuple):
@@ -55,9 +56,9 @@ class ForEachParameter(ir.Driver):
 
 @dataclasses.dataclass(frozen=True)
 class InSlices(ForEachParameter):
-    """For compact state. The body sees some groups at a time, each as a row with its scale.
+    """For compact state and short masters. The body sees some groups at a time, a row for each.
 
-    Inductor stores a new value in fp32 until it knows the scale, so it must not get a whole tensor.
+    It gets their codes as floats, since Inductor's loops over short integers are five times slower.
     """
 
     # The inputs of the body that it writes, short of the checks.
@@ -67,17 +68,21 @@ class InSlices(ForEachParameter):
     def lengths(self) -> set[int]:
         return {stop - start for run in self.runs for start, stop in _slices(run.length)}
 
+    @staticmethod
+    def dtype_for(given: Any) -> Any:
+        return torch.float32 if given in CODE_DTYPES else given
+
     def _update(self, body: _torch.Boxed, flat: list[Tensor], length: int) -> None:
         last = ir.group_count(length)
         for start, stop in _slices(length):
-            given = [_rows(x, length, start, stop) for x in flat]
+            given = [_rows(x, length, start, stop).to(self.dtype_for(x.dtype)) for x in flat]
             for index in (i for i in self.written if not flat[i].ndim and stop < last):
                 given[index] = given[index].clone()  # a step count moves on only once
             body(given.copy())
-            for index in self.written if stop * ir.GROUP > length else ():
-                if flat[index].numel() == length:
-                    end = flat[index][start * ir.GROUP :]
-                    end.copy_(given[index].view(-1)[: len(end)])
+            for whole, part in ((flat[i], given[i]) for i in self.written if given[i].ndim == 2):
+                if part.dtype != whole.dtype or stop * ir.GROUP > length:  # it is a copy
+                    place = whole[start * ir.GROUP : stop * ir.GROUP]
+                    place.copy_(part.view(-1)[: len(place)])
 
 
 def _slices(length: int) -> Iterator[tuple[int, int]]:

@@ -6,7 +6,7 @@ their length alone become one call of a body over flat tensors, which Inductor c
 1. A loop also takes the scalars that serve it alone, such as its step count and bias correction.
 2. A result of a loop, such as a clipped `.grad`, overwrites the gradient that it is made from.
 3. The check of a new weight goes with its loop, and fills its own place in the stack of all.
-4. A loop over compact state always becomes a call, which goes through it in slices.
+4. A loop over compact state or a short master always becomes a call, which takes it in slices.
 
     copy_(p, p - lr * g), copy_(q, q - lr * h)      ->      call(update, p, lr, g, q, h)
 """
@@ -14,6 +14,7 @@ their length alone become one call of a body over flat tensors, which Inductor c
 from __future__ import annotations
 
 import collections
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -21,7 +22,7 @@ from torch import Tensor, fx
 from amppass import _torch, ir, symbols
 from amppass.ir import Program, aten
 from amppass.ir.structure import calls_in
-from amppass.lowering.cpu.update_drivers import ForEachParameter, InSlices, Run
+from amppass.lowering.cpu.update_drivers import CODE_DTYPES, ForEachParameter, InSlices, Run
 from amppass.lowering.rewrites.conversions import CONVERSIONS
 from amppass.lowering.rewrites.tasks import (
     Task,
@@ -40,18 +41,18 @@ MIN_SHARED = 8
 _ELEMENTWISE = {*CONVERSIONS, ir.commit, ir.follow, aten.copy_.default, aten.copy.default}
 _ELEMENTWISE |= {aten.clone.default, aten._to_copy.default, aten.zeros_like.default}
 _ELEMENTWISE |= {ir.spread, ir.decode, ir.group_scales, ir.encode, ir.remainder, ir.dither}
+_PASS_CODES_ON = (ir.encode, ir.remainder, ir.commit, aten.copy_.default)
 
 
 class _Loop:
     def __init__(self, task: Task, scalars: list[fx.Node]) -> None:
         self.length, self.order = task.shape.numel(), task.order
         self.results, self.checks = task.stored, task.reductions
-        self.has_groups = bool(task.grouping)
-        self.row_length = ir.GROUP if self.has_groups else 1
         self.replaced = [*task.nodes, *scalars]
         self.nodes = sorted([*task.borrowed, *self.replaced])
         read = dict.fromkeys(arg for node in self.nodes for arg in node.all_input_nodes)
         self.operands = [arg for arg in read if arg not in self.nodes]
+        self.is_sliced = any(map(_code_dtype, self.nodes))
         # By result, the operand that it overwrites, if there is one to spare.
         self.donors: dict[fx.Node, fx.Node] = {}
         spare = [node for node in self.operands if _can_be_overwritten(node)]
@@ -66,6 +67,13 @@ class _Loop:
         kinds = list(map(_kind, every))
         homes = [(every.index(n), every.index(self.donors.get(n, n))) for n in self.results]
         return repr((kinds, list(calls_in(self.operands, self.nodes).values()), homes))
+
+
+def _code_dtype(node: Any) -> torch.dtype | None:
+    """If the op takes or gives codes, or a short master."""
+    holder = {ir.decode: node.args[0], ir.follow: node.args[0], ir.encode: node, ir.remainder: node}
+    dtype = ir.dtype_of(holder.get(node.target))
+    return dtype if dtype in CODE_DTYPES else None
 
 
 def _kind(node: fx.Node) -> tuple[object, ...]:
@@ -97,7 +105,7 @@ def share_update_loops(program: Program) -> None:
     scalars, by_form = _own_scalars(program, tasks), collections.defaultdict(list)
     for loop in (_Loop(task, scalars[task]) for task in tasks):
         by_form[loop.form()].append(loop)
-    groups = [x for x in by_form.values() if len(x) >= MIN_SHARED or x[0].has_groups]
+    groups = [x for x in by_form.values() if len(x) >= MIN_SHARED or x[0].is_sliced]
     if replaced := sorted(node for loops in groups for loop in loops for node in loop.replaced):
         gather(program, [replaced])
         with program.before(replaced[0], like=replaced[-1]):
@@ -109,6 +117,8 @@ def share_update_loops(program: Program) -> None:
 
 def _is_elementwise(node: fx.Node, flat: bool) -> bool:
     """Whether a body can compute it: as a flat tensor, or else as a scalar."""
+    if ir.dtype_of(node) in CODE_DTYPES and node.target not in _PASS_CODES_ON:
+        return False
     is_constant = node.target is aten.full.default and not flat
     is_known = (
         ir.is_pointwise(node) or is_constant or node.target in _ELEMENTWISE
@@ -157,26 +167,31 @@ def _body_for(loop: _Loop) -> Program:
     body, last = Program(), loop.nodes[-1]
     body.device = ir.val(last).device
     body.origin["stack_trace"] = body.output.meta["stack_trace"] = last.meta["stack_trace"]
-    length = symbols.Symbols(body.shape_env).new(loop.length // loop.row_length)
+    length = symbols.Symbols(body.shape_env).new(loop.length // (ir.GROUP if loop.is_sliced else 1))
 
     def flat_input(like: fx.Node) -> fx.Node:
         value = ir.val(like)
-        shape = [length, ir.GROUP] if loop.has_groups and not groups_of(like) else [length]
-        return body.add_empty_input(
-            "operand", shape if value.ndim else [], value.dtype, value.device
-        )
+        shape = [length, ir.GROUP] if loop.is_sliced and not groups_of(like) else [length]
+        dtype = InSlices.dtype_for(value.dtype) if loop.is_sliced else value.dtype
+        return body.add_empty_input("operand", shape if value.ndim else [], dtype, value.device)
 
-    twins = {operand: flat_input(operand) for operand in loop.operands}
-    for node in loop.nodes:
+    inputs = {operand: flat_input(operand) for operand in loop.operands}
+    twins, writes = dict(inputs), list(filter(ir.is_write, loop.nodes))
+    for node in (node for node in loop.nodes if node not in writes):
         args, kwargs = fx.map_arg((node.args, node.kwargs), twins.__getitem__)
         kwargs = {key: each for key, each in kwargs.items() if key != "order"}  # they are flat now
+        kwargs |= {"in_fp32": dtype} if (dtype := _code_dtype(node)) else {}
         twins[node] = body.emit(node.target, *args, **kwargs)
+        if any(user.target is ir.group_scales for user in node.users):  # two loops read it
+            twins[node] = body.emit(_torch.materialized, twins[node])
+    targets = [(inputs[w.all_input_nodes[0]], twins[w.all_input_nodes[-1]]) for w in writes]
     for node in (*loop.results, *loop.checks):
-        home = twins[loop.donors[node]] if node in loop.donors else flat_input(node)
-        if loop.has_groups and node in loop.checks:  # an earlier slice may have failed it
-            with body.epilogue():
-                twins[node] = body.emit(aten.maximum.default, twins[node], home)
-        body.write(home, twins[node])
+        home = inputs[loop.donors[node]] if node in loop.donors else flat_input(node)
+        if loop.is_sliced and node in loop.checks:  # an earlier slice may have failed it
+            twins[node] = body.emit(aten.maximum.default, twins[node], home)
+        targets.append((home, twins[node]))
+    for home, value in targets:
+        body.write(home, value)
     for check in body.find(ir.update_check):
         _read_old_weight_apart(body, check)
     return body
@@ -227,7 +242,7 @@ class _Calls:
             inputs = [*runs[-1].places, *(place for place, _ in checks)]
             written.update(inputs[index] for index in targets)
         tensors = tuple(index for index in targets if index < len(runs[0].places))
-        driver = InSlices(runs, tensors) if loops[0].has_groups else ForEachParameter(runs)
+        driver = InSlices(runs, tensors) if loops[0].is_sliced else ForEachParameter(runs)
         called = ir.Body(body, driver, written=frozenset(written))
         ir.add_call(program, "update", called, list(places))
         scales = {result for result, _ in homes if groups_of(result)}

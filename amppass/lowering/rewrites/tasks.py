@@ -291,6 +291,7 @@ def in_portions(work: Sequence[T], new_bytes: Callable[[T], int]) -> Iterator[li
 
     The gradients that they are made from, such as those for `.grad`, are freed in between.
     """
+    work = sorted(work, key=new_bytes, reverse=True)  # the last adds to the most that is held
     sizes = list(map(new_bytes, work))
     most, portion, total = max(MIN_PORTION_BYTES, sum(sizes) / PORTIONS), list[T](), 0
     for each, size in zip(work, sizes, strict=True):

@@ -22,8 +22,8 @@ import amppass
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 # The snippets of the other pages need a GPU, several ranks or a trainer.
-RUNNABLE = """accumulation audits checkpoints debugging explain fp8 loss-scaling master-weights
-memory migrating opaque-calls padding precision python reference retracing unsupported"""
+RUNNABLE = """accumulation audits checkpoints compact-state debugging explain fp8 loss-scaling
+master-weights memory migrating opaque-calls padding precision python reference retracing unsupported"""
 
 
 def snippets(page):

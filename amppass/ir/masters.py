@@ -38,7 +38,7 @@ def _with_parts(weight: Tensor, parts: Tensor, dtype: torch.dtype) -> Tensor:
 
 @composite(f"(Tensor master, Tensor stored, {IN_FP32}) -> Tensor")
 def follow(master: Tensor, stored: Tensor, in_fp32: Any = None) -> Tensor:
-    """The value in fp32. It rounds to the 16-bit tensor, whoever has written that last."""
+    """The value in fp32. It is within half a step of the 16-bit tensor, whoever wrote that last."""
     wide, form = stored.float(), in_fp32 or master.dtype
     if form == torch.int8:
         return _with_parts(wide, master, stored.dtype)

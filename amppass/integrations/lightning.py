@@ -24,7 +24,7 @@ from amppass.capture.base.optimizer_methods import share_methods
 from amppass.integrations._common import messages_above_progress_bars, reject_options, replaced
 from amppass.runtime.checkpoint import SCALER_KEYS
 from amppass.runtime.migrations import without_shards
-from amppass.runtime.step import state_of_all_ranks
+from amppass.runtime.step import expect_optimizer, state_of_all_ranks
 
 __all__ = ["AmppassPrecision"]
 
@@ -96,6 +96,8 @@ class AmppassPrecision(*_PACKAGES):  # type: ignore[misc]
         loop.automatic_optimization.run = self._run_automatic
         loop.manual_optimization.run = self._run
         loop.update_lr_schedulers = self._update_schedulers
+        for optimizer in optimizers:
+            expect_optimizer(self.step, optimizer)
         return model, optimizers, lr_schedulers
 
     def _run_automatic(self, optimizer: Any, batch_idx: int, kwargs: Any) -> Any:

@@ -34,7 +34,7 @@ from amppass.ir import HALF_DTYPES
 from amppass.ir.default_dtype import suited_dtype
 from amppass.runtime.host_copy import HostCopy
 from amppass.runtime.migrations import without_shards
-from amppass.runtime.step import Step, has_fallen_back, state_of_all_ranks
+from amppass.runtime.step import Step, expect_optimizer, has_fallen_back, state_of_all_ranks
 
 __all__ = ["attach"]
 
@@ -175,6 +175,7 @@ class _Attachment:
             batch.trainer._load_scaler,
         )
         self._load_model = batch.trainer._load_from_checkpoint
+        self._load_optimizer = batch.trainer._load_optimizer_and_scheduler
         self._own_step, self._hooks = batch.trainer.training_step, InputHooks(batch.model)
         self._rest_of_update = contextlib.ExitStack()
         # What the step's state was when a model first trained.
@@ -184,6 +185,7 @@ class _Attachment:
         self._trainer.training_step = self.training_step
         self._trainer._save_scaler, self._trainer._load_scaler = self.save, self.load
         self._trainer._load_from_checkpoint = self.load_model
+        self._trainer._load_optimizer_and_scheduler = self.load_optimizer
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         self._rest_of_update.close()  # the loop may have been interrupted
@@ -301,6 +303,11 @@ class _Attachment:
         for name, parameter in named():
             if parameter.dtype != narrow.get(name, parameter.dtype):
                 parameter.data = parameter.data.to(narrow[name])
+
+    def load_optimizer(self, folder: str | None) -> None:
+        wrapped = self._trainer.optimizer  # by Accelerate
+        expect_optimizer(self._step, getattr(wrapped, "optimizer", wrapped))
+        self._load_optimizer(folder)
 
     def load(self, folder: str | None) -> None:
         if folder is None:  # transformers 4 asks at the start of any run

@@ -23,7 +23,10 @@ _SLICE = 2**20
 
 @dataclasses.dataclass(eq=False)
 class Parts:
-    """The codes and their scales. Once a plain op has written it, the values in fp32 alone."""
+    """The codes and their scales. After a plain write or a load, the values in fp32 alone.
+
+    Loaded values may wait on the host, since the device need not have room for them.
+    """
 
     values: Tensor
     scales: Tensor | None = None
@@ -41,12 +44,17 @@ class Parts:
             part.copy_(compact.decode(codes, compact.spread(scales, codes)))
         return wide
 
+    def widen(self, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self.values, self.scales = self.decoded(device), None
+
     @classmethod
-    def encoded(cls, wide: Tensor, dtype: torch.dtype) -> Parts:
+    def encoded(cls, wide: Tensor, dtype: torch.dtype, device: Any = None) -> Parts:
         """What `decoded` has given gets back the same codes."""
-        scales = wide.new_empty(compact.group_count(wide.numel()))
-        parts = cls(torch.empty_like(wide, dtype=dtype), scales)
-        for part, codes, scales in parts.slices(wide):
+        scales = wide.new_empty(compact.group_count(wide.numel()), device=device)
+        parts = cls(torch.empty_like(wide, dtype=dtype, device=device), scales)
+        for given, codes, scales in parts.slices(wide):
+            part = given.to(codes.device)
             scales.copy_(compact.group_scales(part))
             codes.copy_(compact.encode(part, compact.spread(scales, part), None, dtype))
         return parts
@@ -59,14 +67,14 @@ class _Coded(Tensor):
     __torch_function__ = _torch.NO_TORCH_FUNCTION
 
     @staticmethod
-    def __new__(cls: Any, parts: Parts, like: Tensor) -> Any:
-        return _torch.wrappers.empty_wrapper(cls, like, torch.float32, parts.values.device)
+    def __new__(cls: Any, parts: Parts, like: Tensor, device: Any = None) -> Any:
+        return _torch.wrappers.empty_wrapper(cls, like, torch.float32, device or like.device)
 
-    def __init__(self, parts: Parts, like: Tensor) -> None:
+    def __init__(self, parts: Parts, like: Tensor, device: Any = None) -> None:
         self.amppass_parts = parts
 
     def decoded(self, device: Any = None) -> Tensor:
-        return self.amppass_view(self.amppass_parts.decoded(device))
+        return self.amppass_view(self.amppass_parts.decoded(device or self.device))
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -75,9 +83,8 @@ class _Coded(Tensor):
             return _viewed(op, args[0], args[1:], kwargs)
         given = by_name(op, args, kwargs)
         targets = tree.tree_leaves([given.get(name) for name in written_names(op)])
-        for parts in (each.amppass_parts for each in targets if isinstance(each, _Coded)):
-            with torch.inference_mode(False):
-                parts.values, parts.scales = parts.decoded(), None
+        for target in (each for each in targets if isinstance(each, _Coded)):
+            target.amppass_parts.widen(target.device)
         args, kwargs = tree.tree_map_only(_Coded, _Coded.decoded, (args, kwargs))
         result = op(*args, **kwargs)
         return targets[0] if targets and isinstance(result, Tensor) else result
@@ -112,7 +119,7 @@ def _viewed(op: Any, base: _Coded, args: Any, kwargs: Any) -> Any:
         return op(base.amppass_view(whole), *args, **kwargs)
 
     def wrapped(like: Tensor, view: Callable[[Tensor], Tensor]) -> Tensor:
-        made = CompactView(base.amppass_parts, like)
+        made = CompactView(base.amppass_parts, like, base.device)
         made.amppass_view = view
         return made
 
@@ -148,7 +155,7 @@ def some_groups(tensor: Tensor, numbers: Tensor, order: list[int]) -> Tensor:
         return rows(tensor)
     parts = tensor.amppass_parts
     if parts.scales is None or not tensor.permute(order).is_contiguous():
-        return rows(parts.decoded())
+        return rows(tensor.decoded())
     return compact.decode(rows(parts.values), parts.scales[numbers, None])
 
 
@@ -158,7 +165,8 @@ def compacted(tensor: Tensor, dtype: torch.dtype) -> Parts:
         return tensor.amppass_parts
     with torch.inference_mode(False), torch.no_grad():
         if type(tensor) is CompactTensor:
-            parts, new = tensor.amppass_parts, Parts.encoded(tensor.decoded(), dtype)
+            parts = tensor.amppass_parts
+            new = Parts.encoded(parts.decoded(), dtype, tensor.device)
             parts.values, parts.scales = new.values, new.scales
         else:
             parts = Parts.encoded(tensor, dtype)
@@ -169,10 +177,9 @@ def compacted(tensor: Tensor, dtype: torch.dtype) -> Parts:
 def expand(tensor: Tensor) -> None:
     """Turn a `CompactTensor` into an ordinary one."""
     if type(tensor) is CompactTensor:
+        tensor.amppass_parts.widen(tensor.device)
         with torch.inference_mode(False):
-            parts = tensor.amppass_parts
-            parts.values, parts.scales = parts.decoded(), None
-            _swap(tensor, parts.values.detach())
+            _swap(tensor, tensor.amppass_parts.values.detach())
 
 
 def _swap(tensor: Tensor, other: Tensor) -> None:

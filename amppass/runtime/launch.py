@@ -32,10 +32,9 @@ from amppass.passes.analysis.costs import bytes_of
 from amppass.passes.check_operands import make_operands_safe
 from amppass.passes.rows.demands import Packing
 from amppass.randomness import RandomState
-from amppass.runtime import masters, probes
+from amppass.runtime import compact_checkpoints, masters, probes
 from amppass.runtime.inputs import Inputs
 from amppass.runtime.kept_inputs import Keeper
-from amppass.runtime.optimizers import save_plain_state
 from amppass.runtime.row_planner import RowPlan, RowPlanner
 from amppass.runtime.state import State
 from amppass.runtime.versions import Version, Versions
@@ -284,7 +283,7 @@ class Launcher:
             codes = outputs[scales.number]
             outputs[scales.number] = ir.CompactTensor(Parts(codes, outputs[index]), codes)
         for optimizer in self.trace.lasting.optimizers(fetched) if self.plan.state_codes else ():
-            save_plain_state(optimizer)
+            compact_checkpoints.hook(optimizer)
         return call
 
     def replay(

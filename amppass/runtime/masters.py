@@ -37,6 +37,15 @@ def file(stored: Tensor, kept: Tensor, home: Home | None, loaded_at: int = 0) ->
         table.set(home, master)
 
 
+def of(stored: Tensor) -> Master | None:
+    """On the tensor's device. One that has been loaded may have waited on the host until now."""
+    found = table.get(home := memory_of(stored))
+    if found and found.kept.device != stored.device:
+        with torch.inference_mode(False):
+            table.set(home, found := found._replace(kept=found.kept.to(stored.device)))
+    return found
+
+
 def in_form(kept: Tensor, stored: Tensor, dtype: torch.dtype) -> Tensor:
     if kept.dtype == dtype:
         return kept

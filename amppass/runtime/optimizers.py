@@ -1,4 +1,4 @@
-"""An optimizer between calls, if it has 16-bit weights or compact state: its own methods."""
+"""An optimizer of 16-bit weights between calls: its own methods, and its state in fp32."""
 
 from __future__ import annotations
 
@@ -26,31 +26,12 @@ _FP16 = torch.finfo(torch.float16)
 _FLUSHED = 0.99 * 2.0**-25
 # Those that train in fp32. Any other runs as in plain PyTorch, though its methods may be wrapped.
 _in_fp32: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-_saves_plain_state: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def attend(optimizer: Optimizer, trains: bool) -> None:
     """Until a step `trains` with it, this only keeps `load_state_dict` from rounding its state."""
     if optimizer_methods.has_half_weights(optimizer):
         _wrap(optimizer, trains)
-
-
-def save_plain_state(optimizer: Optimizer) -> None:
-    """From now on, its state dict has ordinary tensors in the place of compact ones."""
-    if optimizer not in _saves_plain_state:
-        _saves_plain_state.add(optimizer)
-        optimizer.register_state_dict_post_hook(_decode_state, prepend=True)
-
-
-def _decode_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    saved["state"] = _torch.pytree.tree_map_only(Tensor, _decoded, saved["state"])
-
-
-def _decoded(value: Tensor) -> Tensor:
-    """The device may have no room for it. A DTensor must stay there, though."""
-    if type(local := sharding.local_of(value)) is not ir.CompactTensor:
-        return value
-    return sharding.in_place_of(value, local.decoded("cpu" if local is value else None))
 
 
 def _wrap(optimizer: Optimizer, trains: bool) -> Optimizer:
@@ -119,7 +100,7 @@ def _one_tensor_at_a_time(optimizer: Optimizer) -> Iterator[None]:
 
 
 def _master_of(stored: Tensor) -> masters.Master | None:
-    found = masters.table.get(memory_of(stored)) if has_memory(stored) else None
+    found = masters.of(stored) if has_memory(stored) else None
     # A gradient that rounds to zero would hide that it has been zeroed.
     is_weight = isinstance(stored, nn.Parameter) or stored.requires_grad
     return found if found and (is_weight or found.version == _torch.version(stored)) else None

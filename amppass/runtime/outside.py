@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from amppass import _torch, ir
-from amppass.capture.base import memory_of
 from amppass.capture.base.optimizer_methods import is_half
 from amppass.errors import AmpError
 from amppass.ir.compact_tensor import expand
@@ -62,7 +61,7 @@ def _as_master(weight: Tensor) -> Iterator[None]:
 
     A `.data` of another dtype would cost it its place in autograd, and with that DDP's hooks.
     """
-    stored, found = weight.detach(), masters.table.get(memory_of(weight))
+    stored, found = weight.detach(), masters.of(weight)
     with torch.no_grad():
         kept = found.kept if found else stored.float()
         wide = ir.follow(kept, stored)

@@ -52,6 +52,10 @@ def _copy(value: Tensor, device: torch.device | None = None) -> Tensor:
         return value.detach().to(device, copy=True)
 
 
+def _kind(value: Tensor) -> tuple[object, ...]:
+    return value.stride(), value.device, value.dtype
+
+
 def _rounds_to(wide: Tensor, stored: Tensor) -> bool:
     return torch.equal(wide.to(stored), stored)
 
@@ -134,8 +138,7 @@ class OwnedTensors:
         # A tiny gradient rounds to zero, so the comparison in the graph would miss a zero_().
         if found is None or (is_grad and found.version != _torch.version(stored)):
             return None
-        is_alike = (found.kept.dtype, found.kept.stride()) == (like.dtype, like.stride())
-        return found.kept if is_alike else None
+        return found.kept if _kind(found.kept) == _kind(like) else None
 
     def make_master(self, name: str, stored: Tensor, like: Tensor, is_grad: bool) -> Tensor:
         found = None if is_grad else masters.table.get(memory_of(stored))
@@ -176,8 +179,7 @@ class OwnedTensors:
                     "the model."
                 )
             found = None
-        kind = like.stride(), like.device, like.dtype
-        if found is None or (found.stride(), found.device, found.dtype) != kind:
+        if found is None or _kind(found) != _kind(like):
             self.sums[name] = _laid_out(torch.zeros(()) if found is None else found, like)
         return self.sums[name]
 
@@ -204,11 +206,13 @@ class OwnedTensors:
             found = masters.table.get(memory_of(stored)) or masters.table.get(known.home)
             if found and stored.dtype in ir.HALF_DTYPES and found.kept.shape == stored.shape:
                 name = free_name(known.name, copies)
-                copies[name] = ir.follow(found.kept.to(stored.device), stored.detach())
+                # The device may have no room for what it keeps short. A shard must stay there.
+                host = None if known.name in self.specs else torch.device("cpu")
+                whole = ir.follow(found.kept.to(stored.device), stored.detach())
+                copies[name] = whole.to(None if found.kept.is_floating_point() else host)
                 for key, wide in (known.state | known.loaded_state).items():
-                    # The device may have no room for it. A shard must stay there, though.
-                    is_moved = type(wide) is ir.CompactTensor and known.name not in self.specs
-                    copies[f"{name}.{key}"] = _copy(wide, torch.device("cpu") if is_moved else None)
+                    is_compact = type(wide) is ir.CompactTensor
+                    copies[f"{name}.{key}"] = _copy(wide, host if is_compact else None)
         # What still waits for its model gives up the plain name, and its optimizer state follows.
         names: dict[str, str] = {}
         for name in sorted(self._loaded, key=len):
@@ -272,7 +276,7 @@ class OwnedTensors:
         # Another step may have loaded this master since, and trained on from it.
         is_newer = found is not None and found.loaded_at > self._loaded_at
         if stored.dtype in ir.HALF_DTYPES and wide.shape == stored.shape and not is_newer:
-            masters.file(stored, _copy(wide, stored.device), home, next(masters.clock))
+            masters.file(stored, _copy(wide), home, next(masters.clock))
 
     def adopt_loaded(self) -> None:
         """Those for a model that no call has reached yet go on waiting."""
@@ -296,7 +300,7 @@ class OwnedTensors:
         for known, parameter, state, key in self._optimizer_state():
             wide = known.loaded_state.get(key) if known and key != "step" else None
             value = sharding.local_of(state[key])
-            is_wide = wide is not None and value.dtype == wide.dtype
+            is_wide = wide is not None and value.dtype == wide.dtype and has_memory(value)
             if wide is not None and is_wide and _rounds_to(wide, value.to(parameter.dtype)):
                 value.copy_(wide)
 

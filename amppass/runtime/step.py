@@ -13,13 +13,14 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, fx
+from torch.optim import Optimizer
 
 from amppass.capture import Request, is_capturing
 from amppass.capture.base import refuse
 from amppass.errors import AmpError
 from amppass.options import Options, require_scale
 from amppass.report import Audit, Comparison, Explanation, Facts
-from amppass.runtime import migrations, one_file, optimizers, visible
+from amppass.runtime import compact_checkpoints, migrations, one_file, optimizers, visible
 from amppass.runtime.compare import audit_now, compare_gradients
 from amppass.runtime.flush import KeptCall
 from amppass.runtime.runner import Outcome, Runner
@@ -53,6 +54,7 @@ class Step(Generic[P, R]):
         self._member: tuple[type, str] | None = None
         for optimizer in visible.optimizers(function):
             optimizers.attend(optimizer, trains=False)
+            expect_optimizer(self, optimizer)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_capturing():  # part of a larger step, whose options decide
@@ -303,6 +305,13 @@ def rewritten_graph(step: Step[..., Any], args: tuple[Any, ...]) -> fx.GraphModu
         raise variant.trace.raises
     runner.choose_scale(variant.trace.program.default_dtype)
     return variant.launcher(False, runner.state).module(step.__wrapped__, runner.state)
+
+
+def expect_optimizer(step: Step[..., Any], optimizer: Optimizer) -> None:
+    """A checkpoint may be loaded into it before the step's first call."""
+    if step._runner.options.compact_state:
+        optimizers.attend(optimizer, trains=False)
+        compact_checkpoints.hook(optimizer)
 
 
 def has_fallen_back(step: Step[..., Any]) -> bool:

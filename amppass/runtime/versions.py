@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -89,10 +90,16 @@ class Versions:
         places = self._places.values()
         self.lengths = tuple(place.length_in(given(place.position)) for place in places)
         if budget := self._budget:
-            key = self.lengths, budget.state_bytes
-            if key not in self._chosen:
-                self._chosen[key] = self._fitting(budget, self._sizes)
-            self._current = self._chosen[key]
+            key = budget.state_bytes, *self.lengths
+            self._current = self._chosen.get(key) or self._first_if_smaller(key)
+            if not self._current:
+                self._current = self._chosen[key] = self._fitting(budget, self._sizes)
+
+    def _first_if_smaller(self, key: tuple[int, ...]) -> Version | None:
+        """The version that is preferred needs no new prediction for less than it has fitted."""
+        larger = (other for other, each in self._chosen.items() if each is self._versions[0])
+        is_smaller = any(all(map(operator.le, key, other)) for other in larger)
+        return self._versions[0] if is_smaller else None
 
     def goal(self, resident: int, _: int) -> float:
         """The peak for another graph of the same call, whose inputs take `resident` bytes."""

@@ -55,6 +55,27 @@ def test_the_update_decodes_and_encodes_in_its_own_kernel(stored, is_compact, gr
             assert_same(vars(Parts.encoded(wide, codes.dtype)), vars(Parts(codes, scales)))
 
 
+def test_a_save_and_a_resume_put_no_fp32_state_on_the_device():
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(16)))
+        opt = torch.optim.AdamW(model.cuda().bfloat16().parameters())
+        return eager(textbook(model, opt), compact_state=True, audit=False), model, opt
+
+    def added_bytes(call):
+        torch.cuda.reset_peak_memory_stats()
+        before, result = torch.cuda.memory_allocated(), call()
+        return (torch.cuda.max_memory_allocated() - before) / (16 * 256 * 256), result
+
+    whole, resumed, x = build(), build(), torch.randn(2, 256).cuda().bfloat16()
+    whole[0](x, x)
+    saving, saved = added_bytes(lambda: [part.state_dict() for part in whole])
+    loading, _ = added_bytes(lambda: [p.load_state_dict(s) for p, s in zip(resumed, saved)])  # noqa: B905
+    assert saving < 2 and loading < 1
+    whole[0](x, x), resumed[0](x, x)
+    assert_same(*([part.state_dict() for part in run[1:]] for run in (resumed, whole)))
+
+
 def test_a_checkpoint_with_dropout_is_undone_under_a_budget():
     layers = [nn.Linear(8, 8), nn.Dropout(0.1), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)]
     model, x = nn.Sequential(*layers).cuda(), torch.randn(4, 8).cuda()

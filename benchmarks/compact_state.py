@@ -1,6 +1,6 @@
 """The held-out loss with `compact_state`, beside fp32 over three seeds and other 8-bit optimizers.
 
-`memory.py state` measures the memory and the time.
+Each loss is that of the weights in fp32, or of their masters. `memory.py state` measures the memory and the time.
 """
 
 import argparse
@@ -80,7 +80,7 @@ def distilgpt2(steps: int) -> Run:
 def final_loss(make: Callable[[], Run], contender: str, seed: int, args: Any) -> float:
     torch.manual_seed(seed)
     workload, held_out = make()
-    workload.model.to(args.device)
+    workload.model.to(args.device).bfloat16().float()  # all start from the same weights
     if contender in OURS:
         step = recipes.make_step(workload, contender, torch.bfloat16, backend=args.backend)
     else:
@@ -88,10 +88,13 @@ def final_loss(make: Callable[[], Run], contender: str, seed: int, args: Any) ->
         step = recipes.plain_step(workload)
     for batch in workload.batches:
         step(*(x.to(args.device) for x in batch))
-    if contender in OURS and (widened := step.state_dict()["repairs"]):  # type: ignore[attr-defined]
-        print(f"  repaired with seed {seed}: {[each['targets'] for each in widened]}")
+    saved = step.state_dict() if contender in OURS else {}  # type: ignore[attr-defined]
+    for repair in saved.get("repairs", ()):
+        print(f"  repaired with seed {seed}: {repair['action']} {', '.join(repair['targets'])}")
     with torch.no_grad():
         model = workload.model.float().eval()
+        for name, weight in model.named_parameters() if saved.get("masters") else ():
+            weight.copy_(saved["masters"][f"model.{name}"])
         return workload.loss(model, *(x.to(args.device) for x in held_out)).item()
 
 

@@ -23,7 +23,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 # The snippets of the other pages need a GPU, several ranks or a trainer.
 RUNNABLE = """accumulation audits checkpoints compact-state debugging explain fp8 loss-scaling
-master-weights memory migrating opaque-calls padding precision python reference retracing unsupported"""
+master-weights memory migrating opaque-calls padding precision python reference retracing
+unsupported"""
 
 
 def snippets(page):

@@ -44,6 +44,20 @@ def loss_in_plain_ops(inputs: Any) -> Iterator[None]:
         yield
 
 
+def sorted_by_label(trainer: Any, inputs: Any) -> Any:
+    """The KTO of TRL 0.24 branches on each row's label. Sorted, only their count takes a trace."""
+    is_kto = any(kind.__name__ == "KTOTrainer" for kind in type(trainer).__mro__)
+    if not (
+        is_kto and type(labels := inputs.get("label")) is list and trainer.args.disable_dropout
+    ):
+        return inputs
+    order = sorted(range(len(labels)), key=labels.__getitem__)
+    return {
+        key: rows[order] if isinstance(rows, Tensor) else [rows[index] for index in order]
+        for key, rows in inputs.items()
+    }
+
+
 def _to_the_left(mask: Tensor, *others: Tensor) -> Any:
     """Moves the padding of each row to its end.
 

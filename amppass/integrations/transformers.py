@@ -28,7 +28,7 @@ from amppass.capture import note_window
 from amppass.capture.base import Owner, module_owner
 from amppass.capture.rules.accelerate import DTYPES, SKIP_FLAG, unsupported_setting
 from amppass.integrations._common import messages_above_progress_bars, reject_options, replaced
-from amppass.integrations._model_patches import InputHooks, loss_in_plain_ops
+from amppass.integrations._model_patches import InputHooks, loss_in_plain_ops, sorted_by_label
 from amppass.integrations._refusals import for_the_user
 from amppass.ir import HALF_DTYPES
 from amppass.ir.default_dtype import suited_dtype
@@ -230,7 +230,7 @@ class _Attachment:
             )
             scope.enter_context(loss_in_plain_ops(inputs))
             try:
-                loss, norm = self._step(inputs, num_items_in_batch)
+                loss, norm = self._step(sorted_by_label(self._trainer, inputs), num_items_in_batch)
             except amppass.CaptureError as refusal:
                 raise for_the_user(refusal, self._trainer) from None
         if accelerator.sync_gradients:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from amppass import _torch, ir
 from amppass._torch import sharding
-from amppass.capture.base import has_memory, memory_of, optimizer_methods
+from amppass.capture.base import has_memory, optimizer_methods
 from amppass.runtime import masters
 
 logger = logging.getLogger(__name__)

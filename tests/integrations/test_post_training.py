@@ -29,6 +29,11 @@ def test_the_weights_and_logs_of_plain_pytorch_in_few_traces(tmp_path, name):
     assert ours == stock
 
 
+def test_the_order_of_kto_s_labels_takes_no_trace(tmp_path):
+    settings = {"per_device_train_batch_size": 6, "max_steps": 8}
+    assert assert_follows_stock(lambda: trl_runs.kto(tmp_path, **settings)).trace_count <= 6
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", if_thorough(*ALL) or ["qlora"])
 def test_bf16_learns_as_fp32_does_and_resumes_exactly(tmp_path, name):

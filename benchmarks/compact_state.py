@@ -1,6 +1,7 @@
 """The held-out loss with `compact_state`, beside fp32 over three seeds and other 8-bit optimizers.
 
-Each loss is that of the weights in fp32, or of their masters. `memory.py state` measures the memory and the time.
+Each loss is that of the weights in fp32, or of their masters. `memory.py state` measures the memory
+and the time.
 """
 
 import argparse
@@ -15,8 +16,7 @@ import workloads
 from gpt import GPT, encode, python_manual, sample_batches
 from torch import Tensor, nn
 
-SEEDS = (0, 1, 2)
-OURS = ("amppass, compact", "amppass, compact, bf16 weights")
+CONTENDERS = ("fp32", "amppass, compact", "amppass, compact, bf16 weights")
 
 
 class Lion(torch.optim.Optimizer):
@@ -81,14 +81,14 @@ def final_loss(make: Callable[[], Run], contender: str, seed: int, args: Any) ->
     torch.manual_seed(seed)
     workload, held_out = make()
     workload.model.to(args.device).bfloat16().float()  # all start from the same weights
-    if contender in OURS:
+    if is_ours := contender.startswith("amppass"):
         step = recipes.make_step(workload, contender, torch.bfloat16, backend=args.backend)
     else:
         recipes.swap_optimizer(workload, contender)
         step = recipes.plain_step(workload)
     for batch in workload.batches:
         step(*(x.to(args.device) for x in batch))
-    saved = step.state_dict() if contender in OURS else {}  # type: ignore[attr-defined]
+    saved = step.state_dict() if is_ours else {}  # type: ignore[attr-defined]
     for repair in saved.get("repairs", ()):
         print(f"  repaired with seed {seed}: {repair['action']} {', '.join(repair['targets'])}")
     with torch.no_grad():
@@ -102,16 +102,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("runs", nargs="+", choices=[*OPTIMIZERS, "distilgpt2"])
-    add("--contenders", nargs="+", default=list(OURS), choices=[*OURS, *recipes.IN_8_BITS])
+    add(
+        "--contenders", nargs="+", default=CONTENDERS, help="of recipes.py, or one of its IN_8_BITS"
+    )
     add("--steps", type=int, default=300)
-    add("--seeds", type=int, default=len(SEEDS), help="of the contenders; fp32 always takes three")
+    add("--seeds", type=int, default=3)
     add("--backend", default="inductor")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
     for name in args.runs:
         make: Any = partial(small_gpt, name) if name in OPTIMIZERS else distilgpt2
-        for contender in ("fp32", *args.contenders):
-            seeds = SEEDS if contender == "fp32" else SEEDS[: args.seeds]
+        for contender in args.contenders:
+            seeds = range(args.seeds)
             losses = [final_loss(partial(make, args.steps), contender, x, args) for x in seeds]
             each = "".join(f"{loss:9.4f}" for loss in losses)
             print(

@@ -95,8 +95,11 @@ class Attempt:
         if launcher.trace.detects_anomalies and not self._flushes:
             with contextlib.suppress(ir.Strayed):  # the launch will find that too
                 nan_search.raise_on_anomaly(launcher, fetched, runner.state, self._trusted)
-        if self._may_audit and runner.auditor.is_due(launcher):
+        is_due = self._may_audit and runner.auditor.is_due(launcher)
+        # A compile that fails must leave them, so the first call keeps them for now.
+        if launcher.is_lowered and (is_due or runner.auditor.is_state_due(launcher)):
             launcher.free_stale_grads(fetched)
+        if is_due:
             self._may_audit = not runner.auditor.before_launch(launcher, fetched, known)
             if launcher.plan != runner.state.plan:
                 return False

@@ -225,6 +225,10 @@ class Launcher:
             runs_once=bool(trace.raises or trace.creates_optimizer_state or self._is_flush),
         )
 
+    @property
+    def is_lowered(self) -> bool:
+        return self._runner is not None
+
     def lower(self) -> None:
         assert self.versions
         if self._runner is None:

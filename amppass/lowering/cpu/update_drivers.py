@@ -13,7 +13,7 @@ from torch import Tensor
 from amppass import _torch, ir
 
 # The groups of compact state that are updated at a time. Their fp32 values stay in the cache.
-SLICE = 2**13
+SLICE = 2**12
 CODE_DTYPES = (torch.int8, torch.uint8, torch.int16)
 
 
@@ -88,7 +88,7 @@ class InSlices(ForEachParameter):
 def _slices(length: int) -> Iterator[tuple[int, int]]:
     """The last one takes what is left over, so that none is short."""
     groups = ir.group_count(length)
-    return itertools.pairwise([*range(0, max(groups - SLICE, 1), SLICE), groups])
+    return itertools.pairwise([*range(0, max(groups - SLICE // 2, 1), SLICE), groups])
 
 
 def _rows(x: Tensor, length: int, start: int, stop: int) -> Tensor:

@@ -27,7 +27,7 @@ import workloads
 MB = 10**6
 STEADY_CALL = 3
 # How far the peak of a whole run may lie above the stock recipe's.
-PEAK_MARGIN = 0.03
+PEAK_MARGIN = 0.01
 
 
 def flex_llama() -> workloads.Workload:
@@ -137,10 +137,9 @@ def predicted(step: Any) -> int:
     return peak_of(step._runner.last.launcher.versions.timeline())
 
 
-def misses(ours: Counts, stock: Counts, quick: bool = False) -> list[str]:
+def misses(ours: Counts, stock: Counts) -> list[str]:
     allowed = 12 + ours.parameters // 16
-    # A shortened model is mostly its logits, whose chunks are sized for speed.
-    most = (1 + PEAK_MARGIN) * max(stock.whole_run_peak_megabytes, ours.peak_megabytes * quick)
+    most = (1 + PEAK_MARGIN) * stock.whole_run_peak_megabytes
     targets = {
         "no peak above the stock recipe's": ours.whole_run_peak_megabytes <= most,
         f"at most {allowed} launches after the last gradient": ours.after_last_gradient <= allowed,
@@ -171,7 +170,7 @@ def main() -> None:
     ratio = counts[0].whole_run_peak_megabytes / counts[1].whole_run_peak_megabytes
     print(f"the whole run peaks at {ratio:.0%} of the stock recipe")
     print(f"{len(kernels.compiled_for_card())} kernels compiled for {running_card().architecture}")
-    if missed := misses(counts[0], counts[1], args.quick):
+    if missed := misses(counts[0], counts[1]):
         sys.exit(f"Missed: {'; '.join(missed)}")
 
 

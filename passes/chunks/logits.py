@@ -60,7 +60,8 @@ def _matters(program: Program, matmul: fx.Node) -> bool:
 def _is_small(program: Program, matmul: fx.Node, rows: int) -> bool:
     value, whole = ir.val(matmul), bytes_of(ir.val(matmul))
     size = rows * value.shape[1] * value.itemsize
-    return size <= MAX_SHARE * max(whole, _held_bytes(program) - whole)
+    allowance = 1 if value.is_cpu else 2  # a GPU pays for each launch
+    return size <= MAX_SHARE * max(allowance * whole, _held_bytes(program) - whole)
 
 
 def _step_seconds(program: Program, region: Region) -> float:

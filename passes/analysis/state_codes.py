@@ -21,7 +21,7 @@ from amppass.passes.analysis.gradient_flow import SHAPE_ONLY, value_inputs
 
 _COPIES = ops("clone _to_copy copy") | {ir.propose.overloadpacket}
 _SUMS = ops("add sub addcmul addcdiv")
-# If their other operands are scalars, these keep a value's sign and its relative error.
+# If their other operands are scalars, these pass a value on by itself.
 _RESCALINGS = _COPIES | ops("mul div add clamp clamp_min clamp_max where")
 _NEVER_NEGATIVE = ops("abs exp sqrt rsqrt zeros zeros_like ones_like")
 _POSITIVE_OF_POSITIVES = _COPIES | ops("add mul div addcmul lerp minimum reciprocal pow full_like")
@@ -81,6 +81,13 @@ def _rescales(node: fx.Node, value: fx.Node) -> bool:
     return ir.packet(node) in _RESCALINGS and is_alone and _divisor(node) is not value
 
 
+def _keeps_sign(node: fx.Node, value: fx.Node) -> bool:
+    """So the value cannot be negative if the node's root is taken. A clamp or a sum hides that."""
+    is_factor = ir.packet(node) in _COPIES | {aten.mul, aten.div} or ir.is_view(node)
+    others = (arg for arg in node.args if arg is not value)
+    return is_factor and _rescales(node, value) and all(_is_positive(x, (), True) for x in others)
+
+
 def _adds_to(old: fx.Node | None, new: fx.Node) -> bool:
     while new is not old and ir.packet(new) in _COPIES | _SUMS and value_inputs(new):
         new = value_inputs(new)[0]
@@ -127,8 +134,10 @@ class _Reader:
             not _is_positive(x, self._state | scaled, True) for x in self._delicate(own, scaled)
         ):
             return "a difference with it is a divisor, or has its root taken"
-        if any(_takes_root(user) for node in scaled for user in node.users):
-            return ROOTED
+        if rooted := {node for node in scaled if any(map(_takes_root, node.users))}:
+            alike = ir.reachable(own, lambda x: (n for n in x.users if _keeps_sign(n, x)))
+            is_sure = rooted & alike or _is_positive(new, {old}, trusts_scalars=True)
+            return ROOTED if is_sure else "it may be negative, and a root is taken of a part of it"
         if _is_positive(new, {old}, trusts_scalars=False):
             return POSITIVE
         if any(_divisor(user) is node for node in scaled for user in node.users):
@@ -144,7 +153,8 @@ class _Reader:
     def _is_made_of_weight(self, node: fx.Node) -> bool:
         if node in self._weights:
             return True
-        if not is_elementwise(node) or ir.notes(node).phase != "update":
+        said = ir.notes(node)
+        if not is_elementwise(node) or not (said.phase == "update" or said.in_optimizer):
             return False
         # What is added to a gradient is a decay, and small.
         first = node.args[0] if ir.packet(node) in _SUMS else None

@@ -98,6 +98,21 @@ def test_the_graph_chooses_each_code_and_training_follows_fp32(name):
     assert step.trace_count == 2 and torch.equal(torch.get_rng_state(), draws)
 
 
+def test_state_whose_root_is_taken_behind_a_clamp_keeps_its_sign():
+    weight = nn.Parameter(torch.zeros(8192))
+    opt = optim.SGD([weight], momentum=0.5)
+
+    @compact
+    def step():
+        weight.sum().neg().backward()
+        opt.step()
+        opt.zero_grad()
+        return opt.state[weight]["momentum_buffer"].clamp(min=0).sqrt().sum()
+
+    step(), step()
+    assert opt.state[weight]["momentum_buffer"].tolist() == [-1.5] * 8192
+
+
 def test_the_report_gives_each_reason():
     step, *_ = training(compact, Own)
     train(step, range(2))

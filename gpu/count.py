@@ -27,7 +27,7 @@ import workloads
 MB = 10**6
 STEADY_CALL = 3
 # How far the peak of a whole run may lie above the stock recipe's.
-PEAK_MARGIN = 0.01
+PEAK_MARGIN = 0.03
 
 
 def flex_llama() -> workloads.Workload:

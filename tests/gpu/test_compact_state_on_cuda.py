@@ -1,5 +1,6 @@
 """Compact state and short masters in the multi-tensor kernels, against the same ops in ATen."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -38,7 +39,7 @@ def trained(backend, stored, is_compact):
     before = contents()
     step([torch.full_like(x, torch.inf, dtype=FP32) for x in held])
     assert_same(contents(), before)
-    now = [before[2].get(f"held[{i}]", x.detach()) for i, x in enumerate(held)]
+    now = [before[2].get(f"held[{i}]", x.detach()).cuda() for i, x in enumerate(held)]
     return [new - old for new, old in zip(now, start, strict=True)], *before[:2]
 
 
@@ -70,6 +71,7 @@ def test_a_save_and_a_resume_put_no_fp32_state_on_the_device():
     whole, resumed, x = build(), build(), torch.randn(2, 256).cuda().bfloat16()
     whole[0](x, x)
     saving, saved = added_bytes(lambda: [part.state_dict() for part in whole])
+    saved[2] = copy.deepcopy(saved[2])  # or the two would share their step counts
     loading, _ = added_bytes(lambda: [p.load_state_dict(s) for p, s in zip(resumed, saved)])  # noqa: B905
     assert saving < 2 and loading < 1
     whole[0](x, x), resumed[0](x, x)

@@ -34,6 +34,7 @@ from amppass.lowering.cpu.emulation import (
     keep_roundings,
 )
 from amppass.lowering.cpu.overflow_checks import place_overflow_checks
+from amppass.lowering.cpu.padded_labels import store_padded_labels
 from amppass.lowering.cpu.short_attention import unfuse_short_attention
 from amppass.lowering.cpu.update_loops import share_update_loops
 from amppass.lowering.cuda.multi_tensor import launch_together
@@ -261,6 +262,7 @@ def stages_for(
             fuses,
             divide_means_by_count,
             compute_scalars_once,
+            store_padded_labels,
             lower_launches,
             convert_when_run,
             state_known_sizes,

@@ -47,6 +47,15 @@ class FakeResults:
             self._shared.update(map(id, leaves))
         return result
 
+    def kind_of_call(self, node: fx.Node) -> Any:
+        """Equal for calls that differ only in which nodes they read. `x * x` is not `x * y`."""
+        given, places = [], {each: place for place, each in enumerate(node.all_input_nodes)}
+        fx.map_arg((node.args, node.kwargs), lambda each: given.append(places[each]))
+        try:
+            return node.target, self._kind((node, node.args, *node.kwargs.items())), *given
+        except _Unrepeatable:
+            return node
+
     def _kind(self, arg: Any) -> Any:
         if isinstance(arg, (list, tuple)):
             return tuple(map(self._kind, arg))

@@ -250,6 +250,10 @@ class Program:
 
         return self._results.of(op, args, kwargs, compute)
 
+    def kind_of_call(self, node: fx.Node) -> Any:
+        """A key under which an analysis can keep what it has found for one layer."""
+        return self._results.kind_of_call(node)
+
     def emit(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
         return self.add(op, args, kwargs, self.evaluate(op, args, kwargs))
 

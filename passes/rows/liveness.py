@@ -13,7 +13,6 @@ import collections
 import dataclasses
 import functools
 import operator
-from collections.abc import Mapping
 from typing import Any
 
 from torch import fx
@@ -22,7 +21,8 @@ from amppass import ir
 from amppass.ir import Program, aten
 from amppass.passes.analysis.gradient_flow import value_inputs
 from amppass.passes.analysis.placements import fineness, width_of
-from amppass.passes.analysis.row_ops import CHECKS, Form, form_for_result, items_of
+from amppass.passes.analysis.row_forms import Forms
+from amppass.passes.analysis.row_ops import CHECKS, Form, items_of
 from amppass.passes.analysis.row_slices import SPLITS, SPREADS, TAKES, Sliced
 from amppass.passes.rows.attention import Attention, attention_at
 from amppass.passes.rows.known import Known
@@ -62,18 +62,19 @@ class Liveness:
 
     def __init__(self, program: Program, known: Known | None) -> None:
         self._program, self.known, self._picks = program, known, Picks(program, known)
-        self.products = products_in(program, known)
+        self.products, self._forms = products_in(program, known), Forms(program)
+        self.zeros = Zeros(program, known, self._forms, self.products, {})
         self._joint: dict[fx.Node, RowSet] = {}
-        self._search({})
+        self._search()
         if joint := rows_of_logits(program, lambda x: self.work[x].set if x in self.work else ALL):
             self._joint = joint
-            self._search({})
+            self._search()
         if widened := self._rows_of_forwards():
-            self._search(widened)
+            self.zeros = Zeros(program, known, self._forms, self.products, widened)
+            self._search()
         self._drop_cheap_regions()
 
-    def _search(self, widened: Mapping[fx.Node, RowSet]) -> None:
-        self.zeros = Zeros(self._program, self.known, self.products, widened)
+    def _search(self) -> None:
         # By the softmax of an attention that is written out.
         self._queries: dict[fx.Node, RowSet] = {}
         self.work: dict[fx.Node, Work] = {}
@@ -162,7 +163,7 @@ class Liveness:
 
     def _wanted(self, node: fx.Node, needs: Needs) -> tuple[Form | None, RowSet]:
         index, first = next(iter(needs.items()))
-        form = form_for_result(node, first.placement, index)
+        form = self._forms.for_result(node, first.placement, index) if first.placement else None
         if not form or any(need.placement != form.results[i] for i, need in needs.items()):
             return None, ALL
         rows = functools.reduce(union, (need.set for need in needs.values()))
@@ -189,7 +190,7 @@ class Liveness:
         found = [taken for value, taken in self._picks.selected(node) if value is operand]
         if len(found) != 1 or not found[0] or node.args.count(operand) > 1:
             return rows
-        form = form_for_result(node, found[0].placement)
+        form = self._forms.for_result(node, found[0].placement)
         given = next((x for x in form.operands if x.node is operand), None) if form else None
         if not form or not given or given.shape or not given.placement:
             return rows

@@ -16,14 +16,8 @@ from torch import fx
 from amppass import ir
 from amppass.ir import Program, aten
 from amppass.passes.analysis.gradient_flow import value_inputs
-from amppass.passes.analysis.row_ops import (
-    Form,
-    Operand,
-    form_for_operand,
-    form_for_result,
-    items_of,
-    reshaped_operand,
-)
+from amppass.passes.analysis.row_forms import Forms
+from amppass.passes.analysis.row_ops import Form, Operand, items_of, reshaped_operand
 from amppass.passes.analysis.row_slices import SPREADS
 from amppass.passes.analysis.scale_degrees import ZEROS, Degrees, is_homogeneous
 from amppass.passes.rows.attention import attention_at
@@ -59,13 +53,14 @@ class Zeros:
         self,
         program: Program,
         known: Known | None,
+        forms: Forms,
         products: Mapping[fx.Node, Product],
         widened: Mapping[fx.Node, RowSet],
     ) -> None:
         self.values: dict[fx.Node, Rows] = {}
         self.ops: dict[fx.Node, Sparse] = {}
         self._known, self._picks, self._widened = known, Picks(program, known), widened
-        self._all_zero, self._products = Degrees(), products
+        self._all_zero, self._products, self._forms = Degrees(), products, forms
         for node in program.graph.nodes:
             if node.op == "call_function" and node.target is not operator.getitem:
                 self._visit(node)
@@ -119,7 +114,7 @@ class Zeros:
 
     def _sparse(self, node: fx.Node) -> Sparse | None:
         given = [(x, self.values[x]) for x in value_inputs(node) if x in self.values]
-        forms = (form_for_operand(node, x, rows.placement) for x, rows in given)
+        forms = (self._forms.for_operand(node, x, rows.placement) for x, rows in given)
         own = list(self._own(node))
         # Of two ways to count rows, such as by sequence and by token, the finer one says more.
         form = max(filter(None, [*forms, *(x for x, _ in own)]), key=Form.fineness, default=None)
@@ -137,7 +132,8 @@ class Zeros:
     def _own(self, node: fx.Node) -> Any:
         """Yields the forms in which the op itself makes zeros, each with the other rows."""
         if labelled := self._picks.labelled(node):
-            yield form_for_operand(node, labelled[0], labelled[1].placement), labelled[1].set
+            operand, rows = labelled
+            yield self._forms.for_operand(node, operand, rows.placement), rows.set
         found = []
         if ir.packet(node) in PRODUCTS:
             found = [self._picks.masked(node, each) for each in node.all_input_nodes]
@@ -148,7 +144,7 @@ class Zeros:
                 if self._is_zero(other)
             ]
         for rows in filter(None, found):
-            yield form_for_result(node, rows.placement), rows.set
+            yield self._forms.for_result(node, rows.placement), rows.set
 
     def _is_zero(self, value: Any) -> bool:
         return self._all_zero[value] == ZEROS if isinstance(value, fx.Node) else value == 0

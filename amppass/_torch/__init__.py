@@ -149,6 +149,11 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def set_version(tensor: torch.Tensor, count: int) -> None:
+    if version(tensor) != count:
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (count,))
+
+
 def process_group(name: Any) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(name)
 

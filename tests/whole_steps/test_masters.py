@@ -78,6 +78,21 @@ def test_a_16_bit_parameter_accumulates_in_fp32(across_calls):
     assert master(step) == [-2049]
 
 
+def test_a_gradient_keeps_its_master_through_a_new_trace():
+    w = parameter(0, dtype=FP16)
+    opt = optim.SGD([w], lr=1)
+
+    @eager(dtype=FP16, loss_scale=8.0)
+    def step(grad, last):
+        (w.float() * grad).sum().backward()
+        if last:
+            opt.step()
+
+    step(tensor([2049.0]), False)  # fp16 has only even numbers here
+    step(tensor([2.0]), True)
+    assert master(step) == [-2051]
+
+
 def test_zeroing_a_gradient_that_rounds_to_zero_is_noticed():
     w = parameter(0, dtype=FP16)
     opt = optim.SGD([w], lr=2.0**26)

@@ -40,6 +40,7 @@ class Touched:
     requires_grad: bool
     grad_fn: Any
     hooks: list[dict[int, Any]]
+    version: int
     grad: GradSlot | None = None
     hooked_at: str = ""
 
@@ -91,7 +92,8 @@ class RealTensors:
                 self._reachable.visit(hooks, self._guards.attribute(source, table))
             else:
                 self._guards.require(f"not {source}.{table}", f"{source.path} has a new hook")
-        return Touched(tensor, source, tensor.requires_grad, tensor.grad_fn, _hooks(tensor))
+        autograd = tensor.requires_grad, tensor.grad_fn, _hooks(tensor), _torch.version(tensor)
+        return Touched(tensor, source, *autograd)
 
     def local(self, tensor: Any) -> Tensor:
         """A DTensor's part on this rank, or any other tensor itself."""
@@ -173,8 +175,10 @@ class RealTensors:
                 )
 
     def restore(self) -> None:
-        for touched in self.touched.values():
+        for touched in reversed(self.touched.values()):  # views share their count of writes
             tensor = touched.tensor
+            # A recorded write counts too, and a 16-bit `.grad` would lose its master for it.
+            _torch.set_version(tensor, touched.version)
             if tensor.grad_fn is not None and touched.grad_fn is None:
                 tensor.detach_()  # an in-place op tied it to the trace's autograd graph
             if tensor.is_leaf and tensor.requires_grad != touched.requires_grad:

@@ -60,9 +60,14 @@ def in_4_bits(dtype: torch.dtype) -> Any:
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
     )
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    return AutoModelForCausalLM.from_pretrained(
+    model = AutoModelForCausalLM.from_pretrained(
         MODEL, quantization_config=config, dtype=dtype, device_map=device
     )
+    # On some CPUs, the first answer would repack the weights into a form that cannot train.
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            vars(layer).update(support_avx512bf16_for_cpu=False)
+    return model
 
 
 def answer(trainer: Any, prompt: list[dict[str, str]]) -> str:

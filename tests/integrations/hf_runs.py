@@ -96,6 +96,14 @@ def outcome(trainer):
     return whole(trainer.model.state_dict()), logs
 
 
+def _without_strays(ours, stock, tolerance):
+    """A gradient's last bit can decide between two 8-bit codes, which lie a few percent apart."""
+    is_stray = ~torch.isclose(ours, stock, rtol=tolerance, atol=tolerance)
+    assert is_stray.sum() <= ours.numel() // 1000
+    torch.testing.assert_close(ours, stock, rtol=0, atol=10 * tolerance)
+    return ours.where(~is_stray, stock)
+
+
 def assert_follows_stock(make, tolerance=2e-5, **options):
     """Train what `make` returns as it is, and then with amppass. Returns the step."""
     stock = make()
@@ -103,5 +111,8 @@ def assert_follows_stock(make, tolerance=2e-5, **options):
     ours = make()
     step = attach(ours, **EAGER | options)
     ours.train()
-    torch.testing.assert_close(outcome(ours), outcome(stock), rtol=tolerance, atol=tolerance)
+    got, expected = outcome(ours), outcome(stock)
+    if "8bit" in ours.args.optim:
+        got[0].update({k: _without_strays(x, expected[0][k], tolerance) for k, x in got[0].items()})
+    torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
     return step

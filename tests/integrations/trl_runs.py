@@ -121,6 +121,9 @@ def qlora(folder, **settings):
     # TRL may store the adapters in bf16. Without masters, its run is then no oracle for fp32.
     for adapter in (each for each in trainer.model.parameters() if each.requires_grad):
         adapter.data = adapter.data if settings.get("bf16") else adapter.data.float()
+    # With AVX-512 BF16, an evaluation repacks the weights, and plain training then fails too.
+    for layer in trainer.model.modules():
+        vars(layer).update(support_avx512bf16_for_cpu=False)
     return trainer
 
 

@@ -145,7 +145,11 @@ def is_foreign(node: fx.Node) -> bool:
 def is_random(node: fx.Node) -> bool:
     if node.target in (attention, bernoulli):
         return node.target is bernoulli or bool(node.args[4])
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    is_tagged = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    if is_tagged and is_attention_kernel(node):  # it has that tag without dropout too
+        names = (each.name for each in _torch.schema(node.target).arguments)
+        return bool(dict(zip(names, node.args, strict=False), **node.kwargs).get("dropout_p"))
+    return is_tagged
 
 
 def is_collective(node: fx.Node) -> bool:

@@ -47,6 +47,17 @@ def test_checkpoints_are_hints_under_a_budget(reentrant, dtype):
     assert_same(between[2], results)
 
 
+def test_no_attention_is_left_of_a_checkpoint_that_is_undone():
+    layer = nn.TransformerEncoderLayer(16, 2, 16, dropout=0.0)
+
+    @eager(dtype=FP32, memory_budget="auto")
+    def step(x):
+        checkpoint(layer, x, use_reentrant=False).sum().backward()
+
+    step(torch.randn(8, 2, 16))
+    assert len(nodes(step.graph, "_scaled_dot_product_flash_attention_for_cpu")) == 1
+
+
 def test_a_fraction_is_still_one_of_the_peak_with_the_checkpoints():
     assert run(False, memory_budget=1.0)[0] <= 1.02 * run(False)[0]
 

@@ -115,8 +115,9 @@ from amppass.verify import Form
 Table = dict[str, list[Pass]]
 # The first stage of the second, the third and the fourth part.
 OPTIMIZING, LOWERING, KERNELS = "embeddings", "reductions", "kernels"
-# From this stage on, a graph depends on how a call's rows are packed.
-ROWS = "rows"
+# From these stages on, a graph depends on whether it keeps the user's checkpoints, and on how a
+# call's rows are packed. Once packed, a second forward no longer looks like the first.
+HINTS, ROWS = "hints", "rows"
 # The last stage of the third part. In the traces it stands for that whole part.
 BUDGET = "memory_budget"
 _NO_REPAIRS = PrecisionPlan()
@@ -149,8 +150,6 @@ class Target(NamedTuple):
     fit: Fit | None = None
     # It is compiled as one graph, however long that takes, since pieces hold more.
     is_whole: bool = False
-    # The user's activation checkpoints are undone.
-    drops_checkpoints: bool = False
 
 
 def stages_for(
@@ -161,6 +160,7 @@ def stages_for(
     flushed: frozenset[int] | None = None,
     target: Target | None = None,
     packing: Packing | None = None,
+    drops_checkpoints: bool = False,
 ) -> Stages:
     """The passes of each stage. A stage that these options leave out has none.
 
@@ -169,7 +169,7 @@ def stages_for(
     is that of the options by default. A `packing` asks for the graph that takes lists of live rows.
     """
     target = target or Target(options.backend == "inductor")
-    fuses, runs_once, smallest_chunks, fit, is_whole, drops_checkpoints = target
+    fuses, runs_once, smallest_chunks, fit, is_whole = target
     on_cuda = program.device.type == "cuda"
     dtype, steps = options.dtype or program.default_dtype, options.accumulation_steps
     scale, checks, group = options.scale_for(dtype), options.skip_nonfinite, options.process_group
@@ -219,6 +219,7 @@ def stages_for(
             *_if(program.assumptions, check_launches, check_branches),
         ],
         "all_reduce": _if(group or program.groups, *sharding, insert_all_reduces),
+        HINTS: _if(drops_checkpoints, drop_checkpoints),
         ROWS: [partial(pack_rows, packing=packing)],
         "attention": [replace_fixed_masks, choose_attention_kernels],
         "cleanup": [
@@ -232,7 +233,6 @@ def stages_for(
         "padding": _if(fuses and on_cuda, pad_matmuls),
         "chunks": [partial(chunk_logits, at_any_cost=smallest_chunks)],
         "recompute": [
-            *_if(drops_checkpoints, drop_checkpoints),
             widen_late,
             partial(dequantize_where_read, fused=fuses),
             *_if(fuses, recompute_activations),

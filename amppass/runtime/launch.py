@@ -7,7 +7,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, fx
@@ -30,6 +30,7 @@ from amppass.options import Options
 from amppass.pass_manager import between, rewrite, up_to
 from amppass.passes.analysis.costs import bytes_of
 from amppass.passes.check_operands import make_operands_safe
+from amppass.passes.recompute.hints import has_checkpoints
 from amppass.passes.rows.demands import Packing
 from amppass.randomness import RandomState
 from amppass.runtime import compact_checkpoints, masters, probes
@@ -37,9 +38,16 @@ from amppass.runtime.inputs import Inputs
 from amppass.runtime.kept_inputs import Keeper
 from amppass.runtime.row_planner import RowPlan, RowPlanner
 from amppass.runtime.state import State
-from amppass.runtime.versions import Version, Versions
+from amppass.runtime.versions import Source, Version, Versions
 
 T = TypeVar("T")
+
+
+class _Start(NamedTuple):
+    """A graph for padded rows, and what decides on packing them."""
+
+    source: Source
+    planner: RowPlanner
 
 
 class Launcher:
@@ -61,9 +69,10 @@ class Launcher:
         program = self.program
         self.random_state = RandomState(program)
         # Of the last call. Each way to pack rows has versions of its own.
+        self._drops_checkpoints = False
         self.rows: RowPlan = self.row_planner.unpacked
         self.versions: Versions | None = None
-        self._by_packing: dict[Packing | None, Versions] = {}
+        self._by_packing: dict[tuple[Packing | None, bool], Versions] = {}
         self._is_flush = update is not None
         self._runner: _torch.Boxed | None = None
         self._probe: tuple[_torch.Boxed, list[int]] | None = None
@@ -91,23 +100,31 @@ class Launcher:
 
     @functools.cached_property
     @progress.stage(progress.REWRITING)
-    def _mixed(self) -> tuple[ir.Program, RowPlanner]:
-        start = rewrite(self.trace.program, up_to(self._stages, pipeline.ROWS))
-        return self._packed(start, None), RowPlanner(start, self._options)
+    def _starts(self) -> list[_Start]:
+        """As the step is written and, if a budget may undo its checkpoints, without them."""
+        graphs = {False: rewrite(self.trace.program, up_to(self._stages, pipeline.ROWS))}
+        if self._options.memory_budget and has_checkpoints(graphs[False]):
+            stages = self._stages_for(drops_checkpoints=True)
+            graphs[True] = rewrite(graphs[False], between(stages, pipeline.HINTS, pipeline.ROWS))
+        return [
+            _Start(self._packed(graph, None, drops), RowPlanner(graph, self._options))
+            for drops, graph in graphs.items()
+        ]
 
     @property
     def program(self) -> ir.Program:
         """In mixed precision, for padded rows, and not yet optimized."""
-        return self._mixed[0]
+        return self._starts[0].source.rewritten
 
     @property
     def row_planner(self) -> RowPlanner:
-        return self._mixed[1]
+        return self._starts[self._drops_checkpoints].planner
 
     @progress.stage(progress.REWRITING)
-    def _packed(self, start: ir.Program, packing: Packing | None) -> ir.Program:
-        stages = self._stages_for(packing=packing)
-        return rewrite(start, between(stages, pipeline.ROWS, pipeline.OPTIMIZING))
+    def _packed(self, start: ir.Program, packing: Packing | None, drops: bool) -> Source:
+        stages_for = functools.partial(self._stages_for, packing=packing, drops_checkpoints=drops)
+        stages = between(stages_for(), pipeline.ROWS, pipeline.OPTIMIZING)
+        return Source(rewrite(start, stages), stages_for, drops)
 
     @functools.cached_property
     def traces(self) -> pipeline.Traces:
@@ -148,7 +165,7 @@ class Launcher:
 
     def module(self, function: Any, state: State) -> fx.GraphModule:
         """The graph for a person to read or call."""
-        packing = self.rows.packing
+        packing, planner = self.rows.packing, self.row_planner
 
         def inputs_for(*args: Any, **kwargs: Any) -> list[Any]:
             # Kept, since the handles of its opaque calls are among them.
@@ -157,7 +174,7 @@ class Launcher:
                 raise AmpError(f"This graph does not fit these arguments: {fetched}.")
             inputs = self._inputs.for_call(fetched, state)
             if packing:
-                inputs += self.row_planner.inputs_for(self._inputs.of_user(fetched), packing)
+                inputs += planner.inputs_for(self._inputs.of_user(fetched), packing)
             return [x.detach() if isinstance(x, Tensor) else x for x in inputs]
 
         if self._module is None:
@@ -170,32 +187,41 @@ class Launcher:
         self, backend: Backend, budget: Budget | None, fetched: Sequence[Any], state: State
     ) -> None:
         """Choose how to run a call. Raises if it cannot stay within the budget."""
-        (program, planner), count = self._mixed, len(self.trace.inputs)
+        count, first = len(self.trace.inputs), len(self.signature.inputs)
         if budget and budget.is_auto and budget.free is None:
             budget.free, budget.held = self.free_and_held(fetched, state)
+
+        def chosen(plan: RowPlan, drops: bool = False) -> Versions:
+            if (key := (plan.packing, drops)) not in self._by_packing:
+                self._by_packing[key] = self._versions_of(self._sources(*key), backend, budget)
+            versions = self._by_packing[key]
+            self.versions = self.versions or versions  # a refusal asks for its memory
+            versions.choose(
+                lambda i: fetched[self.trace.inputs[i]] if i < count else plan.inputs[i - first]
+            )
+            return versions
+
+        # A budget holds for any batch, with or without padding, and a fraction is of that peak.
+        if budget:
+            self._drops_checkpoints = chosen(self.row_planner.unpacked).drops_checkpoints
+        planner = self.row_planner
         rows = planner.unpacked
         if planner.is_due(calls := state.calls_without_dead_rows):
             # An op that fails here will fail in the launch too, where the cause is looked into.
             with contextlib.suppress(*(RuntimeError, IndexError) * self.raises_on_host):
                 rows = planner.plan(self._inputs.of_user(fetched), calls)
-
-        def choose(plan: RowPlan) -> None:
-            if (packing := plan.packing) not in self._by_packing:
-                graph = self._packed(planner.start, packing) if packing else program
-                self._by_packing[packing] = self._versions_of(graph, packing, backend, budget)
-            versions, first = self._by_packing[packing], len(self.signature.inputs)
-            self.versions = self.versions or versions  # a refusal asks for its memory
-            versions.choose(
-                lambda i: fetched[self.trace.inputs[i]] if i < count else plan.inputs[i - first]
-            )
-            self.rows, self.versions = plan, versions
-
-        # A budget holds for any batch, with or without padding, and a fraction is of that peak.
-        if budget or not rows.packing:
-            choose(planner.unpacked._replace(has_dead_rows=rows.has_dead_rows))
         if rows.packing:
             with contextlib.suppress(OverBudget):
-                choose(rows)
+                self.rows, self.versions = rows, chosen(rows, self._drops_checkpoints)
+                return
+        self.rows = planner.unpacked._replace(has_dead_rows=rows.has_dead_rows)
+        self.versions = chosen(self.rows)
+
+    def _sources(self, packing: Packing | None, drops: bool) -> list[Source]:
+        """The padded graph decides on the checkpoints, and a packed one follows it."""
+        if packing is None:
+            return [start.source for start in self._starts]
+        return [self._packed(self._starts[drops].planner.start, packing, drops)]
 
     def free_and_held(self, fetched: Sequence[Any], state: State) -> tuple[int, int]:
         """The bytes that the device has left, and those that the graph's inputs take on it."""
@@ -207,7 +233,7 @@ class Launcher:
         return int(min(free_bytes(device), sys.maxsize)), sum(each.nbytes() for each in held)
 
     def _versions_of(
-        self, program: ir.Program, packing: Packing | None, backend: Backend, budget: Budget | None
+        self, sources: list[Source], backend: Backend, budget: Budget | None
     ) -> Versions:
         trace = self.trace
         # A fraction is one of training's peak, and an evaluation has nothing to compute again.
@@ -215,10 +241,9 @@ class Launcher:
         outputs = enumerate(trace.program.outputs if trace.creates_optimizer_state else ())
         created = [index for index, node in outputs if ir.notes(node).optimizer_state]
         created += [i for i, scales in self.signature.scales.items() if scales.number in created]
-        results = program.outputs
+        results = sources[0].rewritten.outputs
         return Versions(
-            program,
-            functools.partial(self._stages_for, packing=packing),
+            sources,
             backend,
             None if is_exempt or trace.raises else budget,
             created={index: bytes_of(ir.val(results[index])) for index in created},
@@ -249,7 +274,7 @@ class Launcher:
         """Let go of all that can be made again from the trace."""
         self._runner = self._probe = self.versions = self._version = None
         self._by_packing.clear()
-        for name in ("_mixed", "gradient_graphs"):
+        for name in ("_starts", "gradient_graphs"):
             vars(self).pop(name, None)
 
     def probe(self, fetched: Sequence[Any], state: State, known: int) -> list[int] | None:

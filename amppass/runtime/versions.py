@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from amppass import _torch, ir, pipeline, progress, symbols
 from amppass.ir import Program
@@ -20,7 +20,6 @@ from amppass.passes.analysis.costs import seconds_of
 from amppass.passes.analysis.logits import logits_in
 from amppass.passes.analysis.timeline import STATE, Footprint, Timeline, peak_of, resident_in
 from amppass.passes.recompute.choice import Chooser
-from amppass.passes.recompute.hints import has_checkpoints
 from amppass.passes.recompute.to_fit import Fit
 from amppass.pipeline import Target
 from amppass.symbols import SymbolValues
@@ -32,8 +31,17 @@ MARGIN, ROOM_TO_GROW = 0.04, 0.15
 MARGIN_OF_PIECES = 0.12
 
 
+class Source(NamedTuple):
+    """A graph as the first part of the pipeline has left it."""
+
+    rewritten: Program
+    stages_for: Callable[[Target], Stages]
+    drops_checkpoints: bool
+
+
 @dataclasses.dataclass(eq=False)
 class Version:
+    source: Source
     target: Target
     stages: Stages
     # What `step.graph` shows, and how to get from that to the graph for the backend.
@@ -62,12 +70,14 @@ class Version:
 
 
 class Versions:
-    """`created` has the bytes of the outputs that are new optimizer state, by their places."""
+    """A second source is the first without the user's checkpoints.
+
+    `created` has the bytes of the outputs that are new optimizer state, by their places.
+    """
 
     def __init__(
         self,
-        rewritten: Program,
-        stages_for: Callable[[Target], Stages],
+        sources: Sequence[Source],
         backend: Backend,
         budget: Budget | None,
         created: Mapping[int, int],
@@ -75,10 +85,10 @@ class Versions:
     ) -> None:
         # A graph that runs once is not worth a compile, unless that is to save memory.
         self._runs_once = runs_once and (not budget or (budget.is_auto and backend.fuses))
-        self.backend, self._stages_for = Eager() if self._runs_once else backend, stages_for
-        self._rewritten, self._steady, self._budget = rewritten, backend, budget
+        self.backend = Eager() if self._runs_once else backend
+        self._sources, self._steady, self._budget = sources, backend, budget
         self._created, self._created_bytes = list(created), sum(created.values())
-        self._places = symbols.places_of(map(ir.val, rewritten.inputs))
+        self._places = symbols.places_of(map(ir.val, sources[0].rewritten.inputs))
         # Of the sizes that change, in the last call.
         self.lengths: tuple[int, ...] | None = None
         self._versions: list[Version] = []
@@ -140,24 +150,30 @@ class Versions:
     def program(self) -> Program:
         return (self._current or self._plain).shown
 
+    @property
+    def drops_checkpoints(self) -> bool:
+        return (self._current or self._plain).source.drops_checkpoints
+
     @progress.stage(progress.REWRITING)
-    def _version(self, target: Target) -> Version:
-        stages, created = self._stages_for(target), self._created
-        shown = pipeline.shown(self._rewritten, stages)
+    def _version(self, source: Source, target: Target) -> Version:
+        stages, created = source.stages_for(target), self._created
+        shown = pipeline.shown(source.rewritten, stages)
         rest = between(stages, pipeline.first_hidden(stages), pipeline.KERNELS)
-        return Version(
-            target, stages, shown, lambda: Footprint(rewrite(shown, rest), target.fuses, created)
-        )
+
+        def lower() -> Footprint:
+            return Footprint(rewrite(shown, rest), target.fuses, created)
+
+        return Version(source, target, stages, shown, lower)
 
     @functools.cached_property
     def _plain(self) -> Version:
-        return self._version(Target(self._steady.fuses))
+        return self._version(self._sources[0], Target(self._steady.fuses))
 
     @functools.cached_property
     @progress.stage(progress.REWRITING)
     def _once(self) -> Version | None:
         """Op by op, unless that takes too much memory."""
-        once = self._version(Target(fuses=False, runs_once=True))
+        once = self._version(self._sources[0], Target(fuses=False, runs_once=True))
         if not self._steady.fuses:
             return once
         program, fits = fitted(once.footprint.program, self.goal)
@@ -178,7 +194,8 @@ class Versions:
         timeline = self._plain.footprint.timeline(sizes)
         budget.state_bytes = max(budget.state_bytes, timeline[STATE][0])
         unseen, resident = budget.state_bytes - timeline[STATE][0], resident_in(timeline)
-        budget.largest_peak = max(budget.largest_peak, peak_of(timeline) + unseen)
+        if not self._sources[0].drops_checkpoints:  # a fraction is of the step as it is written
+            budget.largest_peak = max(budget.largest_peak, peak_of(timeline) + unseen)
         limit = budget.limit - unseen
         # One that has been compiled is worth more than one that would be a little faster.
         for version in (*self._versions, self._untrimmed[0]):
@@ -196,20 +213,24 @@ class Versions:
     @functools.cached_property
     def _untrimmed(self) -> list[Version]:
         """The fastest first. Under a budget, the user's checkpoints stay only if they do better."""
-        if not has_checkpoints(self._rewritten):
-            return [self._plain]
-        return [self._version(self._plain.target._replace(drops_checkpoints=True)), self._plain]
+        return [
+            *(self._version(each, self._plain.target) for each in self._sources[1:]),
+            self._plain,
+        ]
 
     def _within(self, limit: int, resident: int, sizes: SymbolValues, start: Version) -> Version:
         if start.needs(sizes) <= limit:
             return start
         room = (1 - bool(sizes) * ROOM_TO_GROW) * (limit - resident)
-        chunkings = (False, True) if any(logits_in(self._rewritten)) else (False,)
+        chunkings = (False, True) if any(logits_in(start.source.rewritten)) else (False,)
 
         def trimmed(margin: float, is_whole: bool) -> Version:
             fit = Fit(resident + room / (1 + margin), sizes, self._created)
             target = start.target._replace(fit=fit, is_whole=is_whole)
-            found = (self._version(target._replace(smallest_chunks=each)) for each in chunkings)
+            found = (
+                self._version(start.source, target._replace(smallest_chunks=each))
+                for each in chunkings
+            )
             return _best(found, limit, sizes)
 
         version = trimmed(start.margin, is_whole=False)

@@ -20,7 +20,6 @@ from torch import fx
 
 from amppass import _torch, ir
 from amppass.ir import Program, aten
-from amppass.ir.operands import arguments
 from amppass.passes.analysis.costs import seconds_of
 from amppass.passes.analysis.timeline import Footprint, Launch, peak_of, timeline_of
 from amppass.symbols import SymbolValues
@@ -47,8 +46,8 @@ def can_repeat(node: fx.Node) -> bool:
     op = ir.op_behind(node)
     if ir.notes(node).phase != "forward" or not isinstance(op.target, _torch.OpOverload):
         return False
-    if ir.is_attention_kernel(op):
-        return not arguments(op).get("dropout_p")
+    if ir.is_attention_kernel(op) or op.target is ir.attention:
+        return not ir.is_random(op)
     has_own_sizes = torch.Tag.dynamic_output_shape in op.target.tags
     is_pure = op.target in _PURE or (op.target.namespace == "aten" and not ir.is_random(op))
     return is_pure and (ir.packet(op) is aten.index or not has_own_sizes) and not ir.is_write(op)

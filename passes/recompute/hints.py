@@ -24,10 +24,13 @@ def has_checkpoints(program: Program) -> bool:
 
 def drop_checkpoints(program: Program) -> None:
     first: dict[Any, fx.Node] = {}
+    # The forward may itself make a value twice, as when each layer builds the same mask.
+    equal: dict[fx.Node, fx.Node] = {}
     for node in program.nodes:
-        key = node.target, repr((node.args, node.kwargs))
+        operands = fx.map_arg((node.args, node.kwargs), lambda each: equal.get(each, each))
+        key = node.target, repr(operands)
         if can_repeat(node) or node.target is operator.getitem:
-            first.setdefault(key, node)
+            equal[node] = first.setdefault(key, node)
         # The cast of a derivative's operand is one that the forward has made too.
         if ir.notes(node).recomputed or node.target is ir.cast or ir.is_view(node):
             twin = first.get(key) or _dropout_behind(node)

@@ -6,7 +6,7 @@ import types
 import numpy as np
 import pytest
 import torch
-from support import eager, line_marked
+from support import BF16, FP32, eager, line_marked, matmul_dtypes
 from torch import nn
 
 X = torch.ones(4)
@@ -146,3 +146,20 @@ def test_a_method_speaks_of_self(caplog):
         trainer.step(X)
     assert "because self has gained the attribute 'mode'" in caplog.text
     assert line_marked(Trainer.step.__wrapped__) in caplog.text
+
+
+def test_an_autocast_that_is_also_used_between_calls_is_guarded_by_its_settings_alone():
+    layer, members = nn.Linear(4, 4), dict(vars(torch.autocast))
+    holder = types.SimpleNamespace(forward=torch.autocast("cpu")(layer.forward))
+    step = eager(lambda x: holder.forward(x).sum().backward(), dtype=BF16, audit=False)
+    for is_nested in (False, True, False):
+        layer.zero_grad()
+        step(X[None])
+        with torch.autocast("cpu", enabled=is_nested):
+            holder.forward(X)
+    assert step.trace_count == 1 and set(matmul_dtypes(step.graph)) == {BF16}
+    holder.forward = torch.autocast("cpu", enabled=False)(layer.forward)
+    layer.zero_grad()
+    step(X[None])
+    assert set(matmul_dtypes(step.graph)) == {FP32}
+    assert dict(vars(torch.autocast)) == members

@@ -46,6 +46,7 @@ from amppass.capture.state.snapshots import (
 from amppass.capture.symbolic import with_formats
 
 _IMPORTERS = ("sys", "importlib", "import_module", "__import__")
+_CHANGING_CLASSES = (torch.optim.Optimizer, torch.autocast)
 _IMMUTABLE_TYPE = 1 << 8  # among the flags of a class
 
 
@@ -291,8 +292,8 @@ class Walker:
         return attributes is not None
 
     def _class_to_watch(self, kind: type) -> Snapshot | None:
-        """Torch's classes are left alone, but for optimizers: their state changes at the start."""
-        if id(kind) not in self.snapshots and issubclass(kind, torch.optim.Optimizer):
+        """Torch's classes are left alone, but for those whose objects change between calls."""
+        if id(kind) not in self.snapshots and issubclass(kind, _CHANGING_CLASSES):
             self.add(ClassSnapshot(kind, self.pinned(kind, kind.__qualname__)))
         return self.snapshots.get(id(kind))
 

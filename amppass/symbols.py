@@ -215,6 +215,26 @@ class Symbols:
         self.symbols.append(self._env.create_symbol(size, source, DimDynamic.DYNAMIC))
         return self._env.create_symintnode(self.symbols[-1], hint=size)  # type: ignore[return-value]
 
+    def equate(self, candidates: Sequence[sympy.Symbol]) -> None:
+        """Take `b * t == B * T` or `b * t <= B * T` for `b == B` and `t == T`, if that is so now.
+
+        A loss that flattens its labels or gathers by them ties their sizes no closer to those of
+        the logits. The passes could not tell from that which label belongs to which token.
+        """
+        env = self._env
+        for guard in list(env.guards):
+            if not isinstance(relation := env.replace(guard.expr), (sympy.Eq, sympy.Le, sympy.Ge)):
+                continue
+            left, right = (
+                [x for x in candidates if x in one.free_symbols - other.free_symbols]
+                for one, other in (relation.args, relation.args[::-1])
+            )
+            pairs = dict(zip(left, right, strict=False))
+            is_solved = sympy.expand((relation.lhs - relation.rhs).xreplace(pairs)) == 0
+            if is_solved and all(equal_in_trace(env, *pair) for pair in pairs.items()):
+                for a, b in pairs.items():
+                    _torch.take_as_fact(size_from(env, a) == size_from(env, b))
+
     def function(self, expr: Any) -> Callable[..., Any]:
         """Computes an expression from the values of all the symbols."""
         return _compile(tuple(self.symbols), expr)

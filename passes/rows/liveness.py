@@ -19,10 +19,11 @@ from torch import fx
 
 from amppass import ir
 from amppass.ir import Program, aten
+from amppass.ir.operands import arguments
 from amppass.passes.analysis.gradient_flow import value_inputs
 from amppass.passes.analysis.placements import fineness, width_of
 from amppass.passes.analysis.row_forms import Forms
-from amppass.passes.analysis.row_ops import CHECKS, Form, items_of
+from amppass.passes.analysis.row_ops import CHECKS, NLL, Form, items_of
 from amppass.passes.analysis.row_slices import SPLITS, SPREADS, TAKES, Sliced
 from amppass.passes.rows.attention import Attention, attention_at
 from amppass.passes.rows.known import Known
@@ -121,6 +122,10 @@ class Liveness:
         for item, index in items:
             if item in self.needs:
                 needs[index] = self._joined(needs.get(index), self.needs[item])
+        if node.target in NLL and 0 in needs and not arguments(node)["reduction"]:
+            needs.pop(
+                1, None
+            )  # the derivative takes the total weight, but reads it only for a mean
         is_checked = any(user.target in CHECKS for x, _ in items for user in x.users)
         if not needs and (is_checked or node in self.needs or ir.acts(node)):
             needs[0] = WHOLE

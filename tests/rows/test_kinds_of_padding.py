@@ -74,6 +74,17 @@ def weighted_by_a_mask(model, tokens, mask, labels):
     return (losses * weights).sum() / weights.sum(), accuracy
 
 
+def with_a_loss_mask(model, tokens, mask, labels):
+    losses = cross_entropy(decoded(model, tokens, mask), labels.clamp(min=0), reduction="none")
+    return (losses.view(labels.shape) * (labels != IGNORED)).mean()
+
+
+def gathered_by_labels(model, tokens, mask, labels):
+    scores = decoded(model, tokens, mask).flatten(0, 1).log_softmax(-1)
+    picked = scores.gather(1, labels.clamp(min=0).view(-1, 1)).view(labels.shape)
+    return -picked.masked_fill(labels == IGNORED, 0).mean()
+
+
 def with_one_hot_labels(model, tokens, mask, labels):
     scores = decoded(model, tokens, mask).flatten(0, 1).log_softmax(-1)
     is_label = torch.arange(scores.shape[1]) == tokens.view(-1, 1)
@@ -128,7 +139,7 @@ SKIPPING = [
     *(None, shifted, without_a_mask, in_a_window, in_a_window_both_ways, with_an_added_mask),
     *(packed_by_the_user, weighted_by_a_mask, selected_by_a_mask, indexed_by_a_mask),
     *(mean_pooled, max_pooled, first_token, last_token, checkpointed, loss_in_parts),
-    *(with_one_hot_labels, classes_second),
+    *(with_one_hot_labels, classes_second, with_a_loss_mask, gathered_by_labels),
 ]
 
 
@@ -287,3 +298,17 @@ def test_the_matmuls_have_just_the_live_rows():
     live, labelled = int(mask.sum()), int((labels != IGNORED).sum())
     # The last block's MLP comes behind the last attention, as the head does.
     assert rows == [live, live, labelled, labelled, labelled]
+
+
+@pytest.mark.parametrize("loss_of", [with_a_loss_mask, gathered_by_labels])
+def test_labels_whose_sizes_are_only_loosely_tied_to_those_of_the_tokens(loss_of):
+    def changing():
+        return [padded(11), padded(13, 5), padded(12, 3)]
+
+    def then_turned():
+        tokens, mask, labels = padded(12, 3)
+        return [*changing(), (tokens, mask, labels.view(12, 3))]
+
+    step = both_ways(training(loss_of, changing), TOLERANCE)
+    assert is_packed(step) and step.trace_count == 2
+    assert both_ways(training(loss_of, then_turned), TOLERANCE).trace_count == 3

@@ -209,6 +209,8 @@ class SymbolicSizes:
             if buffer.is_written:
                 guards.require(f"{dense} is {source}", f"{source.path} has other strides")
         if self._hints:
+            # Numbers such as the bounds of a random slice may well be equal by chance.
+            self._symbols.equate([x for x, path in self._paths().items() if ".shape[" in path])
             self._require_assumptions(self._symbols.violated)
 
     def _paths(self) -> dict[Any, str]:

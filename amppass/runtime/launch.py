@@ -27,7 +27,7 @@ from amppass.lowering.cpu.emulation import warn_if_emulated
 from amppass.lowering.eager import Eager
 from amppass.lowering.one_run import Goal, a_third, fitted
 from amppass.options import Options
-from amppass.pass_manager import between, rewrite, up_to
+from amppass.pass_manager import PassManager, between, rewrite, up_to
 from amppass.passes.analysis.costs import bytes_of
 from amppass.passes.check_operands import make_operands_safe
 from amppass.passes.recompute.hints import has_checkpoints
@@ -102,14 +102,16 @@ class Launcher:
     @progress.stage(progress.REWRITING)
     def _starts(self) -> list[_Start]:
         """As the step is written and, if a budget may undo its checkpoints, without them."""
-        graphs = {False: rewrite(self.trace.program, up_to(self._stages, pipeline.ROWS))}
-        if self._options.memory_budget and has_checkpoints(graphs[False]):
-            stages = self._stages_for(drops_checkpoints=True)
-            graphs[True] = rewrite(graphs[False], between(stages, pipeline.HINTS, pipeline.ROWS))
-        return [
-            _Start(self._packed(graph, None, drops), RowPlanner(graph, self._options))
-            for drops, graph in graphs.items()
-        ]
+        written = rewrite(self.trace.program, up_to(self._stages, pipeline.HINTS))
+        starts = [(False, written)]
+        if self._options.memory_budget and has_checkpoints(written):
+            starts.append((True, written.copy()))
+        return [self._start(graph, drops) for drops, graph in starts]
+
+    def _start(self, graph: ir.Program, drops: bool) -> _Start:
+        stages = self._stages_for(drops_checkpoints=drops)
+        PassManager(graph).run_stages(between(stages, pipeline.HINTS, pipeline.ROWS))
+        return _Start(self._packed(graph, None, drops), RowPlanner(graph, self._options))
 
     @property
     def program(self) -> ir.Program:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 from typing import Any
 
 import torch
@@ -10,32 +9,9 @@ import torch
 from amppass.capture.base import PROGRAM, Owner, Rules, owner, stack
 
 
-class _Entry:
-    """Stands for an `autocast` object in one `with`, and keeps the state that it is to restore.
-
-    A decorator uses one object again and again, also between steps. Whatever an evaluation left
-    in it would otherwise be guarded, and cause a retrace.
-    """
-
-    def __init__(self, mode: torch.autocast) -> None:
-        self.mode = mode
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.mode, name)
-
-
 def register_modes(rules: Rules, autocast: dict[str, bool]) -> None:
     """`autocast` holds what the step believes of autocast, by device type."""
     grad_modes: list[torch.set_grad_enabled] = []
-    entries: dict[int, list[_Entry]] = collections.defaultdict(list)
-
-    def enter_autocast(original: Any, mode: torch.autocast) -> torch.autocast:
-        original(entry := _Entry(mode))
-        entries[id(mode)].append(entry)
-        return mode
-
-    def exit_autocast(original: Any, mode: torch.autocast, *error: Any) -> Any:
-        return original(entries[id(mode)].pop() if entries[id(mode)] else mode, *error)
 
     def set_autocast(_: Any, *args: Any) -> None:
         autocast[args[0] if args[1:] else "cuda"] = args[-1]
@@ -55,8 +31,6 @@ def register_modes(rules: Rules, autocast: dict[str, bool]) -> None:
         (torch, "is_autocast_enabled"): lambda _, device_type="cuda": autocast[device_type],
         (torch, "get_autocast_dtype"): autocast_dtype,
         (torch, "set_autocast_enabled"): set_autocast,
-        (torch.autocast, "__enter__"): enter_autocast,
-        (torch.autocast, "__exit__"): exit_autocast,
         (torch.inference_mode, "__enter__"): enter_inference,
         (torch.inference_mode, "__exit__"): lambda _, __, *error: grad_modes.pop().__exit__(*error),
     }

@@ -46,7 +46,6 @@ from amppass.capture.state.snapshots import (
 from amppass.capture.symbolic import with_formats
 
 _IMPORTERS = ("sys", "importlib", "import_module", "__import__")
-_CHANGING_CLASSES = (torch.optim.Optimizer, torch.autocast)
 _IMMUTABLE_TYPE = 1 << 8  # among the flags of a class
 
 
@@ -268,10 +267,16 @@ class Walker:
         library = _has_library_base(kind)
         self.add_class(kind)
         fields = _fields(kind)
+        is_autocast = (
+            module_owner(kind.__module__) is Owner.TORCH and torch.autocast in kind.__mro__
+        )
+        if is_autocast:
+            # Each `with` notes the state around it there, which differs in an evaluation.
+            fields = tuple(name for name in vars(instance) if not name.startswith("prev"))
         if fields:
             snapshot = self.add(FieldSnapshot(instance, source, fields), (id(instance), "fields"))
             self._wait_for_names(instance, snapshot, library)
-        if not (kind.__dictoffset__ or kind.__module__ == "_thread"):
+        if is_autocast or not (kind.__dictoffset__ or kind.__module__ == "_thread"):
             return bool(fields)
         attributes = getattr(instance, "__dict__", None)
         if attributes is not None and id(attributes) not in self.snapshots:
@@ -292,8 +297,8 @@ class Walker:
         return attributes is not None
 
     def _class_to_watch(self, kind: type) -> Snapshot | None:
-        """Torch's classes are left alone, but for those whose objects change between calls."""
-        if id(kind) not in self.snapshots and issubclass(kind, _CHANGING_CLASSES):
+        """Torch's classes are left alone, but for optimizers: their state changes at the start."""
+        if id(kind) not in self.snapshots and issubclass(kind, torch.optim.Optimizer):
             self.add(ClassSnapshot(kind, self.pinned(kind, kind.__qualname__)))
         return self.snapshots.get(id(kind))
 

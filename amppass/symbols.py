@@ -230,8 +230,9 @@ class Symbols:
                 for one, other in (relation.args, relation.args[::-1])
             )
             pairs = dict(zip(left, right, strict=False))
-            is_solved = sympy.expand((relation.lhs - relation.rhs).xreplace(pairs)) == 0
-            if is_solved and all(equal_in_trace(env, *pair) for pair in pairs.items()):
+            if not pairs or not all(equal_in_trace(env, *pair) for pair in pairs.items()):
+                continue
+            if sympy.expand((relation.lhs - relation.rhs).xreplace(pairs)) == 0:
                 for a, b in pairs.items():
                     _torch.take_as_fact(size_from(env, a) == size_from(env, b))
 

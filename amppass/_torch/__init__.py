@@ -92,6 +92,17 @@ def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
 
+@functools.cache
+def _defaults(op: OpOverload) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in schema(op).arguments}
+
+
+def by_name(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """All the arguments of a call to an operator, in the order of its schema."""
+    defaults = _defaults(op)
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
+
+
 def op_name(op: Any) -> str:
     """`add` for `aten.add.Tensor`, and an empty string for what is no operator."""
     return op._opname if isinstance(op, OpOverload) else ""

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from amppass import _torch, symbols
 from amppass.ir import compact
-from amppass.ir.operands import by_name, written_names
+from amppass.ir.operands import written_names
 
 # So many elements are converted at a time, which bounds the memory that it takes.
 _SLICE = 2**20
@@ -81,7 +81,7 @@ class _Coded(Tensor):
         kwargs, tree = kwargs or {}, _torch.pytree
         if op.is_view:
             return _viewed(op, args[0], args[1:], kwargs)
-        given = by_name(op, args, kwargs)
+        given = _torch.by_name(op, args, kwargs)
         targets = tree.tree_leaves([given.get(name) for name in written_names(op)])
         for target in (each for each in targets if isinstance(each, _Coded)):
             target.amppass_parts.widen(target.device)

@@ -18,7 +18,7 @@ from torch import Tensor, fx
 from amppass import _torch
 from amppass.errors import AmpError, BadIndex, BadMatrix
 from amppass.ir.nodes import val
-from amppass.ir.operands import arguments, by_name, ops
+from amppass.ir.operands import arguments, ops
 from amppass.ir.ops import aten
 from amppass.symbols import known_equal, known_positive
 
@@ -124,7 +124,7 @@ def _call(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 def call_checked(op: Any, where: str, /, *args: Any, **kwargs: Any) -> Any:
     """Run one op on real tensors, or raise in its place. If it has limits, the host waits."""
-    given = by_name(op, args, kwargs) if has_limits(op) else {}
+    given = _torch.by_name(op, args, kwargs) if has_limits(op) else {}
     for limit in _limits(op, given) if given else ():
         values, fails = limit.test(_call, limit.operand(given))
         if fails.any():

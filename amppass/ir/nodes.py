@@ -147,9 +147,7 @@ def is_random(node: fx.Node) -> bool:
         return node.target is bernoulli or bool(node.args[4])
     is_tagged = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     if is_tagged and is_attention_kernel(node):  # it has that tag without dropout too
-        op: Any = node.target
-        names = (each.name for each in _torch.schema(op).arguments)
-        return bool(dict(zip(names, node.args, strict=False), **node.kwargs).get("dropout_p"))
+        return bool(_torch.by_name(node.target, node.args, node.kwargs).get("dropout_p"))
     return is_tagged
 
 

@@ -38,24 +38,13 @@ def under_views(node: fx.Node) -> fx.Node:
 
 
 @functools.cache
-def _defaults(op: _torch.OpOverload) -> dict[str, Any]:
-    return {argument.name: argument.default_value for argument in _torch.schema(op).arguments}
-
-
-def by_name(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    """All the arguments of a call to an operator, in the order of its schema."""
-    defaults = _defaults(op)
-    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
-
-
-@functools.cache
 def written_names(op: _torch.OpOverload) -> list[str]:
     given = _torch.schema(op).arguments
     return [each.name for each in given if each.alias_info is not None and each.alias_info.is_write]
 
 
 def arguments(node: fx.Node) -> dict[str, Any]:
-    return by_name(node.target, node.args, node.kwargs)
+    return _torch.by_name(node.target, node.args, node.kwargs)
 
 
 def multiplicands(matmul: fx.Node) -> tuple[Any, ...]:

@@ -103,10 +103,9 @@ class Launcher:
     def _starts(self) -> list[_Start]:
         """As the step is written and, if a budget may undo its checkpoints, without them."""
         written = rewrite(self.trace.program, up_to(self._stages, pipeline.HINTS))
-        starts = [(False, written)]
         if self._options.memory_budget and has_checkpoints(written):
-            starts.append((True, written.copy()))
-        return [self._start(graph, drops) for drops, graph in starts]
+            return [self._start(written.copy(), drops=False), self._start(written, drops=True)]
+        return [self._start(written, drops=False)]
 
     def _start(self, graph: ir.Program, drops: bool) -> _Start:
         stages = self._stages_for(drops_checkpoints=drops)
@@ -204,8 +203,8 @@ class Launcher:
             return versions
 
         # A budget holds for any batch, with or without padding, and a fraction is of that peak.
-        if budget:
-            self._drops_checkpoints = chosen(self.row_planner.unpacked).drops_checkpoints
+        padded = chosen(self.row_planner.unpacked) if budget else None
+        self._drops_checkpoints = bool(padded and padded.drops_checkpoints)
         planner = self.row_planner
         rows = planner.unpacked
         if planner.is_due(calls := state.calls_without_dead_rows):
@@ -217,7 +216,7 @@ class Launcher:
                 self.rows, self.versions = rows, chosen(rows, self._drops_checkpoints)
                 return
         self.rows = planner.unpacked._replace(has_dead_rows=rows.has_dead_rows)
-        self.versions = chosen(self.rows)
+        self.versions = padded or chosen(self.rows)
 
     def _sources(self, packing: Packing | None, drops: bool) -> list[Source]:
         """The padded graph decides on the checkpoints, and a packed one follows it."""

@@ -213,10 +213,8 @@ class Versions:
     @functools.cached_property
     def _untrimmed(self) -> list[Version]:
         """The fastest first. Under a budget, the user's checkpoints stay only if they do better."""
-        return [
-            *(self._version(each, self._plain.target) for each in self._sources[1:]),
-            self._plain,
-        ]
+        undone = [self._version(each, self._plain.target) for each in self._sources[1:]]
+        return [*undone, self._plain]
 
     def _within(self, limit: int, resident: int, sizes: SymbolValues, start: Version) -> Version:
         if start.needs(sizes) <= limit:

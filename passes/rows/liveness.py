@@ -122,10 +122,9 @@ class Liveness:
         for item, index in items:
             if item in self.needs:
                 needs[index] = self._joined(needs.get(index), self.needs[item])
+        # A loss's derivative takes the total weight, but reads it only for a mean.
         if node.target in NLL and 0 in needs and not arguments(node)["reduction"]:
-            needs.pop(
-                1, None
-            )  # the derivative takes the total weight, but reads it only for a mean
+            needs.pop(1, None)
         is_checked = any(user.target in CHECKS for x, _ in items for user in x.users)
         if not needs and (is_checked or node in self.needs or ir.acts(node)):
             needs[0] = WHOLE

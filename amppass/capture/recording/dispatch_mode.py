@@ -25,7 +25,7 @@ from amppass.capture.recording.subclasses import is_fake, make_wrapper
 from amppass.capture.recording.views import View, views_of
 from amppass.errors import AmpError
 from amppass.ir import aten
-from amppass.ir.operands import by_name, written_names
+from amppass.ir.operands import written_names
 
 _METADATA = (aten.size.default, aten.stride.default)
 _NEEDS_ONE_DTYPE = ir.MATMULS | ir.CONVOLUTIONS
@@ -233,7 +233,7 @@ class Recorder(_torch.TorchDispatchMode):
         return self._values.view(base, View(pure, args[1:], kwargs), base)
 
     def _mutate(self, op: Any, args: Any, kwargs: Any, nodes: Any, keywords: Any) -> Any:
-        program, given = self._program, by_name(op, args, kwargs)
+        program, given = self._program, _torch.by_name(op, args, kwargs)
         if op.namespace != "aten":
             self._rules.leave_optimizer(f"It updates with a kernel of its own, {op}.", False)
         targets = [given.get(name) for name in written_names(op)]

@@ -10,7 +10,7 @@ from torch import fx
 
 from amppass import _torch, ir
 from amppass.ir import Program, aten
-from amppass.ir.operands import by_name, written_names
+from amppass.ir.operands import written_names
 
 # These update running statistics, though their schemas do not say so.
 BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
@@ -46,7 +46,7 @@ def emit_pure(
     is_strided_mask = op is aten.bernoulli_.float and not ir.val(args[0]).is_contiguous()
     pure = ir.bernoulli if is_strided_mask else pure_form(op)
     if pure is None:
-        return program.emit(_torch.auto_functionalized, op, **by_name(op, args, kwargs))
+        return program.emit(_torch.auto_functionalized, op, **_torch.by_name(op, args, kwargs))
     outs = {argument.name for argument in _torch.schema(op).arguments if argument.is_out}
     kept = {name: value for name, value in kwargs.items() if name not in outs}
     takes = {argument.name for argument in _torch.schema(pure).arguments}

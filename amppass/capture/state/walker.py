@@ -243,8 +243,11 @@ class Walker:
     def add_settings(self, holder: Any, source: Source) -> None:
         """For a part of Python or torch: follow only what a user may set, such as `sys.argv`."""
         names = [name for name, value in vars(holder).items() if _is_setting(name, value)]
+        self._add_fields(holder, source, names, library=False)
+
+    def _add_fields(self, holder: Any, source: Source, names: Iterable[str], library: bool) -> None:
         snapshot = self.add(FieldSnapshot(holder, source, names), (id(holder), "fields"))
-        self._wait_for_names(holder, snapshot, library=False)
+        self._wait_for_names(holder, snapshot, library)
 
     def add_class(self, kind: type) -> None:
         for base in (*kind.__mro__, *inspect.getmro(type(kind))):
@@ -266,17 +269,14 @@ class Walker:
         kind: Any = type(instance)
         library = _has_library_base(kind)
         self.add_class(kind)
-        fields = _fields(kind)
-        is_autocast = (
-            module_owner(kind.__module__) is Owner.TORCH and torch.autocast in kind.__mro__
-        )
-        if is_autocast:
+        if torch.autocast in kind.__mro__ and module_owner(kind.__module__) is Owner.TORCH:
             # Each `with` notes the state around it there, which differs in an evaluation.
-            fields = tuple(name for name in vars(instance) if not name.startswith("prev"))
-        if fields:
-            snapshot = self.add(FieldSnapshot(instance, source, fields), (id(instance), "fields"))
-            self._wait_for_names(instance, snapshot, library)
-        if is_autocast or not (kind.__dictoffset__ or kind.__module__ == "_thread"):
+            settings = [name for name in vars(instance) if not name.startswith("prev")]
+            self._add_fields(instance, source, settings, library)
+            return True
+        if fields := _fields(kind):
+            self._add_fields(instance, source, fields, library)
+        if not (kind.__dictoffset__ or kind.__module__ == "_thread"):
             return bool(fields)
         attributes = getattr(instance, "__dict__", None)
         if attributes is not None and id(attributes) not in self.snapshots:

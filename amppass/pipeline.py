@@ -100,6 +100,7 @@ from amppass.passes.rows.demands import Packing
 from amppass.passes.rows.pack import pack_rows
 from amppass.passes.scale_operands import scale_operands
 from amppass.passes.scale_seeds import scale_seeds
+from amppass.passes.share_heads import share_heads
 from amppass.passes.sink_unscales import sink_unscales
 from amppass.passes.split_for_accumulation import (
     keep_unused_gradients,
@@ -188,6 +189,7 @@ def stages_for(
     in_range = partial(keep_results_in_range, has_retries=has_retries, has_group=bool(group))
     mixed: Table = {
         "capture": [*_if(steps > 1, keep_unused_gradients), Program.remove_dead_code],
+        "heads": _if(on_cuda, share_heads),
         "masters": [
             partial(add_masters, is_compact=options.compact_state),
             pin_foreign_layouts,

@@ -5,7 +5,9 @@
 2. An attention that stays in fp32 may also use the kernels that take fp32, if none of those that
    are allowed is sure to.
 3. cuDNN's comes last if its lengths change and cannot be rounded, since it compiles for each.
-4. The backward node becomes the derivative of that kernel, from `ir.attention_kernels`.
+4. The efficient kernel cannot share a head of the keys. It gets copies, if the alternative is to
+   store all scores.
+5. The backward node becomes the derivative of that kernel, from `ir.attention_kernels`.
 
     out = attention(q, k, v)    ->    out, lse, ... = _scaled_dot_product_flash_attention(q, k, v)
 """
@@ -64,10 +66,12 @@ def choose_attention_kernels(program: Program) -> None:
 
 
 def _kernel_for(program: Program, args: Any, allowed: list[SDPBackend]) -> type[kernels.Attention]:
-    q, k, _, mask, _, causal, *_ = fx.map_arg(args, ir.val)
+    q, k, _, mask, dropout, causal, _, gqa = fx.map_arg(args, ir.val)
     if q.dtype not in ir.HALF_DTYPES and SDPBackend.MATH not in allowed:
         allowed = [*allowed, *ir.FP32_ATTENTION_BACKENDS]
     choice = functools.partial(kernels.backend_for, program, args)
+    if gqa and not dropout and _needs_repeated_heads(program, args, allowed):
+        return kernels.Efficient
     backend = choice(allowed)
     changes = any(type(x.shape[2]) is not int for x in (q, k))
     is_cudnn = backend == SDPBackend.CUDNN_ATTENTION
@@ -75,3 +79,11 @@ def _kernel_for(program: Program, args: Any, allowed: list[SDPBackend]) -> type[
         other = choice([*(each for each in allowed if each != backend), SDPBackend.MATH])
         backend = backend if other == SDPBackend.MATH else other
     return (_ON_CPU if q.is_cpu else _ON_CUDA).get(backend, kernels.ByMatmuls)
+
+
+def _needs_repeated_heads(program: Program, args: Any, allowed: list[SDPBackend]) -> bool:
+    efficient, by_matmuls = SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH
+    choice = functools.partial(kernels.backend_for, program, args)
+    if efficient not in allowed or choice([*allowed, by_matmuls]) != by_matmuls:
+        return False
+    return choice([efficient, by_matmuls], repeats_heads=True) == efficient

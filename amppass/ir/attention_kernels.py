@@ -35,9 +35,15 @@ class Operands(NamedTuple):
     scale: float | None
 
 
-def backend_for(program: Program, args: Any, allowed: list[SDPBackend]) -> SDPBackend:
+def backend_for(
+    program: Program, args: Any, allowed: list[SDPBackend], repeats_heads: bool = False
+) -> SDPBackend:
     """The kernel that torch would pick for the arguments of an `attention`."""
     *operands, mask, dropout, causal, scale, gqa = fx.map_arg(args, val)
+    if repeats_heads:
+        with program.faking():
+            heads = operands[0].shape[1]
+            operands[1:] = [x.new_empty(x.shape[0], heads, *x.shape[2:]) for x in operands[1:]]
     q, k, v = (program.fake_like(x).requires_grad_() for x in operands)  # some kernels only infer
     with sdpa_kernel(allowed), program.faking(), torch.enable_grad():
         return _torch.attention_backend_for(

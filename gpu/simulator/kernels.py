@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -124,7 +125,8 @@ def _run_handwritten(self: Any, run: Any, *args: Any, warmup: bool, **kwargs: An
         aliases = [stream.on_host(arg) for arg in args]
         keywords = {name: stream.on_host(arg) for name, arg in kwargs.items()}
         return stream.enqueue(functools.partial(_interpret, self, aliases, keywords))
-    return _first_that_fits([run(self, *args, warmup=True, **kwargs)])
+    _first_that_fits([run(self, *args, warmup=True, **kwargs)])
+    return None  # a caller would launch the binary by itself the next time
 
 
 class _Asserted(Exception):
@@ -185,7 +187,14 @@ def _complete_interpreter() -> None:
     interpreter.ReduceOps.generic_reduce = _reduce_by_halves
     builder = interpreter.InterpreterBuilder
     builder.cast_impl = functools.partialmethod(_cast, builder.cast_impl)
+    builder.create_inline_asm = _comment_in_assembly
     builder.create_fp_to_fp = lambda self, source, wanted, _: self.cast_impl(source, wanted)
+
+
+def _comment_in_assembly(self: Any, text: str, constraints: str, operands: Any, *_: Any) -> Any:
+    if not text.startswith("//") or constraints != "=r,0":
+        raise NotImplementedError(f"The simulation cannot run the assembly {text!r}")
+    return types.SimpleNamespace(get_result=operands.__getitem__)
 
 
 def _as_argument(convert: Any, value: Any) -> Any:

@@ -263,12 +263,12 @@ def test_a_budget_holds_with_dropout():
         model, batch = nn.Sequential(*layers).cuda(), data((4096, 32))
         update = textbook(model, torch.optim.SGD(model.parameters(), 0.1))
         step = amppass.compile(update, dtype=BF16, memory_budget=budget, audit=False)
+        step(*batch)  # Inductor times its kernels, with a buffer of the size of the card's cache
         torch.cuda.reset_peak_memory_stats()
         held = torch.cuda.memory_allocated() - sum(x.nbytes for x in batch)
         step(*batch)
         return torch.cuda.max_memory_allocated() - held, weights(model)
 
-    torch.ones(2, 2, device="cuda") @ torch.ones(2, 2, device="cuda")  # cuBLAS takes its workspace
     (whole, want), (less, got) = peak(None), peak(0.9)
     assert less <= 0.9 * whole
     assert_same(got, want, 1e-3)

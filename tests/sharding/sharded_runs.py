@@ -70,7 +70,8 @@ def loss_of(model, x):
 
 def trainer(model, clips=True):
     trained = [p for p in model.parameters() if p.requires_grad]
-    optimizer = torch.optim.AdamW(trained, 0.01, eps=1e-4)
+    # The default on a GPU cannot take DTensors together with plain tensors.
+    optimizer = torch.optim.AdamW(trained, 0.01, eps=1e-4, foreach=False)
 
     def train_step(x, factor=1.0):
         optimizer.zero_grad()

@@ -19,7 +19,7 @@ from torch import fx
 from amppass import _torch, ir
 from amppass.ir import ALIGNMENT, aten
 from amppass.lowering.cuda import codecs
-from amppass.lowering.cuda.expressions import expression
+from amppass.lowering.cuda.expressions import TRITON_DTYPES, expression
 from amppass.lowering.rewrites.tasks import REDUCTIONS, Task, groups_of
 
 BLOCK, WARPS = 2048, 8
@@ -151,12 +151,17 @@ def kernel_source(jobs: list[Job], arguments: dict[fx.Node, str]) -> str:
     name = "_".join(["multi_tensor", *sorted({op for job in jobs for op in job.ops})])
     body = _indented(f"program = tl.program_id(0)\n{_search(branches)}")
     signature = f"def {name}({', '.join(arguments.values())}):"
-    return f"{_HEADER}\n{codecs.SOURCE}\n@triton.jit\n{signature}\n{body}\n\n\nkernel = {name}\n"
+    dtypes = " ".join(TRITON_DTYPES[ir.val(tensor).dtype] for tensor in arguments)
+    kernel = f"# For {dtypes}\n@triton.jit\n{signature}\n{body}"
+    return f"{_HEADER}\n{codecs.SOURCE}\n{kernel}\n\n\nkernel = {name}\n"
 
 
 def _assignments(job: Job, first: int, arguments: dict[fx.Node, str]) -> str:
     values = {f"p{i}": arguments[tensor] for i, tensor in enumerate(job.pointers)}
-    numbers = {"first": first} | job.numbers
+    # Without an instruction of its own in each branch, the compiler turns the search into selects.
+    # Those hold every pointer of the launch in a register, which makes a kernel four times slower.
+    own = f'tl.inline_asm_elementwise("// {first}", "=r,0", [{first}], tl.int32, False, 1)'
+    numbers = {"first": own} | job.numbers
     return "\n".join(f"@{name} = {value}" for name, value in (values | numbers).items())
 
 

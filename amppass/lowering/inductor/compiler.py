@@ -15,8 +15,8 @@ from amppass import _torch, ir, progress, symbols
 from amppass.errors import AmpError
 from amppass.ir import Program
 from amppass.lowering.cuda.launch import compile_kernels
-from amppass.lowering.inductor.aliases import with_separate_outputs
 from amppass.lowering.inductor.failures import NOTHING_RUNS, RUNS_BY_OPS, describe_failure
+from amppass.lowering.inductor.outputs import Outputs
 from amppass.lowering.inductor.sizes import has_sizes_from_data
 from amppass.pass_manager import PassManager, Stage
 
@@ -46,6 +46,7 @@ class Compiler:
     on_recompile: Callable[[str], None]
     # How a message says which of several graphs this is.
     part: str = ""
+    has_dense_outputs: bool = False
 
     def compile(self, program: Program, static: Sequence[int] = ()) -> _torch.Boxed:
         versions = [self._version(program, static, None)]
@@ -80,7 +81,7 @@ class Compiler:
         # Compiling uses a graph up, and one with fixed sizes is compiled once.
         program = given.copy() if given.shape_env.var_to_range else given
         size = len(given.graph.nodes)
-        bases = [ir.base_of(node).name for node in given.outputs]
+        outputs = Outputs(given, self.has_dense_outputs)
         how_far = f"{self.part}{size:,} nodes"
         announce = partial(progress.announce, how_far, is_long=size > LONG_COMPILE_NODES)
         PassManager(program, self.stage.form).run_stage(self.stage)
@@ -95,13 +96,9 @@ class Compiler:
             if program is given or not has_sizes_from_data(given):
                 raise AmpError(describe_failure(self.name, error, NOTHING_RUNS)) from None
             logger.warning("amppass: %s", describe_failure(self.name, error, RUNS_BY_OPS))
-            return _by_ops(given.copy())
-        return _Version(with_separate_outputs(run, bases) if bases else run, assumed, places)
-
-
-def _by_ops(program: Program) -> _Version:
-    """A version for any sizes."""
-    return _Version(program.by_ops(), symbols.Symbols(Program().shape_env), [])
+            # This version serves any sizes.
+            run, assumed, places = given.copy().by_ops(), symbols.Symbols(Program().shape_env), []
+        return _Version(outputs.mending(run), assumed, places)
 
 
 def _new_sizes(program: Program, version: _Version, inputs: Sequence[Any]) -> str:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amppass import _torch, ir, symbols
+from amppass import _torch, ir, progress
 from amppass.ir import Program
+from amppass.lowering.cuda.launch import compile_kernels, launch_from_python
 from amppass.lowering.inductor.bodies import CompiledBody, Lower, compiled
 from amppass.lowering.inductor.compiler import Compiler
 from amppass.lowering.repeats.pieces import written_by
@@ -24,33 +25,11 @@ def piece_compiler(program: Program, compiler: Compiler) -> Lower:
 
     def lower(body: ir.Body) -> _torch.Boxed:
         part = f"part {bodies.index(body) + 1} of {len(bodies)}, "
-        run = dataclasses.replace(compiler, config=config, part=part).compile(body.program.copy())
-        return _with_dense_outputs(
-            run, [symbols.dim_order(ir.val(n)) for n in body.program.outputs]
-        )
+        # The next piece is compiled for dense operands.
+        own = dataclasses.replace(compiler, config=config, part=part, has_dense_outputs=True)
+        return own.compile(body.program.copy())
 
     return lower
-
-
-def _with_dense_outputs(run: _torch.Boxed, orders: list[list[int]]) -> _torch.Boxed:
-    """The next piece is compiled for these orders in memory, and Inductor may choose others.
-
-    It chooses the same in every call, so the first one shows what to copy.
-    """
-    wrong: list[int] | None = None
-
-    def run_and_lay_out(inputs: list[Any]) -> Sequence[Any]:
-        nonlocal wrong
-        results = list(run(inputs))
-        if wrong is None:
-            wrong = [i for i, x in enumerate(results) if not x.permute(orders[i]).is_contiguous()]
-        for i in wrong:
-            x = results[i]
-            dense = torch.empty_permuted(x.shape, orders[i], dtype=x.dtype, device=x.device)
-            results[i] = dense.copy_(x)
-        return results
-
-    return run_and_lay_out
 
 
 def calling_pieces(
@@ -63,6 +42,9 @@ def calling_pieces(
         program.constants[str(holder.target)] = lambda *xs, run=pieces[-1].run: run(list(xs))
     written = {base for node in program.nodes for base in written_by(node)}
     places = [place for place, node in enumerate(program.inputs) if node in written]
+    with progress.stage(progress.COMPILING):
+        compile_kernels(program)
+    launch_from_python(program)
     run = program.by_ops()
 
     def run_and_count_writes(inputs: list[Any]) -> Sequence[Tensor]:

@@ -56,7 +56,8 @@ def choose_attention_kernels(program: Program) -> None:
                 ir.notes(program.origin).site = ir.notes(node).site
                 attention = forwards.get(ir.forward_of(node)) or forward(node, args)
                 gradients = attention.backward(grad, *args[:3])
-            results |= {item: gradients[item.args[1]] for item in node.users}  # type: ignore[index]
+                for item in node.users:  # a `.grad` must have the layout of its tensor
+                    results[item] = program.laid_out_like(gradients[item.args[1]], ir.val(item))  # type: ignore[index]
     for old, new in results.items():
         program.hand_over(old, new)
     for node in reversed(program.nodes):

@@ -9,7 +9,8 @@ from support import BF16, FP16, FP32, assert_same, both_ways, changes, nodes, st
 from torch import nn
 
 import amppass
-from amppass.lowering.cuda import stages
+from amppass.lowering.cuda import launch, stages
+from gpu import simulator
 
 
 def network():
@@ -163,3 +164,19 @@ def test_an_update_that_spoils_a_weight_is_named_without_a_wait(graphs):
         for _ in range(4):
             step()
     assert not nodes(graphs[-1], "update_check"), "it is a part of the multi-tensor kernel"
+
+
+@pytest.mark.skipif(simulator.is_running(), reason="needs the binary that a card has loaded")
+def test_a_kernel_for_many_parameters_needs_few_registers(graphs):
+    held = [torch.zeros(32 * (1 + i), device="cuda") for i in range(150)]
+
+    @amppass.compile(dtype=FP32)
+    def step():
+        for each in held:
+            each.add_(1)
+
+    step(), step()
+    assert all(each.tolist() == [2] * len(each) for each in held)
+    [node] = nodes(graphs[-1], "multi_tensor")
+    [binary] = launch.kernel_for(node.args[0]).binaries.values()
+    assert binary.n_regs <= 48 and not binary.n_spills

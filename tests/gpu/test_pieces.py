@@ -4,9 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cuda_support import graph_replays
-from support import both_ways, small_pieces, textbook, weights
+from support import assert_same, both_ways, small_pieces, textbook, weights
 from torch import nn
 
+import amppass
 from amppass.lowering.inductor import backend
 
 
@@ -34,3 +35,16 @@ def test_with_sizes_that_change(mode, monkeypatch):
         step = both_ways(scenario, 1e-4, backend="inductor", mode=mode)
     assert were_cut == [True]
     assert graph_replays(step, torch.randn(2, 4, 8, device="cuda")) == bool(mode)
+
+
+@pytest.mark.slow
+def test_a_sum_that_is_fused_with_a_sum_of_rows_keeps_its_dimensions():
+    """Inductor joins the two only for a large tensor."""
+
+    def sums(x):
+        return (x * x).sum((0, 1), keepdim=True), x * (x * x).sum(-1, keepdim=True)
+
+    x = torch.randn(8, 1024, 768, device="cuda")
+    got, want = amppass.compile(sums, dtype=torch.float32)(x), sums(x)
+    assert got[0].shape == (1, 1, 768)
+    assert_same(got, want, 1e-4)

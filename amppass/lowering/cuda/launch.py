@@ -31,23 +31,23 @@ class _Kernel:
     def __init__(self, source: str) -> None:
         self.function = _torch.load_module(json.loads(source)).kernel
         # By the device and the alignments. The source is for one set of dtypes.
-        self._binaries: dict[tuple[int, bytes], Any] = {}
+        self.binaries: dict[tuple[int, bytes], Any] = {}
 
     def launch(self, programs: int, tensors: list[Tensor]) -> None:
         device, addresses = tensors[0].get_device(), list(map(Tensor.data_ptr, tensors))
         key = device, bytes([address % ir.ALIGNMENT for address in addresses])
         with torch.cuda.device(device):
-            if binary := self._binaries.get(key):
+            if binary := self.binaries.get(key):
                 binary[programs, 1, 1](*addresses)
             else:
-                self._binaries[key] = self.function[programs,](*tensors, num_warps=WARPS)
+                self.binaries[key] = self.function[programs,](*tensors, num_warps=WARPS)
 
 
-_kernel = functools.cache(_Kernel)
+kernel_for = functools.cache(_Kernel)
 
 
 def launch(source: str, programs: int, reads: list[Tensor], writes: list[Tensor]) -> None:
-    _kernel(source).launch(programs, [*reads, *writes])
+    kernel_for(source).launch(programs, [*reads, *writes])
 
 
 _library.impl("multi_tensor", launch, "CUDA")
@@ -64,7 +64,7 @@ def compile_kernels(program: ir.Program) -> None:
             for x in map(ir.val, (*reads, *writes))
         ]
         with torch.cuda.device(program.device):
-            _kernel(source).function.run(*pointers, grid=(1,), warmup=True, num_warps=WARPS)
+            kernel_for(source).function.run(*pointers, grid=(1,), warmup=True, num_warps=WARPS)
 
 
 def launch_from_python(program: ir.Program) -> None:

@@ -86,7 +86,9 @@ def _atoms(program: Program) -> tuple[list[_Atom], dict[int, int]]:
             shapes[id(value)] = _shape_of(value)
         is_loop = is_fusable(node)
         is_norm = is_loop and isinstance(value, (tuple, list))
-        ops += [(ir.packet(node), shapes[id(value)])] * (OPS_OF_A_NORM if is_norm else 1)
+        # Several matmuls of a layer have results of one shape, and not each is a good place to cut.
+        first = None if is_loop else _shape_of(list(map(ir.val, node.all_input_nodes[:1])))
+        ops += [(ir.packet(node), shapes[id(value)], first)] * (OPS_OF_A_NORM if is_norm else 1)
         touched.update(map(_source_of, (node, *value_inputs(node))) if is_loop else ())
         since_library = (since_library + 1) * is_loop
         if not since_library or (since_library > FAR_FROM_A_LIBRARY and not is_elementwise(node)):

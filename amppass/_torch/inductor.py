@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -61,7 +62,7 @@ def inductor_compile(
         on_miss()
         register_lowerings()
         kwargs["static_input_idxs"] = list(static)
-        with _bf16_on_any_gpu():
+        with _bf16_on_any_gpu(), _without_describing_operands():
             return compile_fx_inner(*args, **kwargs)
 
     # The cache's key lacks what our ops mean, the static inputs and the number of threads.
@@ -88,6 +89,19 @@ def _bf16_on_any_gpu() -> Iterator[None]:
         yield
     finally:
         compile_fx._check_triton_bf16_support = check
+
+
+def _without_describing_operands() -> contextlib.AbstractContextManager[Any]:
+    """Before 2.13, Inductor writes a log message for each op that it meets and has no lowering for.
+
+    It spells out all paths that lead to the operands, even if nothing is logged. In a deep model,
+    that does not end.
+    """
+    from torch._inductor.exc import OperatorIssue
+
+    if torch.__version__ >= "2.13":
+        return contextlib.nullcontext()
+    return mock.patch.object(OperatorIssue, "operator_str", staticmethod(lambda op, *_: str(op)))
 
 
 @functools.cache

@@ -201,3 +201,21 @@ def test_no_finalizer_runs_while_inductor_traces_the_graph(monkeypatch):
     monkeypatch.setattr(_torch, "inductor_compile", noting)
     amppass.compile(torch.sin)(torch.ones(4))
     assert collects == [False] and gc.isenabled()
+
+
+def test_a_custom_op_behind_many_layers_compiles():
+    """Torch 2.11 would describe each of the 2^40 paths to its operand."""
+
+    @torch.library.custom_op("amppass_tests::doubled_at_the_end", mutates_args=())
+    def doubled(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    doubled.register_fake(lambda x: torch.empty_like(x))
+
+    def deep(x):
+        for _ in range(40):
+            x = x @ x
+        return doubled(x)
+
+    x = torch.eye(8)
+    assert_same(amppass.compile(deep, dtype=FP32)(x), 2 * x)

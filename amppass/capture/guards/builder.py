@@ -277,5 +277,10 @@ class Guards:
 
         scope: dict[str, Any] = {"miss": miss, **dict(self._constants.values())}
         code = "\n".join([*head, *(f"    {line}" for line in body), *tail])
-        exec(compile(code, "<amppass guards>", "exec"), scope)
-        return scope["check"]
+
+        def check(*call: Any) -> Any:
+            if "check" not in scope:  # a trace that is only compared with another never gets here
+                exec(compile(code, "<amppass guards>", "exec"), scope)
+            return scope["check"](*call)
+
+        return check

@@ -95,7 +95,7 @@ class ProfileHook(Rule):
         self._overrides = overrides
         # By id: each code object that has run, and the shadows that it gets.
         self._seen: dict[int, tuple[Any, dict[str, Any]]] = {}
-        # Those among them that are ours or torch's, and get none.
+        # Those among them that are ours, torch's or a bystander's, and get none.
         self._machinery: set[int] = set()
         self._shadowed: dict[str, Any] = {}
         self._import: tuple[FrameType, contextlib.ExitStack] | None = None
@@ -158,7 +158,8 @@ class ProfileHook(Rule):
                 refuse("The step uses an enabled GradScaler.", _SCALER_CURE)
             return
         shadows: dict[str, Any] = {}
-        if kind is not Owner.AMPPASS and not module.startswith(BYSTANDERS):
+        is_bystander = module.startswith(BYSTANDERS)
+        if kind is not Owner.AMPPASS and not is_bystander:
             names = names_in(code)
             self._shadow_for(None)
             with self._context.without_modes():
@@ -168,7 +169,7 @@ class ProfileHook(Rule):
             if numeric or module == "dataclasses":
                 shadows = self._overrides.wanted(frame, names, numeric)
         self._seen[id(code)] = code, shadows
-        if kind in _MACHINERY and not shadows:
+        if (kind in _MACHINERY or (is_bystander and kind is not Owner.USER)) and not shadows:
             self._machinery.add(id(code))
 
     def _reach_kernel(self, kernel: Any) -> None:

@@ -49,6 +49,7 @@ from amppass.lowering.rewrites.channels_last import convolve_channels_last
 from amppass.lowering.rewrites.checkpoints import pin_recomputation
 from amppass.lowering.rewrites.feature_maps import store_feature_maps_narrow
 from amppass.lowering.rewrites.narrow_storage import read_narrow_copies, store_masks_as_bools
+from amppass.lowering.rewrites.permutations import store_permutations
 from amppass.lowering.rewrites.pooled_signs import mask_before_unpooling
 from amppass.lowering.rewrites.pooling import spell_out_pooling
 from amppass.lowering.rewrites.scalars import compute_scalars_once
@@ -265,6 +266,7 @@ def stages_for(
             divide_means_by_count,
             compute_scalars_once,
             store_padded_labels,
+            store_permutations,
             lower_launches,
             convert_when_run,
             state_known_sizes,

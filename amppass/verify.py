@@ -60,10 +60,13 @@ def _parts(node: fx.Node) -> tuple[Any, ...]:
 
 
 def _has_own_sizes(node: fx.Node) -> bool:
-    """Whether the op makes up a size from the data. A custom op, such as `nms`, need not say so."""
+    """Whether the op makes up a size from the data. A custom op, such as `nms`, need not say so.
+
+    Nor does a slice, for which torch 2.11 makes one up if it cannot tell where the tensor ends.
+    """
     if torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ()):
         return True
-    if getattr(node.target, "namespace", "aten") == "aten":
+    if getattr(node.target, "namespace", "aten") == "aten" and ir.packet(node) is not ir.aten.slice:
         return False
     results = _torch.pytree.tree_leaves(ir.val(node))
     return any(_torch.depends_on_data(x) for x in results if isinstance(x, torch.Tensor))

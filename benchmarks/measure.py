@@ -69,6 +69,7 @@ class Contender:
         self.workload = workloads.build(job.workload, torch.device(job.device), job.layers)
         self.step, self._calls = recipes.make_step(self.workload, name, job.dtype), 0
         self.is_padded = workloads.is_padded(job.workload)
+        self.has_cuda_graphs = "reduce-overhead" in name
 
     def run(self, count: int) -> tuple[float, float]:
         """The seconds that so many steps take, and the last loss."""
@@ -103,6 +104,8 @@ def _peak(contender: Contender, device: str) -> int:
         return _cpu_peak(contender, calls)
     torch.cuda.reset_peak_memory_stats()  # an audit takes what is free
     contender.run(calls)
+    if contender.has_cuda_graphs:  # their memory does not count as allocated
+        return torch.cuda.max_memory_reserved()
     return torch.cuda.max_memory_allocated()
 
 

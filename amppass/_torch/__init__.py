@@ -22,6 +22,7 @@ from torch._subclasses.fake_tensor import (
 from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, free_unbacked_symbols
 from torch.utils import _pytree as pytree
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -180,7 +181,10 @@ def generator_identity(generator: torch.Generator) -> int:
 
 def default_device() -> torch.device | None:
     """What `torch.set_default_device` or `with torch.device(...)` has set, read cheaply."""
-    return torch.utils._device.CURRENT_DEVICE
+    for place in reversed(range(torch._C._len_torch_function_stack())):
+        if isinstance(mode := torch._C._get_function_stack_at(place), DeviceContext):
+            return mode.device
+    return None
 
 
 def newest_autograd_node() -> int:

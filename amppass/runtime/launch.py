@@ -72,7 +72,7 @@ class Launcher:
         self._drops_checkpoints = False
         self.rows: RowPlan = self.row_planner.unpacked
         self.versions: Versions | None = None
-        self._by_packing: dict[tuple[Packing | None, bool], Versions] = {}
+        self._by_packing: dict[tuple[Packing | None, bool, bool], Versions] = {}
         self._is_flush = update is not None
         self._runner: _torch.Boxed | None = None
         self._probe: tuple[_torch.Boxed, list[int]] | None = None
@@ -191,10 +191,13 @@ class Launcher:
         count, first = len(self.trace.inputs), len(self.signature.inputs)
         if budget and budget.is_auto and budget.free is None:
             budget.free, budget.held = self.free_and_held(fetched, state)
+        # A second batch often has other sizes, and then this graph has run for the last time.
+        is_first = self.program.defers_skip and backend.fuses and not (state.audits.calls or budget)
 
         def chosen(plan: RowPlan, drops: bool = False) -> Versions:
-            if (key := (plan.packing, drops)) not in self._by_packing:
-                self._by_packing[key] = self._versions_of(self._sources(*key), backend, budget)
+            if (key := (plan.packing, drops, is_first)) not in self._by_packing:
+                sources = self._sources(plan.packing, drops)
+                self._by_packing[key] = self._versions_of(sources, backend, budget, is_first)
             versions = self._by_packing[key]
             self.versions = self.versions or versions  # a refusal asks for its memory
             versions.choose(
@@ -234,7 +237,7 @@ class Launcher:
         return int(min(free_bytes(device), sys.maxsize)), sum(each.nbytes() for each in held)
 
     def _versions_of(
-        self, sources: list[Source], backend: Backend, budget: Budget | None
+        self, sources: list[Source], backend: Backend, budget: Budget | None, is_first: bool
     ) -> Versions:
         trace = self.trace
         # A fraction is one of training's peak, and an evaluation has nothing to compute again.
@@ -243,12 +246,13 @@ class Launcher:
         created = [index for index, node in outputs if ir.notes(node).optimizer_state]
         created += [i for i, scales in self.signature.scales.items() if scales.number in created]
         results = sources[0].rewritten.outputs
+        is_brief = trace.creates_optimizer_state or self._is_flush or is_first
         return Versions(
             sources,
             backend,
             None if is_exempt or trace.raises else budget,
             created={index: bytes_of(ir.val(results[index])) for index in created},
-            runs_once=bool(trace.raises or trace.creates_optimizer_state or self._is_flush),
+            runs_once=bool(trace.raises or is_brief),
         )
 
     @property

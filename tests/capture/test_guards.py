@@ -251,3 +251,10 @@ def test_the_trace_that_created_state_is_let_go_and_made_once_more_if_needed():
     step(*batch())
     gc.collect()
     assert first() is None
+
+
+def test_the_default_device_of_a_with_block_is_guarded():
+    step = eager(lambda: torch.zeros(2).device.type)
+    assert step() == "cpu"
+    with torch.device("meta"):
+        assert step() == "meta"

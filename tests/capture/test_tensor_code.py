@@ -377,3 +377,11 @@ def test_code_that_follows_autocast_by_hand_leaves_the_cast_to_the_passes():
 
     x = torch.randn(3)
     assert torch.equal(step(x), x)
+
+
+def test_the_first_few_of_a_selection():
+    def scenario(wrap):
+        step = wrap(lambda x: x[x > 0][:3].sum())
+        return [step(torch.tensor(x)) for x in ([1.0, -2, 3, 4, 5], [-1.0, 2, -3, -4, -5])]
+
+    both_ways(scenario)

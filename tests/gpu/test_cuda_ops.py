@@ -183,3 +183,18 @@ def test_a_weight_in_a_flat_buffer_is_not_taken_to_be_aligned(graphs):
         n.meta["val"].storage_offset() for n in step.graph.graph.find_nodes(op="placeholder")
     ]
     assert sorted(offsets) == [0, 1] and len(graphs) == 2
+
+
+def test_a_tensor_from_another_librarys_result_goes_to_the_default_device():
+    numpy = pytest.importorskip("numpy")
+
+    def scenario(wrap):
+        @wrap
+        def step(costs):
+            orders = [numpy.argsort(row.cpu().numpy()) for row in costs]
+            return torch.cat([torch.as_tensor(each, dtype=torch.int64) for each in orders])
+
+        with torch.device("cuda"):
+            return [step(torch.randn(2, 5)) for _ in range(2)]
+
+    both_ways(scenario)

@@ -219,3 +219,34 @@ def test_a_custom_op_behind_many_layers_compiles():
 
     x = torch.eye(8)
     assert_same(amppass.compile(deep, dtype=FP32)(x), 2 * x)
+
+
+def test_a_batch_is_mixed_with_a_permutation_of_itself():
+    def mixup(x):
+        order = torch.randperm(len(x))
+        return x + x[order], order
+
+    x = torch.randn(5, 3)
+    mixed, order = amppass.compile(mixup, dtype=FP32)(x)
+    assert sorted(order.tolist()) == [0, 1, 2, 3, 4]
+    assert_same(mixed, x + x[order])
+
+
+@pytest.mark.parametrize("sizes", [(4, 5, 6, 7), (4, 4, 4, 4)])
+def test_a_first_call_that_only_accumulates_is_not_compiled(sizes, graphs):
+    """One graph accumulates and one updates, whether or not the sizes turn out to change."""
+    model = mlp()
+    twin, batches = copy.deepcopy(model), [batch(size) for size in sizes]
+    step = amppass.compile(textbook(*sgd(model)), dtype=FP32, accumulation_steps=2)
+    step(*batches[0])
+    assert not graphs
+    for each in batches[1:]:
+        step(*each)
+    assert len(graphs) == 2
+    _, optimizer = sgd(twin)
+    for window in (batches[:2], batches[2:]):
+        for x, y in window:
+            (F.mse_loss(twin(x), y) / 2).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_same(weights(model), weights(twin), 1e-5)

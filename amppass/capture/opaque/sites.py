@@ -93,13 +93,16 @@ class Site:
     # those is the call's own form.
     outputs: list[int] = dataclasses.field(default_factory=list)
     answers: list[int] = dataclasses.field(default_factory=list)
+    # A node of the graph would not see it, since torch leaves a mode while that handles an op.
+    default_device: torch.device | None = dataclasses.field(default_factory=_torch.default_device)
 
     def outcome(
         self, journal: Journal, call: CallValues, watcher: Watcher = _NO_WATCHER
     ) -> Outcome:
         if self.kind is Kind.KERNEL or self.key not in journal.entries:
             # A tensor subclass must act the same in a trace as in a launch.
-            with outside_capture(), _torch.EnableTorchFunction():
+            device = self.default_device or contextlib.nullcontext()
+            with outside_capture(), _torch.EnableTorchFunction(), device:
                 journal.entries[self.key] = self._entry(call, watcher)
         return journal.entries[self.key].outcome
 

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -25,12 +26,16 @@ def of_step(step: Callable[[], object]) -> list[Kernel]:
             step()
         torch.cuda.synchronize()
     times = collections.defaultdict(list)
-    for event in profile.events():
-        # The device's timeline also shows ranges, such as that of `optimizer.step`.
-        if event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation:
-            times[event.name].append(event.device_time_total / 1000)
+    for event in kernels_in(profile):
+        times[event.name].append(event.device_time_total / 1000)
     found = (Kernel(name, len(each) / CALLS, sum(each) / CALLS) for name, each in times.items())
     return sorted(found, key=lambda kernel: -kernel.milliseconds)
+
+
+def kernels_in(profile: torch.profiler.profile) -> list[Any]:
+    """The device's timeline also shows ranges, such as that of `optimizer.step`."""
+    events = (e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA)
+    return [event for event in events if not event.is_user_annotation]
 
 
 def total(kernels: list[Kernel]) -> Kernel:

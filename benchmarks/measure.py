@@ -226,6 +226,8 @@ def _heavy_share(contender: Contender, device: str) -> float:
 
     heavy = [event for event in profile.events() if is_heavy(event) and is_outermost(event)]
     spent = sum(e.cpu_time_total if device == "cpu" else e.device_time_total for e in heavy)
+    if device != "cpu":  # the profiler slows the launches down, so the clock would mislead
+        seconds = sum(event.device_time_total for event in kernel_times.kernels_in(profile)) / 1e6
     return spent / 1e6 / seconds
 
 

@@ -18,6 +18,7 @@ CACHE = ROOT / "build" / "gpu"
 DEADLINE = "AMPPASS_GPU_DEADLINE"
 DTYPES = ("bfloat16", "float16")
 SIMULATED_MODELS = ("gpt2", "llama", "bert", "resnet50")
+_GRAPHED = "amppass, reduce-overhead"
 WORKLOADS = {
     "gpt2": ["gpt2"],
     "small": ["llama", "bert"],
@@ -26,7 +27,7 @@ WORKLOADS = {
     "bert-base": ["bert-base"],
     # All eight contenders would not fit on a card together.
     "llama-1b": ["llama-1b", "--contenders", "amppass", "compile model"],
-    "qwen-padded": ["qwen-padded", "--contenders", "amppass", "compile model"],
+    "qwen-padded": ["qwen-padded", "--contenders", "amppass", _GRAPHED, "compile model"],
 }
 TRAINERS = ("Trainer", "Lightning", "Accelerate")
 Environment = Callable[[], dict[str, str]]

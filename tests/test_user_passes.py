@@ -68,7 +68,7 @@ def test_the_step_trains_with_what_a_pass_has_changed(backend, dtype, graphs):
     wrap = functools.partial(amppass.compile, dtype=dtype, backend=backend, loss_scale=8.0)
     step, found = training(functools.partial(wrap, passes={"capture": make_relu_leaky}))
     assert_same(found, training(wrap, nn.LeakyReLU(0.25))[1])
-    assert list(step.traces)[:3] == ["capture", "make_relu_leaky", "masters"]
+    assert list(step.traces)[:3] == ["capture", "make_relu_leaky", "heads"]
     assert nodes(step.traces["capture"], "relu") and not nodes(
         step.traces["make_relu_leaky"], "relu"
     )

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 import torch.nn.attention
-import torch.utils._device
 from torch._dispatch.python import enable_python_dispatcher
 from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch._ops import OpOverload
@@ -18,6 +17,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
     UnsupportedOperatorException,
+    in_kernel_invocation_manager,
 )
 from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, free_unbacked_symbols
@@ -60,7 +60,7 @@ PACKING_FUNCTIONS = (torch._pack_padded_sequence, torch._pad_packed_sequence)
 # Whether a tensor is a wrapper of torch.func's.
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
-SYMBOLS_LOGGER = "torch.fx.experimental.sym"
+SYMBOLS_LOGGER = "torch.fx.experimental."
 MODULE_CONVERSION = torch.nn.Module._apply.__code__
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 # Modules of torch whose frames only hand a call on.
@@ -185,6 +185,12 @@ def default_device() -> torch.device | None:
         if isinstance(mode := torch._C._get_function_stack_at(place), DeviceContext):
             return mode.device
     return None
+
+
+def fake_twin(fake: Any) -> torch.Tensor:
+    """Another fake tensor with the same sizes and memory, for which nothing is worked out again."""
+    with in_kernel_invocation_manager(fake.fake_mode):
+        return FakeTensor(fake.fake_mode, fake.data, fake.fake_device)
 
 
 def newest_autograd_node() -> int:

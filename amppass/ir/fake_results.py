@@ -14,7 +14,7 @@ from amppass.ir.nodes import val
 _READS_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
-class _Unrepeatable(Exception):
+class Unrepeatable(Exception):
     """What is known of a size that depends on data can grow from one call to the next."""
 
 
@@ -36,7 +36,7 @@ class FakeResults:
             return compute(*fx.map_arg((args, kwargs), val))
         try:
             key = op, torch.get_default_dtype(), self._kind((args, *kwargs.items()))
-        except _Unrepeatable:
+        except Unrepeatable:
             key = None
         if (known := self._results.get(key, self)) is not self:
             return known
@@ -53,17 +53,17 @@ class FakeResults:
         fx.map_arg((node.args, node.kwargs), lambda each: given.append(places[each]))
         try:
             return node.target, self._kind((node, node.args, *node.kwargs.items())), *given
-        except _Unrepeatable:
+        except Unrepeatable:
             return node
 
     def _kind(self, arg: Any) -> Any:
         if isinstance(arg, (list, tuple)):
             return tuple(map(self._kind, arg))
         if not isinstance(arg, fx.Node):
-            return _kind(arg)
+            return kind_of(arg)
         if id(value := val(arg)) not in self._kinds:
             self._kinds[id(value)] = (
-                self._numbers.setdefault(_kind(value), len(self._numbers)),
+                self._numbers.setdefault(kind_of(value), len(self._numbers)),
                 value,
             )
         return self._kinds[id(value)][0]
@@ -86,17 +86,17 @@ def _depends_on_data(value: Any) -> bool:
     return isinstance(value, (Tensor, *symbols.SYMBOLIC)) and _torch.depends_on_data(value)
 
 
-def _kind(arg: Any) -> Any:
+def kind_of(arg: Any) -> Any:
     """All of an argument that a fake result can depend on."""
     if isinstance(arg, (list, tuple)):
-        return tuple(map(_kind, arg))
+        return tuple(map(kind_of, arg))
     if isinstance(arg, Tensor):
         is_strided = arg.layout == torch.strided
         sizes = (*arg.shape, *((*arg.stride(), arg.storage_offset()) if is_strided else [id(arg)]))
-        sizes = tuple(n if type(n) is int else _kind(n) for n in sizes)
+        sizes = tuple(n if type(n) is int else kind_of(n) for n in sizes)
         return arg.dtype, arg.fake_device, sizes, arg.is_conj(), arg.is_neg()  # type: ignore[attr-defined]
     if isinstance(arg, symbols.SYMBOLIC):
         if arg.node.hint is None:
-            raise _Unrepeatable
+            raise Unrepeatable
         return type(arg), symbols.expression(arg)
     return type(arg), arg

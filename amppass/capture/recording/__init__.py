@@ -2,9 +2,10 @@
 
 `context` has what all parts of one trace share, and `dispatch_mode` turns each op into nodes.
 `aliasing` knows which node holds each tensor's value, and relies on `views` and `mutations` for the
-pure forms of views and in-place ops. `real_tensors` guards and restores the user's own tensors, and
-`rng` follows random draws. `provenance` notes each node's line, module and phase, and `keep_fp32`
-matches the option of that name against them. `subclasses` is about tensors of other classes.
+pure forms of views and in-place ops. `fakes` makes the tensors that the step holds, `real_tensors`
+guards and restores the user's own, and `rng` follows random draws. `provenance` notes each node's
+line, module and phase, and `keep_fp32` matches the option of that name against them. `subclasses`
+is about tensors of other classes.
 """
 
 from amppass.capture.recording.aliasing import Buffer, Values, tensors_in

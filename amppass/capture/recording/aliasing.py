@@ -19,6 +19,7 @@ from amppass import _torch, ir, symbols
 from amppass.capture.base import refuse
 from amppass.capture.guards import Source
 from amppass.capture.recording.context import TraceContext
+from amppass.capture.recording.fakes import Fakes
 from amppass.capture.recording.real_tensors import RealTensors
 from amppass.capture.recording.subclasses import is_fake, needs_plain_tensor
 from amppass.capture.recording.views import View, scatter
@@ -57,6 +58,7 @@ class Alias:
 class Values:
     def __init__(self, context: TraceContext, tensors: RealTensors) -> None:
         self._context, self._tensors, self._program = context, tensors, context.program
+        self.fakes = Fakes(context.program)
         self._real: dict[int, Alias] = {}
         self._by_memory: dict[tuple[Any, ...], Buffer] = {}
         self.inputs: list[Buffer] = []
@@ -153,7 +155,7 @@ class Values:
     def tensor(self, node: fx.Node, like: Any = None) -> Tensor:
         """A new tensor for the step to hold, with the value of a node."""
         return self.bind(
-            self._program.fake_like(ir.val(node)) if like is None else like,
+            self.fakes.like(ir.val(node)) if like is None else like,
             Alias(Buffer(node), (), node, node),
         )
 

@@ -207,10 +207,7 @@ class Recorder(_torch.TorchDispatchMode):
         if op is aten.detach_.default:
             return base
         if op.is_view:
-            with faking():
-                result = op(
-                    base if is_fake(base) else self._program.fake_like(base), *args[1:], **kwargs
-                )
+            result = self._values.fakes.view(op, *args, **kwargs)
             parts = [result] if isinstance(result, Tensor) else result
             for part, view in zip(parts, views_of(op, args, kwargs, result), strict=True):
                 self._values.view(base, view, part)

@@ -385,3 +385,22 @@ def test_the_first_few_of_a_selection():
         return [step(torch.tensor(x)) for x in ([1.0, -2, 3, 4, 5], [-1.0, 2, -3, -4, -5])]
 
     both_ways(scenario)
+
+
+def test_tensors_of_one_kind_keep_their_own_shapes_and_versions():
+    """A trace copies each from the first of its kind."""
+
+    def scenario(wrap):
+        @wrap
+        def step(x):
+            x = x.detach().requires_grad_()
+            saved, written, reshaped = x.exp(), x.sin(), x.cos()
+            written.mul_(2)
+            reshaped.unsqueeze_(0)
+            views = saved.t(), written.t()
+            shapes = [tuple(each.shape) for each in (saved, written, reshaped, *views, x.tan())]
+            return shapes, *torch.autograd.grad(sum(views).sum() + reshaped.sum(), x)
+
+        return [step(torch.randn(rows, 3)) for rows in (2, 4, 5)]
+
+    both_ways(scenario)

@@ -26,7 +26,7 @@ _RESHAPE = (aten.contiguous.default, aten.reshape.default, aten.view.default)
 
 
 class _Kernel:
-    """Triton's own launch looks at every tensor, which takes 2 microseconds for each."""
+    """Triton's own launch looks at every tensor, at about 2 microseconds for each."""
 
     def __init__(self, source: str) -> None:
         self.function = _torch.load_module(json.loads(source)).kernel

@@ -15,6 +15,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx
@@ -71,7 +72,7 @@ def _kernel_for(program: Program, args: Any, allowed: list[SDPBackend]) -> type[
     if q.dtype not in ir.HALF_DTYPES and SDPBackend.MATH not in allowed:
         allowed = [*allowed, *ir.FP32_ATTENTION_BACKENDS]
     choice = functools.partial(kernels.backend_for, program, args)
-    if gqa and not dropout and _needs_repeated_heads(program, args, allowed):
+    if gqa and not dropout and _needs_repeated_heads(choice, allowed):
         return kernels.Efficient
     backend = choice(allowed)
     changes = any(type(x.shape[2]) is not int for x in (q, k))
@@ -82,9 +83,8 @@ def _kernel_for(program: Program, args: Any, allowed: list[SDPBackend]) -> type[
     return (_ON_CPU if q.is_cpu else _ON_CUDA).get(backend, kernels.ByMatmuls)
 
 
-def _needs_repeated_heads(program: Program, args: Any, allowed: list[SDPBackend]) -> bool:
+def _needs_repeated_heads(choice: Callable[..., SDPBackend], allowed: list[SDPBackend]) -> bool:
     efficient, by_matmuls = SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH
-    choice = functools.partial(kernels.backend_for, program, args)
     if efficient not in allowed or choice([*allowed, by_matmuls]) != by_matmuls:
         return False
     return choice([efficient, by_matmuls], repeats_heads=True) == efficient

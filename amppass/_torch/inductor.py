@@ -6,7 +6,7 @@ import contextlib
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -74,8 +74,7 @@ def inductor_compile(
     return lambda given: compiled(*given)
 
 
-@contextlib.contextmanager
-def _bf16_on_any_gpu() -> Iterator[None]:
+def _bf16_on_any_gpu() -> contextlib.AbstractContextManager[Any]:
     """Before compute capability 8.0, Inductor declines a graph that takes or returns bf16.
 
     It expects Dynamo to run that graph uncompiled. Its kernels compute in fp32, and Triton converts
@@ -83,12 +82,7 @@ def _bf16_on_any_gpu() -> Iterator[None]:
     """
     from torch._inductor import compile_fx
 
-    check = compile_fx._check_triton_bf16_support
-    compile_fx._check_triton_bf16_support = lambda graph: None
-    try:
-        yield
-    finally:
-        compile_fx._check_triton_bf16_support = check
+    return mock.patch.object(compile_fx, "_check_triton_bf16_support", lambda graph: None)
 
 
 def _without_describing_operands() -> contextlib.AbstractContextManager[Any]:

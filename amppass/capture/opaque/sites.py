@@ -100,8 +100,8 @@ class Site:
         self, journal: Journal, call: CallValues, watcher: Watcher = _NO_WATCHER
     ) -> Outcome:
         if self.kind is Kind.KERNEL or self.key not in journal.entries:
-            # A tensor subclass must act the same in a trace as in a launch.
             device = self.default_device or contextlib.nullcontext()
+            # A tensor subclass must act the same in a trace as in a launch.
             with outside_capture(), _torch.EnableTorchFunction(), device:
                 journal.entries[self.key] = self._entry(call, watcher)
         return journal.entries[self.key].outcome

@@ -167,10 +167,10 @@ def qwen_chat() -> Workload:
     return on_padded_batches(dense, chat_batch, SHORT)
 
 
-def qwen_lora() -> Workload:
+def with_lora(make: Callable[[], Workload]) -> Workload:
     from peft import LoraConfig, get_peft_model
 
-    full = qwen_chat()
+    full = make()
     adapters = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
     return dataclasses.replace(full, model=get_peft_model(full.model, adapters).train())
 
@@ -261,13 +261,14 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "convnet": conv_net,
     "convnet-wide": partial(conv_net, 32, (64, 128, 256, 256)),
     "qwen-chat": qwen_chat,
-    "qwen-lora": qwen_lora,
+    "qwen-lora": partial(with_lora, qwen_chat),
     "roberta-masked": roberta_masked,
     "gpt2": gpt2,
     "resnet50": large_resnet,
     "bert-base": partial(bert, 32, 512),
     "llama-1b": large_llama,
     "qwen-padded": padded_qwen,
+    "qwen-lora-padded": partial(with_lora, padded_qwen),
     "llama-padded": padded_llama,
     NARROW_QWEN: narrow_qwen,
 }
@@ -277,7 +278,10 @@ LARGE: dict[str, Callable[[], Workload]] = {
     "deep-gpt": deep_gpt,
     "llama-wide": wide_llama,
 }
-TOO_LARGE_FOR_A_CPU = ("gpt2", "resnet50", "bert-base", "llama-1b", "qwen-padded", "llama-padded")
+TOO_LARGE_FOR_A_CPU = (
+    *("gpt2", "resnet50", "bert-base", "llama-1b"),
+    *("qwen-padded", "qwen-lora-padded", "llama-padded"),
+)
 # The padded workloads that suit a CPU.
 PADDED = ("qwen-chat", "qwen-lora", "roberta-masked")
 

@@ -201,3 +201,22 @@ def test_a_box_whose_corners_are_drawn(augment, is_box):
         return [step(torch.randn(4, 2, 6, 6)) for _ in range(9)]
 
     assert both_ways(scenario).trace_count == 1 or not is_box
+
+
+def test_of_torchs_own_modules_only_what_is_read_is_guarded():
+    def scenario(wrap):
+        torch.manual_seed(0)
+        layers = nn.ModuleList([nn.Linear(3, 3), nn.Dropout(1.0), nn.Linear(3, 3)])
+        # The slice makes a module, whose code names every table that modules have.
+        step = wrap(lambda: nn.Sequential(*layers[:2])(X).detach())
+        changes = [
+            lambda: None,
+            lambda: layers[0].register_state_dict_pre_hook(print),
+            lambda: layers[2].register_forward_hook(print),
+            layers[0].eval,
+            layers[1].eval,
+            lambda: layers[0].register_forward_hook(lambda module, args, result: -result),
+        ]
+        return [(change(), step())[1] for change in changes]
+
+    assert [each.call for each in both_ways(scenario).explain().retraces] == [5, 6]

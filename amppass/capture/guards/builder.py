@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import re
+import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from types import CodeType
 from typing import Any, NamedTuple
@@ -70,6 +71,12 @@ class _Reason(NamedTuple):
     text: Text
     path: str
     position: Position | None
+    # The code for the value that has failed a condition.
+    found: str = ""
+
+
+class _Unmet(Exception):
+    """Raised by a line of the check. A model has thousands, so they are kept short."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +90,7 @@ class Miss:
     program: Sequence[CodeType]
 
     def __str__(self) -> str:
-        text, path, position = self.reason
+        text, path, position, _ = self.reason
         if isinstance(text, str):
             text += "".join(f", and is now {show(value)}" for value in self.found)
         else:
@@ -169,9 +176,8 @@ class Guards:
 
     def require(self, condition: str, reason: Text, found: Source | None = None) -> None:
         """A reason that is no function is followed by what was found, if that is given."""
-        shown = f"({found},)" if found else "()"
-        line = f"if not ({condition}): return miss({len(self._lines)}, {shown})"
-        self._add(line, reason, found.path if found else "")
+        line = f"if not ({condition}): raise unmet"
+        self._add(line, reason, *((found.path, found.variable) if found else ("", "")))
 
     def require_value(self, source: Source, value: Any, condition: str) -> None:
         self.require(condition, f"{source.path} was {show(value)}", source)
@@ -193,7 +199,9 @@ class Guards:
         else:
             before = self.constant(value)
             same = f"{self.has_type(source, value)} and {source} == {before}"
-            if value != value or (type(value) not in (int, bool) and value == 0):
+            if value is None or type(value) is bool:
+                same = f"{source} is {value}"
+            elif value != value or (type(value) not in (int, bool) and value == 0):
                 same = f"{source} is {before} or {self.constant(differences.is_same)}"
                 same += f"({before}, {source})"
             reason = functools.partial(differences.change_of_value, source.path, value)
@@ -256,31 +264,31 @@ class Guards:
     def is_kept(self, source: Source) -> bool:
         return all(self._lines[number] for number in _lines_behind(source.variable))
 
-    def _add(self, line: str, reason: Text, path: str) -> None:
+    def _add(self, line: str, reason: Text, path: str, found: str = "") -> None:
         if self._slot and self._slot in map(self._slots.get, _lines_behind(line)):
             self._slots[len(self._lines)] = self._slot
         self._lines.append(line)
-        self._reasons.append(_Reason(reason, path, running_position()))
+        self._reasons.append(_Reason(reason, path, running_position(), found))
 
     def build(self, program: Sequence[CodeType]) -> Check:
         """`program` is the code that has run, in which a miss looks for its line."""
-        head = ["def check(function, args, kwargs, journal):", "  try:"]
-        body = [*self._lines, f"return {self.exports()}"]
-        tail = [
-            "  except Exception as error:",
-            f"    return miss(error.__traceback__.tb_lineno - {len(head) + 1}, ())",
-        ]
-        reasons = self._reasons
+        head = "def check(function, args, kwargs, journal, unmet):"
+        code = "\n ".join([head, *self._lines, f"return {self.exports()}"])
+        scope, reasons = dict(self._constants.values()), self._reasons
 
-        def miss(line: int, found: tuple[Any, ...]) -> Miss:
-            return Miss(reasons[line], found, line / len(reasons), program)
-
-        scope: dict[str, Any] = {"miss": miss, **dict(self._constants.values())}
-        code = "\n".join([*head, *(f"    {line}" for line in body), *tail])
+        def miss(error: Exception) -> Miss:
+            _, (frame, number), *_ = traceback.walk_tb(error.__traceback__)
+            reason = reasons[line := number - 2]
+            shows = reason.found and type(error) is _Unmet
+            found = (eval(reason.found, scope, frame.f_locals),) if shows else ()
+            return Miss(reason, found, line / len(reasons), program)
 
         def check(*call: Any) -> Any:
             if "check" not in scope:  # a trace that is only compared with another never gets here
                 exec(compile(code, "<amppass guards>", "exec"), scope)
-            return scope["check"](*call)
+            try:
+                return scope["check"](*call, _Unmet)
+            except Exception as error:
+                return miss(error)
 
         return check

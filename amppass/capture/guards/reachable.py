@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
+from amppass import _torch
 from amppass.capture.base import History
 from amppass.capture.guards.builder import Guards, Source
 from amppass.capture.guards.proxy import Proxy
@@ -52,11 +54,15 @@ class Reachable:
         return self.unread[-1]
 
     def guard_distinct(self) -> None:
-        """Slots that share an object have their guards. Those that do not must not come to."""
+        """Slots that share an object have their guards. Those that do not must not come to.
+
+        Empty hook tables are left out. A model has thousands, and they may as well be one.
+        """
         found = {
             id(value): source
             for value, source, _ in self.reached.values()
             if source.variable and (isinstance(value, torch.nn.Module) or not callable(value))
+            if not (source.name.endswith(_torch.HOOK_TABLE_SUFFIXES) and _is_empty_table(value))
             if self._guards.is_kept(source)
         }
         sources = list(found.values())
@@ -70,6 +76,10 @@ class Reachable:
         for array, before, _ in self.arrays:
             if array.tobytes() != before.tobytes():
                 array[...] = before
+
+
+def _is_empty_table(value: Any) -> bool:
+    return type(value) is collections.OrderedDict and not value
 
 
 def _merged(paths: list[str], values: tuple[Any, ...]) -> str:

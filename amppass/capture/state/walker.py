@@ -19,6 +19,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from amppass import _torch
 from amppass.capture.base import (
@@ -297,8 +298,10 @@ class Walker:
         return attributes is not None
 
     def _class_to_watch(self, kind: type) -> Snapshot | None:
-        """Torch's classes are left alone, but for optimizers: their state changes at the start."""
-        if id(kind) not in self.snapshots and issubclass(kind, torch.optim.Optimizer):
+        """Torch's classes are left alone, but for optimizers, whose state changes at the start,
+        and modules, which have a dozen tables each.
+        """
+        if id(kind) not in self.snapshots and issubclass(kind, (Optimizer, torch.nn.Module)):
             self.add(ClassSnapshot(kind, self.pinned(kind, kind.__qualname__)))
         return self.snapshots.get(id(kind))
 

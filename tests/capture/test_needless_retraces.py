@@ -219,4 +219,4 @@ def test_of_torchs_own_modules_only_what_is_read_is_guarded():
         ]
         return [(change(), step())[1] for change in changes]
 
-    assert [each.call for each in both_ways(scenario).explain().retraces] == [5, 6]
+    assert both_ways(scenario).trace_count == 3

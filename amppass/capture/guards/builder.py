@@ -131,6 +131,9 @@ class Guards:
         # By line: the slot that it fetches or checks, if it serves that slot alone.
         self._slots: dict[int, Hashable] = {}
         self._slot: Hashable = None
+        # A list while the step is paused. It holds where, once a line has asked: a walk adds
+        # thousands of lines, from deep in the stack.
+        self.paused_at: list[Position | None] | None = None
 
     def constant(self, value: Any) -> str:
         """The name under which the generated code finds this very object."""
@@ -268,7 +271,9 @@ class Guards:
         if self._slot and self._slot in map(self._slots.get, _lines_behind(line)):
             self._slots[len(self._lines)] = self._slot
         self._lines.append(line)
-        self._reasons.append(_Reason(reason, path, running_position(), found))
+        known = [] if self.paused_at is None else self.paused_at
+        known[:] = known or [running_position()]
+        self._reasons.append(_Reason(reason, path, known[0], found))
 
     def build(self, program: Sequence[CodeType]) -> Check:
         """`program` is the code that has run, in which a miss looks for its line."""

@@ -104,7 +104,7 @@ def count(model: str, dtype: torch.dtype, recipe: str, quick: bool) -> Counts:
     step = recipes.make_step(workload, recipe, dtype)
     log, backward_ends = stream.log, []
     if not recipe.startswith("amppass"):
-        for weight in workload.model.parameters():
+        for weight in (each for each in workload.model.parameters() if each.requires_grad):
             weight.register_post_accumulate_grad_hook(lambda _: backward_ends.append(len(log)))
     peaks = {}
     for number in calls.NUMBERS:

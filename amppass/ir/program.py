@@ -10,6 +10,7 @@ import contextlib
 import copy
 import functools
 import operator
+import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -508,6 +509,6 @@ class Program:
         return fx.GraphModule(self.constants, self.graph, "TrainStep")
 
     def by_ops(self) -> _torch.Boxed:
-        """Runs this very graph, op by op."""
-        forward = self.module().forward
-        return lambda inputs: forward(*inputs)
+        """Runs the graph op by op. It keeps the generated code, and none of the nodes."""
+        forward, constants = type(self.module()).forward, types.SimpleNamespace(**self.constants)
+        return lambda inputs: forward(constants, *inputs)

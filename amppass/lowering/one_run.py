@@ -14,7 +14,7 @@ from amppass.ir import Program
 from amppass.pass_manager import PassManager
 from amppass.passes.analysis.timeline import Footprint, peak_of, resident_in
 from amppass.passes.chunks.logits import chunk_logits
-from amppass.passes.recompute.to_fit import Fit, apply_masks_separately, recompute_to_fit
+from amppass.passes.recompute.to_fit import apply_masks_separately, recompute_hastily
 from amppass.verify import Form
 
 # Is given the bytes of a graph's inputs and its peak as it is, and returns the peak to keep to.
@@ -42,8 +42,15 @@ def fitted(program: Program, goal: Goal) -> tuple[Program, bool]:
     aim = resident + (1 - MARGIN) * (limit - resident)
     if peak <= aim:
         return program, True
-    manager, fit = PassManager(program.copy(), Form.OPTIMIZED), Fit(aim, {}, is_hasty=True)
+    trimmed, predicted, peak = _trimmed(program, aim)
+    if predicted <= aim < peak:
+        trimmed, _, peak = _trimmed(program, 0)
+    return trimmed, peak <= NEAR_ENOUGH * limit
+
+
+def _trimmed(program: Program, aim: float) -> tuple[Program, int, int]:
+    """A copy, with the peak that it was meant to have and the one that it has."""
+    manager = PassManager(program.copy(), Form.OPTIMIZED)
     manager.run(partial(chunk_logits, at_any_cost=True), apply_masks_separately)
-    manager.run(partial(recompute_to_fit, fused=False, fit=fit))
-    peak = peak_of(Footprint(manager.program, fused=False).timeline({}))
-    return manager.program, peak <= NEAR_ENOUGH * limit
+    predicted = manager.apply(partial(recompute_hastily, peak=aim))
+    return manager.program, predicted, peak_of(Footprint(manager.program, False).timeline({}))

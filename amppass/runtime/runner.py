@@ -211,7 +211,6 @@ class Runner:
             launcher = launcher.remainder
         if self.last and self.last.launcher.trace.creates_optimizer_state:
             self.last.launcher = launcher
-        self.variants.free_first_traces()  # before the compile, which needs the memory
         return launcher, fetched
 
     def advice_on_memory(self, launcher: Launcher, fetched: Sequence[Any]) -> str:

@@ -77,7 +77,6 @@ class Variants:
         self._name, self._options, self._owned = name, options, state.owned
         self._history = state.history
         self._variants: list[Variant] = []  # the most recently used first
-        self._newest: Variant | None = None  # until `free_first_traces` has seen it
         self._recent: collections.deque[int] = collections.deque()
         self.retraces: collections.deque[Retrace] = collections.deque(maxlen=TRACE_LIMIT)
         self._stale_lines: set[str] = set()
@@ -147,17 +146,10 @@ class Variants:
             # An overflow may be why a call returns early, which ranks learn only if it trains.
             self._variants.sort(key=lambda each: bool(each.trace.assumed) and not each.trains)
 
-    def free_first_traces(self) -> None:
-        """A trace that creates optimizer state may never run again once a newer one exists."""
-        newest, self._newest = self._newest, None
-        if newest is None:
-            return
-        first = [v for v in self._variants if v.trace.creates_optimizer_state and v is not newest]
-        if newest.trains and not newest.trace.creates_optimizer_state:
-            # Training is under way. If state is ever created again, that costs one more trace.
-            self._variants = [v for v in self._variants if v not in first]
-        if sum(variant.unload() for variant in first):
-            first.clear()
+    def _unload_first_traces(self) -> None:
+        """One that creates optimizer state may never run again, and the next needs the memory."""
+        first = (each for each in self._variants if each.trace.creates_optimizer_state)
+        if sum(each.unload() for each in first):
             gc.collect()  # a graph is full of cycles
 
     def prepare_optimizers(self) -> bool:
@@ -208,11 +200,15 @@ class Variants:
         self, function: Any, request: Request, cause: str = ""
     ) -> tuple[Variant, Sequence[Any]]:
         with progress.stage(progress.TRACING, cause and f"again, because {cause}"):
+            self._unload_first_traces()
             trace, fetched, recheck = self._capture(function, request)
         self._on_named(trace, fetched)
         if self.prepare_optimizers():
             return self.trace(function, request, cause)
-        variant = self._newest = Variant(trace, self._options, request.absent, recheck)
+        variant = Variant(trace, self._options, request.absent, recheck)
+        if variant.trains and not trace.creates_optimizer_state:
+            # Training is under way. If state is ever created again, that costs one more trace.
+            self._variants = [v for v in self._variants if not v.trace.creates_optimizer_state]
         if trace.is_repeatable:
             del self._variants[TRACE_LIMIT - 1 :]
             self._put_first(variant)

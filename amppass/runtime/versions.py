@@ -121,8 +121,9 @@ class Versions:
 
     @functools.cached_property
     def _added_bytes(self) -> int:
-        """To its inputs, by a steady call. Once that is compiled, its graph is not kept."""
-        timeline = (self._plain.lower() if self._plain.run else self._plain.footprint).timeline({})
+        """To its inputs, by a steady call. Its graph is kept only for a compile to come."""
+        plain = self._plain
+        timeline = (plain.lower() if plain.run or self._runs_once else plain.footprint).timeline({})
         return peak_of(timeline) - resident_in(timeline)
 
     def ready(self) -> Version:

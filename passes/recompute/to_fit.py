@@ -33,8 +33,6 @@ class Fit(NamedTuple):
     sizes: SymbolValues
     # The places of the outputs that are new optimizer state.
     created: Sequence[int] = ()
-    # The first graph that fits will do, which is quicker to find and slower to run.
-    is_hasty: bool = False
 
 
 def apply_masks_separately(program: Program) -> None:
@@ -56,9 +54,8 @@ def apply_masks_separately(program: Program) -> None:
 def recompute_to_fit(program: Program, fused: bool, fit: Fit) -> None:
     footprint, aim = Footprint(program, fused, fit.created), fit.peak
     chooser = Chooser(footprint, fit.sizes)
-    choose = chooser.first_within if fit.is_hasty else chooser.within
     for _ in range(_ROUNDS):
-        if (choice := choose(aim)).peak > aim:
+        if (choice := chooser.within(aim)).peak > aim:
             break
         trial = program.copy()
         twins = dict(zip(program.nodes, trial.nodes, strict=True))
@@ -68,8 +65,19 @@ def recompute_to_fit(program: Program, fused: bool, fit: Fit) -> None:
             break
         aim = choice.peak - excess
     else:
-        choice = choose(0)
+        choice = chooser.within(0)
     _drop(footprint, choice.dropped)
+
+
+def recompute_hastily(program: Program, peak: float) -> int:
+    """For a graph that runs op by op: the first choice that seems to fit, and its predicted peak.
+
+    That is quicker to find, and slower to run.
+    """
+    footprint = Footprint(program, fused=False)
+    choice = Chooser(footprint, {}).first_within(peak)
+    _drop(footprint, choice.dropped)
+    return choice.peak
 
 
 def _drop(footprint: Footprint, dropped: Collection[fx.Node]) -> None:

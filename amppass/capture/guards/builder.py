@@ -6,6 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 import re
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
@@ -278,8 +279,9 @@ class Guards:
     def build(self, program: Sequence[CodeType]) -> Check:
         """`program` is the code that has run, in which a miss looks for its line."""
         head = "def check(function, args, kwargs, journal, unmet):"
-        code = "\n ".join([head, *self._lines, f"return {self.exports()}"])
-        scope, reasons = dict(self._constants.values()), self._reasons
+        code = "\n ".join([head, *filter(None, self._lines), f"return {self.exports()}"])
+        reasons = list(itertools.compress(self._reasons, self._lines))
+        scope = dict(self._constants.values())
 
         def miss(error: Exception) -> Miss:
             _, (frame, number), *_ = traceback.walk_tb(error.__traceback__)

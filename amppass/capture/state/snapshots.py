@@ -117,6 +117,14 @@ class ClassSnapshot(Snapshot):
             type.__setattr__(owner, key, value)
 
 
+class HooksSnapshot(ClassSnapshot):
+    """Only the slots of a class through which the attributes of its objects are watched."""
+
+    def read(self) -> dict[Any, Any]:
+        members = vars(self.owner)
+        return {key: members[key] for key in ("__getattribute__", "__setattr__") if key in members}
+
+
 class FieldSnapshot(Snapshot):
     """Attributes that live outside a `__dict__`: `__slots__`, a cell's contents, defaults."""
 

@@ -42,6 +42,7 @@ from amppass.capture.state.snapshots import (
     DictSnapshot,
     FieldSnapshot,
     GlobalsSnapshot,
+    HooksSnapshot,
     Snapshot,
 )
 from amppass.capture.symbolic import with_formats
@@ -298,11 +299,9 @@ class Walker:
         return attributes is not None
 
     def _class_to_watch(self, kind: type) -> Snapshot | None:
-        """Torch's classes are left alone, but for optimizers, whose state changes at the start,
-        and modules, which have a dozen tables each.
-        """
+        """Of torch's: an optimizer's state changes, and a module has a dozen idle tables."""
         if id(kind) not in self.snapshots and issubclass(kind, (Optimizer, torch.nn.Module)):
-            self.add(ClassSnapshot(kind, self.pinned(kind, kind.__qualname__)))
+            self.add(HooksSnapshot(kind, self.pinned(kind, kind.__qualname__)))
         return self.snapshots.get(id(kind))
 
     def mention_unless_unread(self, instance: Any, name: str) -> None:

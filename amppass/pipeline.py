@@ -54,6 +54,7 @@ from amppass.lowering.rewrites.pooled_signs import mask_before_unpooling
 from amppass.lowering.rewrites.pooling import spell_out_pooling
 from amppass.lowering.rewrites.scalars import compute_scalars_once
 from amppass.lowering.rewrites.shared_reductions import share_reductions
+from amppass.lowering.rewrites.summed_products import hold_sums_of_products
 from amppass.lowering.rewrites.tasks import convert_parameters_last
 from amppass.options import DynamicScale, Options, require
 from amppass.pass_manager import Pass, PassManager, Stage, Stages, between, rewrite, up_to
@@ -248,7 +249,9 @@ def stages_for(
         "channels_last": _if(fuses, convolve_channels_last),
         "emulation": [emulate_fp8, emulate, keep_roundings] if fuses else [emulate],
         "narrow_storage": _if(
-            fuses, mask_before_unpooling, store_feature_maps_narrow, read_narrow_copies
+            fuses,
+            *(mask_before_unpooling, store_feature_maps_narrow, read_narrow_copies),
+            hold_sums_of_products,
         ),
         "cross_entropy": _if(fuses, spell_out_cross_entropy),
         "checkpoints": _if(fuses, pin_recomputation),

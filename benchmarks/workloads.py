@@ -167,10 +167,12 @@ def qwen_chat() -> Workload:
     return on_padded_batches(dense, chat_batch, SHORT)
 
 
-def with_lora(make: Callable[[], Workload]) -> Workload:
+def with_lora(make: Callable[..., Workload], base: torch.dtype, **sizes: int) -> Workload:
+    """The adapters are in fp32, whichever dtype the frozen weights have."""
     from peft import LoraConfig, get_peft_model
 
-    full = make()
+    full = make(**sizes)
+    full.model.to(base)
     adapters = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
     return dataclasses.replace(full, model=get_peft_model(full.model, adapters).train())
 
@@ -261,14 +263,15 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "convnet": conv_net,
     "convnet-wide": partial(conv_net, 32, (64, 128, 256, 256)),
     "qwen-chat": qwen_chat,
-    "qwen-lora": partial(with_lora, qwen_chat),
+    "qwen-lora": partial(with_lora, qwen_chat, torch.float32),
     "roberta-masked": roberta_masked,
     "gpt2": gpt2,
     "resnet50": large_resnet,
     "bert-base": partial(bert, 32, 512),
     "llama-1b": large_llama,
+    "llama-1b-lora": partial(with_lora, large_llama, torch.bfloat16),
     "qwen-padded": padded_qwen,
-    "qwen-lora-padded": partial(with_lora, padded_qwen),
+    "qwen-lora-padded": partial(with_lora, padded_qwen, torch.bfloat16),
     "llama-padded": padded_llama,
     NARROW_QWEN: narrow_qwen,
 }
@@ -279,7 +282,7 @@ LARGE: dict[str, Callable[[], Workload]] = {
     "llama-wide": wide_llama,
 }
 TOO_LARGE_FOR_A_CPU = (
-    *("gpt2", "resnet50", "bert-base", "llama-1b"),
+    *("gpt2", "resnet50", "bert-base", "llama-1b", "llama-1b-lora"),
     *("qwen-padded", "qwen-lora-padded", "llama-padded"),
 )
 # The padded workloads that suit a CPU.

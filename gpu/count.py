@@ -45,12 +45,13 @@ MODELS = {
     "deep-gpt": workloads.deep_gpt,
     "llama-flex": flex_llama,
     "llama-1b": workloads.large_llama,
+    "llama-1b-lora": workloads.WORKLOADS["llama-1b-lora"],
     "llama-wide": workloads.wide_llama,
 }
 
 
 # Of a transformer, or of each stage of the ResNet.
-QUICK_LAYERS = {"gpt2": 2, "llama": 2, "bert": 2, "resnet50": 1, "llama-1b": 1}
+QUICK_LAYERS = {"gpt2": 2, "llama": 2, "bert": 2, "resnet50": 1, "llama-1b": 1, "llama-1b-lora": 4}
 
 
 def last_gradient(log: list[stream.Launch]) -> int:

@@ -1,6 +1,6 @@
 """Removes what only the earlier passes needed.
 
-1. Markers and plain clones go. One that an output rests on stays as a clone, so that two results
+1. Markers and plain copies go. One that an output rests on stays as a clone, so that two results
    do not come to share memory.
 2. The outputs that one pass held for another go.
 3. Dead code goes. Random draws stay, since they advance the generator.
@@ -10,9 +10,7 @@
 
 from __future__ import annotations
 
-from torch import fx
-
-from amppass import ir, symbols
+from amppass import ir
 from amppass.ir import Program, aten
 
 
@@ -23,7 +21,7 @@ def clean_up(program: Program) -> None:
     handed_out = {program.output, *program.writes}
     for node in reversed(program.nodes):
         is_marker = node.target in (ir.seed, ir.gradient, ir.propose)
-        if not (is_marker or _is_plain_clone(node)):
+        if not (is_marker or ir.is_plain_copy(node)):
             if ir.is_view(node) and not handed_out.isdisjoint(node.users):
                 handed_out.add(node)
         elif handed_out.isdisjoint(node.users):
@@ -33,9 +31,3 @@ def clean_up(program: Program) -> None:
                 program.replace_uses(node, aten.clone.default, node.args[0])
             program.graph.erase_node(node)
     program.remove_dead_code()
-
-
-def _is_plain_clone(node: fx.Node) -> bool:
-    if node.target is not aten.clone.default:
-        return False
-    return symbols.known_equal(ir.val(node).stride(), ir.val(node.args[0]).stride())

@@ -99,6 +99,8 @@ class _Caster:
             op, base = ir.packet(node), node.args[0] if node.args else None
             if self._was_widened(node):
                 narrow: Any = node.all_input_nodes[-1]
+            elif ir.is_plain_copy(node):
+                narrow = self._narrow(base)
             elif op in _WHOLE_VIEWS or (op in _REARRANGEMENTS and self._is_available(base)):
                 narrow = self._program.emit(
                     node.target, self._narrow(base), *node.args[1:], **node.kwargs

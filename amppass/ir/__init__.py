@@ -27,6 +27,7 @@ from amppass.ir.nodes import (
     is_foreign,
     is_heavy,
     is_pinned,
+    is_plain_copy,
     is_pointwise,
     is_random,
     is_unwritten,

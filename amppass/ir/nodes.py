@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from amppass import _torch
+from amppass import _torch, symbols
 from amppass.ir.flex import flex_attention, flex_attention_backward
 from amppass.ir.notes import notes
 from amppass.ir.opaque_call import opaque
@@ -103,6 +103,15 @@ def dim_order_after(node: Any) -> list[int]:
     first, second = node.args[1:] or (0, -1)
     dims[first], dims[second] = dims[second], dims[first]
     return dims
+
+
+def is_plain_copy(node: fx.Node) -> bool:
+    """It changes nothing, as a cast to a 16-bit model's dtype does once that computes in fp32."""
+    if node.target not in (aten.clone.default, aten._to_copy.default):
+        return False
+    new, old = val(node), val(node.args[0])
+    is_alike = (new.dtype, new.device) == (old.dtype, old.device)
+    return is_alike and symbols.known_equal(new.stride(), old.stride())
 
 
 def op_behind(node: fx.Node) -> fx.Node:

@@ -1,7 +1,8 @@
 """Has the backward pass compute again what is cheaper to compute than to hold.
 
-1. An activation such as GELU is computed again for the next layer's weight gradient, if what it is
-   made from is held for its own derivative anyway. The two then share a loop.
+1. A weight's gradient needs the input of its layer. That is computed again if it is made, element
+   by element, from values that other derivatives hold anyway. So it is with GELU, a gated
+   activation, a norm that is written out, and a dropout, whose mask is held.
 2. On a CPU, so is the result of a layer norm, from the statistics that its derivative holds. That
    takes a kernel of its own, so a GPU, which pays for each launch, holds the result.
 
@@ -17,55 +18,70 @@ from torch import fx
 
 from amppass import ir
 from amppass.ir import Program, aten
-from amppass.passes.recompute.copies import Recomputer
+from amppass.passes.analysis.gradient_flow import value_inputs
+from amppass.passes.analysis.stored_values import is_alias, is_fusable, readers
+from amppass.passes.recompute.choice import is_backward
+from amppass.passes.recompute.copies import Recomputer, is_cheap
+from amppass.passes.recompute.to_fit import apply_mask_separately
 
 # The most ops that are run again for one operand. GELU written out has nine.
 MAX_RECOMPUTED = 16
 
 
 def recompute_activations(program: Program) -> None:
-    recomputer, first = Recomputer(program, lambda node: not _is_cheap(node), waits=False), None
+    for dropout in filter(_makes_an_operand, program.find(aten.native_dropout.default)):
+        apply_mask_separately(program, dropout)
+    loops = (node for node in program.nodes if is_backward(node) and is_fusable(node))
+    held = {ir.base_of(each) for loop in loops if not is_alias(loop) for each in value_inputs(loop)}
+
+    def is_at_hand(node: fx.Node) -> bool:
+        return node in held or not is_cheap(node)
+
+    recomputer = Recomputer(program, is_at_hand, waits=False)
     for reader in recomputer.readers(lambda node: ir.is_heavy(node) and ir.notes(node).derivative):
-        first = first or reader
         for operand in ir.factors(reader):
-            if ir.base_of(operand) < first and _pays(program, recomputer, operand, first):
-                recomputer.serve(reader, operand)
+            if ir.notes(ir.base_of(operand)).phase == "forward":
+                needed = ir.ancestors(operand, stop=is_at_hand)
+                sources = {node for node in needed if is_at_hand(node) and ir.dtype_of(node)}
+                if _pays(program, recomputer, needed - sources, sources, held):
+                    recomputer.serve(reader, operand)
     program.remove_dead_code()
 
 
-def _is_cheap(node: fx.Node) -> bool:
-    return (
-        ir.is_pointwise(node) or node.target is ir.cast or ir.is_view(node)
-    ) and not ir.is_random(node)
+def _makes_an_operand(dropout: fx.Node) -> bool:
+    users = [user for item in dropout.users if item.args[1] == 0 for user in readers(item)]
+    return all(ir.is_heavy(user) or user.target is ir.cast for user in users)
 
 
-def _pays(program: Program, recomputer: Recomputer, operand: fx.Node, first: fx.Node) -> bool:
-    """`first` is the first matmul of the backward pass. A norm that pays gets its copy here."""
-    source, *steps = sorted(ir.ancestors(operand, stop=lambda node: not _is_cheap(node)))
-    if _is_cheap(source) or not all(map(_is_cheap, steps)):
-        return False
-    work = [node for node in steps if not ir.is_view(node) and node.target is not ir.cast]
-    if ir.is_heavy(source):
-        # The derivative must read the source itself, and not just the result like ReLU's.
-        held = (node for node in (source, *steps) if max(node.users) > first)
-        return 0 < len(work) <= MAX_RECOMPUTED and any(node < work[0] for node in held)
-    anchor = recomputer.anchor
-    is_due = anchor and anchor >= first and ir.val(anchor).is_cpu
-    if is_due and source not in recomputer.copies and (statistics := _statistics(source, first)):
+def _pays(
+    program: Program,
+    recomputer: Recomputer,
+    steps: set[fx.Node],
+    sources: set[fx.Node],
+    held: set[fx.Node],
+) -> bool:
+    """Whether to run these steps on these sources again. A norm that pays gets its copy here."""
+    made = {node for node in sources if node.op == "call_function"}
+    work = [n for n in steps if ir.is_pointwise(n)]
+    if made <= held:
+        return bool(made) and 0 < len(work) <= MAX_RECOMPUTED
+    (source, *others), anchor = made, recomputer.anchor
+    is_due = not others and anchor and is_backward(anchor) and ir.val(anchor).is_cpu
+    if is_due and source not in recomputer.copies and (statistics := _statistics(source, held)):
         emit, (x, _, weight, bias, _) = program.emit, ir.op_behind(source).args
         centered = emit(aten.sub.Tensor, x, statistics[0])
         again = emit(aten.mul.Tensor, centered, recomputer.after_anchor(statistics[1]))
         again = emit(aten.mul.Tensor, again, weight) if weight else again
         again = emit(aten.add.Tensor, again, bias) if bias else again
         recomputer.copies[source] = program.laid_out_like(again, ir.val(source))
-    return source in recomputer.copies
+    return not others and source in recomputer.copies
 
 
-def _statistics(result: Any, first: fx.Node) -> tuple[fx.Node, fx.Node] | None:
+def _statistics(result: Any, held: set[fx.Node]) -> tuple[fx.Node, fx.Node] | None:
     """For the result of a layer norm on a CPU: its mean and its scale, if those are held."""
     norm: Any = ir.op_behind(result)
     if norm.target is not aten.native_layer_norm.default or result.args[1]:
         return None
     items, x = {item.args[1]: item for item in norm.users}, ir.val(norm.args[0])
-    is_held = len(items) == 3 and any(reader > first for reader in items[2].users)
+    is_held = len(items) == 3 and items[2] in held
     return (items[1], items[2]) if is_held and x.is_cpu and x.dtype == torch.float32 else None

@@ -36,19 +36,21 @@ class Fit(NamedTuple):
 
 
 def apply_masks_separately(program: Program) -> None:
-    """A dropout's result can then be computed again from its mask."""
-    for node in program.find(aten.native_dropout.default):
-        given: Any = node.args
-        x, share, trains = given
-        items = {item.args[1]: item for item in node.users}
-        if len(items) == 2 and trains and isinstance(share, float) and share < 1:
-            mask = next((n for n in items[1].users if n.target is _torch.materialized), items[1])
-            for early in dict.fromkeys([mask, items[1]]):  # the result may be used in front of them
-                node.append(early)
-            with program.after(items[0]):
-                kept = program.emit(aten.mul.Tensor, x, mask)
-                program.replace_uses(items[0], aten.mul.Tensor, kept, 1 / (1 - share))
+    for dropout in program.find(aten.native_dropout.default):
+        apply_mask_separately(program, dropout)
     program.remove_dead_code()
+
+
+def apply_mask_separately(program: Program, dropout: Any) -> None:
+    """Its result can then be computed again from its mask."""
+    (x, share, trains), items = dropout.args, {item.args[1]: item for item in dropout.users}
+    if len(items) == 2 and trains and isinstance(share, float) and share < 1:
+        mask = next((n for n in items[1].users if n.target is _torch.materialized), items[1])
+        for early in dict.fromkeys([mask, items[1]]):  # the result may be used in front of them
+            dropout.append(early)
+        with program.after(items[0]):
+            kept = program.emit(aten.mul.Tensor, x, mask)
+            program.replace_uses(items[0], aten.mul.Tensor, kept, 1 / (1 - share))
 
 
 def recompute_to_fit(program: Program, fused: bool, fit: Fit) -> None:

@@ -39,8 +39,11 @@ MIN_SAVED = 300
 MIN_PIECE = 24
 # Beside its ops, what it costs to compile a piece, and to call one in each layer.
 COMPILE_COST, CALL_COST = 25, 40
-# What it would cost to lose all fusion. Loops may fuse if they lie within so many atoms.
+# What it would cost to lose all fusion. Loops may fuse if they lie within so many atoms that have
+# any: LoRA puts five matmuls where there were two.
 FUSION_COST, NEAR, TYPICAL_SIZE = 5000, 3, 512
+# A cut has a value read twice, in 16 bits, or else has one that a loop makes stored in fp32.
+READ_AGAIN, STORED = 0.5, 2
 FAR_FROM_A_LIBRARY = 100
 # A norm is one node with several results, and as much to compile as this many.
 OPS_OF_A_NORM = 8
@@ -110,11 +113,17 @@ def _fusion_lost(atoms: list[_Atom]) -> Mapping[int, float]:
     """
     count = functools.cache(_elements)
     touched, shared = collections.defaultdict(list), collections.defaultdict(list)
-    for end, atom in enumerate(atoms, 1):
-        sides = atoms[max(end - NEAR, 0) : end], atoms[end : end + NEAR]
+    with_loops, end = [atom for atom in atoms if atom.touched], 0
+    for atom in atoms:
+        end += bool(atom.touched)
+        sides = with_loops[max(end - NEAR, 0) : end], with_loops[end : end + NEAR]
         before, after = (set().union(*(each.touched for each in side)) for side in sides)
+        phase = ir.notes(atom.end).phase
+        is_made = {x: is_fusable(x) and ir.notes(x).phase == phase for x in before & after}
         touched[atom.form].append(sum(map(count, atom.touched)))
-        shared[atom.form].append(sum(map(count, before & after)))
+        shared[atom.form].append(
+            sum(count(x) * (STORED if made else READ_AGAIN) for x, made in is_made.items())
+        )
     # By the median, so that one odd layer has no say.
     total = sum(len(each) * statistics.median(each) for each in touched.values()) or 1
     return {form: len(each) * statistics.median(each) / total for form, each in shared.items()}

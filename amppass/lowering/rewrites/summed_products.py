@@ -72,7 +72,7 @@ def _sums(program: Program) -> dict[fx.Node, _Combination]:
     found: dict[Any, _Combination] = {}
     # By a combination: the sum that it is a view or a multiple of.
     sum_in: dict[Any, fx.Node] = {}
-    sums = {}
+    sums: dict[Any, _Combination] = {}
     for node in (node for node in program.graph.nodes if _follows(node)):
         given: Any = (*node.args, None)
         first, second = given[:2]

@@ -57,7 +57,9 @@ def _is_operand(node: fx.Node) -> bool:
 
 
 def store_masks_as_bools(program: Program) -> None:
-    for draw in program.find(ir.bernoulli):
+    # On a GPU, Inductor makes ATen's draw inside the loop that reads it.
+    on_cpu = (draw for draw in program.find(aten.bernoulli.p) if ir.val(draw).is_cpu)
+    for draw in (*program.find(ir.bernoulli), *on_cpu):
         with program.after(draw):
             users = set(draw.users)
             mask = program.emit(_torch.materialized, program.convert(draw, dtype=torch.bool))

@@ -22,6 +22,8 @@ from torch import fx
 
 from amppass import _torch, ir, symbols
 from amppass.ir import Program, aten
+from amppass.lowering.rewrites.conversions import ROUNDINGS
+from amppass.passes.analysis.gradient_flow import value_inputs
 from amppass.passes.analysis.stored_values import is_fusable
 from amppass.passes.recompute.choice import is_backward
 from amppass.passes.recompute.copies import Recomputer, is_cheap
@@ -41,8 +43,8 @@ class _Combination(NamedTuple):
 def hold_sums_of_products(program: Program) -> None:
     copied, all_readers, due = set[fx.Node](), set[fx.Node](), collections.defaultdict(list)
     for total, (dtype, gain) in _sums(program).items():
-        followers = ir.reachable([total], lambda node: filter(_follows, node.users))
-        users = {user for node in followers for user in node.users} - followers
+        followers = ir.reachable([total], lambda node: filter(_follows, _readers(node)))
+        users = {user for node in followers for user in _readers(node)} - followers
         readers = {user for user in users if not _is_indifferent(user)}
         if readers and len(followers) <= MAX_FOLLOWERS and all(map(_is_derivative, readers)):
             shrunk_by = 2.0 ** math.ceil(math.log2(max(gain, 1))) if dtype == torch.float16 else 1
@@ -73,11 +75,13 @@ def _sums(program: Program) -> dict[fx.Node, _Combination]:
     # By a combination: the sum that it is a view or a multiple of.
     sum_in: dict[Any, fx.Node] = {}
     sums: dict[Any, _Combination] = {}
-    for node in (node for node in program.graph.nodes if _follows(node)):
-        given: Any = (*node.args, None)
+    for node in (node for node in program.graph.nodes if ir.notes(node).phase == "forward"):
+        given: Any = (*node.args, None, None)
         first, second = given[:2]
-        if node.target is ir.cast and _is_narrow_product(first) and _has_one_reader(first):
-            found[node] = _Combination(ir.val(first).dtype, 1.0)
+        if node.target in ROUNDINGS and ir.packet(first) in ir.MATMULS and _has_one_reader(first):
+            # An emulated matmul gives fp32, which is rounded.
+            dtype = second if node.target is _torch.rounded else ir.dtype_of(first)
+            found |= {node: _Combination(dtype, 1.0)} if dtype in ir.HALF_DTYPES else {}
         elif first not in found or not _has_one_reader(first):
             continue
         elif ir.is_view(node) or (node.target is aten.mul.Tensor and type(second) in (int, float)):
@@ -93,26 +97,28 @@ def _sums(program: Program) -> dict[fx.Node, _Combination]:
     return sums
 
 
-def _is_narrow_product(node: Any) -> bool:
-    return ir.packet(node) in ir.MATMULS and ir.dtype_of(node) in ir.HALF_DTYPES
-
-
 def _is_plain_sum(node: fx.Node) -> bool:
     is_sum = node.target is aten.add.Tensor and not (node.kwargs or ir.notes(node).keep_fp32)
     shapes = (ir.val(each).shape for each in node.all_input_nodes)
     return is_sum and all(symbols.known_equal(each, ir.val(node).shape) for each in shapes)
 
 
+def _readers(node: fx.Node) -> list[fx.Node]:
+    """Not those that take its shape, or check it in the kernel that makes it."""
+    return [user for user in node.users if node in value_inputs(user) and not _only_checks(user)]
+
+
+def _only_checks(node: fx.Node) -> bool:
+    is_for_checks = node.target is ir.cast and all(map(_only_checks, node.users))
+    return is_for_checks or node.target is ir.overflow_check
+
+
 def _has_one_reader(node: fx.Node) -> bool:
-    return sum(ir.dtype_of(user) is not None and not _is_check(user) for user in node.users) == 1
-
-
-def _is_check(node: fx.Node) -> bool:
-    return node.target is ir.overflow_check
+    return len(_readers(node)) == 1
 
 
 def _narrows(node: fx.Node) -> bool:
-    return node.target is ir.cast and ir.dtype_of(node) in ir.HALF_DTYPES
+    return node.target in ROUNDINGS and node.args[1] in ir.HALF_DTYPES
 
 
 def _follows(node: fx.Node) -> bool:
@@ -120,10 +126,8 @@ def _follows(node: fx.Node) -> bool:
 
 
 def _is_indifferent(user: fx.Node) -> bool:
-    """It makes the next matmul's operand, a dropout's mask, a check or a size."""
-    is_size = isinstance(ir.val(user), symbols.SYMBOLIC)
-    goes_on = _narrows(user) or user.target is aten.native_dropout.default or _is_check(user)
-    return is_size or (goes_on and not is_backward(user))
+    """It makes the next matmul's operand, or a dropout's mask."""
+    return (_narrows(user) or user.target is aten.native_dropout.default) and not is_backward(user)
 
 
 def _is_derivative(node: fx.Node) -> bool:

@@ -42,8 +42,9 @@ COMPILE_COST, CALL_COST = 25, 40
 # What it would cost to lose all fusion. Loops may fuse if they lie within so many atoms that have
 # any: LoRA puts five matmuls where there were two.
 FUSION_COST, NEAR, TYPICAL_SIZE = 5000, 3, 512
-# A cut has a value read twice, in 16 bits, or else has one that a loop makes stored in fp32.
-READ_AGAIN, STORED = 0.5, 2
+# What a loop hands across a cut is written and read in fp32. Any other value is only read again, in
+# 16 bits, which costs this much of that.
+READ_AGAIN = 0.25
 FAR_FROM_A_LIBRARY = 100
 # A norm is one node with several results, and as much to compile as this many.
 OPS_OF_A_NORM = 8
@@ -95,9 +96,11 @@ def _atoms(program: Program) -> tuple[list[_Atom], dict[int, int]]:
         touched.update(map(_source_of, (node, *value_inputs(node))) if is_loop else ())
         since_library = (since_library + 1) * is_loop
         if not since_library or (since_library > FAR_FROM_A_LIBRARY and not is_elementwise(node)):
-            atoms.append(_Atom(forms.setdefault(tuple(ops), len(forms)), node, touched))
+            # A form that served both passes would beat the better cut of each.
+            form = ir.notes(node).phase, tuple(ops)
+            atoms.append(_Atom(forms.setdefault(form, len(forms)), node, touched))
             ops, touched = [], set()
-    return atoms, {number: len(form) for form, number in forms.items()}
+    return atoms, {number: len(ops) for (_, ops), number in forms.items()}
 
 
 def _source_of(node: fx.Node) -> fx.Node:
@@ -119,11 +122,10 @@ def _fusion_lost(atoms: list[_Atom]) -> Mapping[int, float]:
         sides = with_loops[max(end - NEAR, 0) : end], with_loops[end : end + NEAR]
         before, after = (set().union(*(each.touched for each in side)) for side in sides)
         phase = ir.notes(atom.end).phase
-        is_made = {x: is_fusable(x) and ir.notes(x).phase == phase for x in before & after}
+        made = {x for x in before & after if is_fusable(x) and ir.notes(x).phase == phase}
+        read_again = READ_AGAIN * sum(map(count, (before & after) - made))
         touched[atom.form].append(sum(map(count, atom.touched)))
-        shared[atom.form].append(
-            sum(count(x) * (STORED if made else READ_AGAIN) for x, made in is_made.items())
-        )
+        shared[atom.form].append(sum(map(count, made)) + read_again)
     # By the median, so that one odd layer has no say.
     total = sum(len(each) * statistics.median(each) for each in touched.values()) or 1
     return {form: len(each) * statistics.median(each) / total for form, each in shared.items()}

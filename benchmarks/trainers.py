@@ -132,7 +132,7 @@ def in_accelerate(
     optimizer = workload.optimizer(workload.model.parameters(), **{workload.fastest: True})
     model, optimizer = accelerator.prepare(workload.model, optimizer)
 
-    loss_of = workload.loss  # a step that can reach the list of batches is traced for each
+    loss_of = workload.loss
 
     def train_step(*batch: torch.Tensor) -> None:
         with accelerator.accumulate(model):

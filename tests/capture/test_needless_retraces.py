@@ -220,3 +220,31 @@ def test_of_torchs_own_modules_only_what_is_read_is_guarded():
         return [(change(), step())[1] for change in changes]
 
     assert both_ways(scenario).trace_count == 3
+
+
+DATA_SETS = {
+    "a list": lambda batches: (batches, batches),
+    "a tuple": lambda batches: (tuple(batches), batches),
+    "a dict": lambda batches: (dict(enumerate(batches)), batches),
+    "a loader": lambda batches: (loader := torch.utils.data.DataLoader(batches, None), loader),
+}
+
+
+@pytest.mark.parametrize("record", [dict, collections.UserDict])
+@pytest.mark.parametrize("kind", DATA_SETS)
+def test_a_step_that_knows_the_list_of_its_batches(kind, record):
+    def scenario(wrap):
+        data, batches = DATA_SETS[kind]([record(x=torch.randn(3)) for _ in range(6)])
+        step = wrap(lambda x: x / len(data))
+        return [step(**batch) for _ in range(2) for batch in batches]
+
+    assert both_ways(scenario).trace_count == 2
+
+
+def test_a_step_that_also_reads_and_writes_one_of_its_batches():
+    def scenario(wrap):
+        batches = [torch.randn(3) for _ in range(6)]
+        step = wrap(lambda x: batches[2].add_(1) * x / len(batches))
+        return [step(batch) for _ in range(2) for batch in batches], batches
+
+    assert both_ways(scenario).trace_count == 3

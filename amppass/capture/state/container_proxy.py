@@ -41,6 +41,10 @@ class ContainerProxy(Proxy):
         found = getattr(self.amppass_value, name)
         return self.amppass_access.member(name) if is_capturing() else found
 
+    def __len__(self) -> int:
+        """For torch's code, such as a `DataLoader`'s. The program's `len` can give a stand-in."""
+        return int(self.amppass_access.length()) if is_capturing() else len(self.amppass_value)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.__getattr__("__reduce_ex__")(protocol)
 

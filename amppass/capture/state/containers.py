@@ -134,6 +134,8 @@ class Containers:
 
     def _is_long(self, items: Sequence[Any], source: Source) -> bool:
         """Whether it may be a data set, of which a changing index or a draw picks a few items."""
+        if source.path in self._context.history.data_sets:
+            return True
         if len(items) <= _MOST_SEPARATE_ITEMS or not is_data(items[0]) or _is_bulk(items):
             return False
         has_index = self._numbers.changing_slots or self._reachable.unread

@@ -10,6 +10,7 @@ import datetime
 import enum
 import functools
 import gc
+import itertools
 import logging
 import math
 import operator
@@ -137,11 +138,19 @@ class Visitor:
         if id(value) in reached:
             _, first, seen = reached[id(value)]
             self._guards.require(f"{source} is {first}", f"{source.path} is no longer {first.path}")
+            self._note_passed(first, source)
             return seen
         reached[id(value)] = value, source, value
         seen = self._rules.opaque.stand_in(value, source, lambda: self._object(value, source))
         reached[id(value)] = reached[id(seen)] = value, source, seen
         return seen
+
+    def _note_passed(self, *places: Source) -> None:
+        """An argument may also lie in the list of all batches, and elsewhere in the next call."""
+        for passed, other in itertools.permutations(map(Source.lineage, places)):
+            for item in other if passed[-1].is_argument else ():
+                if item.parent and not item.name:
+                    self._context.history.note_passed(item.parent.path, item.path)
 
     def _behind_proxy(self, proxy: Any, source: Source) -> Any:
         self._guards.require_type(source, proxy)

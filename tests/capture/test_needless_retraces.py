@@ -3,7 +3,9 @@
 import collections
 import copy
 import dataclasses
+import datetime
 import operator
+import pathlib
 import random
 import types
 
@@ -248,3 +250,33 @@ def test_a_step_that_also_reads_and_writes_one_of_its_batches():
         return [step(batch) for _ in range(2) for batch in batches], batches
 
     assert both_ways(scenario).trace_count == 3
+
+
+def test_a_batch_that_the_step_finds_in_the_loops_variable():
+    def scenario(wrap):
+        batches = [(torch.randn(3), torch.randn(3)) for _ in range(6)]
+        step, results = wrap(lambda: x * y / len(batches)), []
+        for x, y in batches * 2:  # noqa: B007
+            results.append(step())
+        return results
+
+    assert both_ways(scenario).trace_count == 2
+
+
+FIELDS = {
+    "paths": (lambda i: [pathlib.Path(f"{i}.png")], lambda field: int(field[0].stem)),
+    "bytes": (lambda i: bytes([i]), lambda field: int.from_bytes(field, "big")),
+    "a date": (lambda i: datetime.date(2020, 1, 1 + i), lambda field: field.day),
+    "flags": (lambda i: [bool(i >> k & 1) for k in range(3)], lambda field: field[2] is True),
+}
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+@pytest.mark.parametrize("kind", FIELDS)
+def test_a_field_that_a_batch_carries_along(kind, is_read):
+    def scenario(wrap):
+        make, read = FIELDS[kind]
+        step = wrap(lambda batch: (batch["x"] * (is_read and read(batch["field"])), batch["field"]))
+        return [step({"x": X, "field": make(i)}) for i in range(7)]
+
+    assert both_ways(scenario).trace_count == 2 or is_read

@@ -68,7 +68,7 @@ class History:
     # How the layers that the step may skip share a trace, and the lines whose layers cannot.
     layer_plan: LayerPlan | None = None
     unmergeable: set[str] = dataclasses.field(default_factory=set)
-    # By path: the containers whose items are passed to the step in turn.
+    # By path: the containers whose items the step is given in turn.
     data_sets: set[str] = dataclasses.field(default_factory=set)
     is_frozen: bool = False
     _pinned: dict[tuple[str, int], set[Any]] = dataclasses.field(default_factory=dict)
@@ -142,9 +142,9 @@ class History:
         self.transparent.add(name)
         raise Restart
 
-    def note_passed(self, container: str, item: str) -> None:
-        """This item holds an argument of the call. Returns unless that shows a data set."""
-        if self.changes(f"{container}[passed]", item) and container not in self.data_sets:
+    def note_picked(self, slot: str, container: str, item: str) -> None:
+        """The slot's value lies in this item too. Returns unless that shows a data set."""
+        if self.changes(f"{slot} in {container}", item) and container not in self.data_sets:
             self.data_sets.add(container)
             raise Restart
 

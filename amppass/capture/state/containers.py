@@ -126,8 +126,9 @@ class Containers:
 
     def _moves(self, items: Sequence[Any], source: Source) -> bool:
         """Whether it is data that has been seen to change, and can be taken apart."""
-        is_row = type(items) is list and len(items) > _MOST_SETTINGS
-        is_row = is_row and all(map(is_plain_number, items))
+        are_numbers = len(items) > _MOST_SETTINGS and all(map(is_plain_number, items))
+        are_flags = bool in map(type, items) and _all_primitive(items)
+        is_row = type(items) is list and (are_numbers or are_flags)
         if len(items) > _MOST_GUARDED_ITEMS or not (is_row or _is_bulk(items)):
             return False
         return self._context.history.changes(f"{source.path}[:]", hash(tuple(items)))

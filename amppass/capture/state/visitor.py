@@ -43,6 +43,8 @@ CONSTANTS = (
     *(type(None), bool, bytes, complex, range, frozenset, type(...), enum.Enum),
     *(re.Pattern, pathlib.PurePath, torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
+# What a batch carries along unread, such as the names of its files. No code tests these with `is`.
+_LABELS = (str, bytes, pathlib.PurePath, datetime.date, datetime.time, datetime.timedelta)
 # Attributes through which a wrapper leads to other values.
 _PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
@@ -113,6 +115,9 @@ class Visitor:
             self._guards.require_type(source, value)
             ends = (self._guards.attribute(source, name) for name in _SLICE)
             return slice(*map(self.visit, (value.start, value.stop, value.step), ends))
+        is_label = issubclass(kind, _LABELS) and not issubclass(kind, enum.Enum)
+        if is_label and self._gets_stand_in(source, value):
+            return self._reachable.stand_in(Proxy, value, source)
         if issubclass(kind, CONSTANTS):
             self._guards.require_equal(source, value)
             self._containers.visit_members(value if kind is frozenset else (), source)
@@ -121,8 +126,6 @@ class Visitor:
         if is_plain_number(value):
             return self._number(value, source)
         if issubclass(kind, str):
-            if self._gets_stand_in(source, value):
-                return self._reachable.stand_in(Proxy, value, source)
             self._guards.require_equal(source, value)
             self._walker.mention_attributes(fields_in(value))
             self._walker.may_pad |= pads(value)
@@ -138,19 +141,19 @@ class Visitor:
         if id(value) in reached:
             _, first, seen = reached[id(value)]
             self._guards.require(f"{source} is {first}", f"{source.path} is no longer {first.path}")
-            self._note_passed(first, source)
+            self._note_shared(first, source)
             return seen
         reached[id(value)] = value, source, value
         seen = self._rules.opaque.stand_in(value, source, lambda: self._object(value, source))
         reached[id(value)] = reached[id(seen)] = value, source, seen
         return seen
 
-    def _note_passed(self, *places: Source) -> None:
-        """An argument may also lie in the list of all batches, and elsewhere in the next call."""
-        for passed, other in itertools.permutations(map(Source.lineage, places)):
-            for item in other if passed[-1].is_argument else ():
+    def _note_shared(self, *places: Source) -> None:
+        """A batch may also lie in the list of all batches, and elsewhere there in the next call."""
+        for slot, other in itertools.permutations(places):
+            for item in other.lineage():
                 if item.parent and not item.name:
-                    self._context.history.note_passed(item.parent.path, item.path)
+                    self._context.history.note_picked(slot.path, item.parent.path, item.path)
 
     def _behind_proxy(self, proxy: Any, source: Source) -> Any:
         self._guards.require_type(source, proxy)

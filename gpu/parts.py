@@ -27,6 +27,8 @@ WORKLOADS = {
     "bert-base": ["bert-base"],
     # All eight contenders would not fit on a card together.
     "llama-1b": ["llama-1b", "--contenders", "amppass", "compile model"],
+    "llama-1b-lora": ["llama-1b-lora", "--contenders", "amppass", "compile model"],
+    "qwen-lora-padded": ["qwen-lora-padded", "--contenders", "amppass", _GRAPHED, "compile model"],
     "qwen-padded": ["qwen-padded", "--contenders", "amppass", _GRAPHED, "compile model"],
 }
 TRAINERS = ("Trainer", "Lightning", "Accelerate")
@@ -166,6 +168,8 @@ def simulated(card: str, quick: bool, corpus: Path | None) -> dict[str, Part]:
         parts["count-fsdp-llama-8b"] = Part(large, counted, no_bf16)
         flex = ["-m", "gpu.count", "llama-flex", "float16" if no_bf16 else "bfloat16"]
         parts["count-flex"] = Part(flex, counted)
+        lora = ["-m", "gpu.count", "llama-1b-lora", "bfloat16"]
+        parts["count-lora"] = Part(lora, counted, no_bf16)
         parts["count-state"] = Part(["-m", "gpu.count_state"], counted, no_bf16)
         parts["host-time"] = Part(_host_time(capability), counted)
         for name in TRAINERS:

@@ -10,6 +10,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from typing import Any
+
 from amppass import ir
 from amppass.ir import Program, aten
 
@@ -17,10 +20,14 @@ from amppass.ir import Program, aten
 def clean_up(program: Program) -> None:
     program.drop_held_outputs()
     program.remove_dead_code()
+    drop_copies(program, markers=(ir.seed, ir.gradient, ir.propose))
+
+
+def drop_copies(program: Program, markers: Collection[Any] = ()) -> None:
     # A write's value counts too: it must not be a view of an input that is written first.
     handed_out = {program.output, *program.writes}
     for node in reversed(program.nodes):
-        is_marker = node.target in (ir.seed, ir.gradient, ir.propose)
+        is_marker = node.target in markers
         if not (is_marker or ir.is_plain_copy(node)):
             if ir.is_view(node) and not handed_out.isdisjoint(node.users):
                 handed_out.add(node)

@@ -111,7 +111,9 @@ def is_plain_copy(node: fx.Node) -> bool:
         return False
     new, old = val(node), val(node.args[0])
     is_alike = (new.dtype, new.device) == (old.dtype, old.device)
-    return is_alike and symbols.known_equal(new.stride(), old.stride())
+    return is_alike and symbols.known_equal(
+        *((x.storage_offset(), *x.stride()) for x in (new, old))
+    )
 
 
 def op_behind(node: fx.Node) -> fx.Node:

@@ -14,6 +14,7 @@ from amppass.ir import Program
 from amppass.pass_manager import PassManager
 from amppass.passes.analysis.timeline import Footprint, peak_of, resident_in
 from amppass.passes.chunks.logits import chunk_logits
+from amppass.passes.clean_up import drop_copies
 from amppass.passes.recompute.to_fit import apply_masks_separately, recompute_hastily
 from amppass.verify import Form
 
@@ -51,6 +52,8 @@ def fitted(program: Program, goal: Goal) -> tuple[Program, bool]:
 def _trimmed(program: Program, aim: float) -> tuple[Program, int, int]:
     """A copy, with the peak that it was meant to have and the one that it has."""
     manager = PassManager(program.copy(), Form.OPTIMIZED)
-    manager.run(partial(chunk_logits, at_any_cost=True), apply_masks_separately)
+    # If the backward pass reads a copy of each layer's input, nothing can be computed from those.
+    manager.run(drop_copies, partial(chunk_logits, at_any_cost=True), apply_masks_separately)
     predicted = manager.apply(partial(recompute_hastily, peak=aim))
-    return manager.program, predicted, peak_of(Footprint(manager.program, False).timeline({}))
+    timeline = Footprint(manager.program, fused=False).timeline({})
+    return manager.program, predicted, peak_of(timeline)

@@ -21,7 +21,7 @@ from amppass.ir import Program, aten
 from amppass.passes.analysis.gradient_flow import value_inputs
 from amppass.passes.analysis.stored_values import is_alias, is_fusable, readers
 from amppass.passes.recompute.choice import is_backward
-from amppass.passes.recompute.copies import Recomputer, is_cheap
+from amppass.passes.recompute.copies import Recomputer
 from amppass.passes.recompute.to_fit import apply_mask_separately
 
 # The most ops that are run again for one operand. GELU written out has nine.
@@ -35,7 +35,7 @@ def recompute_activations(program: Program) -> None:
     held = {ir.base_of(each) for loop in loops if not is_alias(loop) for each in value_inputs(loop)}
 
     def is_at_hand(node: fx.Node) -> bool:
-        return node in held or not is_cheap(node)
+        return node in held or not _is_cheap(node)
 
     recomputer = Recomputer(program, is_at_hand, waits=False)
     for reader in recomputer.readers(lambda node: ir.is_heavy(node) and ir.notes(node).derivative):
@@ -43,9 +43,20 @@ def recompute_activations(program: Program) -> None:
             if ir.notes(ir.base_of(operand)).phase == "forward":
                 needed = ir.ancestors(operand, stop=is_at_hand)
                 sources = {node for node in needed if is_at_hand(node) and ir.dtype_of(node)}
-                if _pays(program, recomputer, needed - sources, sources, held):
+                made = {node for node in sources if node.op == "call_function"}
+                work = sum(map(ir.is_pointwise, needed - sources))
+                if len(made) == 1 and made.isdisjoint(held):
+                    _repeat_layer_norm(program, recomputer, min(made), held)
+                is_covered = made <= held and 0 < work <= MAX_RECOMPUTED
+                if made and (is_covered or made <= recomputer.copies.keys()):
                     recomputer.serve(reader, operand)
     program.remove_dead_code()
+
+
+def _is_cheap(node: fx.Node) -> bool:
+    """Whether a loop can run it again for next to nothing."""
+    is_simple = ir.is_pointwise(node) or node.target is ir.cast or ir.is_view(node)
+    return is_simple and not ir.is_random(node)
 
 
 def _makes_an_operand(dropout: fx.Node) -> bool:
@@ -53,28 +64,18 @@ def _makes_an_operand(dropout: fx.Node) -> bool:
     return all(ir.is_heavy(user) or user.target is ir.cast for user in users)
 
 
-def _pays(
-    program: Program,
-    recomputer: Recomputer,
-    steps: set[fx.Node],
-    sources: set[fx.Node],
-    held: set[fx.Node],
-) -> bool:
-    """Whether to run these steps on these sources again. A norm that pays gets its copy here."""
-    made = {node for node in sources if node.op == "call_function"}
-    work = [n for n in steps if ir.is_pointwise(n)]
-    if made <= held:
-        return bool(made) and 0 < len(work) <= MAX_RECOMPUTED
-    (source, *others), anchor = made, recomputer.anchor
-    is_due = not others and anchor and is_backward(anchor) and ir.val(anchor).is_cpu
-    if is_due and source not in recomputer.copies and (statistics := _statistics(source, held)):
-        emit, (x, _, weight, bias, _) = program.emit, ir.op_behind(source).args
+def _repeat_layer_norm(
+    program: Program, recomputer: Recomputer, result: fx.Node, held: set[fx.Node]
+) -> None:
+    """Gives the node its copy, if it is the result of such a norm."""
+    is_due = (anchor := recomputer.anchor) and is_backward(anchor) and ir.val(anchor).is_cpu
+    if is_due and result not in recomputer.copies and (statistics := _statistics(result, held)):
+        emit, (x, _, weight, bias, _) = program.emit, ir.op_behind(result).args
         centered = emit(aten.sub.Tensor, x, statistics[0])
         again = emit(aten.mul.Tensor, centered, recomputer.after_anchor(statistics[1]))
         again = emit(aten.mul.Tensor, again, weight) if weight else again
         again = emit(aten.add.Tensor, again, bias) if bias else again
-        recomputer.copies[source] = program.laid_out_like(again, ir.val(source))
-    return not others and source in recomputer.copies
+        recomputer.copies[result] = program.laid_out_like(again, ir.val(result))
 
 
 def _statistics(result: Any, held: set[fx.Node]) -> tuple[fx.Node, fx.Node] | None:

@@ -29,12 +29,6 @@ def is_anchor(node: fx.Node) -> bool:
     return bool(is_first and ir.dtype_of(node) and symbols.known_positive(ir.val(node).numel()))
 
 
-def is_cheap(node: fx.Node) -> bool:
-    """Whether a loop can run it again for next to nothing."""
-    is_simple = ir.is_pointwise(node) or node.target is ir.cast or ir.is_view(node)
-    return is_simple and not ir.is_random(node)
-
-
 class Recomputer:
     """It copies ops back to the values that `is_held` accepts. `waits` is for Inductor's graphs."""
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import batch, both_ways, eager, mlp, sgd, state_of, textbook
+from support import assert_same, batch, both_ways, eager, mlp, sgd, state_of, textbook
 from torch import nn, optim
 
 GAIN = 1.0
@@ -258,3 +258,11 @@ def test_the_default_device_of_a_with_block_is_guarded():
     assert step() == "cpu"
     with torch.device("meta"):
         assert step() == "meta"
+
+
+def test_a_lazy_module_is_refused_until_it_has_run():
+    layer, x = nn.LazyLinear(2), torch.ones(3)
+    step = eager(lambda: layer(x).detach())
+    with pytest.raises(amppass.CaptureError, match="lazy module that has not been initialized"):
+        step()
+    assert_same(layer(x).detach(), step())

@@ -265,7 +265,6 @@ def test_a_batch_that_the_step_finds_in_the_loops_variable():
 
 FIELDS = {
     "paths": (lambda i: [pathlib.Path(f"{i}.png")], lambda field: int(field[0].stem)),
-    "bytes": (lambda i: bytes([i]), lambda field: int.from_bytes(field, "big")),
     "a date": (lambda i: datetime.date(2020, 1, 1 + i), lambda field: field.day),
     "flags": (lambda i: [bool(i >> k & 1) for k in range(3)], lambda field: field[2] is True),
 }
@@ -280,3 +279,32 @@ def test_a_field_that_a_batch_carries_along(kind, is_read):
         return [step({"x": X, "field": make(i)}) for i in range(7)]
 
     assert both_ways(scenario).trace_count == 2 or is_read
+
+
+def test_watching_a_class_hides_no_mixin_of_its_subclass():
+    class Halving(nn.Module):
+        def __setattr__(self, name, value):
+            super().__setattr__(name, value / 2 if name == "last" else value)
+
+        def __getattribute__(self, name):
+            return 3 if name == "factor" else super().__getattribute__(name)
+
+    class Layer(nn.Linear, Halving):
+        def forward(self, x):
+            self.last = x * self.factor
+            return self.last
+
+    def scenario(wrap):
+        return wrap(nn.Sequential(nn.Linear(3, 3), Layer(3, 3)).requires_grad_(False).forward)(X)
+
+    both_ways(scenario)
+
+
+def test_torchs_code_that_reads_all_attributes_of_a_module():
+    def scenario(wrap):
+        layer = nn.Identity()
+        step = wrap(lambda: X * ("factor" in dir(layer)))
+        before, layer.factor = step(), 2
+        return before, step()
+
+    both_ways(scenario)

@@ -1,5 +1,6 @@
 """What the forward pass leaves for the backward pass."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -130,11 +131,22 @@ def test_a_sum_beyond_fp16_keeps_its_gradient(cpu, graphs):
     assert not step.skipped and nodes(graphs[-1], "materialized")
 
 
-@pytest.mark.parametrize("reduce", [torch.amax, torch.logsumexp])
-def test_the_derivative_of_a_reduction_sees_the_forwards_values(reduce, cpu, graphs):
-    model, x = Adapted(WIDTH, WIDE), 30 * torch.randn(ROWS, WIDTH)
-    step = gradients(model, lambda y: reduce(y, -1).mean())
-    assert_same(amppass.compile(step, dtype=BF16)(x), eager(step, dtype=BF16)(x), 0.01)
+LOSSES = {
+    "amax": lambda y, _: y.amax(-1),
+    "logsumexp": lambda y, _: y.logsumexp(-1),
+    "a difference": lambda y, teacher: (y - teacher).square(),
+    "maximum": torch.maximum,
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_derivative_that_rounding_would_spoil_sees_the_exact_sum(name, cpu, graphs):
+    model, head, x = Adapted(WIDTH, WIDE), torch.randn(ROWS), 30 * torch.randn(ROWS, WIDTH)
+    model.b.weight.data *= 1e-3
+    teacher = copy.deepcopy(model.base)
+    step = gradients(model, lambda y: (head @ LOSSES[name](y, teacher(x)).view(ROWS, -1)).sum())
+    compiled = amppass.compile(step, dtype=BF16, audit=False)
+    assert_same(compiled(x), eager(step, dtype=BF16, audit=False)(x), 0.01)
 
 
 def test_a_16_bit_model_narrows_an_input_once_for_all_its_adapters():

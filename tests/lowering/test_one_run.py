@@ -69,3 +69,19 @@ def test_the_first_call_still_gives_plain_pytorch_s_results_and_draws():
         results.append((step(*given), torch.rand(3)))
     assert_same(*results, 1e-5)
     assert_same(state_of(ours[0]), state_of(plain[0]), 1e-4)
+
+
+def test_the_casts_of_a_16_bit_model_do_not_add_to_an_audit():
+    def peak(widen):
+        class Layer(nn.Sequential):
+            def forward(self, x):
+                wide = widen(x)
+                normed = (wide * wide.square().mean(-1, keepdim=True).rsqrt()).to(x.dtype)
+                return x + self[2](F.silu(self[0](normed)) * self[1](normed))
+
+        layers = (Layer(nn.Linear(16, 64), nn.Linear(16, 64), nn.Linear(64, 16)) for _ in range(16))
+        model, x = nn.Sequential(*layers).bfloat16(), torch.randn(2048, 16, dtype=BF16)
+        step = amppass.compile(lambda: model(x).square().mean().backward(), dtype=BF16)
+        return peak_bytes(step.audit)
+
+    assert peak(torch.Tensor.float) <= 1.05 * peak(lambda x: x)

@@ -132,9 +132,7 @@ class Guards:
         # By line: the slot that it fetches or checks, if it serves that slot alone.
         self._slots: dict[int, Hashable] = {}
         self._slot: Hashable = None
-        # A list while the step is paused. It holds where, once a line has asked: a walk adds
-        # thousands of lines, from deep in the stack.
-        self.paused_at: list[Position | None] | None = None
+        self._position: Callable[[], Position | None] = running_position
 
     def constant(self, value: Any) -> str:
         """The name under which the generated code finds this very object."""
@@ -250,6 +248,16 @@ class Guards:
         finally:
             self._slot = outer
 
+    @contextlib.contextmanager
+    def at_one_position(self) -> Iterator[None]:
+        """For a walk, which adds thousands of lines from deep in the stack."""
+        outer = self._position
+        self._position = functools.cache(running_position) if outer is running_position else outer
+        try:
+            yield
+        finally:
+            self._position = outer
+
     def drop(self, unread: Callable[[Any], bool]) -> None:
         """Leave out the lines of these slots, unless another line goes through such a slot."""
         idle: dict[Hashable, list[int]] = collections.defaultdict(list)
@@ -272,9 +280,7 @@ class Guards:
         if self._slot and self._slot in map(self._slots.get, _lines_behind(line)):
             self._slots[len(self._lines)] = self._slot
         self._lines.append(line)
-        known = [] if self.paused_at is None else self.paused_at
-        known[:] = known or [running_position()]
-        self._reasons.append(_Reason(reason, path, known[0], found))
+        self._reasons.append(_Reason(reason, path, self._position(), found))
 
     def build(self, program: Sequence[CodeType]) -> Check:
         """`program` is the code that has run, in which a miss looks for its line."""
@@ -284,8 +290,8 @@ class Guards:
         scope = dict(self._constants.values())
 
         def miss(error: Exception) -> Miss:
-            _, (frame, number), *_ = traceback.walk_tb(error.__traceback__)
-            reason = reasons[line := number - 2]
+            _caller, (frame, number), *_ = traceback.walk_tb(error.__traceback__)
+            reason = reasons[line := number - 2]  # the head is line 1
             shows = reason.found and type(error) is _Unmet
             found = (eval(reason.found, scope, frame.f_locals),) if shows else ()
             return Miss(reason, found, line / len(reasons), program)

@@ -115,6 +115,8 @@ def change_of_array(path: str, before: Any, now: Any) -> str:
 
 def show(value: Any) -> str:
     kind = type(value)
+    if torch.nn.parameter.is_lazy(value):
+        return f"an {kind.__name__}"
     if isinstance(value, torch.Tensor):
         name = "" if kind is torch.Tensor else f"{kind.__name__} "
         shown = [f"{name}{value.dtype}{list(value.shape)} on {value.device}"]

@@ -54,12 +54,11 @@ class TraceContext:
     @contextlib.contextmanager
     def without_modes(self) -> Iterator[None]:
         running, self.is_running = self.is_running, False
-        outer, self.guards.paused_at = self.guards.paused_at, []
         try:
             with _torch.DisableTorchFunction(), _torch.disable_dispatch_modes():
                 yield
         finally:
-            self.is_running, self.guards.paused_at = running, outer
+            self.is_running = running
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from amppass.capture.base import PROGRAM, Names, Owner, names_in, owner
@@ -23,13 +24,20 @@ _HOOK = "__getattribute__"
 _read = object.__getattribute__
 # These lead to all attributes of an object.
 _WHOLE = {"__dict__", "__reduce_ex__", "__reduce__", "__getstate__"}
+_OF_A_WHOLE_DICT = {"copy", "keys", "values", "items"}
 # These go around the hooks.
 _BYPASSES = {_HOOK, "getattr_static", "__setattr__"}
 
 
-def _own(kind: type, name: str) -> Any:
-    """A method of the class, behind any hook that it has inherited."""
-    return getattr(getattr(kind, name), "amppass_method", getattr(kind, name))
+def _method(classes: Sequence[type], name: str) -> Any:
+    """The first that these classes define, as if none had a hook."""
+    members = (vars(each).get(name) for each in classes)
+    return next(filter(None, (getattr(each, "amppass_method", each) for each in members)))
+
+
+def _next_method(kind: type, name: str) -> Callable[[type], Any]:
+    """By an object's type, what a hook on `kind` stands for. A subclass may bring a mixin."""
+    return functools.cache(lambda own: _method(own.__mro__[own.__mro__.index(kind) :], name))
 
 
 class Reads:
@@ -47,18 +55,21 @@ class Reads:
 
     def watch(self, attributes: Snapshot, kind: Snapshot | None) -> None:
         """`kind` is the snapshot of the object's class, if that can be changed."""
-        lookup = kind and _own(kind.owner, _HOOK)
+        lookup = kind and _method(kind.owner.__mro__, _HOOK)
         if kind and (lookup is _read or type(lookup) is types.FunctionType):
             if kind not in self._hooked:
                 self._hooked.add(kind)
-                kind.install(_HOOK, self._read_hook(lookup))
-                kind.install("__setattr__", self._write_hook(_own(kind.owner, "__setattr__")))
+                for name, make in ((_HOOK, self._read_hook), ("__setattr__", self._write_hook)):
+                    hook: Any = make(_next_method(kind.owner, name))
+                    hook.amppass_method = vars(kind.owner).get(name)
+                    kind.install(name, hook)
             self._watched[id(attributes.owner)] = attributes
         else:
             self._whole.add(id(attributes.owner))
 
-    def _read_hook(self, lookup: Any) -> Callable[[Any, str], Any]:
+    def _read_hook(self, method_for: Callable[[type], Any]) -> Callable[..., Any]:
         def hook(instance: Any, name: str) -> Any:
+            lookup = method_for(type(instance))
             if not self._is_listening or threading.get_ident() != self._thread:
                 return lookup(instance, name)
             self._note(attributes := _read(instance, "__dict__"), name)
@@ -67,15 +78,13 @@ class Reads:
                 self._note_aliases(instance, attributes, name, found)
             return found
 
-        hook.amppass_method = lookup  # type: ignore[attr-defined]
         return hook
 
-    def _write_hook(self, assign: Any) -> Callable[[Any, str, Any], None]:
+    def _write_hook(self, method_for: Callable[[type], Any]) -> Callable[..., Any]:
         def hook(instance: Any, name: str, value: Any) -> None:
             self._written.add((id(_read(instance, "__dict__")), name))
-            assign(instance, name, value)
+            method_for(type(instance))(instance, name, value)
 
-        hook.amppass_method = assign  # type: ignore[attr-defined]
         return hook
 
     def _note_aliases(self, instance: Any, attributes: Any, name: str, found: Any) -> None:
@@ -108,8 +117,10 @@ class Reads:
             return
         if name in _WHOLE:
             # Torch's modules pick their tables out by name. Our own code takes no value from it.
-            if (caller := owner(frame := sys._getframe(2))) is Owner.TORCH and name == "__dict__":
-                self._names[key] |= names_in(frame.f_code).attributes - _WHOLE
+            caller = owner(frame := sys._getframe(2))
+            named = names_in(frame.f_code).attributes
+            if caller is Owner.TORCH and name == "__dict__" and _OF_A_WHOLE_DICT.isdisjoint(named):
+                self._names[key] |= named - _WHOLE
             elif caller is not Owner.AMPPASS:
                 self._whole.add(key)
         elif not self._is_own_write(self._watched.get(key), name, attributes.get(name, MISSING)):

@@ -44,7 +44,7 @@ CONSTANTS = (
     *(re.Pattern, pathlib.PurePath, torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
 # What a batch carries along unread, such as the names of its files. No code tests these with `is`.
-_LABELS = (str, bytes, pathlib.PurePath, datetime.date, datetime.time, datetime.timedelta)
+_LABELS = (str, pathlib.PurePath, datetime.date, datetime.time, datetime.timedelta)
 # Attributes through which a wrapper leads to other values.
 _PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),

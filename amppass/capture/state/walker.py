@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import builtins
 import collections
+import contextlib
 import functools
 import gc
 import inspect
@@ -148,8 +149,9 @@ class Walker:
                 self._program_names.add(name)
                 self._global_names.add(name)
                 waiting += self._waiting.pop((False, name), [])
-            for snapshot in waiting:
-                self._enter_by_name(snapshot, name)
+            with self._guards.at_one_position() if waiting else contextlib.nullcontext():
+                for snapshot in waiting:
+                    self._enter_by_name(snapshot, name)
 
     def _mention_stores(self, names: set[str]) -> None:
         """A slot must have its stand-in before it is assigned, or an equal value would go unseen.
@@ -299,7 +301,11 @@ class Walker:
         return attributes is not None
 
     def _class_to_watch(self, kind: type) -> Snapshot | None:
-        """Of torch's: an optimizer's state changes, and a module has a dozen idle tables."""
+        """The class that gets hooks, to show which attributes are read.
+
+        Of torch's classes, only two kinds are worth that. An optimizer's attributes change at the
+        start, and each module has a dozen tables that would need a guard.
+        """
         if id(kind) not in self.snapshots and issubclass(kind, (Optimizer, torch.nn.Module)):
             self.add(HooksSnapshot(kind, self.pinned(kind, kind.__qualname__)))
         return self.snapshots.get(id(kind))
@@ -380,7 +386,12 @@ class Walker:
             held = self._guards.converted(holder, expression)
         else:
             held = self._guards.fetch(expression, f"{holder.path}.{name}".lstrip("."), holder, name)
-        with self._guards.checking((snapshot, name), held), self.reads.ignored():
+        guards = self._guards
+        with (
+            guards.checking((snapshot, name), held),
+            guards.at_one_position(),
+            self.reads.ignored(),
+        ):
             stand_in = self._reachable.visit(value, held)
         if stand_in is not value and snapshot.holds(name, value):
             snapshot.install(name, stand_in)

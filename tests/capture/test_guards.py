@@ -16,6 +16,8 @@ import torch.nn.functional as F
 from support import assert_same, batch, both_ways, eager, mlp, sgd, state_of, textbook
 from torch import nn, optim
 
+import amppass
+
 GAIN = 1.0
 
 

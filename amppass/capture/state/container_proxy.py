@@ -42,8 +42,7 @@ class ContainerProxy(Proxy):
         return self.amppass_access.member(name) if is_capturing() else found
 
     def __len__(self) -> int:
-        """For torch's code, such as a `DataLoader`'s. The program's `len` can give a stand-in."""
-        return int(self.amppass_access.length()) if is_capturing() else len(self.amppass_value)
+        return self.amppass_access.plain_length() if is_capturing() else len(self.amppass_value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.__getattr__("__reduce_ex__")(protocol)
@@ -139,6 +138,12 @@ class Access:
 
     __bool__ = __contains__ = __iter__ = __getitem__ = __setitem__ = _unfollowed
     operate = length = reduced = _unfollowed
+
+    def plain_length(self) -> int:
+        """For torch's code, such as a `DataLoader`'s. Only a data set is likely to keep it."""
+        if self._source.path not in self._reader.context.history.data_sets:
+            self.give_up()
+        return int(self.length())
 
     def whole(self) -> Known | None:
         """The container as the call finds it, unless the step has changed it."""

@@ -24,7 +24,8 @@ _HOOK = "__getattribute__"
 _read = object.__getattribute__
 # These lead to all attributes of an object.
 _WHOLE = {"__dict__", "__reduce_ex__", "__reduce__", "__getstate__"}
-_OF_A_WHOLE_DICT = {"copy", "keys", "values", "items"}
+# With these, a module's own code goes through its `__dict__`, as for `dir` or a replica.
+_OF_A_WHOLE_DICT = {"copy", "keys"}
 # These go around the hooks.
 _BYPASSES = {_HOOK, "getattr_static", "__setattr__"}
 

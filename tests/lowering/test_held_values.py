@@ -117,18 +117,34 @@ def test_the_forward_pass_goes_on_with_the_exact_sum(cpu, graphs):
     assert_same(losses[1][0] - losses[0][0], losses[1][1] - losses[0][1], 0.05)
 
 
+def test_holding_a_sum_leaves_the_forward_pass_as_it_is(cpu, graphs):
+    head = nn.Linear(WIDE, 1, bias=False).requires_grad_(False)
+    model, x = nn.Sequential(Adapted(WIDTH, WIDE), nn.GELU(), head), torch.randn(ROWS, WIDTH)
+
+    def step(x):
+        y = model(x)
+        return y.detach(), torch.autograd.grad(y.sum(), model[0].b.weight)
+
+    compiled = amppass.compile(step, dtype=BF16)
+    assert_same(compiled(x)[0], eager(step, dtype=BF16)(x)[0])
+    assert held(compiled, WIDE) == [BF16]
+
+
 def test_a_sum_beyond_fp16_keeps_its_gradient(cpu, graphs):
     def scenario(wrap):
-        a, b = (nn.Parameter(torch.full((1, 1), 200.0)) for _ in range(2))
+        a, b = (nn.Parameter(torch.full((1, WIDE), 200.0)) for _ in range(2))
 
         @wrap
         def step(x):
-            return torch.autograd.grad((x @ a + 2 * (x @ b)).square().sum() * 2**-24, [a, b])
+            total = x @ a + 2 * (x @ b)
+            return torch.autograd.grad((total * total * 2**-24 @ head).sum(), [a, b])
 
-        return step(torch.full((2, 1), 256.0))
+        head = torch.full((WIDE, 1), 0.5)
+        return step(torch.full((ROWS, 1), 256.0))
 
     step = both_ways(scenario, 1e-3, dtype=FP16, loss_scale=None, backend="inductor")
     assert not step.skipped and nodes(graphs[-1], "materialized")
+    assert held(step, WIDE) == [FP16]
 
 
 LOSSES = {

@@ -179,7 +179,7 @@ def stages_for(
     is_half, is_fp16 = dtype in HALF_DTYPES or options.fp8, dtype == torch.float16
     # An fp8 matmul gives bf16, so what bf16 would spoil stays out of it even in an fp32 step.
     narrow = dtype if dtype in HALF_DTYPES else torch.bfloat16
-    choose = [partial(choose_fp8, plan=plan)] if options.fp8 else []
+    repair = partial(apply_precision_plan, plan=plan, dtype=dtype, fp8=options.fp8)
     split = partial(split_for_accumulation, steps=steps, accumulates=accumulates)
     if flushed is not None:
         split = partial(keep_update_alone, outputs=flushed)
@@ -197,12 +197,12 @@ def stages_for(
             pin_foreign_layouts,
             name_values,
         ],
-        "widen": _if(is_half, partial(apply_precision_plan, plan=plan, dtype=dtype)),
+        "widen": _if(is_half and plan.repairs, repair),
         "ranges": _if(is_half, partial(keep_out_of_range_ops, dtype=narrow)),
         "dataflow": _if(
             is_half, keep_sensitive_ops, keep_state, *_if(checks and is_fp16, in_range)
         ),
-        "cast": [scale_operands, *choose, partial(insert_casts, dtype=dtype)],
+        "cast": [scale_operands, *_if(options.fp8, choose_fp8), partial(insert_casts, dtype=dtype)],
         "scale": _if(scale, scale_seeds),
         "unscale": _if(scale or checks, sink_unscales),
         "average": [partial(mark_averages, group=group.group_name, ranks=group.size())]
@@ -228,7 +228,7 @@ def stages_for(
         "attention": [replace_fixed_masks, choose_attention_kernels],
         "cleanup": [
             *_if(options.fp8, multiply_in_fp8),
-            partial(transpose_widened_convolutions, plan=plan),
+            transpose_widened_convolutions,
             clean_up,
         ],
     }

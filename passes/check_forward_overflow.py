@@ -15,7 +15,7 @@ The rest is what only results depend on, which is all of an evaluation:
 5. A call that cannot be repeated has that rest in fp32, from `keep_results_in_range`. Such a call
    sends something, makes an opaque call, or trains without the host waiting for it.
 
-    y = mm(cast(x, f16), w)      ->      overflowed = first(overflow_check(x), overflow_check(y))
+    y = mm(cast(x, f16), w)      ->      overflowed = only_first(overflow_check(x), ...)
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ import torch
 from torch import fx
 
 from amppass import ir
-from amppass.ir import Program, SkipCause, aten
+from amppass.ir import Program, aten
 from amppass.ir.operands import under_views
 from amppass.passes.analysis.gradient_flow import after_gradients, gradient_flow
 from amppass.passes.analysis.ranges import bounds_given
@@ -62,19 +62,16 @@ def keep_results_in_range(program: Program, has_retries: bool, has_group: bool) 
 
 
 def check_results(program: Program) -> None:
-    earlier = set(program.find(ir.overflow_check))
     if not (checks := _watch(program, set(program.nodes))):
         return
-    emit, start = program.emit, len(program.skip_causes)
-    added = sorted(set(program.find(ir.overflow_check)) - earlier)
-    program.skip_causes += [SkipCause.at(n, "overflow", sites=ir.notes(n).sites) for n in added]
+    emit = program.emit
     with program.epilogue():
         overflowed = _first_overflow(program, checks)
         if program.finite:
             overflowed = emit(aten.logical_and.default, overflowed, program.finite)
         fits = emit(aten.logical_not.default, emit(aten.any.default, overflowed))
-        number = emit(aten.add.Tensor, ir.first_true(program, overflowed), start + 1)
-        number = emit(aten.masked_fill.Scalar, number, fits, 0)
+        first = emit(ir.first_true, [overflowed])
+        ir.notes(first).finds, number = "overflow", emit(aten.add.Tensor, first, 1)
     ir.report_findings(program, overflow=number)
     program.stops_on_overflow = True
     ir.hold_writes(program, fits)
@@ -87,7 +84,8 @@ def _watch(program: Program, needed: set[fx.Node]) -> list[fx.Node]:
         with program.before(value.next if value.op != "placeholder" else ops[0], like=ops[0]):
             check = program.emit(ir.overflow_check, value, is_result)
             checks.append(program.convert(check, device=program.device))
-        ir.notes(check).sites = tuple(sorted({ir.notes(op).site for op in ops}))
+        said = ir.notes(checks[-1])
+        said.blames, said.sites = "overflow", tuple(sorted({ir.notes(op).site for op in ops}))
     return sorted(checks)
 
 
@@ -95,13 +93,8 @@ def _first_overflow(program: Program, checks: list[fx.Node]) -> fx.Node:
     """For each check, whether it is the one that rule 2 blames."""
     emit = program.emit
     excess = emit(aten.stack.default, checks)
-    failed = emit(aten.gt.Scalar, excess, 0)
-    first = ir.first_true(program, failed)
-    is_first = emit(
-        aten.eq.Tensor, emit(aten.arange.default, len(checks), device=program.device), first
-    )
-    is_ours = emit(aten.logical_and.default, is_first, emit(aten.lt.Scalar, excess, math.inf))
-    return emit(aten.logical_and.default, is_ours, failed)
+    is_first = emit(ir.only_first, emit(aten.gt.Scalar, excess, 0))
+    return emit(aten.logical_and.default, is_first, emit(aten.lt.Scalar, excess, math.inf))
 
 
 def _watched(program: Program, needed: set[fx.Node]) -> dict[fx.Node, tuple[bool, list[fx.Node]]]:

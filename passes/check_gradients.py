@@ -18,6 +18,8 @@ def check_gradients(program: Program) -> None:
         with program.after(gradient):
             check = program.emit(ir.finite_check, gradient)
             checks.append(program.convert(check, device=program.device))
+        said = ir.notes(checks[-1])
+        said.blames, said.parameter = "gradient", ir.notes(gradient).parameter
     if checks:
         last = max(checks)  # nodes compare by their place in the graph
         with program.after(last):

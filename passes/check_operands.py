@@ -42,15 +42,15 @@ def check_other_operands(program: Program) -> None:
     _keep_offenders(program, program.nodes)
     if not (found := [node for node in program.nodes if ir.notes(node).check]):
         return
-    emit, program.checks = program.emit, [ir.notes(node).check for node in found]
+    emit = program.emit
     with program.after(found[-1]):
         offenders = emit(aten.stack.default, found)
         program.accepted = _none_of(program, offenders)
-        first = ir.first_true(program, emit(aten.ne.Scalar, offenders, -math.inf))
-        places = emit(aten.arange.default, len(found), device=program.device)
-        others = emit(aten.ne.Tensor, places, first)
+        offends = emit(aten.ne.Scalar, offenders, -math.inf)
+        others = emit(aten.logical_not.default, emit(ir.only_first, offends))
         value = emit(aten.sum.default, emit(aten.masked_fill.Scalar, offenders, others, 0))
-        number = emit(aten.masked_fill.Scalar, emit(aten.add.Tensor, first, 1), program.accepted, 0)
+        first = emit(ir.first_true, [offends])
+        ir.notes(first).finds, number = "offense", emit(aten.add.Tensor, first, 1)
     ir.report_findings(program, offense=number, offender=value)
 
 

@@ -28,7 +28,7 @@ def check_updates(program: Program) -> None:
             with program.after(new):
                 check = program.emit(ir.update_check, new, weight)
                 checks.append(program.convert(check, device=program.device))
-            program.checked_weights.append(ir.notes(weight).source)
+            ir.notes(checks[-1]).parameter = ir.notes(weight).source
     if checks:
         with program.epilogue():
             program.report("spoiled", program.emit(aten.stack.default, checks))

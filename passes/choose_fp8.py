@@ -16,7 +16,7 @@ import torch
 from torch import fx
 
 from amppass import _torch, ir, symbols
-from amppass.ir import PrecisionPlan, Program, aten
+from amppass.ir import Program, aten
 from amppass.ir.addends import split_off_addend
 
 MULTIPLE = 16
@@ -25,7 +25,7 @@ MULTIPLE = 16
 MIN_SIZE, MIN_EMULATED_SIZE = 512, 128
 
 
-def choose_fp8(program: Program, plan: PrecisionPlan) -> None:
+def choose_fp8(program: Program) -> None:
     outputs = _output_layers(program)
     for node in filter(ir.is_heavy, program.nodes):
         if ir.notes(node).keep_fp32 or ir.dtype_of(node.args[0]) not in (
@@ -33,7 +33,7 @@ def choose_fp8(program: Program, plan: PrecisionPlan) -> None:
             *ir.HALF_DTYPES,
         ):
             continue
-        if reason := _reason_against(node, outputs, plan):
+        if reason := _reason_against(node, outputs):
             ir.notes(node).not_fp8 = reason
             continue
         if node.target is aten.addmm.default:
@@ -42,7 +42,7 @@ def choose_fp8(program: Program, plan: PrecisionPlan) -> None:
     program.remove_dead_code()
 
 
-def _reason_against(node: Any, outputs: set[str], plan: PrecisionPlan) -> str | None:
+def _reason_against(node: Any, outputs: set[str]) -> str | None:
     if node.target not in (aten.mm.default, aten.addmm.default):
         return "only a product of two matrices runs in fp8"
     if ir.notes(node).site in outputs:
@@ -53,8 +53,7 @@ def _reason_against(node: Any, outputs: set[str], plan: PrecisionPlan) -> str | 
         return f"it is too small to gain from fp8, with a size under {least}"
     if not all(symbols.known_equal(size % MULTIPLE, 0) for size in right.shape):
         return f"the fp8 kernel needs sizes that are always multiples of {MULTIPLE}"
-    moved = (each for each in plan.repairs if each.action == "leave_fp8" and each.covers(node))
-    return next((each.cause for each in moved), None)
+    return ir.notes(node).not_fp8
 
 
 def _output_layers(program: Program) -> set[str]:

@@ -13,16 +13,15 @@ from __future__ import annotations
 from typing import Any
 
 from amppass import ir
-from amppass.ir import PrecisionPlan, Program, aten
+from amppass.ir import Program, aten
 
 
-def transpose_widened_convolutions(program: Program, plan: PrecisionPlan) -> None:
-    widened = [each for each in plan.audited if each.action == "widen"]
+def transpose_widened_convolutions(program: Program) -> None:
     for node in program.find(aten.convolution_backward.default):
         given: Any = node.args
         gradient, _, weight, _, stride, padding, dilation, transposed, _, groups, wanted = given
         is_plain = not (transposed or any(wanted[1:]) or ir.notes(node).narrowed)
-        if is_plain and set(stride) == {1} and any(each.covers(node) for each in widened):
+        if is_plain and set(stride) == {1} and ir.notes(node).is_repaired:
             settings = stride, padding, dilation, True, [0] * len(stride), groups
             with program.before(node):
                 new = program.emit(aten.convolution.default, gradient, weight, None, *settings)

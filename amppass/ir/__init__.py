@@ -3,8 +3,8 @@
 from amppass.ir.body import Body, Driver, add_call, body_of, call, replace_program
 from amppass.ir.compact import GROUP, SMALL, decode, encode, group_count, group_scales, spread
 from amppass.ir.compact_tensor import CompactTensor, is_compactable
-from amppass.ir.findings import Findings, report_findings
-from amppass.ir.flags import agree, first_true, hold_writes, is_gated
+from amppass.ir.findings import Findings, report_findings, suspects
+from amppass.ir.flags import agree, hold_writes, is_gated
 from amppass.ir.limits import Limit, OperandCheck, call_checked, has_limits, limits_of
 from amppass.ir.masters import dither, follow, remainder
 from amppass.ir.nodes import (
@@ -60,11 +60,13 @@ from amppass.ir.ops import (
     collectives,
     commit,
     finite_check,
+    first_true,
     fp8_scale,
     generator_state,
     gradient,
     grouped_mm,
     is_fp8,
+    only_first,
     overflow_check,
     propose,
     range_factor,

@@ -27,16 +27,6 @@ def agree(program: Program, flags: fx.Node, group: str) -> fx.Node:
     return emit(aten.eq.Scalar, emit(aten.reshape.default, total, list(val(flags).shape)), 0)
 
 
-def first_true(program: Program, flags: fx.Node) -> fx.Node:
-    """The place of the first flag that is set, or the number of flags if none is."""
-    count = len(val(flags))
-    places = program.emit(aten.arange.default, count, device=val(flags).device)
-    unset = program.emit(aten.logical_not.default, flags)
-    return program.emit(
-        aten.min.default, program.emit(aten.masked_fill.Scalar, places, unset, count)
-    )
-
-
 def hold_writes(program: Program, flag: fx.Node) -> None:
     """Every write keeps its old value unless the flag is set."""
     both = functools.cache(functools.partial(program.emit, aten.logical_and.default, flag))

@@ -81,7 +81,7 @@ class Notes:
     averages: str = ""
 
     # Of a `gradient` marker: the name of its parameter, whether it is added to `.grad`, and whether
-    # `DistributedDataParallel` averages it.
+    # `DistributedDataParallel` averages it. The checks of a parameter have its name too.
     parameter: str = ""
     accumulates: bool = False
     in_ddp: bool = False
@@ -106,6 +106,8 @@ class Notes:
     range: tuple[float, float] | None = None
     # Why it must stay in fp32, if it must.
     keep_fp32: str | None = None
+    # That is the result of an audit.
+    is_repaired: bool = False
     # Of a matmul, convolution or attention: its dtype with the reason, and whether that is 16 bits.
     precision: str | None = None
     narrowed: bool = False
@@ -119,6 +121,11 @@ class Notes:
     # Its name in the state dict. An overflow check has the sites of the ops that it guards.
     site: str = ""
     sites: tuple[str, ...] = ()
+
+    # Of a `first_true`: the field of `Findings` that it gives. Of one of the values that it looks
+    # through: what kind of `SkipCause` that is.
+    finds: str = ""
+    blames: str = ""
 
     # Of an op that checks its operands: they are within its limits by now. Of the value that says
     # whether one was not: the `OperandCheck`.

@@ -248,6 +248,27 @@ def update_check(new: Tensor, old: Tensor) -> Tensor:
     return is_spoiled.float().amax()
 
 
+@composite("(Tensor[] groups) -> Tensor")
+def first_true(groups: list[Tensor]) -> Tensor:
+    """The place of the first flag that is set, counted through all the vectors or flags, or -1."""
+    first, end = groups[0].new_full((), -1, dtype=torch.int64), sum(map(Tensor.numel, groups))
+    # Each group is searched by the kernel that makes it. Joined, they would take two more.
+    for flags in reversed(groups):
+        end -= flags.numel()
+        if flags.ndim:
+            place = torch.arange(len(flags), device=flags.device).masked_fill(~flags, len(flags))
+            first = torch.where((place := place.min()) < len(flags), place + end, first)
+        else:
+            first = first.masked_fill(flags, end)
+    return first
+
+
+@composite("(Tensor flags) -> Tensor")
+def only_first(flags: Tensor) -> Tensor:
+    """The vector with every flag cleared but the first that is set."""
+    return torch.arange(len(flags), device=flags.device) == first_true([flags])
+
+
 @composite("(Tensor flag, Tensor new, Tensor old) -> Tensor")
 def commit(flag: Tensor, new: Tensor, old: Tensor) -> Tensor:
     if is_fp8(new.dtype):  # Inductor cannot select among such numbers

@@ -21,7 +21,6 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from amppass import _torch, symbols
 from amppass.ir.default_dtype import suited_dtype
 from amppass.ir.fake_results import FakeResults
-from amppass.ir.limits import OperandCheck
 from amppass.ir.nodes import (
     acts,
     ancestors,
@@ -33,7 +32,6 @@ from amppass.ir.nodes import (
 from amppass.ir.notes import Role, notes
 from amppass.ir.ops import aten
 from amppass.ir.signature import Input, Output, Signature, Summed
-from amppass.ir.skip_causes import SkipCause
 
 # The bytes that a GPU loads at a time, if their address is a multiple of this.
 ALIGNMENT = 16
@@ -78,9 +76,9 @@ class Program:
     # node that says that none did: after `decide_skip`, in any call of the window or on any rank.
     overflowed = _Held()
     fits = _Held()
-    # The place among `skip_causes` of the first that is not finite in this call, or -1.
+    # The place among its `suspects` of the first that is not finite in this call, or -1.
     first_cause = _Held()
-    # The 0-d bool node that says that none of `checks` has failed.
+    # The 0-d bool node that says that no operand has failed its check.
     accepted = _Held()
 
     def __init__(self, fake_mode: _torch.FakeTensorMode | None = None) -> None:
@@ -89,14 +87,10 @@ class Program:
         )
         self.device = torch.device("cpu")
         self.constants: dict[str, Any] = {}
-        self.skip_causes: list[SkipCause] = []
-        self.checks: list[OperandCheck] = []
-        # If one of them fails, the graph writes nothing at all, and the host looks at once.
+        # If an operand fails its check, the graph writes nothing, and the host looks at once.
         self.stops_on_offense = False
         # The same holds after an overflow that spoils only results.
         self.stops_on_overflow = False
-        # The names of the parameters in the report "spoiled".
-        self.checked_weights: list[str] = []
         # The process groups that gradients are averaged over, by name, with their sizes.
         self.groups: dict[str, int] = {}
         # The names of the parameters whose gradients it averages for `process_group`.
@@ -501,7 +495,6 @@ class Program:
             twins[node].meta = node.meta.copy()
         twin.use_graph(graph)
         twin.constants, twin.groups = dict(self.constants), dict(self.groups)
-        twin.skip_causes, twin.checked_weights = list(self.skip_causes), list(self.checked_weights)
         return twin
 
     def module(self) -> fx.GraphModule:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from torch import fx
 
 from amppass.ir.nodes import line_of, module_of
+from amppass.ir.notes import notes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,5 +22,7 @@ class SkipCause:
     sites: tuple[str, ...] = ()
 
     @classmethod
-    def at(cls, node: fx.Node, kind: Any, name: str = "", sites: tuple[str, ...] = ()) -> SkipCause:
-        return cls(kind, name or module_of(node), line_of(node), sites)
+    def of(cls, check: fx.Node) -> SkipCause:
+        said: Any = notes(check)
+        name = said.parameter or said.source or module_of(check)
+        return cls(said.blames, name, line_of(check), said.sites)

@@ -176,10 +176,10 @@ class Attempt:
         report = CallReport(runner.variants.calls, launcher, call, scaling)
         if program.stops_on_overflow and (number := report.findings.overflow):
             launcher.rewind_draws()
-            if runner.skips.repair(launcher, call.fetched, program.skip_causes[number - 1]):
+            if runner.skips.repair(launcher, call.fetched, launcher.suspects.results[number - 1]):
                 return False
         if program.stops_on_offense and report.findings.offense:
-            check = program.checks[report.findings.offense - 1]
+            check = launcher.suspects.checks[report.findings.offense - 1]
             if check.is_rounded:
                 launcher.rewind_draws()
                 if self._mend(launcher, call.fetched):

@@ -29,4 +29,4 @@ class CallReport:
     @property
     def spoiled(self) -> list[float]:
         """For each checked weight, whether the update has made it not finite."""
-        return self.sent[1] if self.launcher.program.checked_weights else []
+        return self.sent[1] if self.launcher.suspects.weights else []

@@ -38,12 +38,12 @@ class LateOffenses:
         weakref.finalize(self, _log_unread, name, self._unread)
 
     def add(self, report: CallReport) -> None:
-        program = report.launcher.program
-        if program.checks and not program.stops_on_offense:
+        checks = report.launcher.suspects.checks
+        if checks and not report.launcher.program.stops_on_offense:
             if report.number in self._unread:  # the call has been retried
                 self._under_way.pop()
             self._under_way.append(report)
-            self._unread[report.number] = program.checks, report.sent
+            self._unread[report.number] = checks, report.sent
 
     def forget(self) -> None:
         self._under_way.clear()
@@ -62,7 +62,7 @@ class LateOffenses:
     def _is_from_rounding(self, report: CallReport) -> bool:
         """If so, a skip was the right answer, and what has caused it gets its repair."""
         launcher, findings = report.launcher, report.findings
-        if findings.is_clean or not launcher.program.checks[findings.offense - 1].is_rounded:
+        if findings.is_clean or not launcher.suspects.checks[findings.offense - 1].is_rounded:
             return False
         if not findings.fits:
             return True

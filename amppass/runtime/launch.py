@@ -38,6 +38,7 @@ from amppass.runtime.inputs import Inputs
 from amppass.runtime.kept_inputs import Keeper
 from amppass.runtime.row_planner import RowPlan, RowPlanner
 from amppass.runtime.state import State
+from amppass.runtime.suspects import Suspects
 from amppass.runtime.versions import Source, Version, Versions
 
 T = TypeVar("T")
@@ -77,7 +78,7 @@ class Launcher:
         self._runner: _torch.Boxed | None = None
         self._probe: tuple[_torch.Boxed, list[int]] | None = None
         self.signature, self._inputs = program.signature, Inputs(trace, program)
-        self.sums = self._inputs.sums
+        self.sums, self.suspects = self._inputs.sums, Suspects(program)
         self.trains = update is None and bool(parameter_gradients(trace.program))
         # Ranks may differ in how many calls they accumulate, so audits count only the others there.
         self.is_counted = self.trains and not (program.groups and program.defers_skip)
@@ -91,7 +92,7 @@ class Launcher:
         self.updates = "loss" in self.signature.reports and not program.defers_skip
         self.keeper = Keeper(trace)
         self._may_be_repaired = program.stops_on_overflow or (
-            program.stops_on_offense and any(check.is_rounded for check in program.checks)
+            program.stops_on_offense and any(check.is_rounded for check in self.suspects.checks)
         )
         self._draws: list[Tensor] = []
         self._version: Version | None = None

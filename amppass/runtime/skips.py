@@ -63,10 +63,7 @@ class Skips:
             self._count += decides
             if describe := self._describer(report):
                 self._last = describe
-            if (
-                first_cause >= 0
-                and (cause := report.launcher.program.skip_causes[first_cause]).sites
-            ):
+            if first_cause >= 0 and (cause := report.launcher.suspects.causes[first_cause]).sites:
                 self.repair(report.launcher, report.inputs.fetched(), cause, instead=newest)
             if decides and not fits:
                 program = report.launcher.program
@@ -75,7 +72,7 @@ class Skips:
                 self._note_skip(report, is_at_floor, fits)
 
     def _note_spoiled(self, report: CallReport) -> None:
-        for name in itertools.compress(report.launcher.program.checked_weights, report.spoiled):
+        for name in itertools.compress(report.launcher.suspects.weights, report.spoiled):
             if name not in self._spoiled:
                 self._spoiled.add(name)
                 self._unreported.append((report.number, name))
@@ -126,7 +123,7 @@ class Skips:
                 if is_foreign
                 else None
             )
-        cause = program.skip_causes[first_cause]
+        cause = report.launcher.suspects.causes[first_cause]
         launcher, inputs = report.launcher, report.inputs
         if cause.kind in ("loss", "gradient"):  # these take a rerun, which can wait
             return functools.cache(
@@ -148,7 +145,7 @@ class Skips:
         is gone by now, that forward runs on the call that is given `instead`.
         """
         state, found = self._state, [first] if first else []
-        watched = {site for cause in launcher.program.skip_causes for site in cause.sites}
+        watched = launcher.suspects.watched_sites
         if not watched or (first and state.plan.overflowed.issuperset(first.sites)):
             return False
         probe = functools.partial(probes.overflow_probe, sites=watched, branch=branch)
@@ -157,7 +154,8 @@ class Skips:
             with contextlib.suppress(RuntimeError, IndexError, ir.Strayed):
                 for op, excess in zip(*each.replay(probe, inputs, state), strict=True):
                     if 0 < excess < math.inf:
-                        found.append(SkipCause.at(op, "overflow", sites=(ir.notes(op).site,)))
+                        where, sites = ir.line_of(op), (ir.notes(op).site,)
+                        found.append(SkipCause("overflow", ir.module_of(op), where, sites))
                 break
         fresh = [cause for cause in found if not state.plan.overflowed.issuperset(cause.sites)]
         for name, where in dict.fromkeys((cause.name, cause.where) for cause in fresh):

@@ -50,6 +50,7 @@ _LOOPS |= {
     for op in (ir.finite_check, ir.overflow_check, ir.update_check, ir.range_factor, ir.fp8_scale)
 }
 _LOOPS |= {_torch.materialized.overloadpacket, ir.group_scales.overloadpacket}
+_LOOPS |= {ir.first_true.overloadpacket, ir.only_first.overloadpacket}
 _DEAR_ON_A_CPU = ops("exp log log1p log2 log10 sigmoid tanh silu softplus _softmax _log_softmax")
 # Inductor stores what reads more tensors than this: with several readers, or in any case.
 MAX_SHARED_READS, MAX_READS = 4, 12

@@ -5,6 +5,7 @@ import torch
 from small_graphs import Graph, aten
 
 from amppass import ir
+from amppass.passes.apply_precision_plan import apply_precision_plan
 from amppass.passes.transpose_widened_convolutions import transpose_widened_convolutions
 
 
@@ -17,6 +18,7 @@ def test_the_gradient_of_the_input_is_the_same_without_the_input(stride, site, r
     ir.notes(node := g.emit(aten.convolution_backward.default, *given)).site = site
     g.add_output(g.item(node, 0))
     expected, plan = g.run(), ir.PrecisionPlan().adding(ir.Repair("widen", ("a",), "why"))
-    g.after_passes(partial(transpose_widened_convolutions, plan=plan), ir.Program.remove_dead_code)
+    repair = partial(apply_precision_plan, plan=plan, dtype=torch.bfloat16)
+    g.after_passes(repair, transpose_widened_convolutions, ir.Program.remove_dead_code)
     assert len(x.users) == reads_input
     torch.testing.assert_close(g.run(), expected)

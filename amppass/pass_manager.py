@@ -26,6 +26,9 @@ class Stage(NamedTuple):
     form: Form
     # They look at the step as a whole, and have nothing to do in a body.
     skips_bodies: bool = False
+    # The graph is abridged in front of it, and stays so until a stage needs every layer.
+    abridges: bool = False
+    needs_every_layer: bool = True
 
 
 Stages = dict[str, Stage]
@@ -43,18 +46,23 @@ class PassManager:
         if form is not Form.MIXED or self._is_large:
             self._verifier.trust(program)
 
-    def run_stages(self, stages: Stages) -> None:
-        """Notes in the program which of them have added nodes."""
-        for name, stage in stages.items():
-            before = set(self.program.graph.nodes) if stage.passes else None
-            self._run_stage(stage)
-            if before is not None and not before.issuperset(self.program.graph.nodes):
-                self.program.changed_by += (name,)
-        self._verify()
+    def run_named(self, name: str, stage: Stage) -> None:
+        """Notes in the program if it has added nodes. The caller verifies after the last stage."""
+        before = set(self.program.graph.nodes) if stage.passes else None
+        self._run_stage(stage)
+        if before is not None and not before.issuperset(self.program.graph.nodes):
+            self.program.changed_by += (name,)
+
+    def go_on_with(self, twin_of: Callable[[Program], Program]) -> None:
+        """The twin is the program itself, or one that makes the same calls more or less often."""
+        if (twin := twin_of(self.program)) is not self.program:
+            self.verify()
+            self.program, self._is_large = twin, True
+            self._verifier.trust(twin)
 
     def run_stage(self, stage: Stage) -> None:
         self._run_stage(stage)
-        self._verify()
+        self.verify()
 
     def run(self, *passes: Pass) -> None:
         self.run_stage(Stage(passes, self._form, skips_bodies=True))
@@ -62,13 +70,13 @@ class PassManager:
     def apply(self, run: Callable[[Program], T]) -> T:
         """Run one pass, and return what it returns."""
         result = self._apply(run)
-        self._verify()
+        self.verify()
         return result
 
     def _run_stage(self, stage: Stage) -> None:
         """In the optimized form, each pass also runs on each body, unless the stage skips them."""
         if stage.form is not self._form:
-            self._verify()
+            self.verify()
         self._form = stage.form
         for each in stage.passes:
             if stage.form is Form.OPTIMIZED and not stage.skips_bodies:
@@ -79,7 +87,7 @@ class PassManager:
         progress.tick()
         result: Any
         if isinstance(run, UserPass):
-            self._verify()
+            self.verify()
             result = run(self.program)
             self._verifier.check(self.program, f"your pass {run.name}", self._form, is_ours=False)
             return result
@@ -87,10 +95,10 @@ class PassManager:
         result = self._optimize(run) if self._form is Form.OPTIMIZED else run(self.program)
         self._unchecked.append(function.__name__)
         if not self._is_large:
-            self._verify()
+            self.verify()
         return result
 
-    def _verify(self) -> None:
+    def verify(self) -> None:
         if names := self._unchecked:
             self._unchecked = []
             blamed = f"the pass{'es' * (len(names) > 1)} {', '.join(names)}"
@@ -111,14 +119,6 @@ class PassManager:
             for write in writes:
                 output.prepend(write)
         return result
-
-
-def rewrite(given: Program, stages: Stages) -> Program:
-    """A copy that has been through the stages."""
-    form = next((stage.form for stage in stages.values()), Form.OPTIMIZED)
-    manager = PassManager(given.copy(), form)
-    manager.run_stages(stages)
-    return manager.program
 
 
 def up_to(stages: Stages, end: str) -> Stages:

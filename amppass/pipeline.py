@@ -22,6 +22,7 @@ import torch
 from torch import fx
 
 from amppass import _torch
+from amppass.drafts import Draft, rewrite
 from amppass.ir import HALF_DTYPES, PrecisionPlan, Program
 from amppass.ir.graph_module import StepGraph
 from amppass.lowering.backend import Backend
@@ -57,7 +58,7 @@ from amppass.lowering.rewrites.shared_reductions import share_reductions
 from amppass.lowering.rewrites.summed_products import hold_sums_of_products
 from amppass.lowering.rewrites.tasks import convert_parameters_last
 from amppass.options import DynamicScale, Options, require
-from amppass.pass_manager import Pass, PassManager, Stage, Stages, between, rewrite, up_to
+from amppass.pass_manager import Pass, PassManager, Stage, Stages, between, up_to
 from amppass.passes.add_masters import add_masters
 from amppass.passes.add_rows_in_place import add_rows_in_place
 from amppass.passes.apply_precision_plan import apply_precision_plan
@@ -123,6 +124,8 @@ OPTIMIZING, LOWERING, KERNELS = "embeddings", "reductions", "kernels"
 HINTS, ROWS = "hints", "rows"
 # The last stage of the third part. In the traces it stands for that whole part.
 BUDGET = "memory_budget"
+# From this stage on, the passes need every layer: they number the parameters, or choose the cuts.
+EVERY_LAYER = "reductions"
 _NO_REPAIRS = PrecisionPlan()
 _SHARDING: list[Pass] = [
     narrow_gathers,
@@ -279,6 +282,9 @@ def stages_for(
     trim += [partial(recompute_to_fit, fused=fuses, fit=fit)] if fit else []
     stages = _in_form(mixed, Form.MIXED) | _in_form(optimizing | lowering, Form.OPTIMIZED)
     stages[BUDGET] = Stage(trim, Form.OPTIMIZED, skips_bodies=True)
+    # Ranks put their gradients into buckets of a fixed size, whatever the layers are.
+    if not (group or program.groups or program.exchanges):
+        stages |= _abridging(stages, HINTS if steps > 1 or options.compact_state else "ranges")
     return _with_user_passes(stages | _in_form(kernels, Form.KERNELS), options.passes or {})
 
 
@@ -288,6 +294,14 @@ def _if(applies: object, *passes: Pass) -> list[Pass]:
 
 def _in_form(table: Table, form: Form) -> Stages:
     return {name: Stage(passes, form) for name, passes in table.items()}
+
+
+def _abridging(stages: Stages, first: str) -> Stages:
+    """The stages from this one on, as far as they treat one layer like another."""
+    return {
+        name: stage._replace(abridges=name == first, needs_every_layer=False)
+        for name, stage in between(stages, first, EVERY_LAYER).items()
+    }
 
 
 def _with_user_passes(ours: Stages, theirs: Mapping[str, tuple[object, ...]]) -> Stages:
@@ -313,9 +327,9 @@ def first_hidden(stages: Stages) -> str:
     return KERNELS if shows_budget else LOWERING
 
 
-def shown(mixed: Program, stages: Stages) -> Program:
+def shown(mixed: Draft, stages: Stages) -> Draft:
     """`step.graph`, from the graph that the first part has left."""
-    return rewrite(mixed, between(stages, OPTIMIZING, first_hidden(stages)))
+    return mixed.after(between(stages, OPTIMIZING, first_hidden(stages)))
 
 
 def compile_part(part: Program, backend: Backend) -> _torch.Boxed:
@@ -327,7 +341,7 @@ def compile_part(part: Program, backend: Backend) -> _torch.Boxed:
 class Traces(Mapping[str, fx.GraphModule]):
     """The graph as captured and after each stage. Few look, so the passes are run again for it."""
 
-    def __init__(self, captured: Program, stages: Stages, last: Program | None) -> None:
+    def __init__(self, captured: Program, stages: Stages, last: Draft | None) -> None:
         """`last` is the result of all these stages, if a call has needed that."""
         self._captured, self._stages = captured, up_to(stages, first_hidden(stages))
         unnamed = between(stages, LOWERING, BUDGET)
@@ -336,7 +350,7 @@ class Traces(Mapping[str, fx.GraphModule]):
     @functools.cached_property
     def _modules(self) -> Mapping[str, fx.GraphModule]:
         manager = PassManager(self._captured.copy())
-        modules = {self._names[-1]: StepGraph.of(self.last)} if self.last else {}
+        modules = {self._names[-1]: StepGraph.of(self.last.in_full())} if self.last else {}
         for name, stage in self._stages.items():
             if name not in modules:
                 manager.run_stage(stage)

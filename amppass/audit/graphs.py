@@ -14,12 +14,13 @@ from torch import fx
 from amppass import ir, pipeline
 from amppass.audit.interpreter import OpFailed, Visitor, WrongGuess, interpret
 from amppass.audit.lockstep import anyone_runs, finishing_exchanges
+from amppass.drafts import Draft
 from amppass.ir import PrecisionPlan, Program
 from amppass.ir.shards import shard_bounds
 from amppass.lowering.cpu.emulation import convert_when_run
 from amppass.lowering.one_run import Goal, a_third, fitted
 from amppass.options import Options
-from amppass.pass_manager import PassManager, Stage, between, rewrite, up_to
+from amppass.pass_manager import PassManager, Stage, between, up_to
 from amppass.passes.analysis.scale_degrees import ZEROS, Degrees
 from amppass.passes.gather_again import gather_again
 from amppass.passes.multiply_in_fp8 import multiply_in_fp8
@@ -87,9 +88,11 @@ class GradientGraphs:
                 node.update_arg(mask + 1, 0.0)
         stages = pipeline.stages_for(program, self.options)
         # In fp32, with all that is known before the casts are made.
-        self.base = rewrite(program, up_to(stages, "cast"))
+        before = up_to(stages, "cast")
         if not options.passes:  # a user's pass may count on seeing the whole step
-            _cut_to_gradients(self.base)
+            before["gradients"] = Stage([_cut_to_gradients], Form.MIXED, needs_every_layer=False)
+        self._base = Draft(program).after(before)
+        self.base = self._base.in_full()
         self._last: tuple[PrecisionPlan, GradientGraph] | None = None
 
     @functools.cached_property
@@ -123,7 +126,7 @@ class GradientGraphs:
     def _build(self, options: Options, plan: PrecisionPlan, whole: bool = False) -> GradientGraph:
         stages = pipeline.stages_for(self.base, options, plan=plan)
         shaping = between(stages, "cast", "average")
-        program = rewrite(self.base, {"widen": stages["widen"]} | shaping)
+        program = self._base.after({"widen": stages["widen"]} | shaping).in_full()
         narrowed = {ir.target_of(node) for node in program.nodes if ir.notes(node).narrowed}
         degrees = Degrees()
         for node in program.nodes if program.control("loss_scale") else ():

@@ -14,6 +14,7 @@ from amppass.ir.nodes import (
     acts,
     ancestors,
     base_of,
+    copy_node,
     descendants,
     descendants_before,
     dim_order_after,
@@ -44,7 +45,8 @@ from amppass.ir.nodes import (
     weight_behind,
     widened_from,
 )
-from amppass.ir.notes import Notes, notes
+from amppass.ir.notes import NAME_KEYS, Notes, notes
+from amppass.ir.omission import Layer, Omission
 from amppass.ir.opaque_call import Strayed, TensorForm, describe_results, handle_for, opaque
 from amppass.ir.ops import (
     FP8,

@@ -56,6 +56,12 @@ class FakeResults:
         except Unrepeatable:
             return node
 
+    def kind_of_value(self, node: fx.Node) -> Any:
+        try:
+            return self._kind(node)
+        except Unrepeatable:
+            return node
+
     def _kind(self, arg: Any) -> Any:
         if isinstance(arg, (list, tuple)):
             return tuple(map(self._kind, arg))

@@ -39,6 +39,23 @@ _FORWARDS: dict[Any, Any] = {attention_backward: (attention, 1), rnn_backward: (
 _HEAVY_WHOLES = (attention, attention_backward, rnn, rnn_backward, grouped_mm, scaled_mm)
 
 
+def new_node(
+    graph: fx.Graph, kind: str, op: Any, name: str | None, args: Any, kwargs: Any
+) -> fx.Node:
+    """Given the arguments, `create_node` would search them, which takes most of its time."""
+    node = graph.create_node(kind, op, name=name)
+    node.args = tuple(args)
+    if kwargs:
+        node.kwargs = kwargs
+    return node
+
+
+def copy_node(node: fx.Node, graph: fx.Graph, args: Any, kwargs: Any) -> fx.Node:
+    twin = new_node(graph, node.op, node.target, node.name, args, kwargs)
+    twin.meta = node.meta.copy()
+    return twin
+
+
 def packet(node: fx.Node) -> Any:
     """The node's op without its overload: `aten.add` for `aten.add.Tensor`."""
     return getattr(node.target, "overloadpacket", node.target)

@@ -8,6 +8,8 @@ import torch
 from torch import fx
 from torch.nn.attention import SDPBackend
 
+from amppass.ir.omission import Layer
+
 # What an input is. "state" is any other tensor of the user's. The step itself keeps masters, the
 # sums of a window, and "control" values such as the loss scale. A "number" is Python's, or a size.
 # "rows" tells a packed graph which rows of the batch are live.
@@ -18,6 +20,12 @@ Role = Literal[
 ]  # fmt: skip
 # The update is all that follows a backward pass until a module runs again, and every final write.
 Phase = Literal["forward", "backward", "update"]
+# The notes that only name something, and so differ between layers that are alike. No pass that
+# works on an abridged graph may decide by how such a name is spelled.
+NAME_KEYS = (
+    "nn_module_stack", "source", "state_name", "forward_op", "parameter", "averages", "value_id",
+    "site", "sites",
+)  # fmt: skip
 
 
 class Notes:
@@ -140,6 +148,8 @@ class Notes:
     is_emulated: bool = False
     # In a probe: it carries a gradient.
     in_flow: bool = False
+    # In an abridged graph: where it lies among the layers that are kept.
+    layer: Layer | None = None
     # In the lowering: its part of a kernel's name, in place of its op's name.
     label: str | None = None
     # The graph is compiled in pieces, and one ends with it. Or it is stored for the next piece.

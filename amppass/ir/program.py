@@ -24,31 +24,23 @@ from amppass.ir.fake_results import FakeResults
 from amppass.ir.nodes import (
     acts,
     ancestors,
+    copy_node,
     descendants_before,
     dtype_of,
     is_exchange,
+    new_node,
     val,
 )
 from amppass.ir.notes import Role, notes
+from amppass.ir.omission import MIDDLE, Omission
 from amppass.ir.ops import aten
 from amppass.ir.signature import Input, Output, Signature, Summed
 
 # The bytes that a GPU loads at a time, if their address is a multiple of this.
 ALIGNMENT = 16
 # What a node says of the user's code. An inserted node takes it over from the node it serves.
-ORIGIN_KEYS = ("stack_trace", "nn_module_stack", "phase", "recomputed")
+ORIGIN_KEYS = ("stack_trace", "nn_module_stack", "phase", "recomputed", "layer")
 _RESULT = Output("result")
-
-
-def _new_node(
-    graph: fx.Graph, kind: str, op: Any, name: str | None, args: Any, kwargs: Any
-) -> fx.Node:
-    """Given the arguments, `create_node` would search them, which takes most of its time."""
-    node = graph.create_node(kind, op, name=name)
-    node.args = tuple(args)
-    if kwargs:
-        node.kwargs = kwargs
-    return node
 
 
 class _Held:
@@ -113,6 +105,8 @@ class Program:
         self.has_gate = False
         # The stages that have added nodes to it.
         self.changed_by: tuple[str, ...] = ()
+        # It has some if it is abridged. Then it is for the passes alone, and cannot run.
+        self.omissions: tuple[Omission, ...] = ()
         self._roles: tuple[Output, ...] = ()
         self._results = FakeResults()
         graph = fx.Graph()
@@ -249,6 +243,15 @@ class Program:
         """A key under which an analysis can keep what it has found for one layer."""
         return self._results.kind_of_call(node)
 
+    def kind_of_value(self, node: fx.Node) -> Any:
+        """Equal for values that any op takes alike."""
+        return self._results.kind_of_value(node)
+
+    def layers_behind(self, node: fx.Node) -> int:
+        """How many nodes of the full graph it stands for. A sum of costs must count it so often."""
+        layer = notes(node).layer
+        return 1 + (self.omissions[layer.stack].layers if layer and layer.side == MIDDLE else 0)
+
     def emit(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
         return self.add(op, args, kwargs, self.evaluate(op, args, kwargs))
 
@@ -258,7 +261,7 @@ class Program:
         if self.shape_env.var_to_range:
             args, kwargs = fx.node.map_aggregate((args, kwargs), self.size_node)
         with self.graph.inserting_before(self._cursor):
-            node = _new_node(self.graph, "call_function", op, name, args, kwargs)
+            node = new_node(self.graph, "call_function", op, name, args, kwargs)
         node.meta.update(self.origin, val=value)
         return node
 
@@ -487,18 +490,22 @@ class Program:
                 self.graph.erase_node(node)
 
     def copy(self) -> Program:
-        twin, graph = copy.copy(self), fx.Graph()
-        twins: dict[fx.Node, fx.Node] = {}
+        graph, twins = fx.Graph(), dict[fx.Node, fx.Node]()
         for node in self.graph.nodes:
             args, kwargs = fx.map_arg((node.args, node.kwargs), twins.__getitem__)
-            twins[node] = _new_node(graph, node.op, node.target, node.name, args, kwargs)
-            twins[node].meta = node.meta.copy()
+            twins[node] = copy_node(node, graph, args, kwargs)
+        return self.with_graph(graph)
+
+    def with_graph(self, graph: fx.Graph) -> Program:
+        """A program that is like this one in all else."""
+        twin = copy.copy(self)
         twin.use_graph(graph)
         twin.constants, twin.groups = dict(self.constants), dict(self.groups)
         return twin
 
     def module(self) -> fx.GraphModule:
         """A `GraphModule` around this very graph."""
+        assert not self.omissions
         return fx.GraphModule(self.constants, self.graph, "TrainStep")
 
     def by_ops(self) -> _torch.Boxed:

@@ -18,6 +18,7 @@ from amppass.audit.interpreter import free_bytes
 from amppass.audit.schedule import path_through
 from amppass.capture import CallValues, Effect, Miss, Request, Trace, When
 from amppass.capture.base import has_memory, memory_of
+from amppass.drafts import Draft, rewrite
 from amppass.errors import AmpError
 from amppass.ir.compact_tensor import Parts, tensors_behind
 from amppass.ir.graph_module import StepGraph
@@ -27,7 +28,7 @@ from amppass.lowering.cpu.emulation import warn_if_emulated
 from amppass.lowering.eager import Eager
 from amppass.lowering.one_run import Goal, a_third, fitted
 from amppass.options import Options
-from amppass.pass_manager import PassManager, between, rewrite, up_to
+from amppass.pass_manager import between, up_to
 from amppass.passes.analysis.costs import bytes_of
 from amppass.passes.check_operands import make_operands_safe
 from amppass.passes.recompute.hints import has_checkpoints
@@ -47,6 +48,7 @@ T = TypeVar("T")
 class _Start(NamedTuple):
     """A graph for padded rows, and what decides on packing them."""
 
+    unpacked: Draft
     source: Source
     planner: RowPlanner
 
@@ -67,6 +69,7 @@ class Launcher:
             pipeline.stages_for, trace.program, options, accumulates, plan, read
         )
         self._stages = self._stages_for()
+        self._may_abridge = True
         program = self.program
         self.random_state = RandomState(program)
         # Of the last call. Each way to pack rows has versions of its own.
@@ -103,30 +106,35 @@ class Launcher:
     @progress.stage(progress.REWRITING)
     def _starts(self) -> list[_Start]:
         """As the step is written and, if a budget may undo its checkpoints, without them."""
-        written = rewrite(self.trace.program, up_to(self._stages, pipeline.HINTS))
-        if self._options.memory_budget and has_checkpoints(written):
-            return [self._start(written.copy(), drops=False), self._start(written, drops=True)]
-        return [self._start(written, drops=False)]
+        captured = Draft(self.trace.program, may_abridge=self._may_abridge)
+        written = captured.after(up_to(self._stages, pipeline.ROWS)).checked()
+        starts = [self._start(written, drops=False)]
+        if self._options.memory_budget and has_checkpoints(written.program):
+            stages = between(
+                self._stages_for(drops_checkpoints=True), pipeline.HINTS, pipeline.ROWS
+            )
+            starts.append(self._start(written.after(stages).checked(), drops=True))
+        return starts
 
-    def _start(self, graph: ir.Program, drops: bool) -> _Start:
-        stages = self._stages_for(drops_checkpoints=drops)
-        PassManager(graph).run_stages(between(stages, pipeline.HINTS, pipeline.ROWS))
-        return _Start(self._packed(graph, None, drops), RowPlanner(graph, self._options))
+    def _start(self, graph: Draft, drops: bool) -> _Start:
+        planner = RowPlanner(graph.program, self._options)
+        return _Start(graph, self._packed(graph, None, drops), planner)
 
-    @property
+    @functools.cached_property
+    @progress.stage(progress.REWRITING)
     def program(self) -> ir.Program:
         """In mixed precision, for padded rows, and not yet optimized."""
-        return self._starts[0].source.rewritten
+        return self._starts[0].source.rewritten.in_full()
 
     @property
     def row_planner(self) -> RowPlanner:
         return self._starts[self._drops_checkpoints].planner
 
     @progress.stage(progress.REWRITING)
-    def _packed(self, start: ir.Program, packing: Packing | None, drops: bool) -> Source:
+    def _packed(self, start: Draft, packing: Packing | None, drops: bool) -> Source:
         stages_for = functools.partial(self._stages_for, packing=packing, drops_checkpoints=drops)
         stages = between(stages_for(), pipeline.ROWS, pipeline.OPTIMIZING)
-        return Source(rewrite(start, stages), stages_for, drops)
+        return Source(start.after(stages), stages_for, drops)
 
     @functools.cached_property
     def traces(self) -> pipeline.Traces:
@@ -180,8 +188,10 @@ class Launcher:
             return [x.detach() if isinstance(x, Tensor) else x for x in inputs]
 
         if self._module is None:
-            shown = self.traces.last or pipeline.shown(self.program, self._stages)
-            self._module = StepGraph.of(shown)
+            shown = self.traces.last or pipeline.shown(
+                self._starts[0].source.rewritten, self._stages
+            )
+            self._module = StepGraph.of(shown.in_full())
             self._module.inputs_for = inputs_for  # type: ignore[assignment]
         return self._module
 
@@ -226,7 +236,7 @@ class Launcher:
         """The padded graph decides on the checkpoints, and a packed one follows it."""
         if packing is None:
             return [start.source for start in self._starts]
-        return [self._packed(self._starts[drops].planner.start, packing, drops)]
+        return [self._packed(self._starts[drops].unpacked, packing, drops)]
 
     def free_and_held(self, fetched: Sequence[Any], state: State) -> tuple[int, int]:
         """The bytes that the device has left, and those that the graph's inputs take on it."""
@@ -246,7 +256,7 @@ class Launcher:
         outputs = enumerate(trace.program.outputs if trace.creates_optimizer_state else ())
         created = [index for index, node in outputs if ir.notes(node).optimizer_state]
         created += [i for i, scales in self.signature.scales.items() if scales.number in created]
-        results = sources[0].rewritten.outputs
+        results = self.program.outputs
         is_brief = trace.creates_optimizer_state or self._is_flush or is_first
         return Versions(
             sources,
@@ -280,7 +290,7 @@ class Launcher:
         """Let go of all that can be made again from the trace."""
         self._runner = self._probe = self.versions = self._version = None
         self._by_packing.clear()
-        for name in ("_starts", "gradient_graphs"):
+        for name in ("_starts", "program", "gradient_graphs"):
             vars(self).pop(name, None)
 
     def probe(self, fetched: Sequence[Any], state: State, known: int) -> list[int] | None:

@@ -13,7 +13,7 @@ from amppass import _torch, ir
 from amppass.errors import AmpError
 from amppass.ir import Program
 from amppass.options import Options
-from amppass.passes.analysis.costs import seconds_of
+from amppass.passes.analysis.costs import total_seconds
 from amppass.passes.rows.demands import Demands, Packing
 from amppass.passes.rows.known import Known
 from amppass.passes.rows.liveness import Liveness
@@ -52,9 +52,9 @@ class RowPlanner:
         sliced = Demands(program, Liveness(program, None)) if liveness.work else demands
         as_traced = program.shape_env.backed_var_to_val
         self.unpacked = RowPlan(None, [], sliced.share_skipped({}, as_traced))
-        self.counts_rows = _is_worth_counting(liveness, demands, program.device)
+        self.counts_rows = _is_worth_counting(liveness, demands, program)
         if self.counts_rows:
-            self.start, self._demands = program, demands
+            self._demands = demands
             self._probe = Probe(program, known, list(demands.lists))
         config = _torch.inductor_config(options.mode, options.options)
         is_replayed = program.device.type == "cuda" and config.get("triton.cudagraphs")
@@ -85,7 +85,7 @@ class RowPlanner:
         return plan.inputs
 
 
-def _is_worth_counting(liveness: Liveness, demands: Demands, device: torch.device) -> bool:
+def _is_worth_counting(liveness: Liveness, demands: Demands, program: Program) -> bool:
     at_stake = sum(share for key, share in demands.shares.items() if key[0] in demands.lists)
-    seconds = sum(seconds_of(node, device) for node in liveness.work if ir.is_heavy(node))
-    return at_stake >= MIN_SKIPPED and (device.type == "cpu" or seconds >= MIN_GPU_SECONDS)
+    seconds = total_seconds(program, filter(ir.is_heavy, liveness.work))
+    return at_stake >= MIN_SKIPPED and (program.device.type == "cpu" or seconds >= MIN_GPU_SECONDS)

@@ -153,7 +153,7 @@ class Step(Generic[P, R]):
             dtype=runner.options.dtype or program.default_dtype if program else None,
             device=program.device if program else None,
             traces=launcher.traces if launcher else {},
-            changed_by=versions.program.changed_by if versions else (),
+            changed_by=versions.changed_by if versions else (),
             only_accumulates=bool(program and program.only_accumulates),
             share_skipped=launcher.rows.share_skipped if launcher else 0.0,
             padding_reader=launcher.row_planner.reader if launcher else None,

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from amppass import _torch, ir, pipeline, progress, symbols
-from amppass.ir import Program
+from amppass.drafts import Draft
 from amppass.lowering.backend import Backend
 from amppass.lowering.budget import Budget
 from amppass.lowering.eager import Eager
 from amppass.lowering.one_run import fitted
 from amppass.lowering.repeats.cuts import has_cuts
-from amppass.pass_manager import Stages, between, rewrite
+from amppass.pass_manager import Stages, between
 from amppass.passes.analysis.costs import seconds_of
 from amppass.passes.analysis.logits import logits_in
 from amppass.passes.analysis.timeline import STATE, Footprint, Timeline, peak_of, resident_in
@@ -34,7 +34,7 @@ MARGIN_OF_PIECES = 0.12
 class Source(NamedTuple):
     """A graph as the first part of the pipeline has left it."""
 
-    rewritten: Program
+    rewritten: Draft
     stages_for: Callable[[Target], Stages]
     drops_checkpoints: bool
 
@@ -45,7 +45,7 @@ class Version:
     target: Target
     stages: Stages
     # What `step.graph` shows, and how to get from that to the graph for the backend.
-    shown: Program
+    shown: Draft
     lower: Callable[[], Footprint]
     run: _torch.Boxed | None = None
 
@@ -88,7 +88,7 @@ class Versions:
         self.backend = Eager() if self._runs_once else backend
         self._sources, self._steady, self._budget = sources, backend, budget
         self._created, self._created_bytes = list(created), sum(created.values())
-        self._places = symbols.places_of(map(ir.val, sources[0].rewritten.inputs))
+        self._places = symbols.places_of(map(ir.val, sources[0].rewritten.program.inputs))
         # Of the sizes that change, in the last call.
         self.lengths: tuple[int, ...] | None = None
         self._versions: list[Version] = []
@@ -148,8 +148,8 @@ class Versions:
         return Chooser((self._current or self._plain).footprint, self._sizes).first_within(0).peak
 
     @property
-    def program(self) -> Program:
-        return (self._current or self._plain).shown
+    def changed_by(self) -> tuple[str, ...]:
+        return (self._current or self._plain).shown.program.changed_by
 
     @property
     def drops_checkpoints(self) -> bool:
@@ -162,7 +162,7 @@ class Versions:
         rest = between(stages, pipeline.first_hidden(stages), pipeline.KERNELS)
 
         def lower() -> Footprint:
-            return Footprint(rewrite(shown, rest), target.fuses, created)
+            return Footprint(shown.after(rest).in_full(), target.fuses, created)
 
         return Version(source, target, stages, shown, lower)
 
@@ -221,7 +221,7 @@ class Versions:
         if start.needs(sizes) <= limit:
             return start
         room = (1 - bool(sizes) * ROOM_TO_GROW) * (limit - resident)
-        chunkings = (False, True) if any(logits_in(start.source.rewritten)) else (False,)
+        chunkings = (False, True) if any(logits_in(start.source.rewritten.program)) else (False,)
 
         def trimmed(margin: float, is_whole: bool) -> Version:
             fit = Fit(resident + room / (1 + margin), sizes, self._created)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -45,3 +46,7 @@ def seconds_of(node: fx.Node, device: torch.device) -> float:
     flops = flops_of(node) or 0
     itemsize = ir.val(node.args[0]).itemsize if flops else 4
     return speeds_on(device).seconds(flops, itemsize, 2 * bytes_of(ir.val(node)))
+
+
+def total_seconds(program: ir.Program, nodes: Iterable[fx.Node]) -> float:
+    return sum(seconds_of(node, program.device) * program.layers_behind(node) for node in nodes)

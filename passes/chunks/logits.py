@@ -22,7 +22,7 @@ from torch import fx
 from amppass import ir, symbols
 from amppass.ir import Program, aten
 from amppass.ir.operands import arguments, multiplicands
-from amppass.passes.analysis.costs import bytes_of, seconds_of, speeds_on
+from amppass.passes.analysis.costs import bytes_of, seconds_of, speeds_on, total_seconds
 from amppass.passes.analysis.gradient_flow import value_inputs
 from amppass.passes.analysis.logits import Exit, Region, logits_in, most_rows, region_of
 from amppass.passes.analysis.row_ops import NLL, NLL_BACKWARD
@@ -48,7 +48,8 @@ def chunk_logits(program: Program, at_any_cost: bool = False) -> None:
 
 def _held_bytes(program: Program) -> int:
     forward = (node for node in program.nodes if ir.notes(node).phase == "forward")
-    return sum(bytes_of(ir.val(node)) for node in (*program.inputs, *filter(ir.is_heavy, forward)))
+    held = *program.inputs, *filter(ir.is_heavy, forward)
+    return sum(bytes_of(ir.val(node)) * program.layers_behind(node) for node in held)
 
 
 def _matters(program: Program, matmul: fx.Node) -> bool:
@@ -68,7 +69,7 @@ def _step_seconds(program: Program, region: Region) -> float:
     """Its matmuls, and the work on the logits. On a GPU that is one or two fused kernels."""
     heavy = (node for node in program.nodes if ir.is_heavy(node) or ir.is_attention_kernel(node))
     softmax = (node for node in region.wide if not (ir.is_view(node) or ir.is_heavy(node)))
-    matmuls, rest = (sum(seconds_of(n, program.device) for n in each) for each in (heavy, softmax))
+    matmuls, rest = total_seconds(program, heavy), total_seconds(program, softmax)
     return matmuls + rest / (1 if program.device.type == "cpu" else 4)
 
 

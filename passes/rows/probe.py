@@ -31,6 +31,7 @@ class Probe:
             if not all(each in known for each in node.all_input_nodes):
                 forget_shape_operand(part, twins[node])
         part.reduce_to([twins[leaf] for leaf in self.leaves])
+        part.omissions = ()  # what is known before the step does not go from layer to layer
         for node in part.inputs:
             if ir.Input(ir.notes(node).role or "number", "").is_owned:
                 part.graph.erase_node(node)

@@ -1,0 +1,109 @@
+"""Finds the stacks of equal layers in a graph, and keeps what it takes to put them back."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Iterator
+
+from torch import fx
+
+from amppass import ir, progress
+from amppass.abridging.listing import Listing
+from amppass.abridging.resizing import Irregular, Resizing, without_middle
+from amppass.abridging.runs import Runs
+from amppass.ir import Program
+
+# The passes treat the first and the last layer differently, and that shows in their neighbours.
+KEPT_LAYERS = 4
+# It does not pay to leave out fewer nodes, or a smaller share of them.
+MIN_OMITTED, MIN_SHARE = 1000, 0.1
+# How many stacks are looked into in vain, and how many lines are tried as a line's next layer.
+MAX_FAILURES, MAX_CANDIDATES = 3, 64
+_CHANGED_BY_TRAINING = ("parameter", "master", "optimizer", "grad", "sum", "scales")
+
+
+def abridged(program: Program) -> Program:
+    """The program itself, if it has nothing to leave out. Either way it stays as it is."""
+    while shorter := _without_one_stack(program):
+        program = shorter
+    return program
+
+
+def in_full(program: Program) -> Program:
+    """The program itself, if it is not abridged. Either way it stays as it is."""
+    while program.omissions:
+        *others, last = program.omissions
+        program = _growth(program).write(last.series)
+        program.omissions = tuple(others)
+    return program
+
+
+def require_regular(program: Program) -> None:
+    """Raises if the layers of an abridged program have come to differ. It writes nothing."""
+    for stack in range(len(program.omissions)):
+        _growth(program, stack)
+
+
+def _growth(program: Program, stack: int = -1) -> Resizing:
+    progress.tick()
+    count, series = program.omissions[stack]
+    runs = Runs(Listing(program), [without_middle(each, count) for each in series])
+    runs.follow_readers()
+    return Resizing(runs, count, stack % len(program.omissions))
+
+
+def _without_one_stack(program: Program) -> Program | None:
+    least = max(MIN_OMITTED, MIN_SHARE * (len(program.graph.nodes) - len(program.inputs)))
+    for runs in itertools.islice(_stacks(program), MAX_FAILURES):
+        count = min(len(run.places) // run.period for run in runs.found) - KEPT_LAYERS
+        if count * sum(run.period for run in runs.found) >= least and _has_only_weighty_chains(
+            runs
+        ):
+            with contextlib.suppress(Irregular):
+                resizing = Resizing(runs, -count, len(program.omissions))
+                shorter = resizing.write([without_middle(each, count) for each in runs.series])
+                shorter.omissions += (ir.Omission(count, runs.series),)
+                return shorter
+    return None
+
+
+def _stacks(program: Program) -> Iterator[Runs]:
+    """It starts from a few matmuls of the forward pass, and tries the shortest period first."""
+    forward = (node for node in program.graph.nodes if ir.notes(node).phase == "forward")
+    heavy = [node for node in forward if ir.is_heavy(node) and not ir.notes(node).layer]
+    most = max(collections.Counter(map(program.kind_of_call, heavy)).values(), default=0)
+    if len(program.graph.nodes) < MIN_OMITTED or most <= KEPT_LAYERS:
+        return
+    listing, wanted = Listing(program), set(heavy)
+    lines = listing.lines
+    places = [i for i, line in enumerate(lines) if line.node in wanted and not line.is_entry]
+    for start in (places[len(places) * eighths // 8] for eighths in (4, 2, 6, 1, 7)):
+        alike = (i for i in places if i > start and lines[i].form == lines[start].form)
+        for place in itertools.islice(alike, MAX_CANDIDATES):
+            progress.tick()
+            runs = Runs(listing, None)
+            if runs.add(start, place, KEPT_LAYERS + 1):
+                runs.follow_readers()
+                yield runs
+                break
+
+
+def _has_only_weighty_chains(runs: Runs) -> bool:
+    """Whether all that goes from layer to layer depends on weights, and some layers have their own.
+
+    A pass may work out any other value, such as a mask, and would miss the omitted layers.
+    """
+    inputs, lines = runs.listing.inputs, runs.listing.lines
+    trained = (n for n in inputs.values() if ir.notes(n).role in _CHANGED_BY_TRAINING)
+    weighty: set[fx.Node] = ir.descendants(runs.listing.program.graph, trained)
+    # By the place of any other line, the first line of its run that it is made from.
+    firsts: dict[int, int] = {}
+    for run in runs.found:
+        for place in (each for each in run.places if lines[each].node not in weighty):
+            inside = (each for each in lines[place].operands if each in run.places)
+            firsts[place] = min((firsts[each] for each in inside), default=place)
+            if place - firsts[place] >= 2 * run.period:
+                return False
+    return not inputs.keys().isdisjoint(runs.among)

@@ -33,7 +33,11 @@ class Line(NamedTuple):
 class Listing:
     def __init__(self, program: Program) -> None:
         self.program, self.lines = program, list[Line]()
-        self.inputs = {input_name(node): node for node in program.inputs}
+        # By the name that the notes of other nodes have for them, where that is their own.
+        self.inputs: dict[Hashable, fx.Node] = {}
+        for node in program.inputs:
+            source = ir.notes(node).source
+            self.inputs[source if source and source not in self.inputs else f"%{node.name}"] = node
         self._names = {node: name for name, node in self.inputs.items()}
         self._places: dict[fx.Node, int] = {}
         self._kinds: dict[fx.Node, Any] = {}
@@ -73,10 +77,6 @@ class Listing:
     def _split(self, read: list[fx.Node]) -> tuple[tuple[int, ...], tuple[Hashable, ...]]:
         operands = [self._places[each] for each in read if each in self._places]
         return tuple(operands), tuple([self._names[each] for each in read if each in self._names])
-
-
-def input_name(node: fx.Node) -> str:
-    return f"%{node.name}"
 
 
 def takes_a_list(node: Any) -> bool:

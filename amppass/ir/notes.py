@@ -24,7 +24,7 @@ Phase = Literal["forward", "backward", "update"]
 # works on an abridged graph may decide by how such a name is spelled.
 NAME_KEYS = (
     "nn_module_stack", "source", "state_name", "forward_op", "parameter", "averages", "value_id",
-    "site", "sites",
+    "site", "sites", "keeper",
 )  # fmt: skip
 
 

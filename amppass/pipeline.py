@@ -118,7 +118,7 @@ from amppass.verify import Form
 
 Table = dict[str, list[Pass]]
 # The first stage of the second, the third and the fourth part.
-OPTIMIZING, LOWERING, KERNELS = "embeddings", "reductions", "kernels"
+OPTIMIZING, LOWERING, KERNELS = "embeddings", "short_attention", "kernels"
 # From these stages on, a graph depends on whether it keeps the user's checkpoints, and on how a
 # call's rows are packed. Once packed, a second forward no longer looks like the first.
 HINTS, ROWS = "hints", "rows"
@@ -247,7 +247,6 @@ def stages_for(
     }
     emulate = partial(emulate_half_ops, fused=fuses)
     lowering: Table = {
-        "reductions": _if(fuses, share_reductions),
         "short_attention": _if(fuses and not on_cuda, unfuse_short_attention),
         "channels_last": _if(fuses, convolve_channels_last),
         "emulation": [emulate_fp8, emulate, keep_roundings] if fuses else [emulate],
@@ -259,8 +258,9 @@ def stages_for(
         "cross_entropy": _if(fuses, spell_out_cross_entropy),
         "checkpoints": _if(fuses, pin_recomputation),
         "fusion": _if(fuses, spell_out_pooling, store_masks_as_bools, place_overflow_checks),
-        "repeats": _if(fuses and not is_whole, mark_repeats),
         "copies": _if(not fuses, return_without_cloning) + _if(runs_once, make_zeros_late),
+        EVERY_LAYER: _if(fuses, share_reductions),
+        "repeats": _if(fuses and not is_whole, mark_repeats),
     }
     kernels: Table = {
         "kernels": (_CUDA_KERNELS if on_cuda else _CPU_KERNELS)

@@ -69,7 +69,6 @@ class Launcher:
             pipeline.stages_for, trace.program, options, accumulates, plan, read
         )
         self._stages = self._stages_for()
-        self._may_abridge = True
         program = self.program
         self.random_state = RandomState(program)
         # Of the last call. Each way to pack rows has versions of its own.
@@ -106,8 +105,7 @@ class Launcher:
     @progress.stage(progress.REWRITING)
     def _starts(self) -> list[_Start]:
         """As the step is written and, if a budget may undo its checkpoints, without them."""
-        captured = Draft(self.trace.program, may_abridge=self._may_abridge)
-        written = captured.after(up_to(self._stages, pipeline.ROWS)).checked()
+        written = Draft(self.trace.program).after(up_to(self._stages, pipeline.ROWS)).checked()
         starts = [self._start(written, drops=False)]
         if self._options.memory_budget and has_checkpoints(written.program):
             stages = between(
@@ -117,7 +115,8 @@ class Launcher:
         return starts
 
     def _start(self, graph: Draft, drops: bool) -> _Start:
-        planner = RowPlanner(graph.program, self._options)
+        if (planner := RowPlanner(graph.program, self._options)).needs_every_layer:
+            return self._start(graph.unabridged(), drops)
         return _Start(graph, self._packed(graph, None, drops), planner)
 
     @functools.cached_property

@@ -14,7 +14,7 @@ from amppass.errors import AmpError
 from amppass.ir import Program
 from amppass.options import Options
 from amppass.passes.analysis.costs import total_seconds
-from amppass.passes.rows.demands import Demands, Packing
+from amppass.passes.rows.demands import Demands, Packing, differs_by_layer
 from amppass.passes.rows.known import Known
 from amppass.passes.rows.liveness import Liveness
 from amppass.passes.rows.pack import FP8_MULTIPLE
@@ -46,6 +46,7 @@ class RowPlanner:
         known = Known(program)
         liveness = Liveness(program, known)
         demands = Demands(program, liveness)
+        self.needs_every_layer = differs_by_layer(liveness)
         reader = reader_of_padding(program, liveness)
         # The line that reads the padding, if the step has to compute that.
         self.reader = ir.line_of(reader) if reader else None

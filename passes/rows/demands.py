@@ -11,6 +11,7 @@ from torch import fx
 from amppass import ir, symbols
 from amppass.ir import Program
 from amppass.ir.flops import flops_of
+from amppass.ir.omission import BEFORE, BEHIND, MIDDLE
 from amppass.passes.analysis.placements import row_count
 from amppass.passes.analysis.row_ops import Form
 from amppass.passes.analysis.row_slices import Sliced
@@ -51,6 +52,16 @@ def rows_in(work: Work) -> Any:
     if isinstance(how, Form):
         return row_count(how.placement)
     return how.slice.count if isinstance(how, Sliced) else row_count(how.queries)
+
+
+def differs_by_layer(liveness: Liveness) -> bool:
+    """Whether the layers that an abridged graph leaves out would need lists of their own."""
+    sides = collections.defaultdict(set)
+    for node, work in liveness.work.items():
+        if layer := ir.notes(node).layer:
+            sight = work.how.sight if isinstance(work.how, Attention) else None
+            sides[layer.stack, work.set, sight].add(layer.side)
+    return any(MIDDLE in each and each != {BEFORE, MIDDLE, BEHIND} for each in sides.values())
 
 
 class Demands:

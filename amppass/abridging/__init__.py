@@ -6,10 +6,11 @@ of the layer that stands for those left out. It can only do so if they have trea
 its neighbour, and raises `Irregular` if they have not.
 
 `listing` writes a graph as lines that can be compared, and `runs` finds where those repeat.
-`resizing` takes repeats out or puts them in, and `stacks` says how many.
+`middles` says where layers can come or go, `resizing` writes the graph with more or fewer, and
+`stacks` drives all that.
 """
 
-from amppass.abridging.resizing import Irregular
+from amppass.abridging.middles import Irregular
 from amppass.abridging.stacks import abridged, in_full, require_regular
 
 __all__ = ["Irregular", "abridged", "in_full", "require_regular"]

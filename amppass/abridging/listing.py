@@ -25,7 +25,8 @@ class Line(NamedTuple):
     form: Any
     # The places of the lines that it reads.
     operands: tuple[int, ...]
-    # Those of the inputs that it reads, and then those in its notes.
+    inputs: tuple[fx.Node, ...]
+    # Those of these inputs, and then those in its notes.
     names: tuple[Hashable, ...]
     role: ir.Output | None = None
 
@@ -50,7 +51,7 @@ class Listing:
         # By the place of a line or the name of an input, the places of the lines that read it.
         self.readers = collections.defaultdict[Hashable, list[int]](list)
         for place, line in enumerate(self.lines):
-            for each in (*line.operands, *filter(self.inputs.__contains__, line.names)):
+            for each in (*line.operands, *line.names[: len(line.inputs)]):
                 self.readers[each].append(place)
 
     def _lines_of(self, node: fx.Node) -> Iterator[Line]:
@@ -65,18 +66,19 @@ class Listing:
                 target = entry.target if entry in self._places else None
                 form: Any = node, role, target, self._kinds[entry], unlike
                 yield Line(entry, True, form, *self._split([entry]), role)
-            yield Line(node, False, node, (), ())
+            yield Line(node, False, node, (), (), ())
             return
         read = node.all_input_nodes
         call = repr(fx.map_arg((node.args, node.kwargs), lambda each: [read.index(each)]))
         kinds = [self._kinds[each] for each in (node, *read)]
-        operands, inputs = self._split(read)
+        operands, inputs, names = self._split(read)
         form = node.target, call, kinds, _compared(node)
-        yield Line(node, False, form, operands, (*inputs, *_names_in(node.meta)))
+        yield Line(node, False, form, operands, inputs, (*names, *_names_in(node.meta)))
 
-    def _split(self, read: list[fx.Node]) -> tuple[tuple[int, ...], tuple[Hashable, ...]]:
+    def _split(self, read: list[fx.Node]) -> tuple[Any, Any, Any]:
         operands = [self._places[each] for each in read if each in self._places]
-        return tuple(operands), tuple([self._names[each] for each in read if each in self._names])
+        inputs = [each for each in read if each in self._names]
+        return tuple(operands), tuple(inputs), tuple(map(self._names.__getitem__, inputs))
 
 
 def takes_a_list(node: Any) -> bool:

@@ -78,13 +78,19 @@ class Runs:
         self.found.append(run)
         return run
 
+    def pattern(self, place: int) -> Pattern:
+        if run := self.at[place]:
+            return run.patterns[place % run.period]
+        line = self.listing.lines[place]
+        return Pattern((None,) * len(line.operands), (False,) * len(line.names))
+
     def _after_middle(self, place: int) -> Iterable[Hashable]:
         line = self.listing.lines[place]
         for operand in line.operands:
             run = self.at[operand]
             if run and 0 <= run.index(operand) - (len(run.places) - run.period) // 2 < run.period:
                 yield operand + run.step
-        for name in filter(self.listing.inputs.__contains__, line.names):
+        for name in line.names[: len(line.inputs)]:
             series, index = self.among.get(name, ((), -1))
             if index == len(series) // 2:
                 yield from series[index + 1 : index + 2]

@@ -11,7 +11,8 @@ from torch import fx
 
 from amppass import ir, progress
 from amppass.abridging.listing import Listing
-from amppass.abridging.resizing import Irregular, Resizing, without_middle
+from amppass.abridging.middles import Irregular, Middles, without_omitted
+from amppass.abridging.resizing import resized
 from amppass.abridging.runs import Runs
 from amppass.ir import Program
 
@@ -35,7 +36,7 @@ def in_full(program: Program) -> Program:
     """The program itself, if it is not abridged. Either way it stays as it is."""
     while program.omissions:
         *others, last = program.omissions
-        program = _growth(program).write(last.series)
+        program = resized(_middles(program, len(others)), last.series)
         program.omissions = tuple(others)
     return program
 
@@ -43,15 +44,15 @@ def in_full(program: Program) -> Program:
 def require_regular(program: Program) -> None:
     """Raises if the layers of an abridged program have come to differ. It writes nothing."""
     for stack in range(len(program.omissions)):
-        _growth(program, stack)
+        _middles(program, stack)
 
 
-def _growth(program: Program, stack: int = -1) -> Resizing:
+def _middles(program: Program, stack: int) -> Middles:
     progress.tick()
     count, series = program.omissions[stack]
-    runs = Runs(Listing(program), [without_middle(each, count) for each in series])
+    runs = Runs(Listing(program), [without_omitted(each, count) for each in series])
     runs.follow_readers()
-    return Resizing(runs, count, stack % len(program.omissions))
+    return Middles(runs, count, stack)
 
 
 def _without_one_stack(program: Program) -> Program | None:
@@ -62,8 +63,8 @@ def _without_one_stack(program: Program) -> Program | None:
             runs
         ):
             with contextlib.suppress(Irregular):
-                resizing = Resizing(runs, -count, len(program.omissions))
-                shorter = resizing.write([without_middle(each, count) for each in runs.series])
+                middles = Middles(runs, -count, len(program.omissions))
+                shorter = resized(middles, [without_omitted(each, count) for each in runs.series])
                 shorter.omissions += (ir.Omission(count, runs.series),)
                 return shorter
     return None

@@ -17,7 +17,7 @@ import torch
 
 from amppass import _torch, ir
 from amppass.capture import replay, rules
-from amppass.capture.base import History, Journal, frames, is_capturing
+from amppass.capture.base import History, Journal, Restart, frames, is_capturing
 from amppass.capture.guards import Check, Guards, Miss, Source, global_state
 from amppass.capture.layer_drop import OptionalLayers, Survey
 from amppass.capture.parts import Parts
@@ -162,13 +162,28 @@ class Tracer:
                 result = self._run_step(self._request.args, self._request.kwargs)
             except (Exception, SystemExit) as error:
                 failure = error
-            if failure and not refusals:
+            if not refusals:
                 with contextlib.suppress(CaptureError):  # it joins the refusals
-                    replay.rule_out_the_trace(failure, self._context, self._stand_ins())
+                    self._rule_out_caught_errors(failure)
+                    if failure:
+                        replay.rule_out_the_trace(failure, self._context, self._stand_ins())
             if refusals:
                 self._outside.take_over(refusals[0], failure)
                 raise refusals[0]
             return self._finish(result, failure)
+
+    def _rule_out_caught_errors(self, failure: BaseException | None) -> None:
+        """Returns only if plain PyTorch would have raised them too."""
+        history, errors = self._context.history, self._profile_hook.caught.errors
+        for key, error in errors.items():
+            if isinstance(error, Restart):
+                raise error
+            if error is not failure:
+                replay.rule_out_the_trace(error, self._context, self._stand_ins())
+                history.own_errors.add(key)
+                tried, history.tried = history.tried, []
+                if any(tried):
+                    raise Restart  # with the stand-ins again
 
     def _use_definition_as_origin(self) -> None:
         program = self._context.program

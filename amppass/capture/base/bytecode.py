@@ -20,6 +20,9 @@ _NUMBER_FORMATS = tuple("bcdeEfFgGnoxX%")
 _PADDED_FIELD = re.compile(r"%(\(\w+\))?-?[\d*.]+[sra]|{[^{}]*:[^{}]*(\ds?}|{)")
 _COVER_ARITHMETIC = {"Exception", "BaseException", "ValueError"}
 _COVER_ARITHMETIC |= {"ArithmeticError", "OverflowError", "ZeroDivisionError"}
+_COVER_TYPE_ERRORS = {"Exception", "BaseException", "TypeError"}
+# Before Python 3.11, any `except` starts like that.
+_BARE_EXCEPT = "PUSH_EXC_INFO" if sys.version_info >= (3, 11) else "POP_TOP", "POP_TOP"
 _DOTTED_NAME = re.compile(r"[A-Za-z_][\w.]*")
 
 
@@ -38,8 +41,9 @@ class Names:
     imports: set[str] = dataclasses.field(default_factory=set)
     # It has a format with a width that a string would accept.
     pads: bool = False
-    # It may catch an error of arithmetic.
-    catches: bool = False
+    # It may catch an error of arithmetic, or one for an argument of the wrong type.
+    catches_arithmetic: bool = False
+    catches_type_errors: bool = False
     # The variables and attributes that it tests with `is`.
     tested: set[str] = dataclasses.field(default_factory=set)
 
@@ -105,7 +109,12 @@ def names_in(code: CodeType) -> Names:
     for loaded, name in ((i, x.argval) for i, x in enumerate(instructions) if "LOAD" in x.opname):
         if is_identity_test(instructions[loaded + 1 : loaded + 3]):
             names.tested.update(name if type(name) is tuple else [name])
-    pairs = itertools.pairwise(each.opname for each in instructions)
-    has_bare_except = ("PUSH_EXC_INFO", "POP_TOP") in pairs
-    names.catches = has_bare_except or not _COVER_ARITHMETIC.isdisjoint(code.co_names)
+    kinds = [each.opname for each in instructions]
+    has_bare_except = _BARE_EXCEPT in itertools.pairwise(kinds)
+    names.catches_arithmetic = has_bare_except or not _COVER_ARITHMETIC.isdisjoint(code.co_names)
+    # It may only raise the error that it names.
+    catches = any(kind.endswith("EXC_MATCH") for kind in kinds) or "suppress" in code.co_names
+    names.catches_type_errors = has_bare_except or (
+        catches and not _COVER_TYPE_ERRORS.isdisjoint(code.co_names)
+    )
     return names

@@ -25,6 +25,7 @@ from amppass.capture.guards import Pending
 from amppass.capture.opaque import BYSTANDERS, OUTSIDE
 from amppass.capture.parts import Parts, Rule
 from amppass.capture.rules.builtin_overrides import BuiltinOverrides
+from amppass.capture.rules.caught_errors import CaughtErrors
 
 _MACHINERY = (Owner.AMPPASS, Owner.TORCH)
 _TRITON = "triton.runtime.jit"
@@ -92,7 +93,7 @@ class ProfileHook(Rule):
     def __init__(self, parts: Parts, overrides: BuiltinOverrides) -> None:
         super().__init__(parts)
         self._reachable = parts.context.reachable
-        self._overrides = overrides
+        self._overrides, self.caught = overrides, CaughtErrors(parts.context.history)
         # By id: each code object that has run, and the shadows that it gets.
         self._seen: dict[int, tuple[Any, dict[str, Any]]] = {}
         # Those among them that are ours, torch's or a bystander's, and get none.
@@ -110,6 +111,8 @@ class ProfileHook(Rule):
             if self._shadowed or id(frame.f_code) not in self._machinery:
                 self._enter(frame)
                 self._shadow_for(frame)
+                if id(frame.f_code) not in self._machinery:
+                    self.caught.watch(frame)
         elif event == "return" and (caller := frame.f_back):
             if self._shadowed or id(caller.f_code) not in self._machinery:
                 self._shadow_for(caller)
@@ -202,6 +205,7 @@ class ProfileHook(Rule):
             self._overrides.install(frame.f_globals if frame else {}, wanted)
 
     def close(self) -> None:
+        self.caught.close()
         self._end_import()
         self._shadow_for(None)
 

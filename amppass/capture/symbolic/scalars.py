@@ -339,7 +339,9 @@ class Numbers:
 
     def _raise_as_python_does(self, expr: Expr) -> None:
         """At once if the step may catch the error, which takes a branch. Else the graph checks."""
-        if not any(names_in(f.f_code).catches for f in stack() if owner(f) is Owner.USER):
+        if not any(
+            names_in(f.f_code).catches_arithmetic for f in stack() if owner(f) is Owner.USER
+        ):
             expr.is_checked = not self._context.provenance.now.in_optimizer
         elif not self.apply(math.isfinite, Number(self, expr)):
             with self._context.internal():

@@ -32,7 +32,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from omegaconf import OmegaConf
-from support import eager
+from support import both_ways, eager
 from torch import nn
 
 GAIN = 1.0
@@ -375,6 +375,39 @@ def test_an_attribute_that_no_code_names(kind, read):
     for value in (2.0, 3.0, 4.0):
         held.unnamed = value
         assert step() == read(held)
+
+
+def test_the_text_of_a_module_follows_its_attributes():
+    def scenario(wrap):
+        layer, seen = torch.nn.Conv1d(2, 2, 1), []
+        step = wrap(lambda: repr(layer))
+        for layer.in_channels in (1, 2, 3):
+            seen.append(step())
+        return seen
+
+    both_ways(scenario)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_module_trains_and_follows_the_mode_of_each_of_its_parts():
+    def scenario(wrap):
+        layers = torch.nn.Linear(4, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1)
+        model, seen = torch.jit.script(torch.nn.Sequential(*layers)), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        @wrap
+        def step(x):
+            (loss := model(x).sum()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss.detach()
+
+        for drops in (True, False, True):
+            getattr(model, "1").train(drops)
+            seen.append(step(torch.ones(8, 4)))
+        return seen, [p.detach() for p in model.parameters()]
+
+    both_ways(scenario)
 
 
 def test_two_namespaces_that_are_compared():

@@ -15,7 +15,7 @@ from typing import Any
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
 _GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME"}
 _CELL_HANDLING = {"MAKE_CELL", "LOAD_CLOSURE"}
-_FIELD = re.compile(r"{(\w*(?:\.\w+)+)")
+_FIELD = re.compile(r"{([\w.]+)")
 _NUMBER_FORMATS = tuple("bcdeEfFgGnoxX%")
 _PADDED_FIELD = re.compile(r"%(\(\w+\))?-?[\d*.]+[sra]|{[^{}]*:[^{}]*(\ds?}|{)")
 _COVER_ARITHMETIC = {"Exception", "BaseException", "ValueError"}
@@ -59,8 +59,11 @@ def _strings(constants: tuple[Any, ...] | frozenset[Any]) -> Iterator[str]:
 
 
 def fields_in(text: str) -> list[str]:
-    """The attributes that a format string reads: `avg`, in "{meter.avg:.2f}"."""
-    return [name for field in _FIELD.findall(text) for name in field.split(".")[1:]]
+    """The attributes that a format string may read: `avg` in "{meter.avg:.2f}", and in "{avg}".
+
+    Torch's modules fill the second form from their `__dict__`.
+    """
+    return [name for field in _FIELD.findall(text) for name in field.split(".") if name]
 
 
 def pads(text: Any) -> bool:

@@ -86,6 +86,11 @@ def _shows_what_it_holds(value: Any) -> bool:
     return is_pythons and not callable(value) and bool(gc.get_referents(value))
 
 
+def _in_script(module: torch.nn.Module) -> tuple[Any, ...]:
+    """TorchScript keeps these in C++, and reads them there."""
+    return *module.parameters(), *module.buffers(), *(each.training for each in module.modules())
+
+
 def _replaced(path: str, now: Any) -> str:
     return f"{path} has been replaced by {show(now)}"
 
@@ -264,7 +269,8 @@ class Visitor:
         elif kind is contextvars.ContextVar:
             parts[".get(None)"] = value.get(None)
         elif issubclass(kind, torch.jit.ScriptModule):
-            parts[".training"] = value.training
+            held = self._guards.converted(source, f"{self._guards.constant(_in_script)}({source})")
+            self._do_without([self.visit(_in_script(value), held)])
         elif issubclass(kind, BaseException):  # `str` reads these without naming them
             parts[".args"] = value.args
         if kind in _HOLDERS:

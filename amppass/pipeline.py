@@ -283,7 +283,7 @@ def stages_for(
     stages = _in_form(mixed, Form.MIXED) | _in_form(optimizing | lowering, Form.OPTIMIZED)
     stages[BUDGET] = Stage(trim, Form.OPTIMIZED, skips_bodies=True)
     # Ranks put their gradients into buckets of a fixed size, whatever the layers are.
-    if not (group or program.groups or program.exchanges):
+    if not (group or program.exchanges):
         stages |= _abridging(stages, HINTS if steps > 1 or options.compact_state else "ranges")
     return _with_user_passes(stages | _in_form(kernels, Form.KERNELS), options.passes or {})
 

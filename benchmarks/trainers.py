@@ -86,8 +86,6 @@ def in_lightning(
 
     from amppass.integrations.lightning import AmppassPrecision
 
-    loss_of = workload.loss
-
     class Module(lightning.LightningModule):
         def __init__(self) -> None:
             super().__init__()
@@ -96,7 +94,7 @@ def in_lightning(
                 self.model.compile()
 
         def training_step(self, batch: workloads.Batch) -> torch.Tensor:
-            loss = loss_of(self.model, *batch)
+            loss = workload.loss(self.model, *batch)
             self.log("loss", loss)
             return loss
 
@@ -132,11 +130,9 @@ def in_accelerate(
     optimizer = workload.optimizer(workload.model.parameters(), **{workload.fastest: True})
     model, optimizer = accelerator.prepare(workload.model, optimizer)
 
-    loss_of = workload.loss
-
     def train_step(*batch: torch.Tensor) -> None:
         with accelerator.accumulate(model):
-            accelerator.backward(loss_of(model, *batch))
+            accelerator.backward(workload.loss(model, *batch))
             accelerator.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()

@@ -76,6 +76,7 @@ def _overlap(some: list[tuple[int, int]], others: list[tuple[int, int]]) -> bool
 @dataclasses.dataclass
 class Counts:
     parameters: int
+    has_16_bit_weights: bool
     launches: int
     after_last_gradient: int
     megabytes_moved: int
@@ -119,6 +120,7 @@ def count(model: str, dtype: torch.dtype, recipe: str, quick: bool) -> Counts:
     log[:] = steady  # for the caller to look at
     return Counts(
         parameters=len(list(workload.model.parameters())),
+        has_16_bit_weights=any(each.itemsize == 2 for each in workload.model.parameters()),
         launches=launched,
         after_last_gradient=sum(launch.count for launch in tail),
         megabytes_moved=sum(launch.bytes_moved for launch in log if not launch.heavy_dtype) // MB,
@@ -138,7 +140,7 @@ def predicted(step: Any) -> int:
     return peak_of(step._runner.last.launcher.versions.timeline())
 
 
-def misses(ours: Counts, stock: Counts, is_stored_in_16_bits: bool) -> list[str]:
+def misses(ours: Counts, stock: Counts) -> list[str]:
     """The stock recipe keeps the residual stream of a 16-bit model in 16 bits, and ours in fp32."""
     allowed = 12 + ours.parameters // 16
     most = (1 + PEAK_MARGIN) * stock.whole_run_peak_megabytes
@@ -147,7 +149,7 @@ def misses(ours: Counts, stock: Counts, is_stored_in_16_bits: bool) -> list[str]
         "no peak above the stock recipe's": ours.whole_run_peak_megabytes <= most,
         f"at most {allowed} launches after the last gradient": ours.after_last_gradient <= allowed,
         "fewer launches than the stock recipe": ours.launches < stock.launches,
-        "fewer bytes than the stock recipe": is_lighter or is_stored_in_16_bits,
+        "fewer bytes than the stock recipe": is_lighter or ours.has_16_bit_weights,
         "no matmul, convolution or attention in fp32": not ours.heavy_ops_in_fp32,
         "no wait for the device": not ours.waits,
     }
@@ -173,7 +175,7 @@ def main() -> None:
     ratio = counts[0].whole_run_peak_megabytes / counts[1].whole_run_peak_megabytes
     print(f"the whole run peaks at {ratio:.0%} of the stock recipe")
     print(f"{len(kernels.compiled_for_card())} kernels compiled for {running_card().architecture}")
-    if missed := misses(counts[0], counts[1], args.model == "llama-1b-lora"):
+    if missed := misses(counts[0], counts[1]):
         sys.exit(f"Missed: {'; '.join(missed)}")
 
 

@@ -60,7 +60,7 @@ class Middles:
         """For those into a run or a series: the side that each is on, and the one noted for it."""
         line, pattern, among = self._lines[place], self.runs.pattern(place), self.runs.among
         for operand, along in zip(line.operands, pattern.operands, strict=True):
-            if bool(along) == moving and self.runs.at[operand]:
+            if (run := self.runs.at[operand]) and (run is along) == moving:
                 yield self.side(operand), self.noted_side(self._lines[operand])
         for name, moves in zip(line.names, pattern.names, strict=True):
             if moves == moving and name in among:

@@ -14,6 +14,7 @@ import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
+from amppass import ir
 from amppass.abridging.listing import Listing
 
 
@@ -102,6 +103,8 @@ class Runs:
         one, two, known = lines[place], lines[other], run.patterns.get(place % run.period)
         if one.form != two.form:
             return False
+        if self._learns and (ir.notes(one.node).layer or ir.notes(two.node).layer):
+            return False  # it belongs to another stack
         moves = tuple([a != b for a, b in zip(one.names, two.names, strict=True)])
         if not all(map(self._follows, *(itertools.compress(x.names, moves) for x in (one, two)))):
             return False

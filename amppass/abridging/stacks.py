@@ -20,8 +20,8 @@ from amppass.ir import Program
 KEPT_LAYERS = 4
 # It does not pay to leave out fewer nodes, or a smaller share of them.
 MIN_OMITTED, MIN_SHARE = 1000, 0.1
-# How many stacks are looked into in vain, and how many lines are tried as a line's next layer.
-MAX_FAILURES, MAX_CANDIDATES = 3, 64
+# So many matmuls are tried as the same matmul of the next layer.
+MAX_CANDIDATES = 64
 _CHANGED_BY_TRAINING = ("parameter", "master", "optimizer", "grad", "sum", "scales")
 
 
@@ -57,7 +57,7 @@ def _middles(program: Program, stack: int) -> Middles:
 
 def _without_one_stack(program: Program) -> Program | None:
     least = max(MIN_OMITTED, MIN_SHARE * (len(program.graph.nodes) - len(program.inputs)))
-    for runs in itertools.islice(_stacks(program), MAX_FAILURES):
+    for runs in _stacks(program):
         count = min(len(run.places) // run.period for run in runs.found) - KEPT_LAYERS
         if count * sum(run.period for run in runs.found) >= least and _has_only_weighty_chains(
             runs
@@ -80,12 +80,15 @@ def _stacks(program: Program) -> Iterator[Runs]:
     listing, wanted = Listing(program), set(heavy)
     lines = listing.lines
     places = [i for i, line in enumerate(lines) if line.node in wanted and not line.is_entry]
-    for start in (places[len(places) * eighths // 8] for eighths in (4, 2, 6, 1, 7)):
+    seen: set[int] = set()
+    starts = (places[len(places) * eighths // 8] for eighths in (4, 2, 6, 1, 7))
+    for start in itertools.filterfalse(seen.__contains__, starts):
         alike = (i for i in places if i > start and lines[i].form == lines[start].form)
         for place in itertools.islice(alike, MAX_CANDIDATES):
             progress.tick()
             runs = Runs(listing, None)
-            if runs.add(start, place, KEPT_LAYERS + 1):
+            if run := runs.add(start, place, KEPT_LAYERS + 1):
+                seen.update(run.places)
                 runs.follow_readers()
                 yield runs
                 break

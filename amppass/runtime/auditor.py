@@ -58,7 +58,7 @@ class Auditor:
         except Exception as error:  # a measurement must not end a run that would have gone on
             self._note_left_out(f"it failed with {error!r}", "Please report this.")
         if trace.creates_optimizer_state and not state.audits.calls:
-            vars(launcher).pop("gradient_graphs", None)  # the next audit is of another trace
+            launcher.drop_gradient_graphs()  # the next audit is of another trace
         state.audits.note_audit(launcher.path, has_measured)
         state.plan = shared_plan(state.plan, program.groups, program.device)
         return True

@@ -167,6 +167,9 @@ class Launcher:
     def gradient_graphs(self) -> GradientGraphs:
         return GradientGraphs(self.trace.program, self._options, self.goal)
 
+    def drop_gradient_graphs(self) -> None:
+        vars(self).pop("gradient_graphs", None)
+
     @property
     def goal(self) -> Goal:
         """How much memory a graph may take that looks into a call of this one."""

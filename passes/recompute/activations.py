@@ -11,6 +11,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -39,18 +40,28 @@ def recompute_activations(program: Program) -> None:
 
     recomputer = Recomputer(program, is_at_hand, waits=False)
     for reader in recomputer.readers(lambda node: ir.is_heavy(node) and ir.notes(node).derivative):
-        for operand in ir.factors(reader):
-            if ir.notes(ir.base_of(operand)).phase == "forward":
-                needed = ir.ancestors(operand, stop=is_at_hand)
-                sources = {node for node in needed if is_at_hand(node) and ir.dtype_of(node)}
-                made = {node for node in sources if node.op == "call_function"}
-                work = sum(map(ir.is_pointwise, needed - sources))
-                if len(made) == 1 and made.isdisjoint(held):
-                    _repeat_layer_norm(program, recomputer, min(made), held)
-                is_covered = made <= held and 0 < work <= MAX_RECOMPUTED
-                if made and (is_covered or made <= recomputer.copies.keys()):
-                    recomputer.serve(reader, operand)
+        for operand in filter(_is_from_forward, ir.factors(reader)):
+            made, work = _sources_and_work(operand, is_at_hand)
+            if len(made) == 1 and made.isdisjoint(held):
+                _repeat_layer_norm(program, recomputer, min(made), held)
+            is_covered = made <= held and 0 < work <= MAX_RECOMPUTED
+            if made and (is_covered or made <= recomputer.copies.keys()):
+                recomputer.serve(reader, operand)
     program.remove_dead_code()
+
+
+def _is_from_forward(operand: fx.Node) -> bool:
+    return ir.notes(ir.base_of(operand)).phase == "forward"
+
+
+def _sources_and_work(
+    operand: fx.Node, is_at_hand: Callable[[fx.Node], bool]
+) -> tuple[set[fx.Node], int]:
+    """The computed tensors that it would be made from again, and how many ops that takes."""
+    needed = ir.ancestors(operand, stop=is_at_hand)
+    sources = {node for node in needed if is_at_hand(node) and ir.dtype_of(node)}
+    made = {node for node in sources if node.op == "call_function"}
+    return made, sum(map(ir.is_pointwise, needed - sources))
 
 
 def _is_cheap(node: fx.Node) -> bool:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from types import CodeType
 from typing import Any, NamedTuple
 
+from amppass import _torch
 from amppass.capture.base import Journal, Position, line_for, running_position
 from amppass.capture.guards import differences
 from amppass.capture.guards.differences import show
@@ -39,6 +40,10 @@ class Source:
 
     def __str__(self) -> str:
         return self.variable
+
+    @property
+    def holds_hooks(self) -> bool:
+        return self.name.endswith(_torch.HOOK_TABLE_SUFFIXES)
 
     def lineage(self) -> list[Source]:
         """Return this source and all that hold it, from the inside out."""

@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 
 import torch
 
-from amppass import _torch
 from amppass.capture.base import History
 from amppass.capture.guards.builder import Guards, Source
 from amppass.capture.guards.proxy import Proxy
@@ -62,7 +61,7 @@ class Reachable:
             id(value): source
             for value, source, _ in self.reached.values()
             if source.variable and (isinstance(value, torch.nn.Module) or not callable(value))
-            if not (source.name.endswith(_torch.HOOK_TABLE_SUFFIXES) and _is_empty_table(value))
+            if not (source.holds_hooks and _is_empty_table(value))
             if self._guards.is_kept(source)
         }
         sources = list(found.values())

@@ -103,7 +103,7 @@ class Containers:
         if (logs := self._logs(value, source)) is not None:
             return logs
         is_of_torch = (
-            _holds_hooks(source) or source.name in _torch.MEMBER_TABLES or _is_param_group(value)
+            source.holds_hooks or source.name in _torch.MEMBER_TABLES or _is_param_group(value)
         )
         is_lazy = grows or moves or len(items) > _MOST_GUARDED_ITEMS or self._is_long(items, source)
         is_lazy = is_lazy and bool(items) and not is_of_torch and _are_plain_keys(dict.keys(value))
@@ -230,7 +230,7 @@ class Containers:
 
     def _keys(self, keys: list[Any], source: Source, expression: str) -> list[Any]:
         """Guard the keys of a dict, and return a label for each."""
-        if _holds_hooks(source):
+        if source.holds_hooks:
             return list(range(len(keys)))  # keyed by handle ids, which mean nothing
         if _all_primitive(keys):
             self._guards.require_keys(Source(expression, source.path), keys)
@@ -265,10 +265,6 @@ class Containers:
         real = self._guards.constant((float, int, numbers.Real))
         self._guards.require_value(source, value, f"isinstance({source}, {real})")
         return self._numbers.from_slot(value, source, float)
-
-
-def _holds_hooks(source: Source) -> bool:
-    return source.name.endswith(_torch.HOOK_TABLE_SUFFIXES)
 
 
 def _all_primitive(items: Any) -> bool:

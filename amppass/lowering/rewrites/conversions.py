@@ -8,6 +8,7 @@ A kernel outside Inductor's graph can then read the 16-bit gradient, and no wide
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 from torch import fx
 
@@ -17,6 +18,11 @@ from amppass.ir import Program, aten
 ROUNDINGS = (ir.cast, _torch.rounded)
 CONVERSIONS = (*ROUNDINGS, ir.unscale)
 _REARRANGEMENTS = (aten.t, aten.transpose, aten.permute, aten.reshape)
+
+
+def stored_narrow(program: Program, value: fx.Node, dtype: Any) -> fx.Node:
+    """Left to itself, Inductor would store the value in fp32 and narrow it in each reader."""
+    return program.emit(_torch.materialized, program.emit(ir.cast, value, dtype))
 
 
 def convert_last(program: Program, values: Iterable[fx.Node]) -> None:

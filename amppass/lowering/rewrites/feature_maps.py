@@ -22,6 +22,7 @@ from torch import fx
 
 from amppass import _torch, ir, symbols
 from amppass.ir import Program, aten
+from amppass.lowering.rewrites.conversions import stored_narrow
 
 _POOL = aten.max_pool2d_with_indices.default
 _POOL_BACKWARD = aten.max_pool2d_with_indices_backward.default
@@ -53,7 +54,7 @@ def store_feature_maps_narrow(program: Program) -> None:
             _read_from(program, value, copy, [user for user in late if user > copy])
         elif late and is_gradient and len(readers) == len(value.users) > 1:
             with program.after(value):
-                copy = _stored(program, value, dtype)
+                copy = stored_narrow(program, value, dtype)
             _read_from(program, value, copy, readers)
     program.remove_dead_code()
 
@@ -92,11 +93,6 @@ def _narrow_copy(value: fx.Node) -> fx.Node | None:
     return next((cast for cast in casts if cast.args[1] in ir.HALF_DTYPES), None)
 
 
-def _stored(program: Program, value: Any, dtype: Any) -> fx.Node:
-    """Left to itself, Inductor would store the value in fp32 and narrow it in each reader."""
-    return program.emit(_torch.materialized, program.emit(ir.cast, value, dtype))
-
-
 def _read_from(program: Program, value: fx.Node, copy: fx.Node, readers: list[fx.Node]) -> None:
     for reader in readers:
         with program.before(reader):  # a cast for each, since Inductor stores what is shared
@@ -114,7 +110,7 @@ def _pool_narrow(program: Program, pool: Any, dtype: Any) -> None:
     for check in [user for user in items[0].users if user.target is ir.overflow_check]:
         check.update_arg(0, given)  # that is where it is narrowed now
     with program.before(pool):
-        narrow = _stored(program, given, dtype)
+        narrow = stored_narrow(program, given, dtype)
     backwards = [user for user in given.users if user.target is _POOL_BACKWARD]
     signs = [user for user in given.users if user.target is aten.threshold_backward.default]
     _read_from(program, given, narrow, [user for user in signs if not user.args[2]])
@@ -122,7 +118,7 @@ def _pool_narrow(program: Program, pool: Any, dtype: Any) -> None:
         node.replace_input_with(given, narrow)
         if node is not pool:
             with program.before(node):
-                node.update_arg(0, _stored(program, node.args[0], dtype))
+                node.update_arg(0, stored_narrow(program, node.args[0], dtype))
         for result, wide in program.retype(node):
             with program.after(result):
                 stored = program.replace_uses(result, _torch.materialized, result)

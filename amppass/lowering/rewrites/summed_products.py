@@ -23,7 +23,7 @@ from torch import fx
 from amppass import _torch, ir, symbols
 from amppass.ir import Program, aten
 from amppass.ir.operands import ops
-from amppass.lowering.rewrites.conversions import ROUNDINGS
+from amppass.lowering.rewrites.conversions import ROUNDINGS, stored_narrow
 from amppass.passes.analysis.gradient_flow import value_inputs
 from amppass.passes.analysis.stored_values import is_fusable
 from amppass.passes.recompute.choice import is_backward
@@ -49,8 +49,7 @@ def hold_sums_of_products(program: Program) -> None:
         if readers and all(map(_is_loop_of_a_derivative, readers)):
             shrunk_by = 2.0 ** math.ceil(math.log2(max(gain, 1))) if dtype == torch.float16 else 1
             with program.after(total):
-                narrow = program.emit(ir.cast, _times(program, total, 1 / shrunk_by), dtype)
-                stored = program.emit(_torch.materialized, narrow)
+                stored = stored_narrow(program, _times(program, total, 1 / shrunk_by), dtype)
             due[min(readers)].append((total, stored, shrunk_by))
             copied |= followers
             all_readers |= readers

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from typing import NamedTuple
 
 from amppass import abridging
 from amppass.ir import Program
@@ -13,48 +12,48 @@ from amppass.verify import Form
 logger = logging.getLogger(__name__)
 
 
-class Draft(NamedTuple):
-    """A graph between two stages. Nobody may change it."""
+class Draft:
+    """A graph between two stages. It may be abridged, and nobody may change it."""
 
-    # It may be abridged.
-    program: Program
-    # If so, it has come from this full graph, by these stages.
-    start: Program | None = None
-    history: tuple[Stages, ...] = ()
-    may_abridge: bool = True
+    def __init__(self, program: Program, may_abridge: bool = True) -> None:
+        self.program, self._may_abridge = program, may_abridge
+        # While it is abridged: the draft that it has come from, and the stages in between.
+        self._origin: tuple[Draft, Stages] | None = None
 
     def after(self, stages: Stages) -> Draft:
         try:
-            program = _run(self.program, stages, self.may_abridge)
+            result = Draft(_run(self.program, stages, self._may_abridge), self._may_abridge)
         except abridging.Irregular as reason:
-            return self._with_every_layer(reason).after(stages)
-        if not program.omissions:
-            return Draft(program, may_abridge=self.may_abridge)
-        return Draft(program, self.start or self.program, (*self.history, stages))
+            return self._after_in_full(stages, reason)
+        result._origin = (self, stages) if result.program.omissions else None
+        return result
 
     def in_full(self) -> Program:
         try:
             return abridging.in_full(self.program)
         except abridging.Irregular as reason:
-            return self._with_every_layer(reason).program
+            return self._make_again(reason).program
 
     def checked(self) -> Draft:
-        """One whose graph, if it is abridged, can stand for the full one in an analysis."""
+        """Its graph, if that is still abridged, can then stand for the full one."""
         try:
             abridging.require_regular(self.program)
         except abridging.Irregular as reason:
-            return self._with_every_layer(reason)
+            self._make_again(reason)
         return self
 
     def unabridged(self) -> Draft:
         return Draft(self.in_full(), may_abridge=False)
 
-    def _with_every_layer(self, reason: abridging.Irregular) -> Draft:
+    def _after_in_full(self, stages: Stages, reason: abridging.Irregular) -> Draft:
         logger.debug("amppass: the passes go through every layer, because %s", reason)
-        draft = Draft(self.start or self.program, may_abridge=False)
-        for stages in self.history:
-            draft = draft.after(stages)
-        return draft
+        return self.unabridged().after(stages)
+
+    def _make_again(self, reason: abridging.Irregular) -> Draft:
+        assert self._origin
+        (earlier, stages), self._origin, self._may_abridge = self._origin, None, False
+        self.program = earlier._after_in_full(stages, reason).program
+        return self
 
 
 def rewrite(given: Program, stages: Stages) -> Program:

@@ -13,7 +13,7 @@ from amppass.ir import Program, aten
 
 # A stack of this many scalars may have one for each layer.
 MIN_ENTRIES = 4
-_NOT_COMPARED = {"val", "layer", *ir.NAME_KEYS}
+_NAME_KEYS = frozenset(ir.NAME_KEYS)
 
 
 class Line(NamedTuple):
@@ -90,11 +90,10 @@ def takes_a_list(node: Any) -> bool:
 
 def _compared(node: fx.Node) -> dict[str, Any]:
     """Its notes, with the number of names in the place of the names."""
-    return {
-        key: value if key not in _NOT_COMPARED else type(value) is tuple and len(value)
-        for key, value in node.meta.items()
-        if key != "layer"
-    }
+    found = {key: value for key, value in node.meta.items() if key not in ("val", "layer")}
+    for key in _NAME_KEYS.intersection(found):
+        found[key] = len(found[key]) if isinstance(found[key], tuple) else 1
+    return found
 
 
 def _names_in(meta: dict[str, Any]) -> Iterator[Hashable]:

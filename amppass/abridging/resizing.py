@@ -22,6 +22,10 @@ from amppass.abridging.runs import Run
 from amppass.ir import Program, aten
 from amppass.ir.omission import BEHIND, MIDDLE
 
+_VECTORS = {aten.stack, aten._to_copy, ir.only_first.overloadpacket}
+_REDUCTIONS = {aten.linalg_vector_norm, aten.mean, aten.max, aten.min, aten.all, aten.any}
+_REDUCTIONS |= {ir.first_true.overloadpacket}
+
 
 def resized(middles: Middles, series: Sequence[Sequence[Hashable]]) -> Program:
     """The `series` take the place of those of the runs, in the same order."""
@@ -41,6 +45,7 @@ class _Writer:
 
     def write(self) -> Program:
         entries: list[tuple[fx.Node, Any]] = []
+        roles: list[Any] = []
         for place, shift in self._order():
             line, run = self._lines[place], self._runs.at[place]
             twins, names = self._references(place, shift)
@@ -48,8 +53,8 @@ class _Writer:
                 entries.append((twins[line.node], line.role))
                 continue
             if takes_a_list(line.node):
-                listed, entries = entries, []
-                node = self._with_list(line.node, [entry for entry, _ in listed])
+                node = self._with_list(line.node, [entry for entry, _ in entries])
+                roles, entries = [role for _, role in entries], []
             else:
                 node = self._with_operands(line.node, twins)
             if any(self._runs.pattern(place).names):
@@ -57,7 +62,7 @@ class _Writer:
             self._note_side(node, place)
             self._made[run, run.index(place) + shift * run.period if run else place] = node
         written = self._given.with_graph(self._graph)
-        written.all_outputs = listed
+        written.all_outputs = list(zip(written.output.args[0], roles, strict=True))  # type: ignore[arg-type]
         return written
 
     def _order(self) -> Iterator[tuple[int, int]]:
@@ -124,15 +129,19 @@ class _Writer:
             value = node.meta["val"] = self._given.evaluate(node.target, node.args, node.kwargs)
         except (RuntimeError, IndexError, ValueError) as error:
             raise Irregular(f"{node.name} depends on the number of layers") from error
-        if getattr(value, "ndim", None) != 0:
-            # A pass might write the sizes of any other op into the graph.
-            if not (ir.is_pointwise(node) or node.target in (aten.stack.default, ir.only_first)):
-                raise Irregular(f"{node.name} depends on the number of layers")
+        is_vector = getattr(value, "ndim", None) != 0
+        is_known = ir.packet(node) in (_VECTORS if is_vector else _REDUCTIONS)
+        # A pass might write the sizes of any other op into the graph, or count on its range.
+        if self._change < 0 and not (is_known or ir.is_pointwise(node)):
+            raise Irregular(f"{node.name} depends on the number of layers")
+        if is_vector:
             self._vectors.add(node)
 
     def _note_side(self, node: fx.Node, place: int) -> None:
         if self._change > 0:
             if self._middles.noted_side(self._lines[place]) is not None:
                 del node.meta["layer"]
+            if not self._middles.stack:  # the last to be put back
+                node.meta.pop("carried", None)
         elif (side := self._middles.side(place)) is not None:
             ir.notes(node).layer = ir.Layer(self._middles.stack, side)

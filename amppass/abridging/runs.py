@@ -62,7 +62,9 @@ class Runs:
             if self.at[place] is None:
                 others = (each for ref in self._after_middle(place) for each in readers[ref])
                 alike = {each for each in others if lines[each].form == line.form} - {place}
-                any(self.add(place, x) for x in sorted(alike, key=lambda x: abs(x - place)))
+                for other in sorted(alike, key=lambda each: abs(each - place)):
+                    if self.add(place, other):
+                        break
 
     def add(self, first: int, second: int, least_layers: int = 2) -> Run | None:
         """The run in which these are one line of two layers in a row, if there is one."""

@@ -98,6 +98,7 @@ def _has_only_weighty_chains(runs: Runs) -> bool:
     """Whether all that goes from layer to layer depends on weights, and some layers have their own.
 
     A pass may work out any other value, such as a mask, and would miss the omitted layers.
+    Of these it knows only what `Program.note_carried` records.
     """
     inputs, lines = runs.listing.inputs, runs.listing.lines
     trained = (n for n in inputs.values() if ir.notes(n).role in _CHANGED_BY_TRAINING)

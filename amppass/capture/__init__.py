@@ -63,12 +63,12 @@ def capture(function: Any, request: Request, options: Options, history: History)
 
 
 def _capture(function: Any, request: Request, options: Options, history: History) -> Trace:
-    concrete, history.tried = set(history.concrete), []
+    concrete, history.tried, history.on_trial = set(history.concrete), [], None
     while True:
         structure = history.structure()
         try:
             trace = Tracer(function, request, options, history).trace()
-        except Restart as restart:  # each rules out a stand-in, so this ends
+        except Restart as restart:  # each rules out a stand-in or clears one, so this ends
             history.concrete.update(restart.args)
             if history.structure() != structure:
                 request.journal.void_answers()

@@ -174,16 +174,18 @@ class Tracer:
 
     def _rule_out_caught_errors(self, failure: BaseException | None) -> None:
         """Returns only if plain PyTorch would have raised them too."""
-        history, errors = self._context.history, self._profile_hook.caught.errors
-        for key, error in errors.items():
+        history, kinds = self._context.history, self._stand_ins()
+        for place, error in self._profile_hook.caught.errors.items():
             if isinstance(error, Restart):
                 raise error
-            if error is not failure:
-                replay.rule_out_the_trace(error, self._context, self._stand_ins())
-                history.own_errors.add(key)
-                tried, history.tried = history.tried, []
-                if any(tried):
-                    raise Restart  # with the stand-ins again
+            blameless = history.blameless.get(place, set())
+            is_tried_out = place == history.on_trial
+            if error is not failure and (is_tried_out or not _numbered(kinds) <= blameless):
+                history.on_trial = place
+                replay.rule_out_the_trace(error, self._context, kinds)
+                history.blameless[place] = blameless | _numbered(kinds) | _numbered(history.tried)
+                history.on_trial, history.tried = None, []
+                raise Restart  # with the stand-ins again
 
     def _use_definition_as_origin(self) -> None:
         program = self._context.program
@@ -325,6 +327,10 @@ class Tracer:
             library_scaler=self._accelerate.scaler,
             survey=survey,
         )
+
+
+def _numbered(kinds: list[set[str]]) -> set[tuple[int, str]]:
+    return {(kind, path) for kind, paths in enumerate(kinds) for path in paths}
 
 
 def _is_from_outside(record: logging.LogRecord) -> bool:

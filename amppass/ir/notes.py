@@ -148,8 +148,10 @@ class Notes:
     is_emulated: bool = False
     # In a probe: it carries a gradient.
     in_flow: bool = False
-    # In an abridged graph: where it lies among the layers that are kept.
+    # In an abridged graph: where it lies among the layers that are kept, and what analyses have
+    # carried to it. See `Program.note_carried`.
     layer: Layer | None = None
+    carried: tuple[Any, ...] = ()
     # In the lowering: its part of a kernel's name, in place of its op's name.
     label: str | None = None
     # The graph is compiled in pieces, and one ends with it. Or it is stored for the next piece.

@@ -252,6 +252,14 @@ class Program:
         layer = notes(node).layer
         return 1 + (self.omissions[layer.stack].layers if layer and layer.side == MIDDLE else 0)
 
+    def note_carried(self, node: fx.Node, finding: Any) -> None:
+        """For what an analysis derives from a node's operands, if it can grow from layer to layer.
+
+        The layers of an abridged graph then count as alike only if it has stopped growing.
+        """
+        if self.omissions and node.op != "placeholder":
+            notes(node).carried += (finding,)
+
     def emit(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
         return self.add(op, args, kwargs, self.evaluate(op, args, kwargs))
 

@@ -133,7 +133,8 @@ class Launcher:
     def _packed(self, start: Draft, packing: Packing | None, drops: bool) -> Source:
         stages_for = functools.partial(self._stages_for, packing=packing, drops_checkpoints=drops)
         stages = between(stages_for(), pipeline.ROWS, pipeline.OPTIMIZING)
-        return Source(start.after(stages), stages_for, drops)
+        # To pack the rows again later would make other symbols for their numbers.
+        return Source(start.after(stages).checked(), stages_for, drops)
 
     @functools.cached_property
     def traces(self) -> pipeline.Traces:

@@ -23,7 +23,7 @@ from amppass.passes.analysis.range_rules import RULES, RangedCall, size_range
 
 class Ranges:
     def __init__(self, program: Program) -> None:
-        self._constants = program.constants
+        self._program, self._constants = program, program.constants
         self._single: dict[fx.Node, Range] = {}
         self._several: dict[fx.Node, list[Range]] = {}
 
@@ -40,6 +40,7 @@ class Ranges:
             self._several[node] = found
         elif isinstance(value, Tensor):
             self._single[node] = iv.stored_as(found, value.dtype)
+        self._program.note_carried(node, self._single.get(node))
 
     def confine(self, node: fx.Node, limits: Interval) -> None:
         self._single[node] = iv.make(Interval(*map(limits.nearest, self.of(node).bounds)))

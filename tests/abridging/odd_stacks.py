@@ -13,13 +13,14 @@ WIDTH, CLASSES = 8, 5
 HARMLESS = (
     *("attention", "batch_norm", "dropout", "checkpoints", "first_value", "summed_penalty"),
     *("stacked_penalty", "returns_each", "two_groups", "layerwise_rates", "average", "two_turns"),
-    *("bf16_weights", "padding", "alternating", "frozen_start", "two_stacks"),
+    *("bf16_weights", "padding", "alternating", "frozen_start", "two_stacks", "constants"),
 )
 # One of these sets some layer apart, or ties layers together.
 DISTURBING = (
     *("odd_layer", "odd_gradient", "frozen_layer", "tied_pair", "tied_throughout", "second_loss"),
     *("long_skips", "two_back", "all_states", "weighted_penalty", "one_penalty", "counter"),
     *("numbered", "odd_weight_in_loss", "half_dropout", "widening_mask", "own_masks"),
+    *("bounded_sum", "best_layer"),
 )
 
 
@@ -75,13 +76,16 @@ class Stack(nn.Module):
             if "long_skips" in has and 2 * number > len(self.layers):
                 x = x + states[len(self.layers) - number]
             mask = mask | mask.roll(1, -1) if "widening_mask" in has else mask
+            x = x * torch.tensor([1.0, -1.0] * (WIDTH // 2)).to(x) if "constants" in has else x
             count = count * 3 if "counter" in has else count
-            if "checkpoints" in has:
+            if "bounded_sum" in has:
+                x = (x if number else x.tanh()) + 9000 * layer(x, mask).sigmoid()
+            elif "checkpoints" in has:
                 x = checkpoint(layer, x, mask, use_reentrant=False)
             else:
                 x = layer(x, mask)
             states.append(x / (number + 1) if "numbered" in has else x)
-            if any(each.endswith(("penalty", "each")) for each in has):
+            if any(each.endswith(("penalty", "each", "best_layer")) for each in has):
                 penalties.append(states[-1].square().mean())
         bounded = states[-1].tanh() * count if "counter" in has else states[-1]
         return self.head(bounded) / count, states, penalties
@@ -96,6 +100,7 @@ class Stack(nn.Module):
             "stacked_penalty": lambda: torch.stack(penalties).detach().norm(),
             "weighted_penalty": lambda: torch.stack(penalties).detach().cumsum(0).mean(),
             "one_penalty": lambda: torch.stack(penalties).detach()[odd],
+            "best_layer": lambda: self.embed(torch.stack(penalties).argmax() // 3).sum(),
             "odd_weight_in_loss": lambda: self.layers[odd].down.weight.square().sum(),
         }
         loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten())

@@ -6,10 +6,12 @@ import os
 import odd_stacks
 import pytest
 import torch
-from support import BF16, FP16, both_ways, nodes, state_of
+import torch.nn.functional as F
+from support import BF16, FP16, assert_same, both_ways, nodes, state_of
+from torch import nn
 
 import amppass
-from amppass import ir, symbols, verify
+from amppass import ir, pipeline, symbols, verify
 from amppass.abridging import stacks
 from amppass.drafts import Draft
 from amppass.ir import aten
@@ -167,6 +169,37 @@ def test_an_overflow_in_a_layer_that_is_left_out_is_blamed_on_that_layer(omitted
     assert omitted["recompute"] and "layers.6.up" in str(step.explain())
     widened = step._runner.state.plan.overflowed
     assert widened and all("layers.6." in each for each in widened)
+
+
+def test_a_sum_that_overflows_only_after_many_layers_is_noticed():
+    class Adding(nn.Linear):
+        def forward(self, x):
+            return x + 0.1 * super().forward(F.normalize(x))
+
+    model = nn.Sequential(nn.Tanh(), *[Adding(4, 4) for _ in range(24)], nn.Linear(4, 1))
+    for layer in model[1:-1]:
+        layer.bias.data.fill_(6e4)
+    model[-1].weight.data.fill_(1e-4)
+    evaluate, x = torch.no_grad()(model), torch.ones(2, 4)
+    assert_same(amppass.compile(evaluate, dtype=FP16, backend="eager")(x), evaluate(x), 1e-2)
+
+
+def test_an_index_that_counts_the_layers_is_checked():
+    model, table = nn.ModuleList(nn.Linear(4, 4) for _ in range(24)), torch.zeros(10, 1)
+
+    def step(x):
+        norms = [(x := layer(x) + 2 * x).norm() for layer in model]
+        return F.embedding(torch.stack(norms).argmax(), table)
+
+    with pytest.raises(amppass.AmpError, match="embedding got 23"):
+        amppass.compile(torch.no_grad()(step), backend="eager")(torch.ones(2, 4))
+
+
+def test_a_graph_that_is_made_again_in_full_keeps_the_symbols_of_its_rows(monkeypatch):
+    monkeypatch.setattr(pipeline, "widen_late", numbering)
+    versions = train(["padding"], backend="eager")._runner.last.launcher.versions
+    lowered = versions.ready().footprint.program
+    assert list(symbols.places_of(map(ir.val, lowered.inputs))) == list(versions._places)
 
 
 def test_a_weight_that_is_spoiled_in_a_layer_that_is_left_out_is_named(omitted):

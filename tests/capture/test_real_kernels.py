@@ -161,6 +161,20 @@ def test_flex_attention_is_cast(has_bias, makes_mask):
     assert step.explain().share_in_16_bits == 1 and step.trace_count == 1
 
 
+def test_flex_attention_with_python_floats_in_its_function():
+    q = torch.randn(2, 2, 6, 16, requires_grad=True)
+
+    def capped(score, b, h, i, j):
+        return 2.0 * torch.tanh(score / 2.0) + (i - j) * 0.1
+
+    def gradient(out):
+        return torch.autograd.grad(out.square().sum(), q)
+
+    places = torch.arange(6)
+    want = gradient(capped(q @ q.mT / 4, 0, 0, places[:, None], places).softmax(-1) @ q)
+    assert_same(eager(lambda: gradient(flex_attention(q, q, q, capped)), dtype=BF16)(), want, 0.03)
+
+
 def test_another_higher_order_operator_runs_as_an_opaque_call_or_is_refused_by_name():
     def doubled(x):
         return torch.while_loop(lambda x: x.sum() < 9, lambda x: (x * 2,), (x,))[0]

@@ -20,7 +20,6 @@ _NUMBER_FORMATS = tuple("bcdeEfFgGnoxX%")
 _PADDED_FIELD = re.compile(r"%(\(\w+\))?-?[\d*.]+[sra]|{[^{}]*:[^{}]*(\ds?}|{)")
 _COVER_ARITHMETIC = {"Exception", "BaseException", "ValueError"}
 _COVER_ARITHMETIC |= {"ArithmeticError", "OverflowError", "ZeroDivisionError"}
-_COVER_TYPE_ERRORS = {"Exception", "BaseException", "TypeError"}
 # Before Python 3.11, any `except` starts like that.
 _BARE_EXCEPT = "PUSH_EXC_INFO" if sys.version_info >= (3, 11) else "POP_TOP", "POP_TOP"
 _DOTTED_NAME = re.compile(r"[A-Za-z_][\w.]*")
@@ -41,9 +40,9 @@ class Names:
     imports: set[str] = dataclasses.field(default_factory=set)
     # It has a format with a width that a string would accept.
     pads: bool = False
-    # It may catch an error of arithmetic, or one for an argument of the wrong type.
+    # It has an `except`, and that may catch an error of arithmetic.
+    catches: bool = False
     catches_arithmetic: bool = False
-    catches_type_errors: bool = False
     # The variables and attributes that it tests with `is`.
     tested: set[str] = dataclasses.field(default_factory=set)
 
@@ -115,9 +114,5 @@ def names_in(code: CodeType) -> Names:
     kinds = [each.opname for each in instructions]
     has_bare_except = _BARE_EXCEPT in itertools.pairwise(kinds)
     names.catches_arithmetic = has_bare_except or not _COVER_ARITHMETIC.isdisjoint(code.co_names)
-    # It may only raise the error that it names.
-    catches = any(kind.endswith("EXC_MATCH") for kind in kinds) or "suppress" in code.co_names
-    names.catches_type_errors = has_bare_except or (
-        catches and not _COVER_TYPE_ERRORS.isdisjoint(code.co_names)
-    )
+    names.catches = has_bare_except or any(kind.endswith("EXC_MATCH") for kind in kinds)
     return names

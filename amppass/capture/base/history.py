@@ -34,8 +34,10 @@ class History:
     has_short_tokens: bool = False
     # After an error in the present capture: each set of stand-ins that it was tried without.
     tried: list[set[str]] = dataclasses.field(default_factory=list)
-    # The errors that the step catches and no stand-in has caused, by their file, line and text.
-    own_errors: set[tuple[str, int, str]] = dataclasses.field(default_factory=set)
+    # By the instruction at which the step catches an error: the stand-ins that have not caused it.
+    blameless: dict[Any, set[tuple[int, str]]] = dataclasses.field(default_factory=dict)
+    # The instruction of the caught error that `tried` is about, if it is about one.
+    on_trial: Any = None
     # By source line: the ints that it has put into a name which the step hands out.
     shown_names: dict[str, set[int]] = dataclasses.field(default_factory=dict)
     # Two slots can share a path, as globals of two modules do.

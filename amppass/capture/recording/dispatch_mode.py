@@ -31,6 +31,10 @@ _METADATA = (aten.size.default, aten.stride.default)
 _NEEDS_ONE_DTYPE = ir.MATMULS | ir.CONVOLUTIONS
 
 
+# The elements of a constant that is compared with the others.
+_MOST_COMPARED = 1024
+
+
 class Recorder(_torch.TorchDispatchMode):
     supports_higher_order_operators = True  # so that it can refuse them by name
 
@@ -39,6 +43,8 @@ class Recorder(_torch.TorchDispatchMode):
         self._context, self._values, self._provenance = context, values, context.provenance
         self._draws, self._rules, self._program = draws, context.rules, context.program
         self._marker: Any = None
+        # By its contents, so that layers which make equal ones stay alike.
+        self._constants: dict[Any, fx.Node] = {}
         # The nodes of the last `mark`. A wrapper may get one for each of its inner tensors.
         self.markers: list[fx.Node] = []
 
@@ -102,6 +108,9 @@ class Recorder(_torch.TorchDispatchMode):
     def _record(self, op: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         if op.is_view or torch.Tag.inplace_view in op.tags:
             return self._view(op, args, kwargs)
+        if op is aten._to_copy.default and not tensors:  # `vmap` converts a Python number so
+            number = self._program.scalar(args[0], kwargs["dtype"], torch.device("cpu"))
+            return self._values.tensor(number)
         after_gradient = self.follows_gradient(tensors)
         nodes, keywords = _torch.pytree.tree_map(self._operand, (args, kwargs))
         if op.overloadpacket in mutations.BATCH_NORMS:
@@ -284,7 +293,12 @@ class Recorder(_torch.TorchDispatchMode):
         with self._context.paused():
             if tensor.ndim == 0:
                 return self._values.tensor(program.scalar(tensor.item(), tensor.dtype, device))
-            constant = program.add_constant(tensor.clone())
+            is_small = tensor.numel() <= _MOST_COMPARED
+            contents = repr(tensor.tolist()) if is_small else len(self._constants)
+            key = tensor.dtype, tensor.device, tensor.shape, tensor.stride(), contents
+            if key not in self._constants or _torch.is_erased(self._constants[key]):
+                self._constants[key] = program.add_constant(tensor.clone())
+            constant = self._constants[key]
             return self._values.tensor(program.emit(aten.clone.default, constant))
 
 

@@ -1,49 +1,60 @@
-"""Notices an error that a stand-in has caused, if the step catches it.
+"""Notices an error that a stand-in may have caused, if the step catches it.
 
 Code in C has no hook, and rejects a stand-in with a `TypeError`. The step's `except` would then
 take a path that it never takes in plain PyTorch. A bare `except` would swallow a `Restart` too.
-Only a trace function sees these, so one is set while a frame runs that may catch them.
+Only a trace function sees these, so one is set while a frame runs that has an `except`.
 """
 
 from __future__ import annotations
 
+import re
 import sys
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any
 
-from amppass.capture.base import PROGRAM, History, Restart, names_in, owner
+from amppass.capture.base import PROGRAM, Restart, names_in, owner
 from amppass.capture.replay import is_deliberate
+
+# A stand-in has these protocols just if its value has them.
+_OF_A_PROTOCOL = re.compile(r"is not (iterable|subscriptable|callable)|has no len|cannot unpack")
 
 
 class CaughtErrors:
-    def __init__(self, history: History) -> None:
-        self._history = history
-        # Each that has reached such a frame, by its place and its text.
-        self.errors: dict[tuple[str, int, str], BaseException] = {}
+    def __init__(self) -> None:
+        self._errors: dict[Any, tuple[BaseException, TracebackType]] = {}
         self._frames: set[FrameType] = set()
         self._other_tracer: Any = None
 
+    @property
+    def errors(self) -> dict[Any, BaseException]:
+        """By the instruction at which each has reached such a frame."""
+        return {key: error.with_traceback(where) for key, (error, where) in self._errors.items()}
+
     def watch(self, frame: FrameType) -> None:
         """The frame is about to run."""
-        if owner(frame) in PROGRAM and names_in(frame.f_code).catches_type_errors:
+        if frame.f_code.co_name == "__exit__" and frame.f_back and owner(frame.f_back) in PROGRAM:
+            self._note(*sys.exc_info()[1:])  # it may swallow the error
+        if owner(frame) in PROGRAM and names_in(frame.f_code).catches:
             if not self._frames:
                 self._other_tracer = sys.gettrace()
                 sys.settrace(_ignore)
             self._frames.add(frame)
-            frame.f_trace, frame.f_trace_lines = self._note, False
+            frame.f_trace, frame.f_trace_lines = self._on_event, False
 
-    def _note(self, frame: FrameType, event: str, arg: Any) -> Any:
+    def _on_event(self, frame: FrameType, event: str, arg: Any) -> Any:
         if event == "return" and self._frames == {frame}:
             self.close()
         elif event == "return":
             self._frames.discard(frame)
-        elif event == "exception" and isinstance(error := arg[1], (TypeError, Restart)):
-            key = frame.f_code.co_filename, frame.f_lineno, str(error)
-            error = error.with_traceback(arg[2])
-            is_known = key in self._history.own_errors or is_deliberate(error)
-            if isinstance(error, Restart) or not is_known:
-                self.errors[key] = error
-        return self._note
+        elif event == "exception":
+            self._note(*arg[1:])
+        return self._on_event
+
+    def _note(self, error: Any, where: Any) -> None:
+        if isinstance(error, (TypeError, Restart)) and where:
+            is_own = is_deliberate(error.with_traceback(where)) or _OF_A_PROTOCOL.search(str(error))
+            if isinstance(error, Restart) or not is_own:
+                self._errors[where.tb_frame.f_code, where.tb_lasti] = error, where
 
     def close(self) -> None:
         if self._frames:

@@ -93,7 +93,7 @@ class ProfileHook(Rule):
     def __init__(self, parts: Parts, overrides: BuiltinOverrides) -> None:
         super().__init__(parts)
         self._reachable = parts.context.reachable
-        self._overrides, self.caught = overrides, CaughtErrors(parts.context.history)
+        self._overrides, self.caught = overrides, CaughtErrors()
         # By id: each code object that has run, and the shadows that it gets.
         self._seen: dict[int, tuple[Any, dict[str, Any]]] = {}
         # Those among them that are ours, torch's or a bystander's, and get none.

@@ -54,7 +54,5 @@ def _arguments(program: Program) -> list[fx.Node]:
 
 
 def _is_spoiled(program: Program, node: fx.Node) -> fx.Node:
-    is_spoiled = program.emit(
-        aten.logical_not.default, program.emit(aten.lt.Scalar, node, math.inf)
-    )
-    return program.emit(aten.any.default, is_spoiled)
+    is_sound = program.emit(aten.lt.Scalar, node, math.inf)
+    return program.emit(aten.any.default, program.emit(aten.logical_not.default, is_sound))

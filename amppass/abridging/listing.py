@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -57,10 +58,8 @@ class Listing:
     def _lines_of(self, node: fx.Node) -> Iterator[Line]:
         if takes_a_list(node):
             given: Any = node.args[0]
-            entries = (
-                self.program.all_outputs if node.op == "output" else ((n, None) for n in given)
-            )
-            for entry, role in entries:
+            roles = self.program.signature.outputs if node.op == "output" else ()
+            for entry, role in itertools.zip_longest(given, roles):
                 # The runtime knows a branch by its number.
                 unlike = entry if role and role.role == "branch" else None
                 target = entry.target if entry in self._places else None

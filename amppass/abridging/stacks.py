@@ -7,8 +7,6 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 
-from torch import fx
-
 from amppass import ir, progress
 from amppass.abridging.listing import Listing
 from amppass.abridging.middles import Irregular, Middles, without_omitted
@@ -59,9 +57,10 @@ def _without_one_stack(program: Program) -> Program | None:
     least = max(MIN_OMITTED, MIN_SHARE * (len(program.graph.nodes) - len(program.inputs)))
     for runs in _stacks(program):
         count = min(len(run.places) // run.period for run in runs.found) - KEPT_LAYERS
-        if count * sum(run.period for run in runs.found) >= least and _has_only_weighty_chains(
-            runs
-        ):
+        pays = count * sum(run.period for run in runs.found) >= least
+        # The runs are found again from the inputs that each layer has to itself.
+        has_own_inputs = not runs.listing.inputs.keys().isdisjoint(runs.among)
+        if pays and has_own_inputs and not _hands_on_a_known_value(runs):
             with contextlib.suppress(Irregular):
                 middles = Middles(runs, -count, len(program.omissions))
                 shorter = resized(middles, [without_omitted(each, count) for each in runs.series])
@@ -94,21 +93,20 @@ def _stacks(program: Program) -> Iterator[Runs]:
                 break
 
 
-def _has_only_weighty_chains(runs: Runs) -> bool:
-    """Whether all that goes from layer to layer depends on weights, and some layers have their own.
+def _hands_on_a_known_value(runs: Runs) -> bool:
+    """Whether a value that depends on no weight, such as a mask, goes from layer to layer.
 
-    A pass may work out any other value, such as a mask, and would miss the omitted layers.
-    Of these it knows only what `Program.note_carried` records.
+    A pass may work such a value out, and would miss what the omitted layers do to it.
     """
     inputs, lines = runs.listing.inputs, runs.listing.lines
     trained = (n for n in inputs.values() if ir.notes(n).role in _CHANGED_BY_TRAINING)
-    weighty: set[fx.Node] = ir.descendants(runs.listing.program.graph, trained)
+    learned = ir.descendants(runs.listing.program.graph, trained)
     # By the place of any other line, the first line of its run that it is made from.
     firsts: dict[int, int] = {}
     for run in runs.found:
-        for place in (each for each in run.places if lines[each].node not in weighty):
+        for place in (each for each in run.places if lines[each].node not in learned):
             inside = (each for each in lines[place].operands if each in run.places)
             firsts[place] = min((firsts[each] for each in inside), default=place)
             if place - firsts[place] >= 2 * run.period:
-                return False
-    return not inputs.keys().isdisjoint(runs.among)
+                return True
+    return False

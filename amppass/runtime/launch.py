@@ -48,7 +48,7 @@ T = TypeVar("T")
 class _Start(NamedTuple):
     """A graph for padded rows, and what decides on packing them."""
 
-    unpacked: Draft
+    before_rows: Draft
     source: Source
     planner: RowPlanner
 
@@ -105,18 +105,15 @@ class Launcher:
     @progress.stage(progress.REWRITING)
     def _starts(self) -> list[_Start]:
         """As the step is written and, if a budget may undo its checkpoints, without them."""
-        written = Draft(self.trace.program).after(up_to(self._stages, pipeline.ROWS)).checked()
-        starts = [self._start(written, drops=False)]
-        if self._options.memory_budget and has_checkpoints(written.program):
-            stages = between(
-                self._stages_for(drops_checkpoints=True), pipeline.HINTS, pipeline.ROWS
-            )
-            starts.append(self._start(written.after(stages).checked(), drops=True))
-        return starts
+        written = Draft(self.trace.program).after(up_to(self._stages, pipeline.HINTS))
+        may_drop = self._options.memory_budget and has_checkpoints(written.program)
+        return [self._start(written, drops) for drops in ((False, True) if may_drop else (False,))]
 
-    def _start(self, graph: Draft, drops: bool) -> _Start:
+    def _start(self, written: Draft, drops: bool) -> _Start:
+        stages = between(self._stages_for(drops_checkpoints=drops), pipeline.HINTS, pipeline.ROWS)
+        graph = written.after(stages).checked()
         if (planner := RowPlanner(graph.program, self._options)).needs_every_layer:
-            return self._start(graph.unabridged(), drops)
+            return self._start(written.unabridged(), drops)
         return _Start(graph, self._packed(graph, None, drops), planner)
 
     @functools.cached_property
@@ -191,9 +188,8 @@ class Launcher:
             return [x.detach() if isinstance(x, Tensor) else x for x in inputs]
 
         if self._module is None:
-            shown = self.traces.last or pipeline.shown(
-                self._starts[0].source.rewritten, self._stages
-            )
+            mixed = self._starts[0].source.rewritten
+            shown = self.traces.last or pipeline.shown(mixed, self._stages)
             self._module = StepGraph.of(shown.in_full())
             self._module.inputs_for = inputs_for  # type: ignore[assignment]
         return self._module
@@ -239,7 +235,7 @@ class Launcher:
         """The padded graph decides on the checkpoints, and a packed one follows it."""
         if packing is None:
             return [start.source for start in self._starts]
-        return [self._packed(self._starts[drops].unpacked, packing, drops)]
+        return [self._packed(self._starts[drops].before_rows, packing, drops)]
 
     def free_and_held(self, fetched: Sequence[Any], state: State) -> tuple[int, int]:
         """The bytes that the device has left, and those that the graph's inputs take on it."""

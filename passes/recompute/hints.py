@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import fx
 
-from amppass import ir
+from amppass import ir, symbols
 from amppass.ir import Program, aten
 from amppass.passes.recompute.choice import can_repeat
 
@@ -29,7 +29,10 @@ def drop_checkpoints(program: Program) -> None:
     for node in program.nodes:
         operands = fx.map_arg((node.args, node.kwargs), lambda each: equal.get(each, each))
         key = node.target, repr(operands)
-        if can_repeat(node) or node.target is operator.getitem:
+        # Two inputs may turn out to have one length only after the first forward has used each.
+        if isinstance(size := ir.val(node), symbols.SYMBOLIC):
+            equal[node] = first.setdefault((type(size), symbols.expression(size)), node)
+        elif can_repeat(node) or node.target is operator.getitem:
             equal[node] = first.setdefault(key, node)
         # The cast of a derivative's operand is one that the forward has made too.
         if ir.notes(node).recomputed or node.target is ir.cast or ir.is_view(node):

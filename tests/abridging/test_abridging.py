@@ -160,6 +160,18 @@ def test_a_users_pass_sees_every_layer(omitted):
     assert set(seen) == {9}
 
 
+def test_a_users_pass_runs_once_on_the_graph_without_checkpoints():
+    """Two lengths that change are found to be equal between the two forwards."""
+
+    def marking(module):
+        [first, *_] = nodes(module, "gelu")
+        with module.graph.inserting_before(first):
+            first.update_arg(0, module.graph.call_function(aten.abs.default, first.args[:1]))
+
+    step = train(["checkpoints"], backend="eager", memory_budget=10**9, passes={"hints": marking})
+    assert len(nodes(step.graph, "gelu")) == 9 and len(nodes(step.graph, "abs")) == 1
+
+
 def test_an_overflow_in_a_layer_that_is_left_out_is_blamed_on_that_layer(omitted):
     function, (model, _) = odd_stacks.training([], depth=12, odd=0)
     model.layers[6].up.weight.data *= 1e6

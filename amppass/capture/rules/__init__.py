@@ -13,10 +13,9 @@ To support one more function or op, add one entry to one of these tables:
 A rule that needs parts of the trace is a `Rule` that `Tracer` builds. Its method `register` enters
 its handlers into `base.Rules`. `function_mode` looks up those for torch functions, and
 `profile_hook` watches all other code, with `caught_errors` for what that code catches.
- `builtin_overrides` covers Python's builtins and `math`,
-`plain_types` `type` and `isinstance`, `output` printing and logging, `value_reads` calls like
-`.item()`, `tensor_state` `.grad` and hooks, `lookups` caches and Python's own state, and
-`torch_modes` autocast and inference mode. The files
+`builtin_overrides` covers Python's builtins and `math`, `plain_types` `type` and `isinstance`,
+`output` printing and logging, `value_reads` calls like `.item()`, `tensor_state` `.grad` and hooks,
+`lookups` caches and Python's own state, and `torch_modes` autocast and inference mode. The files
 `accelerate`, `anomaly_mode`, `attention`, `backward`, `distributed`, `dtensor`, `flex_attention`,
 `fsdp`, `half_weights`, `indexing`, `legacy_constructors`, `rnn`, `schedulers` and `sparse` each
 cover the feature of that name. `flex_pattern` is a part of `flex_attention`, and

@@ -12,6 +12,9 @@ import pytest
 import torch
 from support import both_ways, eager
 
+from amppass.capture.base import Owner
+from amppass.capture.rules import caught_errors
+
 
 def by_pattern(text):
     try:
@@ -76,6 +79,13 @@ def test_a_string_that_changes_is_read_inside_a_try(read):
         return [step(torch.ones(2), f"2020-01-{day}") for day in (11, 12, 13, 14)]
 
     both_ways(scenario)
+
+
+def test_a_library_catches_the_error(monkeypatch):
+    owner = caught_errors.owner
+    as_library = {Owner.USER: Owner.PACKAGE}
+    monkeypatch.setattr(caught_errors, "owner", lambda x: as_library.get(owner(x), owner(x)))
+    test_a_string_that_changes_is_read_inside_a_try(naming_the_errors_elsewhere)
 
 
 def test_a_number_that_changes_is_read_inside_a_try():

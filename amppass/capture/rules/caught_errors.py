@@ -9,12 +9,18 @@ from __future__ import annotations
 
 import re
 import sys
+import traceback
 from types import FrameType, TracebackType
 from typing import Any
 
-from amppass.capture.base import PROGRAM, Restart, names_in, owner
-from amppass.capture.replay import is_deliberate
+import torch
 
+from amppass.capture.base import PROGRAM, Owner, Restart, names_in, owner
+from amppass.capture.guards import Proxy
+from amppass.capture.replay import is_deliberate
+from amppass.capture.symbolic import Number
+
+_STAND_INS = (Proxy, Number, torch.SymInt, torch.SymFloat)
 # A stand-in has these protocols just if its value has them.
 _OF_A_PROTOCOL = re.compile(r"is not (iterable|subscriptable|callable)|has no len|cannot unpack")
 
@@ -51,15 +57,24 @@ class CaughtErrors:
         return self._on_event
 
     def _note(self, error: Any, where: Any) -> None:
-        if isinstance(error, (TypeError, Restart)) and where:
-            is_own = is_deliberate(error.with_traceback(where)) or _OF_A_PROTOCOL.search(str(error))
-            if isinstance(error, Restart) or not is_own:
-                self._errors[where.tb_frame.f_code, where.tb_lasti] = error, where
+        is_suspect = isinstance(error, TypeError) and where and _is_suspect(error, where)
+        if is_suspect or (isinstance(error, Restart) and where):
+            self._errors[where.tb_frame.f_code, where.tb_lasti] = error, where
 
     def close(self) -> None:
         if self._frames:
             self._frames.clear()
             sys.settrace(self._other_tracer)
+
+
+def _is_suspect(error: TypeError, where: TracebackType) -> bool:
+    """Libraries catch such errors all the time, and each suspect costs a few more traces."""
+    if is_deliberate(error.with_traceback(where)) or _OF_A_PROTOCOL.search(str(error)):
+        return False
+    frames = [frame for frame, _ in traceback.walk_tb(where)]
+    is_at_hand = any(issubclass(type(each), _STAND_INS) for each in frames[-1].f_locals.values())
+    is_named = any(kind.__name__ in str(error) for kind in _STAND_INS)
+    return is_at_hand or is_named or Owner.USER in map(owner, frames)
 
 
 def _ignore(*_: Any) -> None:

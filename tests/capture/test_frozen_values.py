@@ -388,6 +388,7 @@ def test_the_text_of_a_module_follows_its_attributes():
     both_ways(scenario)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_scripted_module_trains_and_follows_the_mode_of_each_of_its_parts():
     def scenario(wrap):

@@ -100,7 +100,7 @@ class Stack(nn.Module):
             "stacked_penalty": lambda: torch.stack(penalties).detach().norm(),
             "weighted_penalty": lambda: torch.stack(penalties).detach().cumsum(0).mean(),
             "one_penalty": lambda: torch.stack(penalties).detach()[odd],
-            "best_layer": lambda: self.embed(torch.stack(penalties).argmax() // 3).sum(),
+            "best_layer": lambda: self.embed(torch.stack(penalties).argmax() % CLASSES).sum(),
             "odd_weight_in_loss": lambda: self.layers[odd].down.weight.square().sum(),
         }
         loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten())

@@ -119,18 +119,14 @@ def numbering(program):
             program.replace_uses(node, aten.add.Tensor, node, number)
 
 
-def marking_the_first_half(program):
-    found = program.find(aten.gelu.default)
-    for node in found[: len(found) // 2]:
-        with program.after(node):
-            program.replace_uses(node, aten.neg.default, node)
+def marking_a_half(half):
+    def marking(program):
+        found = program.find(aten.gelu.default)
+        for node in (found[: len(found) // 2], found[len(found) // 2 :])[half]:
+            with program.after(node):
+                program.replace_uses(node, aten.neg.default, node)
 
-
-def marking_the_second_half(program):
-    found = program.find(aten.gelu.default)
-    for node in found[len(found) // 2 :]:
-        with program.after(node):
-            program.replace_uses(node, aten.neg.default, node)
+    return marking
 
 
 def numbering_at_the_end(program):
@@ -140,7 +136,7 @@ def numbering_at_the_end(program):
 
 
 @pytest.mark.parametrize(
-    "uneven", [numbering, marking_the_first_half, marking_the_second_half, numbering_at_the_end]
+    "uneven", [numbering, marking_a_half(0), marking_a_half(1), numbering_at_the_end]
 )
 def test_a_pass_that_tells_the_layers_apart_gets_them_all(uneven, caplog):
     function, _ = odd_stacks.training([], depth=12, odd=0)
@@ -191,7 +187,8 @@ def test_a_sum_that_overflows_only_after_many_layers_is_noticed():
     model = nn.Sequential(nn.Tanh(), *[Adding(4, 4) for _ in range(24)], nn.Linear(4, 1))
     for layer in model[1:-1]:
         layer.bias.data.fill_(6e4)
-    model[-1].weight.data.fill_(1e-4)
+    # Infinities of both signs give NaN, which the check of the result does not notice.
+    model[-1].weight.data = torch.tensor([[3e-4, 3e-4, 3e-4, -1e-4]])
     evaluate, x = torch.no_grad()(model), torch.ones(2, 4)
     assert_same(amppass.compile(evaluate, dtype=FP16, backend="eager")(x), evaluate(x), 1e-2)
 

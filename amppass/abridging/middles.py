@@ -14,7 +14,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from amppass import ir
 from amppass.abridging.listing import Line
-from amppass.abridging.runs import Run, Runs
+from amppass.abridging.runs import Run, Runs, middle_of
 from amppass.ir.omission import BEFORE, BEHIND, MIDDLE
 
 
@@ -71,12 +71,6 @@ class Middles:
         if not holds:
             node = self._lines[place].node
             raise Irregular(f"not all layers are alike at {node.name} ({ir.line_of(node)})")
-
-
-def middle_of(length: int, period: int, change: int) -> range:
-    gone = max(-change, 0) * period
-    start = (length - gone - period + 1) // 2
-    return range(start, start + period + gone)
 
 
 def without_omitted(series: Sequence[Hashable], layers: int) -> list[Hashable]:

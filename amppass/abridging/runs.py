@@ -43,6 +43,13 @@ class Run:
         return place - self.places.start if self.step > 0 else self.places.stop - 1 - place
 
 
+def middle_of(length: int, period: int, change: int = 0) -> range:
+    """The indices of the middle layer. A negative `change` adds those of the layers that go."""
+    gone = max(-change, 0) * period
+    start = (length - gone - period + 1) // 2
+    return range(start, start + period + gone)
+
+
 class Runs:
     def __init__(self, listing: Listing, series: Iterable[Sequence[Hashable]] | None) -> None:
         """If no series are given, it learns them from the runs."""
@@ -91,11 +98,11 @@ class Runs:
         line = self.listing.lines[place]
         for operand in line.operands:
             run = self.at[operand]
-            if run and 0 <= run.index(operand) - (len(run.places) - run.period) // 2 < run.period:
+            if run and run.index(operand) in middle_of(len(run.places), run.period):
                 yield operand + run.step
         for name in line.names[: len(line.inputs)]:
             series, index = self.among.get(name, ((), -1))
-            if index == len(series) // 2:
+            if index in middle_of(len(series), 1):
                 yield from series[index + 1 : index + 2]
 
     def _repeats(self, run: Run, place: int) -> bool:

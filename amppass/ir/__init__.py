@@ -1,5 +1,6 @@
 """The graph, with the role of each input and output, and the amppass ops."""
 
+from amppass.ir.abridged import layers_behind, note_carried
 from amppass.ir.body import Body, Driver, add_call, body_of, call, replace_program
 from amppass.ir.compact import GROUP, SMALL, decode, encode, group_count, group_scales, spread
 from amppass.ir.compact_tensor import CompactTensor, is_compactable

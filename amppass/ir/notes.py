@@ -149,7 +149,7 @@ class Notes:
     # In a probe: it carries a gradient.
     in_flow: bool = False
     # In an abridged graph: where it lies among the layers that are kept, and what analyses have
-    # carried to it. See `Program.note_carried`.
+    # carried to it. See `note_carried`.
     layer: Layer | None = None
     carried: tuple[Any, ...] = ()
     # In the lowering: its part of a kernel's name, in place of its op's name.

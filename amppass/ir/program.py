@@ -32,7 +32,7 @@ from amppass.ir.nodes import (
     val,
 )
 from amppass.ir.notes import Role, notes
-from amppass.ir.omission import MIDDLE, Omission
+from amppass.ir.omission import Omission
 from amppass.ir.ops import aten
 from amppass.ir.signature import Input, Output, Signature, Summed
 
@@ -246,19 +246,6 @@ class Program:
     def kind_of_value(self, node: fx.Node) -> Any:
         """Equal for values that any op takes alike."""
         return self._results.kind_of_value(node)
-
-    def layers_behind(self, node: fx.Node) -> int:
-        """How many nodes of the full graph it stands for. A sum of costs must count it so often."""
-        layer = notes(node).layer
-        return 1 + (self.omissions[layer.stack].layers if layer and layer.side == MIDDLE else 0)
-
-    def note_carried(self, node: fx.Node, finding: Any) -> None:
-        """For what an analysis derives from a node's operands, if it can grow from layer to layer.
-
-        The layers of an abridged graph then count as alike only if it has stopped growing.
-        """
-        if self.omissions and node.op != "placeholder":
-            notes(node).carried += (finding,)
 
     def emit(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
         return self.add(op, args, kwargs, self.evaluate(op, args, kwargs))

@@ -7,7 +7,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx
@@ -18,7 +18,7 @@ from amppass.audit.interpreter import free_bytes
 from amppass.audit.schedule import path_through
 from amppass.capture import CallValues, Effect, Miss, Request, Trace, When
 from amppass.capture.base import has_memory, memory_of
-from amppass.drafts import Draft, rewrite
+from amppass.drafts import rewrite
 from amppass.errors import AmpError
 from amppass.ir.compact_tensor import Parts, tensors_behind
 from amppass.ir.graph_module import StepGraph
@@ -28,29 +28,21 @@ from amppass.lowering.cpu.emulation import warn_if_emulated
 from amppass.lowering.eager import Eager
 from amppass.lowering.one_run import Goal, a_third, fitted
 from amppass.options import Options
-from amppass.pass_manager import between, up_to
+from amppass.pass_manager import up_to
 from amppass.passes.analysis.costs import bytes_of
 from amppass.passes.check_operands import make_operands_safe
-from amppass.passes.recompute.hints import has_checkpoints
 from amppass.passes.rows.demands import Packing
 from amppass.randomness import RandomState
 from amppass.runtime import compact_checkpoints, masters, probes
 from amppass.runtime.inputs import Inputs
 from amppass.runtime.kept_inputs import Keeper
 from amppass.runtime.row_planner import RowPlan, RowPlanner
+from amppass.runtime.sources import Start, starts_of
 from amppass.runtime.state import State
 from amppass.runtime.suspects import Suspects
 from amppass.runtime.versions import Source, Version, Versions
 
 T = TypeVar("T")
-
-
-class _Start(NamedTuple):
-    """A graph for padded rows, and what decides on packing them."""
-
-    before_rows: Draft
-    source: Source
-    planner: RowPlanner
 
 
 class Launcher:
@@ -102,36 +94,18 @@ class Launcher:
         self._parts: dict[Any, tuple[Any, _torch.Boxed, Inputs]] = {}
 
     @functools.cached_property
-    @progress.stage(progress.REWRITING)
-    def _starts(self) -> list[_Start]:
-        """As the step is written and, if a budget may undo its checkpoints, without them."""
-        written = Draft(self.trace.program).after(up_to(self._stages, pipeline.HINTS))
-        may_drop = self._options.memory_budget and has_checkpoints(written.program)
-        return [self._start(written, drops) for drops in ((False, True) if may_drop else (False,))]
-
-    def _start(self, written: Draft, drops: bool) -> _Start:
-        stages = between(self._stages_for(drops_checkpoints=drops), pipeline.HINTS, pipeline.ROWS)
-        graph = written.after(stages).checked()
-        if (planner := RowPlanner(graph.program, self._options)).needs_every_layer:
-            return self._start(written.unabridged(), drops)
-        return _Start(graph, self._packed(graph, None, drops), planner)
+    def _starts(self) -> list[Start]:
+        return starts_of(self.trace.program, self._stages_for, self._options)
 
     @functools.cached_property
     @progress.stage(progress.REWRITING)
     def program(self) -> ir.Program:
         """In mixed precision, for padded rows, and not yet optimized."""
-        return self._starts[0].source.rewritten.in_full()
+        return self._starts[0].padded.rewritten.in_full()
 
     @property
     def row_planner(self) -> RowPlanner:
         return self._starts[self._drops_checkpoints].planner
-
-    @progress.stage(progress.REWRITING)
-    def _packed(self, start: Draft, packing: Packing | None, drops: bool) -> Source:
-        stages_for = functools.partial(self._stages_for, packing=packing, drops_checkpoints=drops)
-        stages = between(stages_for(), pipeline.ROWS, pipeline.OPTIMIZING)
-        # To pack the rows again later would make other symbols for their numbers.
-        return Source(start.after(stages).checked(), stages_for, drops)
 
     @functools.cached_property
     def traces(self) -> pipeline.Traces:
@@ -188,7 +162,7 @@ class Launcher:
             return [x.detach() if isinstance(x, Tensor) else x for x in inputs]
 
         if self._module is None:
-            mixed = self._starts[0].source.rewritten
+            mixed = self._starts[0].padded.rewritten
             shown = self.traces.last or pipeline.shown(mixed, self._stages)
             self._module = StepGraph.of(shown.in_full())
             self._module.inputs_for = inputs_for  # type: ignore[assignment]
@@ -234,8 +208,8 @@ class Launcher:
     def _sources(self, packing: Packing | None, drops: bool) -> list[Source]:
         """The padded graph decides on the checkpoints, and a packed one follows it."""
         if packing is None:
-            return [start.source for start in self._starts]
-        return [self._packed(self._starts[drops].before_rows, packing, drops)]
+            return [start.padded for start in self._starts]
+        return [self._starts[drops].packed(packing)]
 
     def free_and_held(self, fetched: Sequence[Any], state: State) -> tuple[int, int]:
         """The bytes that the device has left, and those that the graph's inputs take on it."""

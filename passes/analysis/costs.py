@@ -49,4 +49,4 @@ def seconds_of(node: fx.Node, device: torch.device) -> float:
 
 
 def total_seconds(program: ir.Program, nodes: Iterable[fx.Node]) -> float:
-    return sum(seconds_of(node, program.device) * program.layers_behind(node) for node in nodes)
+    return sum(seconds_of(node, program.device) * ir.layers_behind(program, node) for node in nodes)

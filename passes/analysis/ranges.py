@@ -23,7 +23,7 @@ from amppass.passes.analysis.range_rules import RULES, RangedCall, size_range
 
 class Ranges:
     def __init__(self, program: Program) -> None:
-        self._program, self._constants = program, program.constants
+        self._program = program
         self._single: dict[fx.Node, Range] = {}
         self._several: dict[fx.Node, list[Range]] = {}
 
@@ -40,14 +40,14 @@ class Ranges:
             self._several[node] = found
         elif isinstance(value, Tensor):
             self._single[node] = iv.stored_as(found, value.dtype)
-        self._program.note_carried(node, self._single.get(node))
+        ir.note_carried(self._program, node, self._single.get(node))
 
     def confine(self, node: fx.Node, limits: Interval) -> None:
         self._single[node] = iv.make(Interval(*map(limits.nearest, self.of(node).bounds)))
 
     def _apply_rule(self, node: fx.Node) -> Range | list[Range]:
         if node.op == "get_attr":
-            return _constant_range(self._constants[str(node.target)])
+            return _constant_range(self._program.constants[str(node.target)])
         if node.target is operator.getitem:
             index: Any = node.args[1]
             results = self._several.get(node.all_input_nodes[0], [])

@@ -49,7 +49,7 @@ def chunk_logits(program: Program, at_any_cost: bool = False) -> None:
 def _held_bytes(program: Program) -> int:
     forward = (node for node in program.nodes if ir.notes(node).phase == "forward")
     held = *program.inputs, *filter(ir.is_heavy, forward)
-    return sum(bytes_of(ir.val(node)) * program.layers_behind(node) for node in held)
+    return sum(bytes_of(ir.val(node)) * ir.layers_behind(program, node) for node in held)
 
 
 def _matters(program: Program, matmul: fx.Node) -> bool:

@@ -82,7 +82,7 @@ class Demands:
                     group = self.attentions.setdefault((each.how.sight, each.set), [])
                     group += [node, *derivatives[node]]
         heavy = filter(ir.is_heavy, program.nodes)
-        flops = {node: (flops_of(node) or 0) * program.layers_behind(node) for node in heavy}
+        flops = {node: (flops_of(node) or 0) * ir.layers_behind(program, node) for node in heavy}
         whole = sum(flops.values()) or 1
         # Of the FLOPs of all matmuls and convolutions, by a list and the rows that it stands for.
         self.shares: dict[tuple[RowSet, Any, Any], float] = collections.defaultdict(float)
